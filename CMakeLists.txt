@@ -1,0 +1,21 @@
+cmake_minimum_required(VERSION 3.22)
+project(autotrainer VERSION 0.1.0 LANGUAGES CXX)
+
+set(AUTOTRAINER_TORCH AUTO CACHE STRING "Build on LibTorch: ON, OFF, or AUTO for where it is found")
+set(AUTOTRAINER_CUDA AUTO CACHE STRING "Build the CUDA code: ON, OFF, or AUTO for where it can be")
+option(AUTOTRAINER_PYTHON "Build the Python modules" OFF)
+option(AUTOTRAINER_TESTS "Build the tests" OFF)
+option(AUTOTRAINER_WERROR "Treat warnings as errors" OFF)
+
+include(cmake/Toolchain.cmake)
+include(cmake/Dependencies.cmake)
+
+add_subdirectory(src)
+if(AUTOTRAINER_PYTHON)
+  add_subdirectory(bindings)
+endif()
+if(AUTOTRAINER_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()
+include(cmake/Install.cmake)

@@ -1,0 +1,61 @@
+#include "autotrainer/base/build.h"
+#include "autotrainer/base/errors.h"
+#include "autotrainer/base/files.h"
+#include "autotrainer/base/log.h"
+#include "autotrainer/base/text.h"
+#include "module.h"
+
+namespace autotrainer::bindings {
+namespace {
+
+// NOLINTNEXTLINE(performance-unnecessary-value-param): pybind11 fixes the signature.
+void translate_file_errors(std::exception_ptr thrown) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const std::filesystem::filesystem_error& error) {
+    py::set_error(PyExc_OSError, py::make_tuple(error.code().value(), error.what()));
+  }
+}
+
+Log make_log(bool verbose, const std::function<void(bool, py::bytes)>& write) {
+  return Log(verbose, [write](LogLevel level, const std::string& line) {
+    write(level >= LogLevel::warning, py::bytes(line));
+  });
+}
+
+}  // namespace
+
+void bind_base(py::module_& module) {
+  py::register_local_exception_translator(translate_file_errors);
+
+  py::class_<Build>(module, "Build")
+      .def_readonly("version", &Build::version)
+      .def_readonly("torch", &Build::torch)
+      .def_readonly("cuda", &Build::cuda);
+  module.def("this_build", this_build);
+
+  py::class_<Finding>(module, "Finding")
+      .def_readonly("message", &Finding::message)
+      .def_property_readonly("ok",
+                             [](const Finding& self) { return self.severity == Severity::ok; })
+      .def("text", &Finding::text);
+  module.def("any_failure", any_failure);
+  module.def("findings_text", py::overload_cast<const std::vector<Finding>&>(to_text));
+  module.def("findings_json", py::overload_cast<const std::vector<Finding>&>(to_json));
+
+  py::class_<Log>(module, "Log")
+      .def(py::init(&make_log))
+      .def("info", &Log::info)
+      .def("warn", &Log::warn)
+      .def("tell", &Log::tell);
+
+  module.def("choose", [](std::string_view what, std::string_view value,
+                          const std::vector<std::string>& valid) {
+    return valid.at(choose(what, value, std::vector<std::string_view>(valid.begin(), valid.end())));
+  });
+  module.def("first_line", first_line);
+  module.def("is_out_of_memory", is_out_of_memory);
+  module.def("replace_file", replace_file);
+}
+
+}  // namespace autotrainer::bindings

@@ -1,0 +1,10 @@
+#include "module.h"
+
+PYBIND11_MODULE(_core, module) {
+  namespace bindings = autotrainer::bindings;
+  module.doc() = "The part of libautotrainer that needs no torch.";
+  bindings::bind_base(module);
+  bindings::bind_system(module);
+  bindings::bind_plan(module);
+  bindings::bind_search(module);
+}

@@ -1,0 +1,56 @@
+#include <torch/csrc/autograd/python_variable.h>
+
+#include "autotrainer/device/accelerator.h"
+#include "autotrainer/device/autocast.h"
+#include "autotrainer/device/backend.h"
+#include "autotrainer/device/upload.h"
+#include "tensors.h"
+
+namespace autotrainer::bindings {
+namespace {
+
+/// Runs before every fused step, so it walks the optimizer's own containers.
+void match_optimizer_layouts(const py::list& parameters, const py::dict& states) {
+  for (const auto& entry : parameters) {
+    const auto parameter = entry.cast<at::Tensor>();
+    match_layout(parameter, parameter.grad());
+  }
+  for (const auto& [key, state] : states) {
+    if (!THPVariable_Check(key.ptr()) || !py::isinstance<py::dict>(state)) {
+      continue;
+    }
+    for (const auto& [name, value] : py::reinterpret_borrow<py::dict>(state)) {
+      if (THPVariable_Check(value.ptr())) {
+        match_layout(key.cast<at::Tensor>(), value.cast<at::Tensor>());
+      }
+    }
+  }
+}
+
+}  // namespace
+
+void bind_device(py::module_& module) {
+  const auto without_gil = py::call_guard<py::gil_scoped_release>();
+  module.def("current_backend", current_backend);
+  module.def("apply_backend", apply_backend);
+  module.def("prepared_precision", [] { return name_of(prepared_precision()); });
+  module.def("set_prepared_precision",
+             [](std::string_view name) { set_prepared_precision(parse_precision(name)); });
+
+  module.def("training_device", training_device);
+  module.def("synchronize", synchronize, without_gil);
+  module.def("release_cached_memory", release_cached_memory, without_gil);
+  module.def("inspect", inspect);
+  module.def("fusion_obstacle", fusion_obstacle);
+
+  module.def("set_channels_last", set_channels_last, without_gil);
+  module.def("match_optimizer_layouts", match_optimizer_layouts);
+  module.def("is_layout_error", is_layout_error);
+  module.attr("LAYOUT_FALLBACK") = kLayoutFallback;
+
+  py::class_<Upload>(module, "Upload")
+      .def(py::init<std::vector<at::Tensor>, c10::Device>())
+      .def("finish", &Upload::finish);
+}
+
+}  // namespace autotrainer::bindings

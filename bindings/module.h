@@ -1,0 +1,37 @@
+#pragma once
+
+#include <pybind11/functional.h>
+#include <pybind11/operators.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+#include <pybind11/stl/filesystem.h>
+
+namespace autotrainer::bindings {
+
+namespace py = pybind11;
+
+/// A plain struct that Python builds from keywords, as C++ does from designated initializers.
+template <typename T>
+py::class_<T> plain_struct(py::module_& module, const char* name) {
+  py::class_<T> type(module, name);
+  type.def(py::init([](const py::kwargs& members) {
+    T value{};
+    const auto view = py::cast(&value, py::return_value_policy::reference);
+    for (const auto& [member, given] : members) {
+      py::setattr(view, member, given);
+    }
+    return value;
+  }));
+  return type;
+}
+
+void bind_base(py::module_& module);
+void bind_system(py::module_& module);
+void bind_plan(py::module_& module);
+void bind_search(py::module_& module);
+
+void bind_device(py::module_& module);
+void bind_data(py::module_& module);
+void bind_train(py::module_& module);
+
+}  // namespace autotrainer::bindings

@@ -1,0 +1,124 @@
+#include "autotrainer/plan/plan.h"
+
+#include "autotrainer/base/text.h"
+#include "autotrainer/plan/candidates.h"
+#include "autotrainer/plan/doctor.h"
+#include "autotrainer/plan/info.h"
+#include "module.h"
+
+namespace autotrainer::bindings {
+namespace {
+
+/// Python sees an enumeration as the string that users type.
+template <typename T, typename Enum>
+void def_named(py::class_<T>& type, const char* name, Enum T::* member,
+               Enum (*parse)(std::string_view)) {
+  type.def_property(
+      name, [member](const T& self) { return name_of(self.*member); },
+      [member, parse](T& self, const py::object& value) {
+        self.*member = parse(std::string(py::str(value)));
+      });
+}
+
+std::string describe(const Settings& settings) {
+  return "Settings(" + join(differences(settings, {.threads = 0}), ", ") + ")";
+}
+
+void bind_settings(py::module_& module) {
+  plain_struct<LoaderSettings>(module, "LoaderSettings")
+      .def_readwrite("native", &LoaderSettings::native)
+      .def_readwrite("workers", &LoaderSettings::workers)
+      .def_readwrite("prefetch", &LoaderSettings::prefetch)
+      .def_readwrite("persistent", &LoaderSettings::persistent)
+      .def_readwrite("pin_memory", &LoaderSettings::pin_memory)
+      .def("__eq__", &LoaderSettings::operator==, py::is_operator());
+  auto settings = plain_struct<Settings>(module, "Settings");
+  settings.def_readwrite("threads", &Settings::threads)
+      .def_readwrite("tf32", &Settings::tf32)
+      .def_readwrite("cudnn_benchmark", &Settings::cudnn_benchmark)
+      .def_readwrite("memory_pool", &Settings::memory_pool)
+      .def_readwrite("small_conv", &Settings::small_conv)
+      .def_readwrite("channels_last", &Settings::channels_last)
+      .def_readwrite("fused_optimizer", &Settings::fused_optimizer)
+      .def_readwrite("loader", &Settings::loader)
+      .def("uses_cuda_graphs", &Settings::uses_cuda_graphs)
+      .def("__eq__", &Settings::operator==, py::is_operator())
+      .def("__repr__", describe);
+  def_named(settings, "precision", &Settings::precision, parse_precision);
+  def_named(settings, "compile", &Settings::compile, parse_compile_mode);
+}
+
+void bind_traits(py::module_& module) {
+  plain_struct<LoaderTraits>(module, "LoaderTraits")
+      .def_readwrite("batch_bytes", &LoaderTraits::batch_bytes)
+      .def_readwrite("pinnable", &LoaderTraits::pinnable)
+      .def_readwrite("can_persist", &LoaderTraits::can_persist)
+      .def_readwrite("native_obstacle", &LoaderTraits::native_obstacle)
+      .def_readwrite("worker_obstacle", &LoaderTraits::worker_obstacle)
+      .def_readwrite("resize_obstacle", &LoaderTraits::resize_obstacle);
+  py::class_<Traits>(module, "Traits")
+      .def_readwrite("current", &Traits::current)
+      .def_readwrite("gpu", &Traits::gpu)
+      .def_readwrite("layers", &Traits::layers)
+      .def_readwrite("fusion_obstacle", &Traits::fusion_obstacle)
+      .def_readwrite("compile_obstacle", &Traits::compile_obstacle)
+      .def_readwrite("loader", &Traits::loader);
+}
+
+void bind_request(py::module_& module) {
+  auto request = plain_struct<Request>(module, "Request");
+  request.def_readwrite("optimize", &Request::optimize)
+      .def_readwrite("amp", &Request::amp)
+      .def_readwrite("compile", &Request::compile)
+      .def_readwrite("auto_bs", &Request::auto_bs)
+      .def_readwrite("fsdp", &Request::fsdp)
+      .def_readwrite("cpu_offload", &Request::cpu_offload)
+      .def_readwrite("static_graph", &Request::static_graph)
+      .def_readwrite("find_unused_parameters", &Request::find_unused_parameters)
+      .def_readwrite("gradient_checkpointing", &Request::gradient_checkpointing)
+      .def_readwrite("activation_offload", &Request::activation_offload)
+      .def_readwrite("autotune", &Request::autotune)
+      .def_readwrite("owns_step", &Request::owns_step)
+      .def_readwrite("allow_cudagraphs", &Request::allow_cudagraphs);
+  def_named(request, "compile_mode", &Request::compile_mode, parse_compile_mode);
+}
+
+void bind_doctor(py::module_& module) {
+  plain_struct<TorchFacts>(module, "TorchFacts")
+      .def_readwrite("version", &TorchFacts::version)
+      .def_readwrite("cuda", &TorchFacts::cuda)
+      .def_readwrite("nccl", &TorchFacts::nccl)
+      .def_readwrite("gpus", &TorchFacts::gpus)
+      .def_readwrite("load_error", &TorchFacts::load_error);
+  plain_struct<PythonFacts>(module, "PythonFacts")
+      .def_readwrite("frameworks", &PythonFacts::frameworks)
+      .def_readwrite("headers", &PythonFacts::headers)
+      .def_readwrite("triton", &PythonFacts::triton);
+  module.def("doctor", [](const std::optional<TorchFacts>& torch, const PythonFacts& python) {
+    return doctor({.torch = torch, .python = python});
+  });
+  module.def("check_build", check_build);
+  module.def("check_scratch", check_scratch);
+  module.def("check_compile", check_compile);
+  module.def("info_text", info_text);
+  module.def("info_json", info_json);
+}
+
+}  // namespace
+
+void bind_plan(py::module_& module) {
+  bind_settings(module);
+  bind_traits(module);
+  bind_request(module);
+  bind_doctor(module);
+  py::class_<Plan>(module, "Plan")
+      .def_readonly("settings", &Plan::settings)
+      .def_readonly("grow_batch", &Plan::grow_batch);
+  py::class_<SearchSpace>(module, "SearchSpace").def_readonly("baseline", &SearchSpace::baseline);
+  module.def("validate", validate);
+  module.def("plan", plan);
+  module.def("announce", announce);
+  module.def("search_space", search_space);
+}
+
+}  // namespace autotrainer::bindings

@@ -1,0 +1,91 @@
+#include "autotrainer/search/batch_search.h"
+#include "autotrainer/search/store.h"
+#include "module.h"
+
+namespace autotrainer::bindings {
+namespace {
+
+/// Any Python object with a Subject's methods.
+class PythonSubject final : public Subject {
+ public:
+  explicit PythonSubject(py::object subject) : subject_(std::move(subject)) {}
+
+  void apply(const Settings& settings, double seconds) override {
+    subject_.attr("apply")(Settings(settings), seconds);
+  }
+  Fingerprint probe(const Probe& probe) override {
+    return subject_.attr("probe")(probe.without_dropout, probe.weight_noise).cast<Fingerprint>();
+  }
+  double advance(int steps) override { return subject_.attr("advance")(steps).cast<double>(); }
+  void undo() override { subject_.attr("undo")(); }
+
+  TrialError explain(const std::exception_ptr& thrown) override {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const py::error_already_set& error) {
+      if (error.matches(PyExc_KeyboardInterrupt)) {
+        return TrialError::interrupted();
+      }
+      if (error.matches(subject_.attr("OutOfTime"))) {
+        return TrialError::out_of_time();
+      }
+      if (!error.matches(PyExc_Exception)) {
+        throw;  // SystemExit, as from a SIGTERM handler, ends the program and not just the trial.
+      }
+      return TrialError::from_message(error.what());
+    } catch (const std::exception&) {
+      return Subject::explain(thrown);
+    }
+  }
+
+ private:
+  py::object subject_;
+};
+
+void bind_report(py::module_& module) {
+  py::class_<Trial>(module, "Trial")
+      .def_readonly("label", &Trial::label)
+      .def_readonly("config", &Trial::config)
+      .def_property_readonly("status", [](const Trial& self) { return name_of(self.status); })
+      .def_readonly("speedup", &Trial::speedup)
+      .def_readonly("ms_per_step", &Trial::ms_per_step)
+      .def_readonly("compile_seconds", &Trial::compile_seconds)
+      .def_readonly("reason", &Trial::reason);
+  plain_struct<Report>(module, "Report")
+      .def_readonly("trials", &Report::trials)
+      .def_readonly("winner", &Report::winner)
+      .def_readwrite("config", &Report::config)
+      .def_readonly("search_seconds", &Report::search_seconds)
+      .def_readonly("cached", &Report::cached)
+      .def_readonly("interrupted", &Report::interrupted)
+      .def_property_readonly("speedup", &Report::speedup)
+      .def_property_readonly("break_even_steps", &Report::break_even_steps)
+      .def("to_json", &Report::to_json)
+      .def("__str__", &Report::to_text)
+      .def("__repr__", &Report::to_text);
+}
+
+}  // namespace
+
+void bind_search(py::module_& module) {
+  bind_report(module);
+  py::class_<Fingerprint>(module, "Fingerprint").def_readonly("loss", &Fingerprint::loss);
+  py::class_<Budget>(module, "Budget").def(py::init<double>()).def(py::init<const char*>());
+
+  module.def("search", [](py::object subject, const SearchSpace& space, const Budget& budget,
+                          bool cache, bool refresh, const std::string& workload, const Log& log) {
+    PythonSubject adapter(std::move(subject));
+    const auto use = refresh ? Cache::refresh : Cache::use;
+    return search_cached(
+        adapter, space, {.budget = budget, .cache = cache ? use : Cache::off, .workload = workload},
+        log);
+  });
+
+  py::class_<BatchGrowth>(module, "BatchGrowth")
+      .def_readonly("size", &BatchGrowth::size)
+      .def_readonly("message", &BatchGrowth::message);
+  module.def("largest_batch", largest_batch);
+  module.def("grow_batch", grow_batch);
+}
+
+}  // namespace autotrainer::bindings

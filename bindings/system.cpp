@@ -1,0 +1,27 @@
+#include "autotrainer/system/host.h"
+#include "autotrainer/system/job.h"
+#include "autotrainer/system/machine.h"
+#include "module.h"
+
+namespace autotrainer::bindings {
+
+void bind_system(py::module_& module) {
+  plain_struct<Gpu>(module, "Gpu")
+      .def_readwrite("name", &Gpu::name)
+      .def_readwrite("capability", &Gpu::capability)
+      .def_readwrite("memory_bytes", &Gpu::memory_bytes);
+  py::class_<Machine>(module, "Machine").def_readwrite("gpus", &Machine::gpus);
+  module.def("detect", detect, py::call_guard<py::gil_scoped_release>());
+
+  py::class_<Job>(module, "Job")
+      .def_readonly("rank", &Job::rank)
+      .def_readonly("world_size", &Job::world_size);
+  module.def("detect_job", [] { return detect_job(); });
+
+  py::class_<Scratch>(module, "Scratch").def_readonly("path", &Scratch::path);
+  module.def("probe_scratch", [] { return probe_scratch(); });
+  module.def("node_scratch", [] { return node_scratch(); });
+  module.def("find_compiler", [] { return find_compiler(); });
+}
+
+}  // namespace autotrainer::bindings

@@ -1,0 +1,5 @@
+#pragma once
+
+#include <torch/csrc/utils/pybind.h>
+
+#include "module.h"

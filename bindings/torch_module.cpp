@@ -1,0 +1,10 @@
+#include "module.h"
+
+PYBIND11_MODULE(_torch, module) {
+  namespace bindings = autotrainer::bindings;
+  module.doc() = "The part of libautotrainer that works on tensors.";
+  pybind11::module_::import("autotrainer._core");
+  bindings::bind_device(module);
+  bindings::bind_data(module);
+  bindings::bind_train(module);
+}

@@ -1,0 +1,37 @@
+#include "autotrainer/train/loss.h"
+#include "autotrainer/train/probe.h"
+#include "autotrainer/train/snapshot.h"
+#include "autotrainer/train/step.h"
+#include "tensors.h"
+
+namespace autotrainer::bindings {
+
+void bind_train(py::module_& module) {
+  const auto without_gil = py::call_guard<py::gil_scoped_release>();
+  module.def(
+      "default_loss",
+      [](const at::Tensor& output, const std::optional<at::Tensor>& target) {
+        return default_loss(output, target.value_or(at::Tensor()));
+      },
+      without_gil);
+  module.def("check_accumulation", check_accumulation);
+
+  py::class_<Snapshot>(module, "Snapshot")
+      .def(py::init<const std::vector<at::Tensor>&>())
+      .def("set_gradients_aside", &Snapshot::set_gradients_aside)
+      .def("restore", &Snapshot::restore, without_gil)
+      .def("drew_random_numbers", &Snapshot::drew_random_numbers);
+
+  module.def("perturb", perturb, without_gil);
+  module.def(
+      "fingerprint",
+      [](double loss, const NamedTensors& parameters, double scale, bool drew_random_numbers) {
+        return Fingerprint{.loss = loss,
+                           .gradients = sketch_gradients(parameters, scale),
+                           .drew_random_numbers = drew_random_numbers};
+      },
+      without_gil);
+  module.attr("PROBE_LOSS_SCALE") = kProbeLossScale;
+}
+
+}  // namespace autotrainer::bindings

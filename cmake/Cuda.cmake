@@ -1,0 +1,32 @@
+# Makes the imported target autotrainer_cuda where torch has CUDA and a toolkit's headers match it.
+# We call CUDA only through torch, so we link torch's libraries and none of the toolkit's.
+
+set(obstacle "")
+if(NOT AUTOTRAINER_CUDA)
+  set(obstacle "AUTOTRAINER_CUDA is OFF")
+elseif(NOT EXISTS "${LIBTORCH_LIBRARY_DIR}/libtorch_cuda.so")
+  set(obstacle "this torch is built for the CPU only")
+else()
+  find_package(CUDAToolkit QUIET)
+  file(STRINGS "${LIBTORCH_LIBRARY_DIR}/libc10_cuda.so" runtime
+       REGEX "^libcudart.*\\.so\\.[0-9]+" LIMIT_COUNT 1)
+  string(REGEX REPLACE ".*\\.so\\.([0-9]+).*" "\\1" torch_cuda "${runtime}")
+  if(NOT CUDAToolkit_FOUND)
+    set(obstacle "there is no CUDA toolkit")
+  elseif(NOT CUDAToolkit_VERSION_MAJOR EQUAL torch_cuda)
+    set(obstacle "the toolkit is CUDA ${CUDAToolkit_VERSION_MAJOR} and torch has ${torch_cuda}")
+  endif()
+endif()
+
+if(NOT obstacle)
+  set(AUTOTRAINER_CUDA_VERSION "${torch_cuda}")
+  add_library(autotrainer_cuda INTERFACE IMPORTED)
+  target_include_directories(autotrainer_cuda INTERFACE ${CUDAToolkit_INCLUDE_DIRS})
+  target_link_libraries(autotrainer_cuda INTERFACE
+    "${LIBTORCH_LIBRARY_DIR}/libtorch_cuda.so" "${LIBTORCH_LIBRARY_DIR}/libc10_cuda.so")
+elseif(AUTOTRAINER_CUDA AND NOT AUTOTRAINER_CUDA STREQUAL "AUTO")
+  message(FATAL_ERROR "The CUDA code cannot be built: ${obstacle}. Install a CUDA torch and a "
+                      "toolkit of its major version, or set AUTOTRAINER_CUDA=AUTO.")
+else()
+  message(STATUS "autotrainer: without CUDA graphs for C++, as ${obstacle}")
+endif()

@@ -1,0 +1,39 @@
+# Finds what we build on. Each error says how to get what is missing.
+
+function(autotrainer_need found what debian conda)
+  if(NOT ${found})
+    message(FATAL_ERROR "${what} was not found. Run scripts/setup, or install it: "
+                        "apt install ${debian}, or conda install -c conda-forge ${conda}.")
+  endif()
+endfunction()
+
+find_package(Threads REQUIRED)
+find_package(spdlog QUIET)
+autotrainer_need(spdlog_FOUND spdlog libspdlog-dev spdlog)
+find_package(nlohmann_json 3.9 QUIET)
+autotrainer_need(nlohmann_json_FOUND nlohmann-json nlohmann-json3-dev nlohmann_json)
+find_path(HWLOC_INCLUDE_DIR hwloc.h)
+find_library(HWLOC_LIBRARY hwloc)
+autotrainer_need(HWLOC_INCLUDE_DIR hwloc libhwloc-dev libhwloc)
+
+if(AUTOTRAINER_PYTHON)
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+endif()
+
+if(AUTOTRAINER_TORCH)
+  include(${CMAKE_CURRENT_LIST_DIR}/LibTorch.cmake)
+  autotrainer_find_libtorch()
+  if(NOT TARGET autotrainer::torch AND NOT AUTOTRAINER_TORCH STREQUAL "AUTO")
+    message(FATAL_ERROR "LibTorch was not found. Run pip install torch, set TORCH_ROOT to an "
+                        "unpacked LibTorch, or set AUTOTRAINER_TORCH=OFF to build the core alone.")
+  endif()
+endif()
+
+if(NOT TARGET autotrainer::torch)
+  message(STATUS "autotrainer: without torch; only detection, info and doctor are built")
+elseif(LIBTORCH_VERSION VERSION_LESS 2.9)
+  message(FATAL_ERROR "torch ${LIBTORCH_VERSION} is too old. Run pip install 'torch>=2.9'.")
+else()
+  include(${CMAKE_CURRENT_LIST_DIR}/Cuda.cmake)
+  message(STATUS "autotrainer: torch ${LIBTORCH_VERSION} in ${LIBTORCH_LIBRARY_DIR}")
+endif()

@@ -1,0 +1,66 @@
+# Makes the imported target autotrainer::torch from a wheel, a conda package or an unpacked
+# LibTorch. Torch's own CMake package would refuse a CUDA build where there is no CUDA toolkit.
+#
+# It looks in TORCH_ROOT, else at the torch that Python has, else in CMAKE_PREFIX_PATH, and sets
+# LIBTORCH_ROOT, LIBTORCH_VERSION, LIBTORCH_LIBRARY_DIR and LIBTORCH_INCLUDE_DIR.
+
+function(_autotrainer_python_torch result)
+  if(NOT Python_EXECUTABLE)
+    find_package(Python QUIET COMPONENTS Interpreter)
+  endif()
+  set(locate "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])")
+  # -I looks past pip's build isolation, at the environment that we are installed into.
+  foreach(flag -I -B)
+    execute_process(COMMAND "${Python_EXECUTABLE}" ${flag} -c "${locate}"
+                    OUTPUT_VARIABLE folder OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+    if(folder)
+      break()
+    endif()
+  endforeach()
+  set(${result} "${folder}" PARENT_SCOPE)
+endfunction()
+
+function(autotrainer_find_libtorch)
+  set(root "${TORCH_ROOT}")
+  if(NOT root)
+    _autotrainer_python_torch(root)
+  endif()
+  if(root)
+    # Conda keeps the headers and libraries in its prefix, four folders above the package.
+    get_filename_component(prefix "${root}/../../../.." ABSOLUTE)
+    set(where PATHS "${root}" "${prefix}" NO_DEFAULT_PATH)
+  endif()
+  set(api torch/csrc/api/include)
+  find_path(headers ${api}/torch/version.h ${where} PATH_SUFFIXES include NO_CACHE)
+  find_library(torch_cpu torch_cpu ${where} PATH_SUFFIXES lib NO_CACHE)
+  if(NOT headers OR NOT torch_cpu)
+    return()
+  endif()
+  get_filename_component(libraries "${torch_cpu}" DIRECTORY)
+  file(STRINGS "${headers}/${api}/torch/version.h" version REGEX "#define TORCH_VERSION_[MP].* [0-9]+")
+  if(NOT version)
+    file(STRINGS "${headers}/torch/headeronly/version.h" version REGEX "#define TORCH_VERSION_[MP].* [0-9]+")
+  endif()
+  string(REGEX MATCHALL "[0-9]+" version "${version}")
+  list(JOIN version "." version)
+
+  if(NOT TARGET autotrainer::torch)
+    add_library(autotrainer::torch INTERFACE IMPORTED)
+    target_include_directories(autotrainer::torch INTERFACE "${headers}" "${headers}/${api}")
+    target_compile_features(autotrainer::torch INTERFACE cxx_std_20)
+    # libtorch has no symbols, but loading it loads the CUDA back end, so the linker must keep it.
+    target_link_libraries(autotrainer::torch INTERFACE
+      "-Wl,--push-state,--no-as-needed" "${libraries}/libtorch.so" "-Wl,--pop-state"
+      "${torch_cpu}" "${libraries}/libc10.so")
+    # Torch's CUDA libraries need the driver's, which a build machine need not have.
+    target_link_options(autotrainer::torch INTERFACE "LINKER:--allow-shlib-undefined")
+  endif()
+  get_filename_component(found_root "${libraries}" DIRECTORY)
+  if(NOT root)
+    set(root "${found_root}")
+  endif()
+  set(LIBTORCH_ROOT "${root}" PARENT_SCOPE)
+  set(LIBTORCH_VERSION "${version}" PARENT_SCOPE)
+  set(LIBTORCH_LIBRARY_DIR "${libraries}" PARENT_SCOPE)
+  set(LIBTORCH_INCLUDE_DIR "${headers}" PARENT_SCOPE)
+endfunction()

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+
+namespace autotrainer {
+
+/// Throws std::invalid_argument (ValueError in Python) unless `condition` holds.
+inline void require(bool condition, const std::string& message) {
+  if (!condition) {
+    throw std::invalid_argument(message);
+  }
+}
+
+/// The position of `value` in `valid`, in any case. Otherwise throws, listing the valid values.
+std::size_t choose(std::string_view what, std::string_view value,
+                   std::span<const std::string_view> valid);
+
+/// Whether an error's text says that a host or device allocation failed.
+bool is_out_of_memory(std::string_view message);
+
+}  // namespace autotrainer

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+
+#include "autotrainer/base/finding.h"
+
+namespace autotrainer {
+
+enum class LogLevel : std::uint8_t { debug, info, warning, error, off };
+
+/// Where messages go. Each starts `[autotrainer] ` and obeys AUTOTRAINER_LOG_LEVEL.
+class Log {
+ public:
+  using Sink = std::function<void(LogLevel, const std::string&)>;
+
+  /// Unless `verbose`, only warnings pass. Without a sink, warnings go to standard error and
+  /// the rest to standard output.
+  explicit Log(bool verbose = true, Sink sink = {});
+
+  void debug(const std::string& message) const { write(LogLevel::debug, message); }
+  void info(const std::string& message) const { write(LogLevel::info, message); }
+  void warn(const std::string& message) const { write(LogLevel::warning, "warning: " + message); }
+  void tell(const Finding& finding) const;
+
+ private:
+  void write(LogLevel level, const std::string& message) const;
+
+  LogLevel least_;
+  Sink sink_;
+};
+
+}  // namespace autotrainer

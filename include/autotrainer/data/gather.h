@@ -1,0 +1,34 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <vector>
+
+namespace autotrainer {
+
+using Indices = std::vector<std::int64_t>;
+
+/// Makes a whole batch from in-memory tensors at once, instead of slicing and stacking each sample.
+class Gather {
+ public:
+  /// `columns` have a sample in each row, and are shared, not copied. An index passes through each
+  /// of `subsets` in turn. With `pinned`, batches from host tensors are in page-locked memory.
+  explicit Gather(std::vector<at::Tensor> columns, std::vector<Indices> subsets = {},
+                  bool pinned = false);
+
+  /// One new contiguous tensor for each column. Negative indices count from the end; one that is
+  /// out of range throws std::out_of_range.
+  std::vector<at::Tensor> operator()(Indices indices) const;
+
+  std::int64_t size() const;
+
+ private:
+  at::Tensor rows_of(const at::Tensor& column, const Indices& rows) const;
+
+  std::vector<at::Tensor> columns_;
+  std::vector<Indices> subsets_;
+  bool pinned_;
+};
+
+}  // namespace autotrainer

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <c10/core/DeviceType.h>
+#include <c10/core/ScalarType.h>
+
+#include "autotrainer/plan/settings.h"
+
+namespace autotrainer {
+
+/// What the last `prepare` chose for `train_step`, autocast and the scaler. fp32 on a CPU.
+Precision prepared_precision();
+void set_prepared_precision(Precision precision);
+
+/// Runs this thread's operators in lower precision while it lives. For fp32 it does nothing.
+/// Cover the forward pass and the loss, not `backward`.
+class AutocastGuard {
+ public:
+  explicit AutocastGuard(Precision precision = prepared_precision(),
+                         c10::DeviceType device = c10::kCUDA);
+  AutocastGuard(const AutocastGuard&) = delete;
+  AutocastGuard& operator=(const AutocastGuard&) = delete;
+  ~AutocastGuard();
+
+ private:
+  bool active_;
+  c10::DeviceType device_;
+  bool was_enabled_ = false;
+  c10::ScalarType previous_type_ = c10::kFloat;
+};
+
+}  // namespace autotrainer

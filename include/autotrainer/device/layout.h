@@ -1,0 +1,36 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+namespace autotrainer {
+
+using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
+
+/// Whether a parameter is the kernel of a convolution over `spatial_dims` dimensions.
+bool is_kernel(const std::string& name, const at::Tensor& parameter, int spatial_dims);
+
+/// Re-lays the 2-D convolutions' kernels and their gradients. They stay the same objects, so an
+/// optimizer keeps working. The activations follow the kernels' layout by themselves.
+void set_channels_last(const NamedTensors& parameters, bool on);
+
+/// Whether the model's kernels are laid out so already.
+bool is_channels_last(const NamedTensors& parameters);
+
+/// Whether an error is torch's refusal to `view` a tensor that channels_last has reordered.
+bool is_layout_error(std::string_view message);
+
+/// What to tell the user when such an error makes us put the layout back during training.
+inline constexpr const char* kLayoutFallback =
+    "channels_last is switched off, as the model calls view() on its activations; reshape() would "
+    "allow it";
+
+/// Gives `companion`, a gradient or optimizer state, its parameter's strides. Fused optimizers
+/// walk raw memory, and on a CPU are silently wrong otherwise.
+void match_layout(const at::Tensor& parameter, const at::Tensor& companion);
+
+}  // namespace autotrainer

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/core/Event.h>
+#include <c10/core/Stream.h>
+
+#include <optional>
+#include <vector>
+
+namespace autotrainer {
+
+/// Copies a batch to a device on a side stream, while the step before it is still computing.
+class Upload {
+ public:
+  /// Starts the copy. It overlaps with compute only from pinned memory.
+  Upload(std::vector<at::Tensor> tensors, c10::Device device);
+
+  /// The tensors, safe to use on the current stream. Does not block the host.
+  std::vector<at::Tensor> finish();
+
+ private:
+  std::vector<at::Tensor> tensors_;
+  c10::Device device_;
+  std::optional<c10::Event> copied_;
+};
+
+}  // namespace autotrainer

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <string>
+
+#include "autotrainer/system/job.h"
+#include "autotrainer/system/machine.h"
+
+namespace autotrainer {
+
+/// The job and this rank's resources, as `label : value` lines.
+std::string info_text(const Machine& machine, const Job& job);
+std::string info_json(const Machine& machine, const Job& job);
+
+}  // namespace autotrainer

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace autotrainer {
+
+/// The type that autocast computes in; fp32 means no autocast.
+enum class Precision : std::uint8_t { fp32, bf16, fp16 };
+
+enum class CompileMode : std::uint8_t {
+  off,
+  standard,
+  reduce_overhead,
+  max_autotune,
+  max_autotune_no_cudagraphs
+};
+
+std::string_view name_of(Precision precision);
+std::string_view name_of(CompileMode mode);  ///< As torch.compile spells it.
+Precision parse_precision(std::string_view name);
+CompileMode parse_compile_mode(std::string_view name);
+
+struct LoaderSettings {
+  bool native = false;
+  int workers = 0;
+  int prefetch = 0;  ///< Batches for each worker; 0 without workers.
+  bool persistent = false;
+  bool pin_memory = false;
+
+  bool operator==(const LoaderSettings&) const = default;
+};
+
+/// Everything that changes the speed of a step and not the recipe.
+struct Settings {
+  // These five hold for the whole process.
+  int threads = 1;
+  bool tf32 = false;
+  bool cudnn_benchmark = false;
+  bool memory_pool = false;  ///< Keep freed host tensors instead of faulting them in again.
+  bool small_conv = false;   ///< Convolve tiny feature maps as one matrix product.
+
+  Precision precision = Precision::fp32;
+  CompileMode compile = CompileMode::off;
+  bool channels_last = false;
+  bool fused_optimizer = false;
+  bool cuda_graph = false;  ///< The whole step as one graph; C++ only.
+  LoaderSettings loader = {};
+
+  bool operator==(const Settings&) const = default;
+
+  bool uses_cuda_graphs() const;
+};
+
+/// A short name for each way in which `settings` differs from `baseline`.
+std::vector<std::string> differences(const Settings& settings, const Settings& baseline);
+
+}  // namespace autotrainer

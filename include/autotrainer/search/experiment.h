@@ -1,0 +1,115 @@
+#pragma once
+
+#include <exception>
+#include <functional>
+#include <optional>
+#include <stdexcept>
+#include <string>
+
+#include "autotrainer/search/parity.h"
+#include "autotrainer/search/report.h"
+#include "autotrainer/search/statistics.h"
+
+namespace autotrainer {
+
+/// Why a trial did not finish.
+class TrialError : public std::runtime_error {
+ public:
+  TrialError(Status status, const std::string& reason)
+      : std::runtime_error(reason), status_(status) {}
+
+  static TrialError from_message(const std::string& message);
+  static TrialError out_of_time();
+  static TrialError interrupted();
+
+  Status status() const { return status_; }
+
+ private:
+  Status status_;
+};
+
+struct Probe {
+  bool without_dropout = false;
+  double weight_noise = 0;  ///< Scale each weight by up to this much, either way.
+};
+
+/// A training step that a front end offers for measuring. Every `apply` starts from the same
+/// weights, random numbers and batches, and is followed by `undo`, also after an error.
+class Subject {
+ public:
+  virtual ~Subject() = default;
+
+  /// A subject that can cut its own work short does so after `seconds`.
+  virtual void apply(const Settings& settings, double seconds) = 0;
+  /// One forward and backward pass on the example batch.
+  virtual Fingerprint probe(const Probe& probe) = 0;
+  /// Runs whole steps and waits for the device. Returns the seconds spent waiting for data.
+  virtual double advance(int steps) = 0;
+  virtual void undo() = 0;
+
+  /// What an error from the calls above means. Rethrows one that must end the search.
+  virtual TrialError explain(const std::exception_ptr& error);
+};
+
+struct Timing {
+  double seconds_per_step = 0;
+  double data_share = 0;  ///< The part of it spent waiting for data.
+};
+
+/// Seconds since some fixed moment.
+using Clock = std::function<double()>;
+
+double steady_seconds();
+
+/// The measuring engine: it owns warm-up, timing, the deadline, Ctrl-C and clean-up.
+class Experiment {
+ public:
+  struct Duel {
+    Comparison comparison = {};
+    std::vector<double> reference_seconds = {};
+    double candidate_data_share = 0;
+  };
+
+  Experiment(Subject& subject, Clock clock);
+
+  double elapsed() const { return clock_() - start_; }
+  /// Work that is not done by this `elapsed` time fails as out of time.
+  void set_deadline(double elapsed) { deadline_ = elapsed; }
+
+  /// Runs `work`, and turns its error into data.
+  std::optional<TrialError> attempt(const std::function<void()>& work);
+
+  Fingerprint probe(const Settings& settings, const Probe& probe = {});
+
+  /// Finds how many steps last `block_seconds`. Every later timing takes that many.
+  Timing calibrate(const Settings& settings, double block_seconds);
+
+  /// Runs the batches that will be timed, so that each of their shapes is compiled.
+  void rehearse(const Settings& reference, const Settings& candidate);
+
+  /// Times the two in turns until the verdict is clear, or for about `seconds`.
+  Duel compare(const Settings& reference, const Settings& candidate, double seconds);
+
+  /// The least that `compare` is expected to take.
+  double shortest_comparison() const;
+
+ private:
+  struct Block {
+    int warmup;
+    int steps;
+  };
+
+  Block block_for(const Settings& a, const Settings& b) const;
+  void run(const Settings& settings, const std::function<void()>& work);
+  Timing time_steps(int steps);
+  Timing time(const Settings& settings, const Block& block);
+
+  Subject& subject_;
+  Clock clock_;
+  double start_;
+  double deadline_;
+  int steps_ = 1;
+  double block_cost_ = 0;
+};
+
+}  // namespace autotrainer

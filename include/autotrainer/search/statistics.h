@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+namespace autotrainer {
+
+/// A candidate must be faster than this ratio to win.
+inline constexpr double kLeastSpeedup = 1.03;
+
+double median(std::vector<double> values);
+
+enum class Verdict : std::uint8_t { undecided, faster, not_faster };
+
+/// Timings of a reference and a candidate, taken in turns. Ratios within a round cancel the
+/// machine's drift, and their median ignores a stall.
+class Comparison {
+ public:
+  void add(double reference_seconds, double candidate_seconds);
+
+  int rounds() const { return static_cast<int>(log_ratios_.size()); }
+  double speedup() const;
+  /// The relative uncertainty of `speedup`, at about 95% confidence.
+  double noise() const;
+  /// Whether the gain exceeds both kLeastSpeedup and the noise.
+  bool wins() const;
+  /// Whether more rounds are worth their time.
+  Verdict verdict() const;
+
+ private:
+  std::vector<double> log_ratios_;
+};
+
+}  // namespace autotrainer

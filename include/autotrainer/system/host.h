@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+
+#include "autotrainer/base/environment.h"
+
+namespace autotrainer {
+
+/// `$TMPDIR/autotrainer`, with `-<job id>` under SLURM, made private to this user. If another
+/// user owns that name, ours ends in `-u<user id>`.
+std::filesystem::path node_scratch(const Environment& environment = Environment::current());
+
+struct Scratch {
+  std::filesystem::path path = {};
+  std::string error = {};       ///< Why it cannot be written, if so.
+  std::string network_fs = {};  ///< "NFS", "Lustre"; empty for a local disk.
+  std::int64_t free_bytes = 0;
+};
+
+Scratch probe_scratch(const Environment& environment = Environment::current());
+
+/// Why `port` cannot be bound on loopback; empty if it can.
+std::string probe_port(int port);
+
+/// The C++ compiler that torch.compile would call ($CXX, else g++); empty if there is none.
+std::string find_compiler(const Environment& environment = Environment::current());
+
+}  // namespace autotrainer

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <memory>
+
+#include "autotrainer/search/store.h"
+#include "autotrainer/train/step.h"
+
+namespace autotrainer {
+
+class GraphedStep;
+
+/// A model and optimizer under the settings that were found, and their step.
+class Tuned {
+ public:
+  /// Applies `report.config`, also its process-wide members.
+  Tuned(const Model& model, Loss loss, const Optimizer& optimizer, Report report);
+
+  /// One whole training step. Returns the detached loss.
+  at::Tensor step(const Batch& batch) const;
+  at::Tensor step(const at::Tensor& inputs, const at::Tensor& targets) const {
+    return step({.data = inputs, .target = targets});
+  }
+
+  const Model& model() const { return model_; }
+  const Optimizer& optimizer() const { return optimizer_; }
+  GradScaler& scaler() const { return optimizer_.scaler(); }
+  AutocastGuard autocast() const {
+    return AutocastGuard(config().precision, model_.device().type());
+  }
+  const Settings& config() const { return report_.config; }
+  double speedup() const { return report_.speedup(); }
+  const Report& report() const { return report_; }
+
+ private:
+  friend class StepSubject;
+
+  Report report_;
+  Model model_;
+  Loss loss_;
+  Optimizer optimizer_;
+  std::shared_ptr<GraphedStep> graphed_;
+};
+
+struct AutotuneOptions {
+  Loss loss = {};  ///< By default, `default_loss`.
+  Budget budget = "balanced";
+  Cache cache = Cache::use;
+  bool amp = true;  ///< Whether lower precision may be tried.
+  bool allow_cudagraphs = true;
+  bool verbose = true;
+};
+
+/// Moves the model to the GPU if there is one, and measures which settings make its step on
+/// `example` fastest. Measuring leaves no trace. Ctrl-C keeps the best so far.
+Tuned autotune(const Model& model, const Batch& example, const Optimizer& optimizer,
+               const AutotuneOptions& options = {});
+
+/// The same kind of result from fixed rules, with no measuring.
+Tuned quick_optimize(const Model& model, const Optimizer& optimizer, const Loss& loss = {});
+
+/// The report of this process's last search; empty before the first.
+Report last_report();
+
+}  // namespace autotrainer

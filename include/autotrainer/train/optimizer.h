@@ -1,0 +1,47 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "autotrainer/device/scaler.h"
+
+namespace torch::optim {
+class Optimizer;
+class OptimizerParamGroup;
+}  // namespace torch::optim
+
+namespace autotrainer {
+
+/// A handle on the program's own optimizer, which must outlive it. Groups, options and state stay
+/// in that optimizer, so schedulers and torch::save keep working on it.
+class Optimizer {
+ public:
+  Optimizer(torch::optim::Optimizer& optimizer) : optimizer_(&optimizer) {}
+
+  /// The same update as the optimizer's own; if fused, in one kernel for many parameters.
+  void step() const;
+  void zero_grad() const;
+
+  std::vector<torch::optim::OptimizerParamGroup>& param_groups() const;
+  std::vector<at::Tensor> parameters() const;
+  torch::optim::Optimizer& get() const { return *optimizer_; }
+  operator torch::optim::Optimizer&() const { return *optimizer_; }
+
+  /// Why it cannot be fused; empty for LibTorch's own SGD, Adam and AdamW on dense fp32 or fp64.
+  std::string fusion_obstacle() const;
+  bool is_fused() const { return fused_; }
+
+  /// The same optimizer under `settings`. For fp16 it gets a scaler.
+  Optimizer with(const Settings& settings) const;
+  /// The scaler that `train_step` uses when it is given none. Disabled unless for fp16.
+  GradScaler& scaler() const { return *scaler_; }
+
+ private:
+  torch::optim::Optimizer* optimizer_;
+  bool fused_ = false;
+  std::shared_ptr<GradScaler> scaler_ =
+      std::make_shared<GradScaler>(ScalerOptions{.enabled = false});
+};
+
+}  // namespace autotrainer

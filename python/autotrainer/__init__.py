@@ -1,0 +1,88 @@
+"""One line that makes a PyTorch training loop measurably faster.
+
+Each name is loaded when it is first used, so importing this package loads no ML framework.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from autotrainer import _core
+
+if TYPE_CHECKING:
+    from autotrainer._amp import GradScaler, autocast_context
+    from autotrainer._autotune import autotune, quick_optimize
+    from autotrainer._batch_size import find_batch_size
+    from autotrainer._loader import fast_loader, set_epoch
+    from autotrainer._modules import eval_mode, state_dict, train_mode, unwrap
+    from autotrainer._prepare import prepare
+    from autotrainer._ranks import barrier, is_main, print0, rank, save0, world_size
+    from autotrainer._scratch import configure_scratch, node_scratch
+    from autotrainer._setup import last_report
+    from autotrainer._step import accumulate, train_step, zero_grad
+
+__version__ = _core.this_build().version
+
+__all__ = [
+    "GradScaler",
+    "__version__",
+    "accumulate",
+    "autocast_context",
+    "autotune",
+    "barrier",
+    "configure_scratch",
+    "eval_mode",
+    "fast_loader",
+    "find_batch_size",
+    "is_main",
+    "last_report",
+    "node_scratch",
+    "prepare",
+    "print0",
+    "quick_optimize",
+    "rank",
+    "save0",
+    "set_epoch",
+    "state_dict",
+    "train_mode",
+    "train_step",
+    "unwrap",
+    "world_size",
+    "zero_grad",
+]
+
+_HOMES = {
+    "_amp": ("GradScaler", "autocast_context"),
+    "_autotune": ("autotune", "quick_optimize"),
+    "_batch_size": ("find_batch_size",),
+    "_loader": ("fast_loader", "set_epoch"),
+    "_modules": ("eval_mode", "state_dict", "train_mode", "unwrap"),
+    "_prepare": ("prepare",),
+    "_ranks": ("barrier", "is_main", "print0", "rank", "save0", "world_size"),
+    "_scratch": ("configure_scratch", "node_scratch"),
+    "_setup": ("last_report",),
+    "_step": ("accumulate", "train_step", "zero_grad"),
+}
+
+
+def _load(name: str) -> object:
+    home = next((home for home, names in _HOMES.items() if name in names), None)
+    if home is None:
+        raise AttributeError(f"module 'autotrainer' has no attribute {name!r}")
+    try:
+        module = importlib.import_module(f"autotrainer.{home}")
+    except ModuleNotFoundError as error:
+        if error.name != "torch":
+            raise
+        raise ImportError(
+            f"autotrainer.{name} needs torch. Run pip install torch, then autotrainer doctor."
+        ) from error
+    globals()[name] = getattr(module, name)
+    return globals()[name]
+
+
+if not TYPE_CHECKING:  # Type checkers would take it to mean that every name exists.
+    __getattr__ = _load
+
+
+def __dir__() -> list[str]:
+    return __all__

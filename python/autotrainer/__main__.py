@@ -1,0 +1,7 @@
+"""`python -m autotrainer`."""
+
+import sys
+
+from autotrainer._cli import main
+
+sys.exit(main())

@@ -1,0 +1,32 @@
+"""Puts settings into effect, for a trial or for good."""
+
+from torch import nn
+from torch.optim import Optimizer
+
+from autotrainer import _core, _optimizers
+from autotrainer._compiled import CompiledCall
+from autotrainer._forward import speed_up_forward
+from autotrainer._native import native
+
+
+def apply_settings(
+    model: nn.Module,
+    optimizer: Optimizer | None,
+    settings: _core.Settings,
+    compiled: dict[str, CompiledCall],
+    *,
+    trial: bool = False,
+) -> None:
+    """All but the loader's. A trial's optimizer is a stand-in, and its errors are not softened."""
+    native.apply_backend(settings)
+    speed_up_forward(model, settings, compiled, falls_back=not trial)
+    if settings.channels_last and not trial:
+        _optimizers.guard_all_fused_steps()
+    if optimizer is None:
+        return
+    if settings.fused_optimizer:
+        _optimizers.fuse(optimizer)
+    if settings.channels_last:
+        _optimizers.match_layouts(optimizer)
+    if settings.fused_optimizer or settings.channels_last:
+        _optimizers.save_as_plain(optimizer)

@@ -1,0 +1,88 @@
+"""Finds how large a batch the device's memory holds."""
+
+import gc
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from autotrainer import _core
+from autotrainer._amp import autocast_in
+from autotrainer._batches import LossFn, call_model, map_tensors, split_batch, to_device
+from autotrainer._feed import Feed
+from autotrainer._loader import Loader, rebuild, settings_of
+from autotrainer._modules import device_of, require_initialized, require_module
+from autotrainer._native import native
+from autotrainer._saved_state import SavedState
+from autotrainer._signals import uninterrupted
+from autotrainer._step import compute_gradients
+
+
+def _memory_probe(
+    model: nn.Module, try_size: Callable[[int], object], loss_fn: LossFn | None = None
+) -> Callable[[int], bool]:
+    require_initialized(model)
+    device, saved = device_of(model), SavedState([model, loss_fn])
+
+    def fits(size: int) -> bool:
+        try:
+            saved.tensors.set_gradients_aside()
+            try_size(size)
+            native.synchronize(device)
+            return True
+        except (RuntimeError, MemoryError) as error:
+            if not _core.is_out_of_memory(f"{type(error).__name__}: {error}"):
+                raise
+        finally:
+            with uninterrupted():
+                saved.restore()
+        gc.collect()  # The traceback's frames held the activations.
+        native.release_cached_memory(device)
+        return False
+
+    return fits
+
+
+def find_batch_size(
+    model: nn.Module, sample_batch_fn: Callable[[int], object], start: int = 2, max_bs: int = 4096
+) -> int:
+    """The largest size, up to `max_bs`, for which `sample_batch_fn(size)` had enough memory.
+
+    Its other errors pass through. The model and the random streams are left as they were.
+    """
+    require_module(model)
+    return _core.largest_batch(_memory_probe(model, sample_batch_fn), start, max_bs)
+
+
+def _resized(batch: Any, rows: int, size: int) -> Any:
+    def resize(tensor: Tensor) -> Tensor:
+        is_batched = tensor.dim() > 0 and len(tensor) == rows
+        return tensor[torch.arange(size) % rows] if is_batched else tensor
+
+    return map_tensors(resize, batch)
+
+
+def with_grown_batch(
+    model: nn.Module,
+    feed: Feed,
+    loss_fn: LossFn | None,
+    precision: str,
+    max_bs: int,
+    log: _core.Log,
+) -> Loader:
+    """`auto_bs`. Without a loss, only the forward pass and the activations that it keeps count."""
+    loader, device = feed.loader, device_of(model)
+    current, samples = loader.batch_size or 1, len(loader.sampler)  # type: ignore[arg-type]
+
+    def try_size(size: int) -> None:
+        inputs, targets = split_batch(_resized(feed.example, current, size))
+        if loss_fn is None:
+            with autocast_in(precision, device.type):
+                call_model(model, to_device(inputs, device), None)
+        else:
+            compute_gradients(model, loss_fn, inputs, targets, precision=precision)
+
+    growth = _core.grow_batch(_memory_probe(model, try_size, loss_fn), current, max_bs, samples)
+    log.info(growth.message)
+    return rebuild(loader, settings_of(loader), batch_size=growth.size)

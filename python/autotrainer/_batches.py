@@ -1,0 +1,167 @@
+"""What a batch is: walking its tensors, and giving it to a model and a loss."""
+
+import copy
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from autotrainer._modules import unwrap
+from autotrainer._native import native
+
+LossFn = Callable[..., Tensor]
+
+_TARGET_KEYS = ("labels", "label", "targets", "target", "y")
+
+
+def _map_sequence(function: Callable[[Tensor], Any], value: Any) -> Any:
+    items = [map_tensors(function, item) for item in value]
+    if all(new is old for new, old in zip(items, value, strict=True)):
+        return value
+    if isinstance(value, nn.utils.rnn.PackedSequence):
+        items[1] = value.batch_sizes  # These must stay on the CPU.
+    return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+
+
+def _changed(function: Callable[[Tensor], Any], items: Mapping[Any, Any]) -> dict[Any, Any]:
+    pairs = ((key, old, map_tensors(function, old)) for key, old in items.items())
+    return {key: new for key, old, new in pairs if new is not old}
+
+
+def _map_mapping(function: Callable[[Tensor], Any], value: Mapping[Any, Any]) -> Any:
+    changed = _changed(function, value)
+    if not changed:
+        return value
+    if not isinstance(value, MutableMapping):
+        return {**value, **changed}
+    # A shallow copy of an arbitrary mapping may share its storage with the original.
+    shares_nothing = isinstance(value, dict) or hasattr(value, "__copy__")
+    result = copy.copy(value) if shares_nothing else dict(value)
+    for key, item in changed.items():
+        result[key] = item
+    return result
+
+
+def _map_dataclass(function: Callable[[Tensor], Any], value: Any) -> Any:
+    fields = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    changed = _changed(function, fields)
+    result = copy.copy(value) if changed else value
+    for name, item in changed.items():
+        object.__setattr__(result, name, item)
+    return result
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """`value` with each tensor replaced, in containers of the same types. Never alters `value`."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if isinstance(value, tuple | list):
+        return _map_sequence(function, value)
+    if isinstance(value, Mapping):
+        return _map_mapping(function, value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return _map_dataclass(function, value)
+    return value
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+
+    def note(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_tensors(note, value)
+    return found
+
+
+def to_device(value: Any, device: torch.device) -> Any:
+    # A copy to the host that does not block could be read before it has arrived.
+    non_blocking = device.type != "cpu"
+    return map_tensors(lambda tensor: tensor.to(device, non_blocking=non_blocking), value)
+
+
+def _target_key(batch: Mapping[Any, Any]) -> str | None:
+    return next((key for key in _TARGET_KEYS if key in batch), None)
+
+
+def split_batch(batch: Any) -> tuple[Any, Any]:
+    """(inputs, targets). A mapping stays whole, with its target inside."""
+    if isinstance(batch, tuple | list) and batch:
+        return batch[0], batch[1] if len(batch) > 1 else None
+    return batch, None
+
+
+@functools.lru_cache(maxsize=64)
+def _forward_parameters(kind: type[nn.Module]) -> list[inspect.Parameter]:
+    try:
+        return list(inspect.signature(kind.forward).parameters.values())[1:]
+    except (TypeError, ValueError, AttributeError):  # A scripted module's is not on its class.
+        return []
+
+
+def _takes_target(model: nn.Module, key: str) -> bool:
+    return any(
+        parameter.name == key or (parameter.kind is parameter.VAR_KEYWORD and key == "labels")
+        for parameter in _forward_parameters(type(unwrap(model)))
+    )
+
+
+def _needs_several_inputs(model: nn.Module) -> bool:
+    second = _forward_parameters(type(unwrap(model)))[1:2]
+    return any(p.kind is p.POSITIONAL_OR_KEYWORD and p.default is p.empty for p in second)
+
+
+def call_model(model: nn.Module, inputs: Any, targets: Any) -> tuple[Any, Any]:
+    """(output, targets)."""
+    if isinstance(inputs, Mapping):
+        keywords = dict(inputs)
+        if key := _target_key(inputs):
+            targets = inputs[key] if targets is None else targets
+            if not _takes_target(model, key):
+                del keywords[key]
+        return model(**keywords), targets
+    if isinstance(inputs, tuple | list) and _needs_several_inputs(model):
+        return model(*inputs), targets
+    return model(inputs), targets
+
+
+def _part(output: Any, name: str) -> Any:
+    if isinstance(output, Tensor):
+        return None
+    return output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
+
+
+def _takes_output_alone(loss_fn: LossFn) -> bool:
+    try:
+        inspect.signature(getattr(loss_fn, "forward", loss_fn)).bind(None)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def _default_loss(output: Any, targets: Any) -> Tensor:
+    outputs = tensors_in(output)
+    if not outputs or not isinstance(targets, Tensor | None):
+        raise TypeError(
+            f"No loss can be inferred for an output of type {type(output).__name__} and targets "
+            f"of type {type(targets).__name__}. Pass loss_fn."
+        )
+    return native.default_loss(outputs[0], targets)
+
+
+def compute_loss(model: nn.Module, loss_fn: LossFn | None, inputs: Any, targets: Any) -> Tensor:
+    output, targets = call_model(model, inputs, targets)
+    if loss_fn is None and isinstance(own := _part(output, "loss"), Tensor):
+        return own
+    if (logits := _part(output, "logits")) is not None:
+        output = logits
+    if loss_fn is None:
+        return _default_loss(output, targets)
+    if targets is None and _takes_output_alone(loss_fn):
+        return loss_fn(output)
+    return loss_fn(output, targets)

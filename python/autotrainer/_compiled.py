@@ -1,0 +1,96 @@
+"""torch.compile, with a bounded number of recompiles and a way back to eager."""
+
+import itertools
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from autotrainer import _core
+from autotrainer._batches import tensors_in
+from autotrainer._log import make_log
+
+Shapes = tuple[torch.Size, ...]
+
+_serial = itertools.count()
+
+
+class CompileError(RuntimeError):
+    pass
+
+
+def _own_function(model: nn.Module) -> Callable[..., Any]:
+    """Dynamo counts recompiles for each code object and name, so each model gets its own."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return model._call_impl(*args, **kwargs)
+
+    code = call.__code__.replace(co_name=f"autotrainer_forward_{next(_serial)}")
+    return types.FunctionType(code, call.__globals__, closure=call.__closure__)
+
+
+def _is_shorter(shapes: Shapes, full: Shapes) -> bool:
+    return len(shapes) == len(full) and all(
+        mine[1:] == other[1:] and mine[:1] <= other[:1]
+        for mine, other in zip(shapes, full, strict=True)
+    )
+
+
+def _summary(error: BaseException) -> str:
+    cause = getattr(error, "inner_exception", error)
+    return _core.first_line(f"{type(cause).__name__}: {cause}")
+
+
+class CompiledCall:
+    """Calls a model compiled. A compile costs far more than it could save on evaluation or on an
+    epoch's short last batch, so those run eagerly. Other new shapes make Dynamo go dynamic."""
+
+    _MOST_SHORT = 2
+
+    def __init__(self, model: nn.Module, mode: str) -> None:
+        from torch._inductor import list_mode_options
+
+        # Eager's random numbers: the same dropout masks as without us, and a parity check that
+        # needs no second compile.
+        options = {**list_mode_options(mode), "fallback_random": True}
+        self._eager = model._call_impl
+        self._compiled = torch.compile(_own_function(model), options=options)
+        self._full: Shapes | None = None
+        self._short: set[Shapes] = set()
+        self._failed = False
+        self.falls_back = True
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._failed or not torch.is_grad_enabled():
+            return self._eager(*args, **kwargs)
+        if self._is_short_batch(tuple(tensor.shape for tensor in tensors_in((args, kwargs)))):
+            return self._eager(*args, **kwargs)
+        try:
+            # Or backward would be compiled in the user's `backward()`, where we cannot fall back.
+            with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
+                return self._compiled(*args, **kwargs)
+        except torch._dynamo.exc.TorchDynamoException as error:
+            reason = _summary(error)
+        output = self._eager(*args, **kwargs)  # If the fault is the caller's, this raises it.
+        if not self.falls_back:
+            raise CompileError(reason)
+        self._failed = True
+        make_log().warn(f"torch.compile failed, so the model runs eagerly: {reason}")
+        return output
+
+    def _is_short_batch(self, shapes: Shapes) -> bool:
+        if self._full is None:
+            self._full = shapes
+        has_room = len(self._short) < self._MOST_SHORT
+        if shapes != self._full and has_room and _is_shorter(shapes, self._full):
+            self._short.add(shapes)
+        return shapes in self._short
+
+
+def stop_compile_workers() -> None:
+    """Inductor's idle workers hold memory, and an abandoned compile would keep them busy."""
+    if module := sys.modules.get("torch._inductor.async_compile"):
+        module.shutdown_compile_workers()

@@ -1,0 +1,182 @@
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+class _Struct:
+    def __init__(self, **members: Any) -> None: ...
+
+class Build:
+    version: str
+    torch: str
+    cuda: str
+
+class Finding:
+    message: str
+    ok: bool
+    def text(self) -> str: ...
+
+class Log:
+    def __init__(self, verbose: bool, write: Callable[[bool, bytes], None], /) -> None: ...
+    def info(self, message: str, /) -> None: ...
+    def warn(self, message: str, /) -> None: ...
+    def tell(self, finding: Finding, /) -> None: ...
+
+def this_build() -> Build: ...
+def any_failure(findings: list[Finding], /) -> bool: ...
+def findings_text(findings: list[Finding], /) -> str: ...
+def findings_json(findings: list[Finding], /) -> str: ...
+def choose(what: str, value: str, valid: list[str], /) -> str: ...
+def first_line(text: str, /) -> str: ...
+def is_out_of_memory(message: str, /) -> bool: ...
+def replace_file(path: str | os.PathLike[str], write: Callable[[Path], None], /) -> None: ...
+
+class Gpu(_Struct):
+    name: str
+    capability: int
+    memory_bytes: int
+
+class Machine:
+    gpus: list[Gpu]
+
+class Job:
+    rank: int
+    world_size: int
+
+class Scratch:
+    path: Path
+
+def detect() -> Machine: ...
+def detect_job() -> Job: ...
+def probe_scratch() -> Scratch: ...
+def node_scratch() -> Path: ...
+def find_compiler() -> str: ...
+
+class LoaderSettings(_Struct):
+    native: bool
+    workers: int
+    prefetch: int
+    persistent: bool
+    pin_memory: bool
+
+class Settings(_Struct):
+    threads: int
+    tf32: bool
+    cudnn_benchmark: bool
+    memory_pool: bool
+    small_conv: bool
+    precision: str
+    compile: str
+    channels_last: bool
+    fused_optimizer: bool
+    loader: LoaderSettings
+    def uses_cuda_graphs(self) -> bool: ...
+
+class LoaderTraits(_Struct):
+    batch_bytes: int
+    pinnable: bool
+    can_persist: bool
+    native_obstacle: str
+    worker_obstacle: str
+    resize_obstacle: str
+
+class Traits:
+    current: Settings
+    gpu: int | None
+    layers: int
+    fusion_obstacle: str
+    compile_obstacle: str | None
+    loader: LoaderTraits | None
+
+class Request(_Struct):
+    optimize: bool
+    amp: bool | None
+    compile: bool
+    compile_mode: str
+    auto_bs: bool
+    fsdp: bool
+    cpu_offload: bool
+    static_graph: bool
+    find_unused_parameters: bool
+    gradient_checkpointing: bool
+    activation_offload: bool
+    autotune: bool
+    owns_step: bool
+    allow_cudagraphs: bool
+
+class TorchFacts(_Struct):
+    version: str
+    cuda: str
+    nccl: str
+    gpus: int
+    load_error: str
+
+class PythonFacts(_Struct):
+    frameworks: dict[str, str]
+    headers: bool
+    triton: bool
+
+class Plan:
+    settings: Settings
+    grow_batch: bool
+
+class SearchSpace:
+    baseline: Settings
+
+def doctor(torch: TorchFacts | None, python: PythonFacts, /) -> list[Finding]: ...
+def check_build(build: Build, torch: TorchFacts, /) -> Finding: ...
+def check_scratch(scratch: Scratch, /) -> Finding: ...
+def check_compile(compiler: str, python: PythonFacts, on_gpu: bool, /) -> Finding | None: ...
+def info_text(machine: Machine, job: Job, /) -> str: ...
+def info_json(machine: Machine, job: Job, /) -> str: ...
+def validate(job: Job, request: Request, /) -> None: ...
+def plan(machine: Machine, job: Job, traits: Traits, request: Request, /) -> Plan: ...
+def announce(plan: Plan, log: Log, /) -> None: ...
+def search_space(
+    machine: Machine, job: Job, traits: Traits, request: Request, /
+) -> SearchSpace: ...
+
+class Trial:
+    label: str
+    config: Settings
+    status: str
+    speedup: float | None
+    ms_per_step: float | None
+    compile_seconds: float
+    reason: str
+
+class Report(_Struct):
+    trials: list[Trial]
+    winner: int
+    config: Settings
+    search_seconds: float
+    cached: bool
+    interrupted: bool
+    speedup: float
+    break_even_steps: int | None
+    def to_json(self) -> str: ...
+
+class Fingerprint:
+    loss: float
+
+class Budget:
+    def __init__(self, budget: float | str, /) -> None: ...
+
+class BatchGrowth:
+    size: int
+    message: str
+
+def search(
+    subject: object,
+    space: SearchSpace,
+    budget: Budget,
+    cache: bool,
+    refresh: bool,
+    workload: str,
+    log: Log,
+    /,
+) -> Report: ...
+def largest_batch(fits: Callable[[int], bool], start: int, most: int, /) -> int: ...
+def grow_batch(
+    fits: Callable[[int], bool], current: int, most: int, samples: int, /
+) -> BatchGrowth: ...

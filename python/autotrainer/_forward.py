@@ -1,0 +1,86 @@
+"""Runs a model under settings while it stays the same object, class and state dict."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from autotrainer import _core
+from autotrainer._amp import autocast_in
+from autotrainer._batches import map_tensors
+from autotrainer._compiled import CompiledCall
+from autotrainer._log import make_log
+from autotrainer._modules import device_of
+from autotrainer._native import native
+
+# Where `Module.compile` puts its function. Torch leaves it out of copies and pickles.
+_SLOT = "_compiled_call_impl"
+
+
+class _FastCall:
+    """Stands in for the model's call. Its outputs look like the plain model's."""
+
+    def __init__(self, model: nn.Module, settings: _core.Settings, falls_back: bool) -> None:
+        self.previous = users_own_call(model)
+        self.inner: Callable[..., Any] = self.previous or model._call_impl
+        self._model = model
+        self._device_type = device_of(model).type
+        self._precision = settings.precision
+        self._relaid = settings.channels_last
+        self._overwritten = settings.uses_cuda_graphs()
+        self._falls_back = falls_back
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return self._run(args, kwargs)
+        except RuntimeError as error:
+            if not (self._falls_back and self._relaid and native.is_layout_error(str(error))):
+                raise
+        self._relaid = False
+        native.set_channels_last(list(self._model.named_parameters()), False)
+        output = self._run(args, kwargs)
+        make_log().warn(native.LAYOUT_FALLBACK)
+        return output
+
+    def _run(self, args: Any, kwargs: Any) -> Any:
+        with autocast_in(self._precision, self._device_type):
+            return map_tensors(self._as_plain, self.inner(*args, **kwargs))
+
+    def _as_plain(self, output: Tensor) -> Tensor:
+        if self._precision != "fp32" and output.dtype in (torch.bfloat16, torch.float16):
+            output = output.float()
+        elif self._overwritten:
+            output = output.clone()
+        return output.contiguous() if self._relaid and output.layout == torch.strided else output
+
+
+def users_own_call(model: nn.Module) -> Callable[..., Any] | None:
+    """What `model.compile()` has put in place, if anything."""
+    call = vars(model).get(_SLOT)
+    return call.previous if isinstance(call, _FastCall) else call
+
+
+def speed_up_forward(
+    model: nn.Module,
+    settings: _core.Settings,
+    compiled: dict[str, CompiledCall],
+    *,
+    falls_back: bool = True,
+) -> None:
+    """Apply precision, layout and compile mode. `compiled` keeps what an earlier call compiled.
+
+    Unless it `falls_back`, a setting that breaks the model raises, as a trial needs.
+    """
+    if settings.channels_last:
+        native.set_channels_last(list(model.named_parameters()), True)
+    call = _FastCall(model, settings, falls_back)
+    if settings.compile != "off":
+        if settings.compile not in compiled:
+            compiled[settings.compile] = CompiledCall(model, settings.compile)
+        call.inner = compiled[settings.compile]
+        compiled[settings.compile].falls_back = falls_back
+    if settings.channels_last or settings.precision != "fp32" or settings.compile != "off":
+        vars(model)[_SLOT] = call
+    elif _SLOT in vars(model):
+        vars(model)[_SLOT] = call.previous

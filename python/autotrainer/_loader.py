@@ -1,0 +1,172 @@
+"""The one way in which a user's DataLoader is rebuilt with other settings."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import BatchSampler, DataLoader
+
+from autotrainer import _core
+from autotrainer._batches import to_device
+from autotrainer._log import make_log
+from autotrainer._tensor_data import gather_batches, native_obstacle, read_ahead
+
+Loader = DataLoader[Any]
+
+
+class PreparedLoader(DataLoader[Any]):
+    """A DataLoader that draws the same random numbers and batches as the one it was made from."""
+
+    _native = False
+    _device: torch.device | None = None
+    # A loader of the user's own class, whose batches are only passed on.
+    _foreign: Loader | None = None
+    # The rest of an epoch that was begun to get an example, and could not be begun again.
+    _begun: Iterable[Any] | None = None
+    # The original's workers: how far they read ahead, and whether they outlive an epoch.
+    _ahead = 0
+    _seeds_once = False
+    _seeded = False
+
+    def __iter__(self) -> Any:
+        if self._native:
+            order = iter(self._index_sampler)
+            self._draw_seed()
+            return gather_batches(self, read_ahead(order, self._ahead), self._device)
+        batches, device = self._stock_batches(), self._device
+        return batches if device is None else (to_device(batch, device) for batch in batches)
+
+    def _stock_batches(self) -> Iterator[Any]:
+        begun, self._begun = self._begun, None
+        if begun is not None:
+            return iter(begun)
+        if self._foreign is not None:
+            return iter(self._foreign)
+        if self._iterator is not None:  # Persistent workers, which skip the draw.
+            self._draw_seed()
+        self._seeded = True
+        return super().__iter__()
+
+    def _draw_seed(self) -> None:
+        """A DataLoader draws a seed for its workers, even if it has none. Without that draw,
+        every later shuffle and dropout mask would change."""
+        if not (self._seeds_once and self._seeded):
+            torch.empty((), dtype=torch.int64).random_(generator=self.generator)
+        self._seeded = True
+
+    def __len__(self) -> int:
+        return super().__len__() if self._foreign is None else len(self._foreign)
+
+    def __getattr__(self, name: str) -> Any:
+        if self._foreign is None:
+            raise AttributeError(f"'DataLoader' object has no attribute {name!r}")
+        return getattr(self._foreign, name)
+
+
+def require_loader(loader: object) -> None:
+    if not isinstance(loader, DataLoader):
+        raise TypeError(
+            f"Expected a torch.utils.data.DataLoader, not {type(loader).__name__}. "
+            "Wrap the data in one."
+        )
+
+
+def is_foreign(loader: Loader) -> bool:
+    """Whether it is of a class that may do more than a copy of its settings would."""
+    if isinstance(loader, PreparedLoader):
+        return loader._foreign is not None
+    own = (
+        name
+        for kind in type(loader).__mro__
+        if not issubclass(DataLoader, kind)
+        for name in vars(kind)
+    )
+    return any(not name.startswith("__") or name in ("__iter__", "__len__") for name in own)
+
+
+def settings_of(loader: Loader) -> _core.LoaderSettings:
+    return _core.LoaderSettings(
+        native=isinstance(loader, PreparedLoader) and loader._native,
+        workers=loader.num_workers,
+        prefetch=loader.prefetch_factor or 0,
+        persistent=bool(loader.persistent_workers),
+        pin_memory=bool(loader.pin_memory),
+    )
+
+
+def rebuild(
+    loader: Loader,
+    settings: _core.LoaderSettings,
+    device: torch.device | None = None,
+    *,
+    batch_size: int | None = None,
+    order: list[Any] | None = None,
+    begun: Iterable[Any] | None = None,
+) -> PreparedLoader:
+    """`loader` with the same data set and sampler under `settings`, yielding on `device`.
+
+    `order` replaces what the sampler would yield. `begun` is what the first epoch yields.
+    """
+    new = object.__new__(PreparedLoader)
+    attributes = vars(new)  # DataLoader refuses to have some of them assigned.
+    attributes.update(
+        vars(loader),
+        _iterator=None,
+        _native=settings.native,
+        _device=None if device is None or device.type == "cpu" else device,
+        _begun=begun,
+        num_workers=settings.workers,
+        prefetch_factor=settings.prefetch if settings.workers else None,
+        persistent_workers=settings.persistent and settings.workers > 0,
+        pin_memory=settings.pin_memory,
+    )
+    if not isinstance(loader, PreparedLoader):
+        attributes.update(
+            _foreign=loader if is_foreign(loader) else None,
+            _ahead=loader.num_workers * (loader.prefetch_factor or 0),
+            _seeds_once=loader.persistent_workers,
+            _seeded=loader._iterator is not None,
+        )
+    if batch_size is not None:
+        sampler = BatchSampler(loader.sampler, batch_size, loader.drop_last)
+        attributes.update(batch_size=batch_size, batch_sampler=sampler)
+    if order is not None:
+        attributes["sampler" if loader.batch_sampler is None else "batch_sampler"] = order
+    return new
+
+
+def why_not_native(loader: Loader) -> str:
+    if is_foreign(loader):
+        return "the loader is of a class with behaviour of its own"
+    return native_obstacle(loader)
+
+
+def fast_loader(dataloader: Loader, *, device: torch.device | str | None = None) -> Loader:
+    """The native equivalent of this loader: the same batches in the same order, each gathered at
+    once. Where there is none, it says why and returns the loader itself.
+
+    With a GPU as `device`, batches are pinned and copied there ahead of their use.
+    """
+    require_loader(dataloader)
+    target = None if device is None else torch.empty(0, device=device).device
+    obstacle = why_not_native(dataloader)
+    settings = settings_of(dataloader)
+    settings.native = not obstacle
+    if obstacle:
+        make_log().info(f"fast_loader keeps this loader: {obstacle}")
+    else:
+        make_log().info("fast_loader: whole batches are gathered natively, without workers")
+    return dataloader if obstacle and target is None else rebuild(dataloader, settings, target)
+
+
+def set_epoch(loader: Loader, epoch: int) -> None:
+    """Tell a sampler that shuffles by epoch which one this is. Other loaders are left alone."""
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    samplers = (
+        getattr(loader, "sampler", None),
+        batch_sampler,
+        getattr(batch_sampler, "sampler", None),
+    )
+    for sampler in {id(sampler): sampler for sampler in samplers}.values():
+        if sampler is not None and hasattr(sampler, "set_epoch"):
+            sampler.set_epoch(epoch)

@@ -1,0 +1,75 @@
+"""Helpers for a model as a whole: its modes, its plain form, its weights."""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_COMPILED = "_orig_mod"
+
+
+def require_module(model: object) -> None:
+    if isinstance(model, nn.Module):
+        return
+    kind = type(model)
+    if any(base.__module__.split(".")[0] in ("keras", "tf_keras") for base in kind.__mro__):
+        raise TypeError("A Keras model is not prepared: build it inside a strategy's scope().")
+    raise TypeError(f"Unrecognized model type {kind.__qualname__}. Pass a torch.nn.Module.")
+
+
+def require_initialized(model: nn.Module) -> None:
+    if any(map(nn.parameter.is_lazy, itertools.chain(model.parameters(), model.buffers()))):
+        raise ValueError(
+            "The model has lazy parameters, which measuring would initialize. "
+            "Run one batch through the model first."
+        )
+
+
+def device_of(model: nn.Module) -> torch.device:
+    first = next(itertools.chain(model.parameters(), model.buffers()), None)
+    return torch.device("cpu") if first is None else first.device
+
+
+@contextmanager
+def _mode(model: Model, training: bool) -> Iterator[Model]:
+    flags = [(module, module.training) for module in model.modules()]
+    model.train(training)
+    try:
+        yield model
+    finally:
+        for module, flag in flags:
+            module.training = flag
+
+
+def eval_mode(model: Model) -> AbstractContextManager[Model]:
+    """A context in evaluation mode, after which each submodule has its own flag again."""
+    return _mode(model, training=False)
+
+
+def train_mode(model: Model) -> AbstractContextManager[Model]:
+    """A context in training mode, after which each submodule has its own flag again."""
+    return _mode(model, training=True)
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The plain module inside torch.compile's and data parallelism's wrappers."""
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrap(model.module)
+    inner = model._modules.get(_COMPILED) if _COMPILED in model._modules else None
+    return model if inner is None else unwrap(inner)
+
+
+def state_dict(model: nn.Module) -> dict[str, Any]:
+    """Contiguous weights that load strictly into the plain module."""
+    weights = unwrap(model).state_dict()
+    for key in list(weights):  # In place, to keep the versions that torch attaches to it.
+        value = weights.pop(key)
+        if isinstance(value, torch.Tensor) and value.layout == torch.strided:
+            value = value.contiguous()
+        weights[".".join(part for part in key.split(".") if part != _COMPILED)] = value
+    return weights

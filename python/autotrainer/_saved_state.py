@@ -1,0 +1,108 @@
+"""Remembers what running a model or a loader can change, to put it back afterwards."""
+
+import copy
+import functools
+import pickle
+import random
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from autotrainer._native import native
+
+Stream = tuple[Callable[[], Any], Callable[[Any], Any]]
+
+
+def _stream_of(value: object) -> Stream | None:
+    """How to read and write a random generator's state; None for any other object."""
+    if isinstance(value, torch.Generator):
+        return lambda: value.get_state().tolist(), lambda state: value.set_state(_bytes(state))
+    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+        return value.getstate, value.setstate
+    if numpy := sys.modules.get("numpy.random"):
+        if isinstance(value, numpy.RandomState):
+            return functools.partial(value.get_state, legacy=False), value.set_state
+        if isinstance(value, numpy.Generator):
+            bits = value.bit_generator
+            return lambda: bits.state, functools.partial(setattr, bits, "state")
+    return None
+
+
+def _bytes(values: list[int]) -> Tensor:
+    return torch.tensor(values, dtype=torch.uint8, device="cpu")
+
+
+def _streams_in(value: object, depth: int, seen: set[int]) -> Iterator[Stream]:
+    """The generators that an object holds, as a loader does through its data set's transforms."""
+    most_items = 64  # Longer containers are data.
+    if depth < 0 or id(value) in seen or isinstance(value, Tensor | type | type(sys)):
+        return
+    seen.add(id(value))
+    if stream := _stream_of(value):
+        yield stream
+        return
+    parts = value if isinstance(value, list | tuple | dict) else getattr(value, "__dict__", ())
+    if parts is not value or len(parts) <= most_items:
+        for part in list(parts.values() if isinstance(parts, dict) else parts):
+            yield from _streams_in(part, depth - 1, seen)
+
+
+class RandomState:
+    """The global host streams of Python, NumPy and torch, and those that `holders` keep."""
+
+    def __init__(self, holders: Iterable[object]) -> None:
+        streams: list[Stream] = [(random.getstate, random.setstate)]
+        if numpy := sys.modules.get("numpy.random"):
+            streams.append((functools.partial(numpy.get_state, legacy=False), numpy.set_state))
+        seen: set[int] = set()
+        for holder in (torch.default_generator, *holders):
+            streams.extend(_streams_in(holder, 6, seen))
+        self._states = [(read, write, read()) for read, write in streams]
+
+    def restore(self) -> None:
+        for _, write, state in self._states:
+            write(state)
+
+    def is_current(self) -> bool:
+        # NumPy's states hold arrays, which `==` does not reduce to one answer.
+        return all(pickle.dumps(read()) == pickle.dumps(state) for read, _, state in self._states)
+
+
+def _is_unchanged(container: Any, contents: Any) -> bool:
+    if len(container) != len(contents):
+        return False
+    if isinstance(container, dict):
+        return all(key in container and container[key] is item for key, item in contents.items())
+    return all(now is before for now, before in zip(container, contents, strict=True))
+
+
+class SavedState:
+    """Modules' tensors, gradients, modes and plain attributes, and every random stream."""
+
+    def __init__(
+        self, roots: Iterable[object], tensors: Iterable[Tensor] = (), loader: object = None
+    ) -> None:
+        self.modules = [m for root in roots if isinstance(root, nn.Module) for m in root.modules()]
+        attributes = [value for module in self.modules for value in vars(module).values()]
+        containers = [value for value in attributes if isinstance(value, dict | list | set)]
+        self._containers = [(c, copy.copy(c)) for c in (*map(vars, self.modules), *containers)]
+        self._modes = [module.training for module in self.modules]
+        self._random = RandomState([loader, *self.modules])
+        held = [*tensors, *(v for v in attributes if isinstance(v, Tensor) and v.is_leaf)]
+        for module in self.modules:
+            held += [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+        self.tensors = native.Snapshot(held)
+
+    def restore(self) -> None:
+        for container, contents in self._containers:
+            if not _is_unchanged(container, contents):
+                container.clear()
+                (container.extend if isinstance(container, list) else container.update)(contents)
+        for module, mode in zip(self.modules, self._modes, strict=True):
+            if module.training != mode:  # A scripted module keeps it outside its attributes.
+                module.training = mode
+        self.tensors.restore()
+        self._random.restore()

@@ -1,0 +1,136 @@
+"""What `prepare`, `autotune` and `quick_optimize` share: placing, probing, planning, searching."""
+
+import itertools
+import numbers
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from autotrainer import _core, _installation, _optimizers
+from autotrainer._apply import apply_settings
+from autotrainer._batches import LossFn
+from autotrainer._cache_key import workload_key
+from autotrainer._compiled import stop_compile_workers
+from autotrainer._feed import Feed
+from autotrainer._forward import users_own_call
+from autotrainer._loader import Loader, settings_of
+from autotrainer._log import make_log
+from autotrainer._modules import require_initialized, require_module
+from autotrainer._native import native
+from autotrainer._subject import StepSubject
+
+_last_report: _core.Report | None = None
+
+
+def last_report() -> _core.Report | None:
+    """The report of this process's last search; None before the first."""
+    return _last_report
+
+
+def parse_budget(budget: object) -> _core.Budget:
+    if isinstance(budget, numbers.Real) and not isinstance(budget, bool):
+        return _core.Budget(float(budget))
+    return _core.Budget(str(budget))
+
+
+def _machine(device: torch.device) -> _core.Machine:
+    """With the GPUs as torch numbers them, which on a mixed machine is not NVML's order."""
+    machine = _core.detect()
+    count = torch.cuda.device_count() if device.type == "cuda" else 0
+    machine.gpus = [
+        _core.Gpu(
+            name=gpu.name, capability=10 * gpu.major + gpu.minor, memory_bytes=gpu.total_memory
+        )
+        for gpu in map(torch.cuda.get_device_properties, range(count))
+    ]
+    return machine
+
+
+def _compile_obstacle(model: nn.Module, device: torch.device) -> str:
+    if isinstance(model, torch.jit.ScriptModule):
+        return "the model is scripted"
+    if users_own_call(model) or "_orig_mod" in model._modules:
+        return "the model is compiled already"
+    facts = _installation.python_facts(frameworks=())
+    fault = _core.check_compile(_core.find_compiler(), facts, device.type == "cuda")
+    return "" if fault is None else fault.text()
+
+
+class Setup:
+    def __init__(
+        self, model: nn.Module, loss_fn: LossFn | None, request: _core.Request, verbose: bool = True
+    ) -> None:
+        """Moves a model that is wholly on the CPU to the GPU, if there is one."""
+        require_module(model)
+        if loss_fn is not None and not callable(loss_fn):
+            raise TypeError(
+                f"loss_fn is {loss_fn!r}. Pass a function of (output, target), or None."
+            )
+        self._job = _core.detect_job()
+        _core.validate(self._job, request)
+        self.log = make_log(verbose)
+        self.device = native.training_device(list(model.named_parameters()))
+        self._moved = self.device.type != "cpu" and all(
+            tensor.is_cpu for tensor in itertools.chain(model.parameters(), model.buffers())
+        )
+        if self._moved:
+            model.to(self.device)
+        if isinstance(loss_fn, nn.Module) and self.device.type == "cuda":
+            loss_fn.to(self.device)
+        self._model, self._loss_fn, self._request = model, loss_fn, request
+        self._optimizer: Optimizer | None = None
+        self._machine = _machine(self.device)
+        self._traits = native.inspect(list(model.named_parameters()), self.device)
+        self._traits.layers = sum(not module._modules for module in model.modules())
+        self._traits.compile_obstacle = _compile_obstacle(model, self.device)
+
+    def add_optimizer(self, optimizer: Optimizer | None) -> None:
+        self._optimizer = optimizer
+        if self._moved and optimizer is not None and optimizer.state:
+            optimizer.load_state_dict(optimizer.state_dict())  # Moves it to the parameters.
+        self._traits.current.fused_optimizer = _optimizers.is_fused(optimizer)
+        self._traits.fusion_obstacle = _optimizers.fusion_obstacle(self._model, optimizer)
+
+    def add_loader(self, loader: Loader) -> Feed:
+        feed = Feed(loader)
+        self._traits.current.loader = settings_of(loader)
+        if self._request.autotune or self.device.type == "cuda":  # Or no batch need be read.
+            self._traits.loader = feed.traits()
+        return feed
+
+    def plan(self) -> _core.Plan:
+        return _core.plan(self._machine, self._job, self._traits, self._request)
+
+    def apply(self, settings: _core.Settings) -> None:
+        apply_settings(self._model, self._optimizer, settings, {})
+
+    def search_and_apply(
+        self, example: Any, feed: Feed | None, budget: _core.Budget, cache: bool | str
+    ) -> _core.Report:
+        global _last_report
+        model, optimizer, loss_fn = self._model, self._optimizer, self._loss_fn
+        require_initialized(model)
+        key = workload_key(model, optimizer, loss_fn, example, feed.loader if feed else None)
+        space = _core.search_space(self._machine, self._job, self._traits, self._request)
+        subject = StepSubject(model, optimizer, loss_fn, example, feed)
+        try:
+            report = _core.search(
+                subject, space, budget, bool(cache), cache == "refresh", key, self.log
+            )
+        except Exception as error:
+            raise RuntimeError(
+                f"autotune cannot run the plain training step ({type(error).__name__}: "
+                f"{_core.first_line(str(error))}). It calls the model on a batch's first item, or "
+                "with a mapping as keywords, and then loss_fn(output, target). Pass a loss_fn and "
+                "batches that fit."
+            ) from error
+        finally:
+            subject.undo()
+            if subject.compiled:
+                stop_compile_workers()
+            native.release_cached_memory(self.device)
+        apply_settings(model, optimizer, report.config, subject.compiled)
+        _last_report = report
+        return report

@@ -1,0 +1,143 @@
+"""The one training step. Trials and users' loops both go through it."""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from autotrainer._amp import GradScaler, autocast_in
+from autotrainer._batches import LossFn, compute_loss, to_device
+from autotrainer._modules import device_of
+from autotrainer._native import native
+
+Scaler = torch.amp.GradScaler
+
+_own_scalers: "weakref.WeakKeyDictionary[Optimizer, Scaler]" = weakref.WeakKeyDictionary()
+
+
+def parameters_of(optimizer: Optimizer | None) -> list[Tensor]:
+    groups = [] if optimizer is None else optimizer.param_groups
+    return [parameter for group in groups for parameter in group["params"]]
+
+
+def _scaler_for(optimizer: Optimizer, given: Scaler | None, precision: str) -> Scaler | None:
+    """fp16 without scaling silently loses small gradients, so it gets a scaler of ours."""
+    if given is not None and given.is_enabled():
+        return given
+    if precision == "fp16" and optimizer not in _own_scalers:
+        _own_scalers[optimizer] = GradScaler()
+    return _own_scalers[optimizer] if precision == "fp16" else None
+
+
+def _backward(loss: Tensor, scaler: Scaler | None) -> None:
+    (loss if scaler is None else scaler.scale(loss)).backward()
+
+
+def compute_gradients(
+    model: nn.Module,
+    loss_fn: LossFn | None,
+    inputs: Any,
+    targets: Any,
+    scaler: Scaler | None = None,
+    precision: str = "fp32",
+) -> Tensor:
+    """Forward and backward. Leaves the scaled gradients, and returns the detached loss."""
+    device = device_of(model)
+    inputs, targets = to_device(inputs, device), to_device(targets, device)
+    with autocast_in(precision, device.type):
+        loss = compute_loss(model, loss_fn, inputs, targets)
+    _backward(loss, scaler)
+    return loss.detach()
+
+
+def _apply_gradients(
+    optimizer: Optimizer, scaler: Scaler | None, max_grad_norm: float | None = None
+) -> None:
+    if max_grad_norm is not None:
+        if scaler is not None:
+            scaler.unscale_(optimizer)
+        nn.utils.clip_grad_norm_(parameters_of(optimizer), max_grad_norm)
+    if scaler is None:
+        optimizer.step()
+    else:
+        scaler.step(optimizer)
+        scaler.update()
+    zero_grad(optimizer)
+
+
+def zero_grad(optimizer: Optimizer) -> None:
+    """Set the gradients to None."""
+    optimizer.zero_grad(set_to_none=True)
+
+
+def train_step(
+    model: nn.Module,
+    loss_fn: LossFn | None,
+    inputs: Any,
+    targets: Any,
+    optimizer: Optimizer,
+    *,
+    scaler: Scaler | None = None,
+    autocast: bool = True,
+) -> Tensor:
+    """Move the batch, run forward and backward, step, and drop the gradients.
+
+    The forward pass runs in the precision that `prepare` chose. Returns the detached loss without
+    waiting for the device.
+    """
+    precision = native.prepared_precision() if autocast else "fp32"
+    if precision != "fp32" and device_of(model).type != "cuda":
+        precision = "fp32"
+    scaler = _scaler_for(optimizer, scaler, precision)
+    loss = compute_gradients(model, loss_fn, inputs, targets, scaler, precision)
+    _apply_gradients(optimizer, scaler)
+    return loss
+
+
+class Accumulator:
+    """What `accumulate` yields."""
+
+    def __init__(
+        self, optimizer: Optimizer, steps: int, scaler: Scaler | None, max_grad_norm: float | None
+    ) -> None:
+        native.check_accumulation(steps, max_grad_norm)
+        self._optimizer = optimizer
+        self._steps = steps
+        self._scaler = _scaler_for(optimizer, scaler, native.prepared_precision())
+        self._max_grad_norm = max_grad_norm
+        self._pending = 0
+
+    def backward(self, loss: Tensor) -> None:
+        """Add this loss's gradients; every `steps`-th call also steps the optimizer."""
+        _backward(loss, self._scaler)
+        self._pending += 1
+        if self._pending == self._steps:
+            self._finish()
+
+    def _finish(self) -> None:
+        if self._pending:
+            self._pending = 0
+            _apply_gradients(self._optimizer, self._scaler, self._max_grad_norm)
+
+
+@contextmanager
+def accumulate(
+    optimizer: Optimizer,
+    *,
+    steps: int = 1,
+    scaler: Scaler | None = None,
+    model: nn.Module | None = None,
+    max_grad_norm: float | None = None,
+) -> Iterator[Accumulator]:
+    """Accumulate gradients over `steps` calls of `.backward(loss)`. The caller divides the loss.
+
+    What is left over is stepped on a normal exit, and not after an error. One process has no use
+    for `model`.
+    """
+    accumulator = Accumulator(optimizer, steps, scaler, max_grad_norm)
+    yield accumulator
+    accumulator._finish()

@@ -1,0 +1,24 @@
+"""Print the requirements of one extra in pyproject.toml, so that torch is there before we build."""
+
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib  # scikit-build-core brings it.
+
+
+def requirements(extras: dict[str, list[str]], name: str) -> Iterator[str]:
+    for entry in extras[name]:
+        if own := re.fullmatch(r"autotrainer\[(.*)\]", entry):
+            for other in own[1].split(","):
+                yield from requirements(extras, other)
+        else:
+            yield entry
+
+
+project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+print("\n".join(requirements(project["optional-dependencies"], sys.argv[1])))

@@ -1,0 +1,35 @@
+set(public_headers $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
+
+file(GLOB core_sources CONFIGURE_DEPENDS base/*.cpp system/*.cpp plan/*.cpp search/*.cpp)
+add_library(autotrainer_core SHARED ${core_sources})
+add_library(autotrainer::core ALIAS autotrainer_core)
+set_target_properties(autotrainer_core PROPERTIES EXPORT_NAME core)
+target_compile_features(autotrainer_core PUBLIC cxx_std_20)
+target_include_directories(autotrainer_core PUBLIC ${public_headers} PRIVATE .)
+target_include_directories(autotrainer_core SYSTEM PRIVATE ${HWLOC_INCLUDE_DIR})
+target_link_libraries(autotrainer_core PRIVATE
+  spdlog::spdlog nlohmann_json::nlohmann_json ${HWLOC_LIBRARY} ${CMAKE_DL_LIBS} Threads::Threads)
+set_property(SOURCE base/build.cpp PROPERTY COMPILE_DEFINITIONS
+  AUTOTRAINER_VERSION="${PROJECT_VERSION}"
+  AUTOTRAINER_TORCH_VERSION="${LIBTORCH_VERSION}"
+  AUTOTRAINER_CUDA_VERSION="${AUTOTRAINER_CUDA_VERSION}")
+
+if(NOT TARGET autotrainer::torch)
+  return()
+endif()
+
+file(GLOB torch_sources CONFIGURE_DEPENDS device/*.cpp data/*.cpp train/*.cpp)
+add_library(autotrainer SHARED ${torch_sources})
+add_library(autotrainer::autotrainer ALIAS autotrainer)
+target_include_directories(autotrainer PRIVATE .)
+target_link_libraries(autotrainer PUBLIC autotrainer_core autotrainer::torch PRIVATE Threads::Threads)
+target_precompile_headers(autotrainer PRIVATE <ATen/ATen.h> <torch/nn/module.h>)
+
+# Each file of device/cuda has a twin in device/no_cuda that refuses clearly.
+if(TARGET autotrainer_cuda)
+  file(GLOB cuda_sources CONFIGURE_DEPENDS device/cuda/*.cpp)
+  target_link_libraries(autotrainer PRIVATE autotrainer_cuda)
+else()
+  file(GLOB cuda_sources CONFIGURE_DEPENDS device/no_cuda/*.cpp)
+endif()
+target_sources(autotrainer PRIVATE ${cuda_sources})

@@ -1,0 +1,11 @@
+#include "autotrainer/base/build.h"
+
+namespace autotrainer {
+
+Build this_build() {
+  return {.version = AUTOTRAINER_VERSION,
+          .torch = AUTOTRAINER_TORCH_VERSION,
+          .cuda = AUTOTRAINER_CUDA_VERSION};
+}
+
+}  // namespace autotrainer

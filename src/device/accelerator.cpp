@@ -1,0 +1,74 @@
+#include "autotrainer/device/accelerator.h"
+
+#include <ATen/Context.h>
+#include <ATen/DeviceAccelerator.h>
+
+#include "autotrainer/base/environment.h"
+#include "autotrainer/device/backend.h"
+
+namespace autotrainer {
+
+int usable_gpus() { return at::detail::getCUDAHooks().deviceCount(); }
+
+Machine usable_machine() {
+  auto machine = detect();
+  machine.gpus.resize(usable_gpus(), Gpu{.name = "unknown to NVML"});
+  return machine;
+}
+
+c10::Device training_device(const NamedTensors& parameters) {
+  for (const auto& [name, parameter] : parameters) {
+    if (!parameter.is_cpu()) {
+      return parameter.device();
+    }
+  }
+  return usable_gpus() > 0 ? c10::Device(c10::kCUDA, at::accelerator::getDeviceIndex()) : c10::kCPU;
+}
+
+void synchronize(c10::Device device) {
+  if (at::accelerator::isAccelerator(device.type())) {
+    at::accelerator::synchronizeDevice(device.index());
+  }
+}
+
+void release_cached_memory(c10::Device device) {
+  if (device.is_cuda()) {
+    at::accelerator::emptyCache();
+  }
+}
+
+Traits inspect(const NamedTensors& parameters, c10::Device device) {
+  const auto& context = at::globalContext();
+  Traits traits{.current = current_backend(),
+                .gpu = device.is_cuda() ? std::optional<int>(device.index()) : std::nullopt,
+                .tf32_set_by_user = matmul_precision_is_set(),
+                .threads_set_by_user = !Environment::current().text("OMP_NUM_THREADS").empty(),
+                .deterministic = context.deterministicCuDNN() || context.deterministicAlgorithms()};
+  for (const auto& [name, parameter] : parameters) {
+    const bool image = is_kernel(name, parameter, 2);
+    traits.image_weights |= image;
+    traits.convolutions |= image || is_kernel(name, parameter, 1) || is_kernel(name, parameter, 3);
+    if (parameter.scalar_type() == at::kBFloat16) {
+      traits.weights = Precision::bf16;
+    } else if (parameter.scalar_type() == at::kHalf && traits.weights == Precision::fp32) {
+      traits.weights = Precision::fp16;
+    }
+  }
+  traits.current.channels_last = is_channels_last(parameters);
+  return traits;
+}
+
+std::string fusion_obstacle(const std::vector<at::Tensor>& parameters) {
+  for (const auto& parameter : parameters) {
+    // The kernels take half types too, but round them otherwise than the plain optimizers.
+    if (parameter.scalar_type() != at::kFloat && parameter.scalar_type() != at::kDouble) {
+      return "a parameter is neither fp32 nor fp64";
+    }
+    if (parameter.layout() != at::kStrided || !parameter.is_non_overlapping_and_dense()) {
+      return "a parameter is not dense in memory";
+    }
+  }
+  return {};
+}
+
+}  // namespace autotrainer

@@ -1,0 +1,42 @@
+#include "autotrainer/device/autocast.h"
+
+#include <ATen/autocast_mode.h>
+
+#include <atomic>
+
+namespace autotrainer {
+namespace {
+
+std::atomic<Precision> prepared = Precision::fp32;
+
+}  // namespace
+
+Precision prepared_precision() { return prepared; }
+
+void set_prepared_precision(Precision precision) { prepared = precision; }
+
+AutocastGuard::AutocastGuard(Precision precision, c10::DeviceType device)
+    : active_(precision != Precision::fp32), device_(device) {
+  if (!active_) {
+    return;
+  }
+  was_enabled_ = at::autocast::is_autocast_enabled(device);
+  previous_type_ = at::autocast::get_autocast_dtype(device);
+  at::autocast::set_autocast_enabled(device, true);
+  at::autocast::set_autocast_dtype(device,
+                                   precision == Precision::bf16 ? at::kBFloat16 : at::kHalf);
+  at::autocast::increment_nesting();
+}
+
+AutocastGuard::~AutocastGuard() {
+  if (!active_) {
+    return;
+  }
+  if (at::autocast::decrement_nesting() == 0) {
+    at::autocast::clear_cache();  // It holds casts of weights that the next step changes.
+  }
+  at::autocast::set_autocast_enabled(device_, was_enabled_);
+  at::autocast::set_autocast_dtype(device_, previous_type_);
+}
+
+}  // namespace autotrainer

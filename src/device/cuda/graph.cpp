@@ -1,0 +1,69 @@
+#include "autotrainer/device/graph.h"
+
+#include <ATen/cuda/CUDAGraph.h>
+#include <c10/core/Event.h>
+#include <c10/cuda/CUDAGuard.h>
+#include <c10/cuda/CUDAStream.h>
+
+namespace autotrainer {
+namespace {
+
+void order(c10::Stream first, c10::Stream then) {
+  c10::Event done(c10::kCUDA);
+  done.record(first);
+  done.block(then);
+}
+
+class CudaGraph final : public Graph {
+ public:
+  explicit CudaGraph(c10::Device device)
+      : stream_(c10::cuda::getStreamFromPool(/*isHighPriority=*/false, device.index())) {}
+
+  void warm_up(const Work& work) override {
+    const auto outer = c10::cuda::getCurrentCUDAStream(stream_.device_index());
+    order(outer, stream_);
+    {
+      const c10::cuda::CUDAStreamGuard guard(stream_);
+      work();
+    }
+    order(stream_, outer);
+  }
+
+  void capture(const Work& work) override {
+    warm_up([&] {
+      // Thread-local, so that another thread may go on pinning memory.
+      graph_.capture_begin({0, 0}, cudaStreamCaptureModeThreadLocal);
+      try {
+        work();
+      } catch (...) {
+        abandon_capture();
+        throw;
+      }
+      graph_.capture_end();
+    });
+  }
+
+  void replay() override { graph_.replay(); }
+
+ private:
+  /// The stream must leave capture mode. That this fails too only repeats the first error.
+  void abandon_capture() {
+    try {
+      graph_.capture_end();
+    } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch)
+    }
+  }
+
+  c10::cuda::CUDAStream stream_;
+  at::cuda::CUDAGraph graph_;
+};
+
+}  // namespace
+
+std::string cuda_graph_obstacle() { return {}; }
+
+std::unique_ptr<Graph> make_cuda_graph(c10::Device device) {
+  return std::make_unique<CudaGraph>(device);
+}
+
+}  // namespace autotrainer

@@ -1,0 +1,239 @@
+#include "autotrainer/plan/plan.h"
+
+#include <stdexcept>
+
+#include "autotrainer/base/errors.h"
+#include "autotrainer/base/text.h"
+#include "base/format.h"
+
+namespace autotrainer {
+namespace {
+
+constexpr int kAmpere = 80;
+
+class Planner {
+ public:
+  Planner(const Machine& machine, const Job& job, const Traits& traits, const Request& request)
+      : machine_(machine), share_(share_of(machine, job)), traits_(traits), request_(request) {
+    plan_.settings = traits.current;
+  }
+
+  Plan run() && {
+    note_cluster_options();
+    if (traits_.gpu) {
+      plan_gpu(machine_.gpus.at(*traits_.gpu), *traits_.gpu);
+    } else {
+      plan_cpu();
+    }
+    if (request_.autotune && request_.compile) {
+      note("compile", "compile=True is tried by autotune, and kept only if it is faster");
+    }
+    summarize();
+    return std::move(plan_);
+  }
+
+ private:
+  void choose(const std::string& what, const std::string& reason) {
+    plan_.choices.push_back({.what = what, .reason = reason});
+  }
+
+  void note(const std::string& code, const std::string& message) {
+    plan_.notes.push_back({.code = code, .message = message});
+  }
+
+  void ignore_if(bool asked, const std::string& option, const std::string& reason) {
+    if (asked) {
+      plan_.notes.push_back({.code = option,
+                             .severity = Severity::warning,
+                             .message = option + " is ignored: " + reason});
+    }
+  }
+
+  void note_cluster_options() {
+    const std::string alone = "there is one process";
+    const std::string absent = "this version does not have it";
+    ignore_if(request_.fsdp, "fsdp", alone);
+    ignore_if(request_.cpu_offload, "cpu_offload", request_.fsdp ? alone : "it needs fsdp=True");
+    ignore_if(request_.static_graph, "static_graph", alone);
+    ignore_if(request_.find_unused_parameters, "find_unused_parameters", alone);
+    ignore_if(request_.gradient_checkpointing, "gradient_checkpointing", absent);
+    ignore_if(request_.activation_offload, "activation_offload", absent);
+    ignore_if(!request_.compile && request_.compile_mode != CompileMode::standard, "compile_mode",
+              "it needs compile=True");
+  }
+
+  void plan_cpu() {
+    plan_.device = "CPU, " + count_of(share_.cores, "core");
+    const std::string slower = "on a CPU it is often slower; autotune=True measures it";
+    ignore_if(!request_.autotune && request_.amp.value_or(false), "amp", slower);
+    ignore_if(!request_.autotune && request_.compile, "compile", slower);
+    ignore_if(request_.auto_bs, "auto_bs", "a CPU has no memory of its own to fill");
+  }
+
+  void plan_gpu(const Gpu& gpu, int index) {
+    plan_.device = fmt::format("GPU {} ({})", index, gpu.name);
+    if (machine_.gpus.size() > 1) {
+      note("gpus", fmt::format("{} GPUs are visible; this process trains on GPU {}",
+                               machine_.gpus.size(), index));
+    }
+    plan_batch_growth();
+    if (request_.autotune) {
+      return;
+    }
+    if (request_.optimize) {
+      plan_backend(gpu);
+      plan_loader();
+    }
+    if (request_.lower_precision()) {
+      plan_precision(gpu);
+    }
+    if (request_.owns_step) {
+      plan_step(gpu);
+    }
+    plan_compile();
+  }
+
+  void plan_batch_growth() {
+    const auto obstacle = traits_.loader ? traits_.loader->resize_obstacle : "there is no loader";
+    plan_.grow_batch = request_.auto_bs && obstacle.empty();
+    ignore_if(request_.auto_bs && !obstacle.empty(), "auto_bs", obstacle);
+  }
+
+  void plan_backend(const Gpu& gpu) {
+    auto& settings = plan_.settings;
+    if (gpu.capability >= kAmpere && !settings.tf32 && !traits_.tf32_set_by_user) {
+      settings.tf32 = true;
+      choose("TF32", "the GPU has TF32 tensor cores");
+    }
+    if (traits_.convolutions && !settings.cudnn_benchmark) {
+      if (traits_.deterministic) {
+        note("cudnn", "cudnn.benchmark stays off: deterministic algorithms were asked for");
+      } else {
+        settings.cudnn_benchmark = true;
+        choose("cudnn.benchmark", "the model has convolutions");
+      }
+    }
+  }
+
+  void plan_loader() {
+    if (!traits_.loader) {
+      return;
+    }
+    auto& loader = plan_.settings.loader;
+    if (loader.workers == 0 && !loader.native) {
+      plan_loader_workers(*traits_.loader);
+    }
+    if (traits_.loader->pinnable && !loader.pin_memory) {
+      loader.pin_memory = true;
+      choose("pin_memory", "copies to the GPU overlap with compute");
+    }
+  }
+
+  void plan_loader_workers(const LoaderTraits& traits) {
+    if (!traits.worker_obstacle.empty()) {
+      note("workers", "the loader gets no workers: " + traits.worker_obstacle);
+      return;
+    }
+    const auto workers = plan_workers(share_, traits.batch_bytes);
+    if (workers.capped) {
+      plan_.notes.push_back(
+          {.code = "workers",
+           .severity = Severity::warning,
+           .message =
+               fmt::format("the loader is capped at {} with prefetch {}: {}",
+                           count_of(workers.workers, "worker"), workers.prefetch, workers.reason),
+           .remedy = "Enlarge /dev/shm (in Docker, --shm-size=8g)."});
+    }
+    if (workers.workers > 0) {
+      auto& loader = plan_.settings.loader;
+      loader.workers = workers.workers;
+      loader.prefetch = workers.prefetch;
+      loader.persistent = traits.can_persist;
+      choose(count_of(workers.workers, loader.persistent ? "persistent worker" : "worker"),
+             workers.reason);
+    }
+  }
+
+  void plan_precision(const Gpu& gpu) {
+    const auto precision = plan_.settings.precision = half_precision_of(gpu);
+    choose(fmt::format("AMP in {}{}", precision == Precision::bf16 ? "bf16" : "fp16 with a scaler",
+                       request_.owns_step ? "" : " inside train_step() or autocast_context()"),
+           fmt::format("compute capability {}.{}", gpu.capability / 10, gpu.capability % 10));
+  }
+
+  void plan_step(const Gpu& gpu) {
+    constexpr int kVolta = 70;
+    if (traits_.fusion_obstacle.empty()) {
+      plan_.settings.fused_optimizer = true;
+      choose("fused optimizer", "one kernel updates all parameters");
+    }
+    if (traits_.image_weights && gpu.capability >= kVolta && request_.lower_precision()) {
+      plan_.settings.channels_last = true;
+      choose("channels_last", "tensor cores convolve in that layout");
+    }
+  }
+
+  void plan_compile() {
+    const auto obstacle = traits_.compile_obstacle.value_or("torch.compile needs Python");
+    ignore_if(request_.compile && !obstacle.empty(), "compile", obstacle);
+    if (request_.compile && obstacle.empty()) {
+      plan_.settings.compile = request_.compile_mode;
+      choose(fmt::format("torch.compile ({})", name_of(request_.compile_mode)), "it was asked for");
+    }
+  }
+
+  void summarize() {
+    std::vector<std::string> names;
+    names.reserve(plan_.choices.size());
+    for (const auto& choice : plan_.choices) {
+      names.push_back(choice.what);
+    }
+    if (names.empty()) {
+      names.emplace_back(request_.autotune
+                             ? "measuring which settings are fastest"
+                             : "no settings changed; autotune measures what is faster");
+    }
+    plan_.summary = fmt::format("{}: {} ({}hyperparameters untouched)", plan_.device,
+                                join(names, ", "), plan_.grow_batch ? "other " : "");
+  }
+
+  const Machine& machine_;
+  Share share_;
+  const Traits& traits_;
+  const Request& request_;
+  Plan plan_;
+};
+
+}  // namespace
+
+void validate(const Job& job, const Request& request) {
+  require(!(request.static_graph && request.find_unused_parameters),
+          "static_graph and find_unused_parameters exclude each other: a static graph already "
+          "handles parameters that are always unused. Pass only one.");
+  if (job.world_size > 1 && !request.owns_step) {
+    throw std::runtime_error(fmt::format(
+        "This job has {} ranks, but this version of prepare serves one process: each rank would "
+        "train a model of its own. Start the script as one process.",
+        job.world_size));
+  }
+}
+
+Plan plan(const Machine& machine, const Job& job, const Traits& traits, const Request& request) {
+  return Planner(machine, job, traits, request).run();
+}
+
+void announce(const Plan& plan, const Log& log) {
+  for (const auto& note : plan.notes) {
+    log.tell(note);
+  }
+  log.info(plan.summary);
+  for (const auto& choice : plan.choices) {
+    log.debug(choice.what + ": " + choice.reason);
+  }
+}
+
+Precision half_precision_of(const Gpu& gpu) {
+  return gpu.capability >= kAmpere ? Precision::bf16 : Precision::fp16;
+}
+
+}  // namespace autotrainer

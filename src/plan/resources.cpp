@@ -1,0 +1,61 @@
+#include "autotrainer/plan/resources.h"
+
+#include <algorithm>
+
+#include "autotrainer/base/text.h"
+#include "base/format.h"
+
+namespace autotrainer {
+
+Share share_of(const Machine& machine, const Job& job) {
+  const int ranks = job.procs_per_node;
+  const auto& granted = job.allocation;
+  // When srun has bound this task to its own cores, the affinity is not shared with other ranks.
+  const bool bound =
+      granted.cpus_per_task && granted.cpus_on_node && machine.cpu.logical < *granted.cpus_on_node;
+  const int sharers = bound ? 1 : ranks;
+  Share share{.cores = machine.cpu.logical / sharers, .limited_by = "CPU affinity"};
+  const auto limit = [&](int cores, const char* source) {
+    if (cores < share.cores) {
+      share.cores = cores;
+      share.limited_by = source;
+    }
+  };
+  if (machine.cpu.quota) {
+    limit(static_cast<int>(*machine.cpu.quota) / ranks, "the cgroup's CPU quota");
+  }
+  if (granted.cpus_per_task) {
+    limit(*granted.cpus_per_task, "SLURM");
+  } else if (granted.cpus_on_node) {
+    limit(*granted.cpus_on_node / ranks, "SLURM");
+  }
+  share.cores = std::max(1, share.cores);
+  share.threads = std::clamp(machine.cpu.physical / sharers, 1, share.cores);
+  share.memory_bytes =
+      std::min(machine.memory_bytes, granted.memory_bytes.value_or(machine.memory_bytes)) / ranks;
+  share.shared_memory_bytes = machine.shared_memory_bytes / ranks;
+  return share;
+}
+
+WorkerPlan plan_workers(const Share& share, std::int64_t batch_bytes) {
+  constexpr int kMostWorkers = 8;  // Each is a copy of the process; more rarely pay unmeasured.
+  constexpr int kPrefetch = 2;
+  const int workers = std::min(kMostWorkers, share.cores - 1);  // One core runs the loop.
+  // Every prefetched batch lives in /dev/shm, as does the one in use. A quarter stays free.
+  const auto room =
+      (share.shared_memory_bytes * 3 / 4 / std::max<std::int64_t>(1, batch_bytes)) - 1;
+  if (workers == 0 || room >= std::int64_t{workers} * kPrefetch) {
+    return {.workers = workers,
+            .prefetch = workers > 0 ? kPrefetch : 0,
+            .reason = fmt::format("this process has {}, by {}", count_of(share.cores, "core"),
+                                  share.limited_by)};
+  }
+  const int fitting = static_cast<int>(std::clamp<std::int64_t>(room, 0, workers));
+  return {.workers = fitting,
+          .prefetch = fitting > 0 ? 1 : 0,
+          .reason = fmt::format("{} of shared memory holds few batches of {}",
+                                format_bytes(share.shared_memory_bytes), format_bytes(batch_bytes)),
+          .capped = true};
+}
+
+}  // namespace autotrainer

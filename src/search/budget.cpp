@@ -1,0 +1,33 @@
+#include "autotrainer/search/budget.h"
+
+#include <cmath>
+#include <map>
+
+#include "autotrainer/base/errors.h"
+#include "autotrainer/base/text.h"
+#include "base/format.h"
+
+namespace autotrainer {
+namespace {
+
+double seconds_of(const char* name) {
+  const std::map<std::string, double> named = {{"fast", 120}, {"balanced", 360}, {"max", 900}};
+  const auto found = named.find(lowercase(trim(name)));
+  require(
+      found != named.end(),
+      fmt::format("Unknown budget '{}'. Use one of: fast, balanced, max, or a number of seconds.",
+                  name));
+  return found->second;
+}
+
+}  // namespace
+
+Budget::Budget(double seconds) : seconds_(seconds) {
+  require(std::isfinite(seconds) && seconds > 0,
+          fmt::format("The budget is {} seconds. Give a positive number, or fast, balanced or max.",
+                      seconds));
+}
+
+Budget::Budget(const char* name) : seconds_(seconds_of(name)) {}
+
+}  // namespace autotrainer

@@ -1,0 +1,87 @@
+#include "autotrainer/search/store.h"
+
+#include <algorithm>
+
+#include "autotrainer/base/build.h"
+#include "autotrainer/base/errors.h"
+#include "autotrainer/base/files.h"
+#include "autotrainer/base/text.h"
+#include "base/format.h"
+
+namespace autotrainer {
+namespace fs = std::filesystem;
+namespace {
+
+fs::path entry_path(const SearchSpace& space, const SearchOptions& options) {
+  std::vector parts = {this_build().version, options.workload, space.hardware,
+                       std::to_string(options.budget.seconds()),
+                       join(differences(space.baseline, {}), ",")};
+  for (const auto& candidate : space.candidates) {
+    parts.push_back(candidate.obstacle.empty() ? candidate.label : "");
+  }
+  return options.folder / fmt::format("step-{}.json", digest(join(parts, "\n")));
+}
+
+/// A stored winner is used only if today's candidates lead to it, so a damaged entry can never
+/// switch on something that is ruled out.
+void require_reachable(const Report& report, const SearchSpace& space) {
+  auto settings = space.baseline;
+  for (const auto& label : report.trials.at(report.winner).changes) {
+    const auto found = std::ranges::find(space.candidates, label, &Candidate::label);
+    require(found != space.candidates.end() && found->obstacle.empty(), "unknown change " + label);
+    found->change(settings);
+  }
+  require(settings == report.config, "its winner does not follow from its trials");
+}
+
+std::optional<Report> load(const fs::path& path, const SearchSpace& space, const Log& log) {
+  const auto text = read_file(path);
+  if (!text) {
+    return std::nullopt;
+  }
+  try {
+    auto report = Report::from_json(*text);
+    require_reachable(report, space);
+    report.cached = true;
+    return report;
+  } catch (const std::exception&) {
+    log.warn(fmt::format("the cached result {} cannot be used; measuring again", path.string()));
+    return std::nullopt;
+  }
+}
+
+void save(const fs::path& path, const Report& report, const Log& log) {
+  try {
+    write_file(path, report.to_json());
+  } catch (const fs::filesystem_error& error) {
+    log.warn(fmt::format(
+        "the result was not cached in {}: {}. Set AUTOTRAINER_CACHE_DIR to a writable folder.",
+        path.parent_path().string(), error.code().message()));
+  }
+}
+
+}  // namespace
+
+fs::path cache_folder(const Environment& environment) {
+  const fs::path home = environment.text("HOME", environment.text("TMPDIR", "/tmp"));
+  const fs::path xdg = environment.text("XDG_CACHE_HOME", home / ".cache");
+  const auto folder = environment.text("AUTOTRAINER_CACHE_DIR", xdg / "autotrainer");
+  // Shells expand a tilde; job files and os.environ do not.
+  return folder.starts_with("~/") ? home / folder.substr(2) : fs::path(folder);
+}
+
+Report search_cached(Subject& subject, const SearchSpace& space, const SearchOptions& options,
+                     const Log& log, Clock clock) {
+  const auto path = entry_path(space, options);
+  auto report = options.cache == Cache::use ? load(path, space, log) : std::nullopt;
+  if (!report) {
+    report = search_step(subject, space, options.budget, log, std::move(clock));
+    if (options.cache != Cache::off && !report->interrupted) {
+      save(path, *report, log);
+    }
+  }
+  log.info("autotune results\n" + report->to_text());
+  return *report;
+}
+
+}  // namespace autotrainer

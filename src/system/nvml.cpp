@@ -1,0 +1,157 @@
+// NVML is loaded at run time: it comes with the driver, which a build machine need not have.
+
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <array>
+#include <set>
+
+#include "autotrainer/base/text.h"
+#include "system/probes.h"
+
+namespace autotrainer {
+namespace {
+
+constexpr int kSuccess = 0;
+constexpr int kDriverNotLoaded = 9;
+constexpr int kFunctionNotFound = 13;
+
+using Handle = void*;
+
+struct Memory {
+  unsigned long long total, free, used;
+};
+
+class Nvml {
+ public:
+  // Never unloaded: torch may use the same library, and the driver's threads outlive a shutdown.
+  explicit Nvml(const std::string& library)
+      : library_(dlopen(library.c_str(), RTLD_NOW | RTLD_LOCAL)),
+        status_(library_ == nullptr ? kDriverNotLoaded : call("nvmlInit_v2")) {}
+  Nvml(const Nvml&) = delete;
+  Nvml& operator=(const Nvml&) = delete;
+  ~Nvml() {
+    if (ready()) {
+      call("nvmlShutdown");
+    }
+  }
+
+  bool ready() const { return status_ == kSuccess; }
+
+  std::string error() const {
+    if (ready() || status_ == kDriverNotLoaded) {
+      return {};
+    }
+    auto* describe = reinterpret_cast<const char* (*)(int)>(dlsym(library_, "nvmlErrorString"));
+    return describe != nullptr ? describe(status_) : "error " + std::to_string(status_);
+  }
+
+  template <typename... Args>
+  int call(const char* name, Args... args) const {
+    auto* function = reinterpret_cast<int (*)(Args...)>(dlsym(library_, name));
+    return function != nullptr ? function(args...) : kFunctionNotFound;
+  }
+
+  template <typename... Args>
+  std::string text(const char* name, Args... args) const {
+    std::array<char, 96> buffer{};
+    call(name, args..., buffer.data(), static_cast<unsigned>(buffer.size()));
+    return buffer.data();
+  }
+
+ private:
+  void* library_;
+  int status_;
+};
+
+/// A MIG instance has its own name and memory, but only its `parent` tells the capability.
+Gpu describe(const Nvml& nvml, Handle device, Handle parent) {
+  Memory memory{};
+  int major = 0;
+  int minor = 0;
+  nvml.call("nvmlDeviceGetMemoryInfo", device, &memory);
+  nvml.call("nvmlDeviceGetCudaComputeCapability", parent, &major, &minor);
+  return {.name = nvml.text("nvmlDeviceGetName", device),
+          .uuid = nvml.text("nvmlDeviceGetUUID", device),
+          .capability = (major * 10) + minor,
+          .memory_bytes = static_cast<std::int64_t>(memory.total)};
+}
+
+std::vector<Gpu> installed_gpus(const Nvml& nvml) {
+  unsigned count = 0;
+  nvml.call("nvmlDeviceGetCount_v2", &count);
+  std::vector<Gpu> gpus;
+  for (unsigned index = 0; index < count; ++index) {
+    Handle device = nullptr;
+    // The count includes GPUs that we may not open. CUDA does not number those.
+    if (nvml.call("nvmlDeviceGetHandleByIndex_v2", index, &device) == kSuccess) {
+      gpus.push_back(describe(nvml, device, device));
+    }
+  }
+  return gpus;
+}
+
+std::optional<Gpu> find_mig_instance(const Nvml& nvml, const std::string& uuid) {
+  Handle instance = nullptr;
+  Handle parent = nullptr;
+  if (nvml.call("nvmlDeviceGetHandleByUUID", uuid.c_str(), &instance) != kSuccess ||
+      nvml.call("nvmlDeviceGetDeviceHandleFromMigDeviceHandle", instance, &parent) != kSuccess) {
+    return std::nullopt;
+  }
+  return describe(nvml, instance, parent);
+}
+
+/// One entry of CUDA_VISIBLE_DEVICES: an index, a MIG UUID, or the unique start of a GPU's UUID.
+std::optional<Gpu> find_gpu(const Nvml& nvml, const std::vector<Gpu>& gpus, const std::string& id) {
+  if (id.starts_with("MIG-")) {
+    return find_mig_instance(nvml, id);
+  }
+  if (id.starts_with("GPU-")) {
+    const auto matches = [&](const Gpu& gpu) { return gpu.uuid.starts_with(id); };
+    if (std::ranges::count_if(gpus, matches) == 1) {
+      return *std::ranges::find_if(gpus, matches);
+    }
+  }
+  const auto index = parse_integer(id).value_or(-1);
+  if (index < 0 || index >= std::ssize(gpus)) {
+    return std::nullopt;
+  }
+  return gpus[index];
+}
+
+/// As in CUDA, the list ends at its first invalid entry, and a repeated GPU hides them all.
+std::vector<Gpu> select_visible(const Nvml& nvml, const std::vector<Gpu>& installed,
+                                const std::string& list) {
+  std::vector<Gpu> visible;
+  std::set<std::string> seen;
+  for (const auto& id : split(list, ',')) {
+    const auto gpu = find_gpu(nvml, installed, trim(id));
+    if (!gpu) {
+      break;
+    }
+    if (!seen.insert(gpu->uuid).second) {
+      return {};
+    }
+    visible.push_back(*gpu);
+  }
+  return visible;
+}
+
+}  // namespace
+
+void probe_gpus(Machine& machine, const Environment& environment, const std::string& library) {
+  const Nvml nvml(library);
+  machine.driver.error = nvml.error();
+  if (!nvml.ready()) {
+    return;
+  }
+  machine.driver.version = nvml.text("nvmlSystemGetDriverVersion");
+  nvml.call("nvmlSystemGetCudaDriverVersion", &machine.driver.cuda);
+  machine.gpus = installed_gpus(nvml);
+  machine.driver.installed_gpus = static_cast<int>(machine.gpus.size());
+  if (environment.has("CUDA_VISIBLE_DEVICES")) {
+    machine.gpus = select_visible(nvml, machine.gpus, environment.text("CUDA_VISIBLE_DEVICES"));
+  }
+}
+
+}  // namespace autotrainer

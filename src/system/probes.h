@@ -1,0 +1,31 @@
+#pragma once
+
+// The parts of `detect`. Each takes where to look, so that tests can point it at fixtures.
+
+#include <filesystem>
+#include <istream>
+
+#include "autotrainer/base/environment.h"
+#include "autotrainer/system/machine.h"
+
+namespace autotrainer {
+
+struct CgroupLimits {
+  std::optional<double> cores;
+  std::optional<std::int64_t> memory_bytes;
+};
+
+/// The tightest limits on this process's cgroup and its ancestors, in cgroup v1 or v2.
+CgroupLimits probe_cgroups(const std::filesystem::path& root = "/");
+
+/// Fills in core counts and physical memory.
+void probe_topology(Machine& machine);
+
+/// Fills in the model and the instruction sets from /proc/cpuinfo.
+void read_cpuinfo(std::istream& cpuinfo, Cpu& cpu);
+
+/// Fills in the driver and the visible GPUs.
+void probe_gpus(Machine& machine, const Environment& environment,
+                const std::string& library = "libnvidia-ml.so.1");
+
+}  // namespace autotrainer

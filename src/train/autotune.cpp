@@ -1,0 +1,48 @@
+#include "autotrainer/train/autotune.h"
+
+#include "autotrainer/device/backend.h"
+#include "train/graphed_step.h"
+#include "train/setup.h"
+
+namespace autotrainer {
+
+Tuned::Tuned(const Model& model, Loss loss, const Optimizer& optimizer, Report report)
+    : report_(std::move(report)),
+      model_(model.with(config())),
+      loss_(std::move(loss)),
+      optimizer_(optimizer.with(config())) {
+  apply_backend(config());
+  if (config().cuda_graph) {
+    if (scaler().is_enabled()) {
+      throw std::runtime_error("A CUDA graph cannot hold fp16's loss scaler, which the host runs.");
+    }
+    graphed_ = std::make_shared<GraphedStep>(
+        model_, loss_, optimizer_, [device = model_.device()] { return make_cuda_graph(device); });
+  }
+}
+
+at::Tensor Tuned::step(const Batch& batch) const {
+  return graphed_ ? (*graphed_)(batch)
+                  : train_step(model_, loss_, batch, optimizer_, {.autocast = false});
+}
+
+Tuned autotune(const Model& model, const Batch& example, const Optimizer& optimizer,
+               const AutotuneOptions& options) {
+  const Setup setup(model, optimizer,
+                    {.amp = options.amp,
+                     .autotune = true,
+                     .owns_step = true,
+                     .allow_cudagraphs = options.allow_cudagraphs},
+                    options.verbose);
+  setup.announce_plan();
+  auto report = setup.search(options.loss, example, nullptr,
+                             {.budget = options.budget, .cache = options.cache});
+  return {model, options.loss, optimizer, std::move(report)};
+}
+
+Tuned quick_optimize(const Model& model, const Optimizer& optimizer, const Loss& loss) {
+  const Setup setup(model, optimizer, {.owns_step = true}, /*verbose=*/true);
+  return {model, loss, optimizer, {.config = setup.announce_plan().settings}};
+}
+
+}  // namespace autotrainer

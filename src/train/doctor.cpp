@@ -1,0 +1,39 @@
+#include "autotrainer/train/doctor.h"
+
+#include <ATen/Context.h>
+#include <dlfcn.h>
+#include <torch/version.h>
+
+#include "autotrainer/device/accelerator.h"
+
+namespace autotrainer {
+namespace {
+
+std::string cuda_version() {
+  if (!at::Context::hasCUDART()) {
+    return {};
+  }
+  const auto version = at::Context::versionCUDART();
+  return c10::str(version / 1000, '.', version % 1000 / 10);
+}
+
+/// Asked of whichever NCCL torch has loaded.
+std::string nccl_version() {
+  auto* query = reinterpret_cast<int (*)(int*)>(dlsym(RTLD_DEFAULT, "ncclGetVersion"));
+  int version = 0;
+  if (query == nullptr || query(&version) != 0) {
+    return {};
+  }
+  return c10::str(version / 10000, '.', version / 100 % 100, '.', version % 100);
+}
+
+}  // namespace
+
+std::vector<Finding> doctor() {
+  return doctor({.torch = TorchFacts{.version = TORCH_VERSION,
+                                     .cuda = cuda_version(),
+                                     .nccl = nccl_version(),
+                                     .gpus = usable_gpus()}});
+}
+
+}  // namespace autotrainer

@@ -1,0 +1,93 @@
+#include "autotrainer/train/model.h"
+
+#include <torch/nn/module.h>
+
+#include "autotrainer/base/errors.h"
+#include "autotrainer/base/log.h"
+#include "autotrainer/device/autocast.h"
+
+namespace autotrainer {
+
+Model::Model(std::shared_ptr<torch::nn::Module> module, Forward forward)
+    : module_(std::move(module)), forward_(std::move(forward)) {
+  require(module_ && forward_, "The model is empty. Construct the module before passing it.");
+}
+
+at::Tensor Model::forward(const at::Tensor& input) const {
+  const AutocastGuard autocast(precision_, input.device().type());
+  auto output = forward_in_any_layout(input);
+  if (precision_ != Precision::fp32 && at::isReducedFloatingType(output.scalar_type())) {
+    output = output.to(at::kFloat);
+  }
+  return relaid_ ? output.contiguous() : output;
+}
+
+at::Tensor Model::forward_in_any_layout(const at::Tensor& input) const {
+  try {
+    return forward_(input);
+  } catch (const c10::Error& error) {
+    if (!relaid_ || !falls_back_ || !is_layout_error(error.msg())) {
+      throw;
+    }
+  }
+  Log().warn(kLayoutFallback);
+  set_channels_last(named_parameters(), false);
+  return forward_(input);
+}
+
+Model Model::without_fallback() const {
+  auto model = *this;
+  model.falls_back_ = false;
+  return model;
+}
+
+void Model::train(bool on) const { module_->train(on); }
+
+bool Model::is_training() const { return module_->is_training(); }
+
+std::vector<at::Tensor> Model::parameters() const { return module_->parameters(); }
+
+NamedTensors Model::named_parameters() const { return module_->named_parameters().pairs(); }
+
+std::vector<at::Tensor> Model::state() const {
+  auto tensors = module_->parameters();
+  const auto buffers = module_->buffers();
+  tensors.insert(tensors.end(), buffers.begin(), buffers.end());
+  return tensors;
+}
+
+c10::Device Model::device() const {
+  const auto tensors = state();
+  return tensors.empty() ? at::kCPU : tensors.front().device();
+}
+
+Model Model::with(const Settings& settings) const {
+  auto model = *this;
+  model.precision_ = settings.precision;
+  model.relaid_ = settings.channels_last;
+  if (settings.channels_last) {
+    set_channels_last(named_parameters(), true);
+  }
+  return model;
+}
+
+ModeGuard::ModeGuard(const Model& model) {
+  for (const auto& module : model.ptr()->modules()) {
+    flags_.emplace_back(module, module->is_training());
+  }
+}
+
+ModeGuard::ModeGuard(const Model& model, bool training) : ModeGuard(model) {
+  model.train(training);
+}
+
+ModeGuard::~ModeGuard() { restore(); }
+
+void ModeGuard::restore() const {
+  // `train` also sets a module's children; they come after it in the list.
+  for (const auto& [module, training] : flags_) {
+    module->train(training);
+  }
+}
+
+}  // namespace autotrainer

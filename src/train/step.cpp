@@ -1,0 +1,82 @@
+#include "autotrainer/train/step.h"
+
+#include <torch/nn/utils/clip_grad.h>
+
+#include "autotrainer/base/errors.h"
+
+namespace autotrainer {
+namespace {
+
+at::Tensor moved(const at::Tensor& tensor, c10::Device device) {
+  return tensor.defined() ? tensor.to(device, /*non_blocking=*/!device.is_cpu()) : tensor;
+}
+
+void apply_gradients(const Optimizer& optimizer, GradScaler& scaler,
+                     std::optional<double> max_grad_norm = {}) {
+  if (max_grad_norm) {
+    scaler.unscale(optimizer);
+    torch::nn::utils::clip_grad_norm_(optimizer.parameters(), *max_grad_norm);
+  }
+  scaler.step(optimizer);
+  scaler.update();
+  optimizer.zero_grad();
+}
+
+}  // namespace
+
+at::Tensor compute_gradients(const Model& model, const Loss& loss, const Batch& batch,
+                             GradScaler& scaler, Precision precision) {
+  const auto device = model.device();
+  at::Tensor value;
+  {
+    const AutocastGuard autocast(precision, device.type());
+    const auto output = model.forward(moved(batch.data, device));
+    const auto target = moved(batch.target, device);
+    value = loss ? loss(output, target) : default_loss(output, target);
+  }
+  scaler.scale(value).backward();
+  return value.detach();
+}
+
+at::Tensor train_step(const Model& model, const Loss& loss, const Batch& batch,
+                      const Optimizer& optimizer, const StepOptions& options) {
+  auto& scaler = options.scaler != nullptr ? *options.scaler : optimizer.scaler();
+  const bool lowered = options.autocast && prepared_precision() != Precision::fp32;
+  const auto precision =
+      lowered && model.device().is_cuda() ? prepared_precision() : Precision::fp32;
+  require(precision != Precision::fp16 || options.scaler != nullptr || scaler.is_enabled(),
+          "fp16 needs a scaler. Pass the optimizer that prepare returned, or a GradScaler.");
+  auto value = compute_gradients(model, loss, batch, scaler, precision);
+  apply_gradients(optimizer, scaler);
+  return value;
+}
+
+void check_accumulation(int steps, std::optional<double> max_grad_norm) {
+  require(steps >= 1, c10::str("steps is ", steps, ". Give 1 or more."));
+  require(max_grad_norm.value_or(1) > 0,
+          c10::str("max_grad_norm is ", max_grad_norm.value_or(1),
+                   ". Give a positive number, or leave it out for no clipping."));
+}
+
+Accumulator::Accumulator(const Optimizer& optimizer, const AccumulateOptions& options)
+    : optimizer_(optimizer),
+      options_(options),
+      scaler_(options.scaler != nullptr ? options.scaler : &optimizer.scaler()) {
+  check_accumulation(options.steps, options.max_grad_norm);
+}
+
+void Accumulator::backward(const at::Tensor& loss) {
+  scaler_->scale(loss).backward();
+  if (++pending_ == options_.steps) {
+    finish();
+  }
+}
+
+void Accumulator::finish() {
+  if (pending_ > 0) {
+    pending_ = 0;
+    apply_gradients(optimizer_, *scaler_, options_.max_grad_norm);
+  }
+}
+
+}  // namespace autotrainer

@@ -1,0 +1,183 @@
+#include "train/step_subject.h"
+
+#include <torch/nn/module.h>
+#include <torch/optim/optimizer.h>
+#include <torch/serialize/archive.h>
+
+#include <sstream>
+
+#include "autotrainer/device/accelerator.h"
+#include "autotrainer/device/backend.h"
+#include "autotrainer/train/probe.h"
+#include "autotrainer/train/snapshot.h"
+#include "train/fused_update.h"
+#include "train/graphed_step.h"
+
+namespace autotrainer {
+namespace {
+
+/// Holds an optimizer's state aside, and lends it a stand-in for trials.
+class OptimizerState {
+ public:
+  explicit OptimizerState(torch::optim::Optimizer& optimizer) : optimizer_(optimizer) {
+    // SGD and Adam are as fast from no state. Others may need theirs, or keep more in members.
+    if (!FusedUpdate::supports(optimizer)) {
+      torch::serialize::OutputArchive archive;
+      optimizer.save(archive);
+      std::ostringstream bytes;
+      archive.save_to(bytes);
+      archive_ = bytes.str();
+    }
+    own_.swap(optimizer.state());
+  }
+  OptimizerState(const OptimizerState&) = delete;
+  OptimizerState& operator=(const OptimizerState&) = delete;
+  ~OptimizerState() { own_.swap(optimizer_.state()); }
+
+  void reset() const {
+    optimizer_.state().clear();
+    if (!archive_.empty()) {
+      torch::serialize::InputArchive archive;
+      archive.load_from(archive_.data(), archive_.size());
+      optimizer_.load(archive);
+    }
+  }
+
+ private:
+  torch::optim::Optimizer& optimizer_;
+  std::remove_reference_t<decltype(optimizer_.state())> own_;
+  std::string archive_;
+};
+
+std::vector<at::Tensor> all_tensors(const Model& model, const Optimizer& optimizer) {
+  auto tensors = model.state();
+  const auto parameters = optimizer.parameters();
+  tensors.insert(tensors.end(), parameters.begin(), parameters.end());
+  return tensors;
+}
+
+/// Batch norm keeps using the batch, and cuDNN's recurrent layers have no backward otherwise.
+void switch_off_dropout(const Model& model) {
+  const auto modules = model.ptr()->modules();
+  std::vector<torch::nn::Module*> keep;
+  for (const auto& module : modules) {
+    if (module->is_training() && (module->named_buffers(false).contains("running_mean") ||
+                                  module->named_parameters(false).contains("weight_hh_l0"))) {
+      keep.push_back(module.get());
+    }
+  }
+  model.eval();
+  for (auto* module : keep) {
+    module->train();
+  }
+}
+
+at::Tensor copy_on(const at::Tensor& tensor, c10::Device device) {
+  return tensor.defined() ? tensor.detach().to(device, false, /*copy=*/true) : tensor;
+}
+
+/// A copy, since a model may change its input in place.
+Batch copy_on(const Batch& batch, c10::Device device) {
+  return {.data = copy_on(batch.data, device), .target = copy_on(batch.target, device)};
+}
+
+}  // namespace
+
+struct StepSubject::Saved {
+  Settings backend;
+  Snapshot tensors;
+  ModeGuard modes;
+  OptimizerState optimizer;
+};
+
+StepSubject::StepSubject(const Model& model, Optimizer optimizer, Loss loss, const Batch& example,
+                         const TensorLoader* loader)
+    : model_(model.without_fallback()),
+      optimizer_(std::move(optimizer)),
+      loss_(std::move(loss)),
+      example_(copy_on(example, model_.device())),
+      loader_(loader) {}
+
+StepSubject::~StepSubject() = default;
+
+void StepSubject::apply(const Settings& settings, double /*seconds*/) {
+  if (!saved_) {
+    saved_ = std::unique_ptr<Saved>(new Saved{.backend = current_backend(),
+                                              .tensors = Snapshot(all_tensors(model_, optimizer_)),
+                                              .modes = ModeGuard(model_),
+                                              .optimizer = OptimizerState(optimizer_)});
+    undo();
+  }
+  if (!model_.is_training()) {
+    model_.train();
+  }
+  saved_->tensors.set_gradients_aside();
+  tuned_ = std::make_unique<Tuned>(model_, loss_, optimizer_, Report{.config = settings});
+}
+
+void StepSubject::undo() {
+  epoch_.reset();
+  tuned_.reset();
+  if (saved_) {
+    saved_->tensors.restore();
+    saved_->modes.restore();
+    saved_->optimizer.reset();
+    apply_backend(saved_->backend);
+  }
+}
+
+/// The graph is what has to be checked, and it exists only after some steps.
+at::Tensor StepSubject::replay_example() {
+  for (int step = 0; step <= GraphedStep::kWarmUps; ++step) {
+    tuned_->step(example_);
+  }
+  saved_->tensors.rewind();
+  auto loss = tuned_->step(example_);
+  const auto parameters = model_.parameters();
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
+    parameters[i].mutable_grad() = tuned_->graphed_->gradients().at(i);
+  }
+  return loss;
+}
+
+Fingerprint StepSubject::probe(const Probe& probe) {
+  const at::AutoGradMode grad_mode(true);
+  const auto parameters = model_.named_parameters();
+  if (probe.without_dropout) {
+    switch_off_dropout(model_);
+  }
+  perturb(parameters, probe.weight_noise);
+  GradScaler scaler({.enabled = tuned_->scaler().is_enabled(), .init_scale = kProbeLossScale});
+  const auto loss =
+      tuned_->graphed_
+          ? replay_example()
+          : compute_gradients(tuned_->model(), loss_, copy_on(example_, model_.device()), scaler);
+  return {.loss = loss.item<double>(),
+          .gradients = sketch_gradients(parameters, scaler.get_scale()),
+          .drew_random_numbers = saved_->tensors.drew_random_numbers()};
+}
+
+Batch StepSubject::next_batch() {
+  if (loader_ == nullptr) {
+    return example_;
+  }
+  if (!epoch_ || ++*epoch_ == TensorLoader::end()) {
+    epoch_.emplace(*loader_);
+  }
+  return **epoch_;
+}
+
+double StepSubject::advance(int steps) {
+  const at::AutoGradMode grad_mode(true);
+  double waited = 0;
+  for (int step = 0; step < steps; ++step) {
+    const double begin = steady_seconds();
+    const auto batch = next_batch();
+    waited += steady_seconds() - begin;
+    tuned_->step(batch);
+  }
+  synchronize(model_.device());
+  return waited;
+}
+
+}  // namespace autotrainer

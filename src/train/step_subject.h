@@ -1,0 +1,42 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "autotrainer/search/experiment.h"
+#include "autotrainer/train/autotune.h"
+
+namespace autotrainer {
+
+/// A LibTorch program's step, offered for measuring.
+class StepSubject final : public Subject {
+ public:
+  /// Steps take the batches of `loader`; without one, `example` each time.
+  StepSubject(const Model& model, Optimizer optimizer, Loss loss, const Batch& example,
+              const TensorLoader* loader);
+  StepSubject(const StepSubject&) = delete;
+  StepSubject& operator=(const StepSubject&) = delete;
+  ~StepSubject() override;
+
+  void apply(const Settings& settings, double seconds) override;
+  Fingerprint probe(const Probe& probe) override;
+  double advance(int steps) override;
+  void undo() override;
+
+ private:
+  struct Saved;
+
+  Batch next_batch();
+  at::Tensor replay_example();
+
+  Model model_;
+  Optimizer optimizer_;
+  Loss loss_;
+  Batch example_;
+  const TensorLoader* loader_;
+  std::unique_ptr<Saved> saved_;  ///< Taken at the first trial, so that a cached search is free.
+  std::unique_ptr<Tuned> tuned_;
+  std::optional<TensorLoader::Epoch> epoch_;
+};
+
+}  // namespace autotrainer
