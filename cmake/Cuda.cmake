@@ -1,5 +1,5 @@
 # Makes the imported target autotrainer_cuda where torch has CUDA and a toolkit's headers match it.
-# We call CUDA only through torch, so we link torch's libraries and none of the toolkit's.
+# We call CUDA only through torch, so we link none of the toolkit's libraries.
 
 set(obstacle "")
 if(NOT AUTOTRAINER_CUDA)
@@ -22,8 +22,6 @@ if(NOT obstacle)
   set(AUTOTRAINER_CUDA_VERSION "${torch_cuda}")
   add_library(autotrainer_cuda INTERFACE IMPORTED)
   target_include_directories(autotrainer_cuda INTERFACE ${CUDAToolkit_INCLUDE_DIRS})
-  target_link_libraries(autotrainer_cuda INTERFACE
-    "${LIBTORCH_LIBRARY_DIR}/libtorch_cuda.so" "${LIBTORCH_LIBRARY_DIR}/libc10_cuda.so")
 elseif(AUTOTRAINER_CUDA AND NOT AUTOTRAINER_CUDA STREQUAL "AUTO")
   message(FATAL_ERROR "The CUDA code cannot be built: ${obstacle}. Install a CUDA torch and a "
                       "toolkit of its major version, or set AUTOTRAINER_CUDA=AUTO.")

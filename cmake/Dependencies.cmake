@@ -37,3 +37,7 @@ else()
   include(${CMAKE_CURRENT_LIST_DIR}/Cuda.cmake)
   message(STATUS "autotrainer: torch ${LIBTORCH_VERSION} in ${LIBTORCH_LIBRARY_DIR}")
 endif()
+
+# Named outright, as CMake's own list would leave out a .venv or conda prefix in the source tree.
+get_filename_component(hwloc_folder "${HWLOC_LIBRARY}" DIRECTORY)
+set(CMAKE_INSTALL_RPATH "$ORIGIN" ${LIBTORCH_LIBRARY_DIR} "${hwloc_folder}" "${spdlog_DIR}/../..")

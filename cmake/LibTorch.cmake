@@ -48,9 +48,11 @@ function(autotrainer_find_libtorch)
     add_library(autotrainer::torch INTERFACE IMPORTED)
     target_include_directories(autotrainer::torch INTERFACE "${headers}" "${headers}/${api}")
     target_compile_features(autotrainer::torch INTERFACE cxx_std_20)
-    # libtorch has no symbols, but loading it loads the CUDA back end, so the linker must keep it.
+    # These register themselves when they are loaded, so the linker must keep them though unused.
+    file(GLOB back_ends "${libraries}/libtorch.so" "${libraries}/libtorch_cuda.so"
+         "${libraries}/libc10_cuda.so")
     target_link_libraries(autotrainer::torch INTERFACE
-      "-Wl,--push-state,--no-as-needed" "${libraries}/libtorch.so" "-Wl,--pop-state"
+      "-Wl,--push-state,--no-as-needed" ${back_ends} "-Wl,--pop-state"
       "${torch_cpu}" "${libraries}/libc10.so")
     # Torch's CUDA libraries need the driver's, which a build machine need not have.
     target_link_options(autotrainer::torch INTERFACE "LINKER:--allow-shlib-undefined")

@@ -1,0 +1,30 @@
+find_package(Catch2 QUIET)
+autotrainer_need(Catch2_FOUND Catch2 catch2 catch2)
+
+add_library(test_main STATIC cpp/main.cpp)
+target_include_directories(test_main PUBLIC cpp ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(test_main PUBLIC Catch2::Catch2)
+add_compile_options(-O0)
+
+# Under NVML's own name, so that LD_LIBRARY_PATH can put it before a real driver.
+add_library(nvml_stand_in SHARED cpp/nvml_stand_in.cpp)
+set_target_properties(nvml_stand_in PROPERTIES PREFIX "" SUFFIX "" OUTPUT_NAME libnvidia-ml.so.1
+                      LIBRARY_OUTPUT_DIRECTORY nvml)
+
+file(GLOB core_tests CONFIGURE_DEPENDS cpp/core/*.cpp)
+add_executable(core_tests ${core_tests})
+target_link_libraries(core_tests PRIVATE test_main autotrainer_core Threads::Threads)
+target_compile_definitions(core_tests PRIVATE NVML_STAND_IN="$<TARGET_FILE:nvml_stand_in>")
+add_dependencies(core_tests nvml_stand_in)
+add_test(NAME core COMMAND core_tests)
+
+if(TARGET autotrainer)
+  file(GLOB torch_tests CONFIGURE_DEPENDS cpp/torch/*.cpp gpu/*.cpp)
+  add_executable(torch_tests ${torch_tests})
+  target_link_libraries(torch_tests PRIVATE test_main autotrainer)
+  target_precompile_headers(torch_tests PRIVATE <torch/torch.h>)
+  add_test(NAME torch COMMAND torch_tests "~[gpu]")
+  set_tests_properties(torch PROPERTIES ENVIRONMENT CUDA_VISIBLE_DEVICES=)
+  add_test(NAME gpu COMMAND torch_tests "[gpu]")
+  set_tests_properties(gpu PROPERTIES SKIP_RETURN_CODE 77)
+endif()

@@ -12,7 +12,7 @@ from autotrainer import _core
 from autotrainer._amp import autocast_in
 from autotrainer._batches import LossFn, split_batch, tensors_in
 from autotrainer._modules import device_of
-from autotrainer._setup import Setup, parse_budget
+from autotrainer._setup import Setup, make_request, parse_budget
 from autotrainer._step import train_step
 
 MakeOptimizer = Callable[[Iterable[nn.Parameter]], Optimizer]
@@ -94,7 +94,7 @@ def autotune(
         raise ValueError(f"Unknown cache {cache!r}. Use one of: True, False, 'refresh'.")
     if not tensors_in(example_batch):
         raise ValueError("example_batch holds no tensor. Pass one batch, as the loader yields it.")
-    request = _core.Request(autotune=True, owns_step=True, allow_cudagraphs=allow_cudagraphs)
+    request = make_request(autotune=True, owns_step=True, allow_cudagraphs=allow_cudagraphs)
     setup = Setup(model, loss_fn, request, verbose)
     made = _make_optimizer(setup, model, factory)
     _core.announce(setup.plan(), setup.log)
@@ -103,7 +103,7 @@ def autotune(
 
 def quick_optimize(model: nn.Module) -> Tuned:
     """The same kind of result as `autotune`'s, with AdamW, from fixed rules and no measuring."""
-    setup = Setup(model, None, _core.Request(owns_step=True))
+    setup = Setup(model, None, make_request(owns_step=True))
     optimizer = _make_optimizer(setup, model, AdamW)
     plan = setup.plan()
     _core.announce(plan, setup.log)

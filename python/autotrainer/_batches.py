@@ -97,22 +97,27 @@ def split_batch(batch: Any) -> tuple[Any, Any]:
 
 
 @functools.lru_cache(maxsize=64)
-def _forward_parameters(kind: type[nn.Module]) -> list[inspect.Parameter]:
+def _parameters_of(forward: Callable[..., Any] | None) -> list[inspect.Parameter]:
     try:
-        return list(inspect.signature(kind.forward).parameters.values())[1:]
-    except (TypeError, ValueError, AttributeError):  # A scripted module's is not on its class.
+        return list(inspect.signature(forward).parameters.values())[1:] if forward else []
+    except (TypeError, ValueError):
         return []
+
+
+def _forward_parameters(model: nn.Module) -> list[inspect.Parameter]:
+    # A scripted module's class has none.
+    return _parameters_of(getattr(type(unwrap(model)), "forward", None))
 
 
 def _takes_target(model: nn.Module, key: str) -> bool:
     return any(
         parameter.name == key or (parameter.kind is parameter.VAR_KEYWORD and key == "labels")
-        for parameter in _forward_parameters(type(unwrap(model)))
+        for parameter in _forward_parameters(model)
     )
 
 
 def _needs_several_inputs(model: nn.Module) -> bool:
-    second = _forward_parameters(type(unwrap(model)))[1:2]
+    second = _forward_parameters(model)[1:2]
     return any(p.kind is p.POSITIONAL_OR_KEYWORD and p.default is p.empty for p in second)
 
 

@@ -1,6 +1,7 @@
 """torch.compile, with a bounded number of recompiles and a way back to eager."""
 
 import itertools
+import operator
 import sys
 import types
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from autotrainer import _core
 from autotrainer._batches import tensors_in
 from autotrainer._log import make_log
 
-Shapes = tuple[torch.Size, ...]
+Rows = tuple[torch.Size, ...]  # The first dimension of each of a batch's tensors.
 
 _serial = itertools.count()
 
@@ -32,11 +33,8 @@ def _own_function(model: nn.Module) -> Callable[..., Any]:
     return types.FunctionType(code, call.__globals__, closure=call.__closure__)
 
 
-def _is_shorter(shapes: Shapes, full: Shapes) -> bool:
-    return len(shapes) == len(full) and all(
-        mine[1:] == other[1:] and mine[:1] <= other[:1]
-        for mine, other in zip(shapes, full, strict=True)
-    )
+def _is_shorter(rows: Rows, full: Rows) -> bool:
+    return len(rows) == len(full) and rows != full and all(map(operator.le, rows, full))
 
 
 def _summary(error: BaseException) -> str:
@@ -56,17 +54,17 @@ class CompiledCall:
         # Eager's random numbers: the same dropout masks as without us, and a parity check that
         # needs no second compile.
         options = {**list_mode_options(mode), "fallback_random": True}
-        self._eager = model._call_impl
+        self._eager: Callable[..., Any] = model._call_impl
         self._compiled = torch.compile(_own_function(model), options=options)
-        self._full: Shapes | None = None
-        self._short: set[Shapes] = set()
+        self._full: Rows | None = None
+        self._short: set[Rows] = set()
         self._failed = False
         self.falls_back = True
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._failed or not torch.is_grad_enabled():
             return self._eager(*args, **kwargs)
-        if self._is_short_batch(tuple(tensor.shape for tensor in tensors_in((args, kwargs)))):
+        if self._is_short_batch(tuple(tensor.shape[:1] for tensor in tensors_in((args, kwargs)))):
             return self._eager(*args, **kwargs)
         try:
             # Or backward would be compiled in the user's `backward()`, where we cannot fall back.
@@ -81,13 +79,13 @@ class CompiledCall:
         make_log().warn(f"torch.compile failed, so the model runs eagerly: {reason}")
         return output
 
-    def _is_short_batch(self, shapes: Shapes) -> bool:
+    def _is_short_batch(self, rows: Rows) -> bool:
         if self._full is None:
-            self._full = shapes
+            self._full = rows
         has_room = len(self._short) < self._MOST_SHORT
-        if shapes != self._full and has_room and _is_shorter(shapes, self._full):
-            self._short.add(shapes)
-        return shapes in self._short
+        if has_room and _is_shorter(rows, self._full):
+            self._short.add(rows)
+        return rows in self._short
 
 
 def stop_compile_workers() -> None:

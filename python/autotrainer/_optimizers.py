@@ -119,7 +119,7 @@ def save_as_plain(optimizer: Optimizer) -> None:
 def stand_in(optimizer: Optimizer, shared: Iterable[object]) -> Optimizer:
     """A twin for trials, on the same parameters, that no scheduler or hook hears of."""
     twin = object.__new__(type(optimizer))
-    attributes = {
+    attributes: dict[str, Any] = {
         name: OrderedDict() if name.startswith("_optimizer_") and name.endswith("_hooks") else value
         for name, value in vars(optimizer).items()
         if name != "step"  # A scheduler's wrapper, bound to the original.

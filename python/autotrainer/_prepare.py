@@ -10,7 +10,7 @@ from autotrainer._batch_size import with_grown_batch
 from autotrainer._batches import LossFn
 from autotrainer._loader import Loader, require_loader
 from autotrainer._native import native
-from autotrainer._setup import Setup, parse_budget
+from autotrainer._setup import Setup, make_request, parse_budget
 
 
 def _check_arguments(dataloader: object, optimizer: object, measures: bool) -> None:
@@ -65,7 +65,7 @@ def prepare(
         dataloader, optimizer = None, dataloader
     measures = autotune is not False and autotune is not None
     budget = parse_budget(autotune if measures and autotune is not True else "fast")
-    request = _core.Request(
+    request = make_request(
         optimize=optimize,
         amp=amp,
         compile=compile,

@@ -35,19 +35,25 @@ def _bytes(values: list[int]) -> Tensor:
     return torch.tensor(values, dtype=torch.uint8, device="cpu")
 
 
+def _parts_of(value: object) -> list[object]:
+    most_items = 64  # Longer containers are data.
+    if not isinstance(value, list | tuple | dict):
+        return list(getattr(value, "__dict__", {}).values())
+    if len(value) > most_items:
+        return []
+    return list(value.values() if isinstance(value, dict) else value)
+
+
 def _streams_in(value: object, depth: int, seen: set[int]) -> Iterator[Stream]:
     """The generators that an object holds, as a loader does through its data set's transforms."""
-    most_items = 64  # Longer containers are data.
     if depth < 0 or id(value) in seen or isinstance(value, Tensor | type | type(sys)):
         return
     seen.add(id(value))
     if stream := _stream_of(value):
         yield stream
         return
-    parts = value if isinstance(value, list | tuple | dict) else getattr(value, "__dict__", ())
-    if parts is not value or len(parts) <= most_items:
-        for part in list(parts.values() if isinstance(parts, dict) else parts):
-            yield from _streams_in(part, depth - 1, seen)
+    for part in _parts_of(value):
+        yield from _streams_in(part, depth - 1, seen)
 
 
 class RandomState:

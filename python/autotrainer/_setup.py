@@ -35,6 +35,14 @@ def parse_budget(budget: object) -> _core.Budget:
     return _core.Budget(str(budget))
 
 
+def make_request(*, compile_mode: str = "default", **switches: object) -> _core.Request:
+    for name, value in switches.items():
+        if value not in (True, False, None):
+            raise TypeError(f"{name} is {value!r}. Use True or False.")
+    given = {name: bool(value) for name, value in switches.items() if value is not None}
+    return _core.Request(compile_mode=compile_mode, **given)
+
+
 def _machine(device: torch.device) -> _core.Machine:
     """With the GPUs as torch numbers them, which on a mixed machine is not NVML's order."""
     machine = _core.detect()

@@ -20,22 +20,25 @@ bool is_plain_image(const Tensor& tensor) {
          tensor.layout() == at::kStrided && tensor.is_cpu();
 }
 
+/// One number stands for both dimensions.
+bool is_pair(IntArrayRef values) { return values.size() == 1 || values.size() == 2; }
+
 /// Nothing where torch's kernel serves, which includes every call that it would refuse.
 std::optional<Patches> patches_for(const Tensor& input, const Tensor& weight, IntArrayRef stride,
                                    IntArrayRef padding, IntArrayRef dilation, bool transposed,
                                    std::int64_t groups) {
   constexpr std::int64_t kMostPixels = 16;
   if (transposed || groups != 1 || !is_plain_image(input) || !is_plain_image(weight) ||
-      input.size(1) != weight.size(1) || stride.size() != 2 || padding.size() != 2 ||
-      dilation.size() != 2) {
+      input.size(1) != weight.size(1) || !is_pair(stride) || !is_pair(padding) ||
+      !is_pair(dilation)) {
     return std::nullopt;
   }
   const auto axis = [&](int i) {
     return Axis{.size = input.size(2 + i),
                 .kernel = weight.size(2 + i),
-                .stride = stride[i],
-                .padding = padding[i],
-                .dilation = dilation[i]};
+                .stride = stride[i % stride.size()],
+                .padding = padding[i % padding.size()],
+                .dilation = dilation[i % dilation.size()]};
   };
   const auto pixels = axis(0).outputs() * axis(1).outputs();
   if (pixels == 0 || pixels > kMostPixels) {

@@ -36,7 +36,8 @@ double Comparison::noise() const {
   // The median distance is often near zero by luck in few rounds, so the largest has a say too.
   const double spread = std::max(1.4826 * median(distances), std::ranges::max(distances) / 3);
   const double student_t = 2 + (2.5 / (count - 1));
-  return std::expm1(student_t * spread / std::sqrt(count));
+  constexpr double kMedianOverMean = 1.25;  // How much more a median scatters.
+  return std::expm1(student_t * kMedianOverMean * spread / std::sqrt(count));
 }
 
 bool Comparison::wins() const { return speedup() > std::max(kLeastSpeedup, 1 + noise()); }

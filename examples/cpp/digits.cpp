@@ -1,0 +1,102 @@
+// Trains on scikit-learn's digits with a stock LibTorch loop, then with the same loop after
+// `prepare`. export_digits.py writes the data.
+
+#include <autotrainer/autotrainer.h>
+#include <torch/torch.h>
+
+#include <chrono>
+#include <cstdio>
+#include <fstream>
+#include <iterator>
+#include <utility>
+
+namespace {
+
+constexpr int kEpochs = 100;
+constexpr int kBatchSize = 64;
+
+struct Digits : torch::data::Dataset<Digits> {
+  explicit Digits(const torch::Tensor& rows)
+      : pixels(rows.slice(1, 0, 64) / 16), labels(rows.select(1, 64).to(torch::kLong)) {}
+
+  torch::data::Example<> get(std::size_t index) override {
+    const auto row = static_cast<std::int64_t>(index);
+    return {pixels[row], labels[row]};
+  }
+  std::optional<std::size_t> size() const override { return labels.size(0); }
+
+  torch::Tensor pixels;
+  torch::Tensor labels;
+};
+
+/// The training rows and the test rows.
+std::pair<Digits, Digits> read_digits(const char* path) {
+  std::ifstream file(path);
+  const std::vector<float> numbers(std::istream_iterator<float>(file), {});
+  TORCH_CHECK(!numbers.empty() && file.eof() && numbers.size() % 65 == 0, path,
+              " is not a file that export_digits.py wrote");
+  const auto rows = torch::tensor(numbers).view({-1, 65});
+  const auto held_out = torch::arange(rows.size(0)) % 5 == 0;
+  return {Digits(rows.index({~held_out})), Digits(rows.index({held_out}))};
+}
+
+torch::Device device() { return torch::cuda::is_available() ? torch::kCUDA : torch::kCPU; }
+
+torch::nn::Sequential make_model() {
+  using torch::nn::Linear, torch::nn::ReLU;
+  torch::manual_seed(0);
+  torch::nn::Sequential model(Linear(64, 256), ReLU(), Linear(256, 256), ReLU(), Linear(256, 10));
+  model->to(device());
+  return model;
+}
+
+/// The one loop, for LibTorch's objects and for the prepared ones.
+std::string train(auto& model, auto& loader, auto& optimizer, const Digits& test) {
+  torch::manual_seed(1);
+  const auto began = std::chrono::steady_clock::now();
+  for (int epoch = 0; epoch < kEpochs; ++epoch) {
+    for (auto& batch : loader) {
+      optimizer.zero_grad();
+      const auto output = model->forward(batch.data.to(device()));
+      torch::nn::functional::cross_entropy(output, batch.target.to(device())).backward();
+      optimizer.step();
+    }
+  }
+  const torch::Tensor guesses = model->forward(test.pixels.to(device())).argmax(1).cpu();
+  const auto accuracy = guesses.eq(test.labels).to(torch::kFloat).mean().item<double>();
+  const std::chrono::duration<double> took = std::chrono::steady_clock::now() - began;
+  return c10::str(kEpochs, " epochs in ", std::round(took.count() * 100) / 100,
+                  " s, test accuracy ", std::round(accuracy * 1e4) / 1e4);
+}
+
+std::string train_stock(Digits data, const Digits& test) {
+  auto model = make_model();
+  auto loader =
+      torch::data::make_data_loader(data.map(torch::data::transforms::Stack<>()), kBatchSize);
+  torch::optim::AdamW optimizer(model->parameters(), 1e-3);
+  return train(model, *loader, optimizer, test);
+}
+
+std::string train_prepared(const Digits& data, const Digits& test) {
+  const auto net = make_model();
+  const autotrainer::TensorLoader batches(data.pixels, data.labels,
+                                          {.batch_size = kBatchSize, .shuffle = true});
+  torch::optim::AdamW adamw(net->parameters(), 1e-3);
+
+  auto [model, loader, optimizer] = autotrainer::prepare(net, batches, adamw, {.autotune = true});
+
+  return train(model, loader, optimizer, test);
+}
+
+}  // namespace
+
+int main(int argc, char** argv) try {
+  TORCH_CHECK(argc == 2, "usage: digits FILE");
+  const auto [data, test] = read_digits(argv[1]);
+  const auto stock = train_stock(data, test);
+  const auto prepared = train_prepared(data, test);
+  std::printf("stock        %s\nautotrainer  %s\n", stock.c_str(), prepared.c_str());
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "%s\n", error.what());
+  return 1;
+}

@@ -1,0 +1,51 @@
+"""Train on scikit-learn's digits with a stock loop, then with the same loop after one more line."""
+
+import time
+
+import torch
+from sklearn.datasets import load_digits
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import autotrainer
+
+EPOCHS = 100
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def digits() -> tuple[TensorDataset, TensorDataset]:
+    pixels, labels = load_digits(return_X_y=True)
+    x, y = torch.tensor(pixels, dtype=torch.float32) / 16, torch.tensor(labels)
+    held_out = torch.arange(len(y)) % 5 == 0
+    return TensorDataset(x[~held_out], y[~held_out]), TensorDataset(x[held_out], y[held_out])
+
+
+def run(accelerate: bool) -> tuple[float, float]:
+    """Returns the seconds that training took, and the test accuracy."""
+    torch.manual_seed(0)
+    train, test = digits()
+    layers = nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 10)
+    model = nn.Sequential(*layers).to(DEVICE)
+    loader = DataLoader(train, batch_size=64, shuffle=True)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
+
+    if accelerate:
+        model, loader, optimizer = autotrainer.prepare(model, loader, optimizer, autotune=True)
+
+    began = time.perf_counter()
+    for _ in range(EPOCHS):
+        for x, y in loader:
+            optimizer.zero_grad()
+            loss = nn.functional.cross_entropy(model(x.to(DEVICE)), y.to(DEVICE))
+            loss.backward()
+            optimizer.step()
+    with torch.no_grad():
+        x, y = test.tensors
+        accuracy = (model(x.to(DEVICE)).argmax(1).cpu() == y).float().mean().item()
+    return time.perf_counter() - began, accuracy
+
+
+if __name__ == "__main__":
+    results = {"stock": run(accelerate=False), "autotrainer": run(accelerate=True)}
+    for name, (seconds, accuracy) in results.items():
+        print(f"{name:<12} {EPOCHS} epochs in {seconds:.2f} s, test accuracy {accuracy:.4f}")

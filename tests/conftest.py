@@ -1,0 +1,39 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from autotrainer._native import native
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def sandbox(request, tmp_path, monkeypatch):
+    """A cache of its own, no job around it, and the process's settings back afterwards."""
+    for name in os.environ.copy():
+        if name.startswith("SLURM_") or name in ("RANK", "WORLD_SIZE", "AUTOTRAINER_LOG_LEVEL"):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("AUTOTRAINER_CACHE_DIR", str(tmp_path / "cache"))
+    if request.path.parent != Path(__file__).parent / "gpu" and torch.cuda.is_available():
+        pytest.skip("these tests are of the CPU; hide the GPU with CUDA_VISIBLE_DEVICES=")
+    torch.manual_seed(0)
+    backend = native.current_backend()
+    yield
+    native.apply_backend(backend)
+    native.set_prepared_precision("fp32")
+
+
+@pytest.fixture
+def no_compiler(monkeypatch):
+    """As on a machine without one, where a search spends no time on torch.compile."""
+    monkeypatch.setenv("CXX", "no-such-compiler")

@@ -1,0 +1,67 @@
+#include "autotrainer/system/job.h"
+
+#include "catch.h"
+
+using namespace autotrainer;
+
+namespace {
+
+Job job_of(std::map<std::string, std::string> variables) {
+  return detect_job(Environment(std::move(variables)));
+}
+
+}  // namespace
+
+TEST_CASE("a plain process is alone") {
+  const auto job = job_of({{"AUTOTRAINER_PORT", "1234"}, {"WORLD_SIZE", "4"}});
+  CHECK(job.mode == Mode::single);
+  CHECK(job.world_size == 1);
+  CHECK(job.master_port == 1234);
+}
+
+TEST_CASE("torchrun's variables") {
+  const auto job = job_of({{"RANK", "5"},
+                           {"LOCAL_RANK", "1"},
+                           {"WORLD_SIZE", "8"},
+                           {"LOCAL_WORLD_SIZE", "4"},
+                           {"MASTER_ADDR", "head"},
+                           {"MASTER_PORT", "7"},
+                           {"AUTOTRAINER_PORT", "8"}});
+  CHECK(job.mode == Mode::local_multi_gpu);
+  CHECK(std::tuple(job.rank, job.local_rank, job.nodes, job.procs_per_node) ==
+        std::tuple(5, 1, 2, 4));
+  CHECK(job.master_addr == "head");
+  CHECK(job.master_port == 7);
+}
+
+TEST_CASE("a task of srun, on nodes with unequal counts") {
+  const auto job = job_of({{"SLURM_JOB_ID", "9"},
+                           {"SLURM_STEP_NUM_TASKS", "5"},
+                           {"SLURM_PROCID", "4"},
+                           {"SLURM_STEP_NUM_NODES", "3"},
+                           {"SLURM_NODEID", "2"},
+                           {"SLURM_STEP_TASKS_PER_NODE", "2(x2),1"},
+                           {"SLURM_CPUS_PER_TASK", "6"},
+                           {"SLURM_STEP_NODELIST", "r[1-2]node[01-04],gpu7"}});
+  CHECK(job.mode == Mode::slurm);
+  CHECK(std::tuple(job.rank, job.world_size, job.nodes, job.procs_per_node) ==
+        std::tuple(4, 5, 3, 1));
+  CHECK(job.master_addr == "r1node01");
+  CHECK(job.allocation.cpus_per_task == 6);
+}
+
+TEST_CASE("a batch script without srun is one process") {
+  const auto job = job_of({{"SLURM_JOB_ID", "9"},
+                           {"SLURM_NTASKS", "4"},
+                           {"SLURM_PROCID", "0"},
+                           {"SLURM_CPUS_ON_NODE", "8"},
+                           {"SLURM_MEM_PER_CPU", "1024"}});
+  CHECK(job.world_size == 1);
+  CHECK(job.allocation.memory_bytes == std::int64_t{8} << 30);
+}
+
+TEST_CASE("a malformed variable is named") {
+  CHECK_THROWS_WITH(job_of({{"RANK", "x"}, {"WORLD_SIZE", "2"}}), has("RANK is 'x'"));
+  CHECK_THROWS_WITH(job_of({{"RANK", "2"}, {"WORLD_SIZE", "2"}}), has("outside a world of 2"));
+  CHECK_THROWS_WITH(job_of({{"AUTOTRAINER_PORT", "70000"}}), has("from 1 to 65535"));
+}

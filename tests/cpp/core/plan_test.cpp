@@ -1,0 +1,147 @@
+#include "autotrainer/plan/plan.h"
+
+#include <algorithm>
+
+#include "autotrainer/base/text.h"
+#include "autotrainer/plan/candidates.h"
+#include "catch.h"
+#include "fixtures.h"
+
+using namespace autotrainer;
+
+namespace {
+
+Traits conv_net(std::optional<int> gpu) {
+  return {.current = {.threads = 8},
+          .gpu = gpu,
+          .layers = 50,
+          .convolutions = true,
+          .image_weights = true,
+          .compile_obstacle = "",
+          .loader = LoaderTraits{.batch_bytes = 16 * kMiB}};
+}
+
+/// The candidates that would be tried, in order.
+std::string tried(const Machine& machine, const Traits& traits, const Request& request) {
+  std::vector<std::string> labels;
+  for (const auto& candidate : search_space(machine, {}, traits, request).candidates) {
+    if (candidate.obstacle.empty()) {
+      labels.push_back(candidate.label);
+    }
+  }
+  return join(labels, ", ");
+}
+
+}  // namespace
+
+TEST_CASE("capability 7.5 plans fp16 with a scaler, and 8.0 plans bf16") {
+  const auto turing = plan(gpu_machine(75), {}, conv_net(0), {});
+  CHECK(turing.settings.precision == Precision::fp16);
+  CHECK_FALSE(turing.settings.tf32);
+  CHECK_THAT(turing.summary, has("fp16 with a scaler"));
+  const auto ampere = plan(gpu_machine(80), {}, conv_net(0), {});
+  CHECK(ampere.settings.precision == Precision::bf16);
+  CHECK(ampere.summary ==
+        "GPU 0 (GPU): TF32, cudnn.benchmark, 8 persistent workers, pin_memory, AMP in bf16 inside "
+        "train_step() or autocast_context() (hyperparameters untouched)");
+}
+
+TEST_CASE("quota 4, affinity 12 and two local ranks give 2 cores each") {
+  auto machine = cpu_machine();
+  machine.cpu = {.logical = 12, .physical = 12, .quota = 4};
+  const auto share = share_of(machine, {.world_size = 2, .procs_per_node = 2});
+  CHECK(share.cores == 2);
+  CHECK(share.threads == 2);
+  CHECK(share.memory_bytes == 32 * kGiB);
+  CHECK_THAT(share.limited_by, has("quota"));
+  machine.cpu.quota = 0.5;
+  CHECK(share_of(machine, {}).cores == 1);
+}
+
+TEST_CASE("SLURM's cores are shared once, whether or not srun binds the tasks") {
+  const Job job{.procs_per_node = 4,
+                .allocation = {.cpus_per_task = 6, .cpus_on_node = 24, .memory_bytes = 8 * kGiB}};
+  auto machine = cpu_machine();
+  for (const int affinity : {6, 24, 64}) {
+    machine.cpu = {.logical = affinity, .physical = affinity};
+    CHECK(share_of(machine, job).cores == 6);
+  }
+  CHECK(share_of(machine, job).memory_bytes == 2 * kGiB);
+}
+
+TEST_CASE("64 MiB of shared memory and 16 MiB batches cap workers and prefetch") {
+  auto machine = gpu_machine(80);
+  machine.shared_memory_bytes = 64 * kMiB;
+  const auto capped = plan(machine, {}, conv_net(0), {});
+  CHECK(capped.settings.loader.workers == 2);
+  CHECK(capped.settings.loader.prefetch == 1);
+  CHECK_THAT(to_text(capped.notes),
+             has("64 MiB of shared memory") && has("16 MiB") && has("--shm-size"));
+  machine.shared_memory_bytes = 16 * kMiB;
+  CHECK(plan(machine, {}, conv_net(0), {}).settings.loader == LoaderSettings{.pin_memory = true});
+}
+
+TEST_CASE("a setting that the user made stays") {
+  auto traits = conv_net(0);
+  traits.current.loader = {.workers = 3, .prefetch = 5, .pin_memory = true};
+  traits.tf32_set_by_user = traits.deterministic = true;
+  CHECK(plan(gpu_machine(90), {}, traits, {.amp = false}).settings == traits.current);
+}
+
+TEST_CASE("amp follows optimize unless it is given") {
+  const auto settings = [](const Request& request) {
+    return plan(gpu_machine(80), {}, conv_net(0), request).settings;
+  };
+  CHECK(settings({.optimize = false}) == conv_net(0).current);
+  CHECK(settings({.optimize = false, .amp = true}) ==
+        Settings{.threads = 8, .precision = Precision::bf16});
+  CHECK(settings({.amp = false}).precision == Precision::fp32);
+  CHECK(settings({.compile = true, .compile_mode = CompileMode::max_autotune}).compile ==
+        CompileMode::max_autotune);
+  CHECK(settings({.owns_step = true}).fused_optimizer);
+  CHECK(settings({.owns_step = true}).channels_last);
+}
+
+TEST_CASE("on a CPU nothing changes, and each ignored option is named") {
+  const auto result = plan(cpu_machine(), {}, conv_net({}),
+                           {.amp = true, .compile = true, .auto_bs = true, .cpu_offload = true});
+  CHECK(result.settings == conv_net({}).current);
+  CHECK_FALSE(result.grow_batch);
+  CHECK_THAT(to_text(result.notes), has("amp is ignored") && has("compile is ignored") &&
+                                        has("auto_bs is ignored") && has("it needs fsdp=True"));
+}
+
+TEST_CASE("requests that cannot be served are refused") {
+  CHECK_THROWS_AS(validate({}, {.static_graph = true, .find_unused_parameters = true}),
+                  std::invalid_argument);
+  CHECK_THROWS_WITH(validate({.world_size = 2}, {}), has("2 ranks"));
+}
+
+TEST_CASE("candidates come cheapest first, and follow the hardware") {
+  CHECK(tried(cpu_machine(), conv_net({}), {}) ==
+        "native loader, workers=2, workers=8, fused optimizer, memory pool, small conv, "
+        "channels_last, threads=4, threads=2, threads=1, compile=default");
+  auto machine = cpu_machine();
+  machine.cpu.bf16 = true;
+  machine.cpu.quota = 3;
+  CHECK_THAT(tried(machine, conv_net({}), {}), has("bf16") && has("threads=3"));
+  CHECK_THAT(tried(gpu_machine(75), conv_net(0), {.owns_step = true}),
+             has("fp16") && !has("bf16") && !has("TF32") && !has("memory pool"));
+}
+
+TEST_CASE("what would break an unchanged loop is tried only where we run the step") {
+  auto traits = conv_net(0);
+  traits.graph_obstacle = "";
+  CHECK_THAT(tried(gpu_machine(90), traits, {}),
+             has("TF32, bf16") && has("max-autotune-no-cudagraphs") && !has("fp16") &&
+                 !has("reduce-overhead") && !has("CUDA graph"));
+  CHECK_THAT(tried(gpu_machine(90), traits, {.owns_step = true}),
+             has("fp16") && has("CUDA graph") && has("reduce-overhead"));
+  CHECK_THAT(tried(gpu_machine(90), traits, {.owns_step = true, .allow_cudagraphs = false}),
+             !has("CUDA graph") && !has("reduce-overhead"));
+}
+
+TEST_CASE("amp=False rules out every lower precision") {
+  CHECK_THAT(tried(gpu_machine(90), conv_net(0), {.amp = false, .owns_step = true}),
+             !has("TF32") && !has("bf16") && !has("fp16"));
+}

@@ -1,0 +1,106 @@
+#include "autotrainer/device/memory_pool.h"
+#include "autotrainer/device/small_conv.h"
+#include "fixtures.h"
+
+using namespace autotrainer;
+
+TEST_CASE_METHOD(Sandbox, "the pool reuses blocks, stays bounded and gives them back") {
+  constexpr std::int64_t kFloats = 1 << 20;
+  const auto from_before = torch::ones(kFloats);
+  enable_memory_pool(true);
+  const void* first = torch::empty(kFloats).data_ptr();
+  CHECK(memory_pool_idle_bytes() == 4 * kFloats);
+  const auto survivor = torch::ones(kFloats - 9);
+  CHECK(survivor.data_ptr() == first);
+  for (std::int64_t size = kFloats / 16; size < kFloats; size += kFloats / 50) {
+    CHECK(torch::ones(size).sum().item<float>() == size);
+    CHECK(memory_pool_idle_bytes() <= 6 * kFloats);
+  }
+  CHECK_THROWS_WITH(torch::empty(std::int64_t{1} << 58), has("allocate"));
+  enable_memory_pool(false);
+  CHECK(memory_pool_idle_bytes() == 0);
+  CHECK(survivor.sum().item<float>() == kFloats - 9);
+  CHECK(from_before.sum().item<float>() == kFloats);
+}
+
+TEST_CASE_METHOD(Sandbox, "small convolutions equal torch's for random shapes, and in layout") {
+  const auto pick = [](int least, int most) {
+    return torch::randint(least, most + 1, {}).item<std::int64_t>();
+  };
+  const auto laid = [&](const torch::Tensor& tensor) {
+    const auto format =
+        pick(0, 1) == 0 ? at::MemoryFormat::Contiguous : at::MemoryFormat::ChannelsLast;
+    return tensor.contiguous(format).requires_grad_();
+  };
+  for (int round = 0; round < 400; ++round) {
+    const auto groups = round % 10 == 0 ? 2 : 1;
+    const auto channels = pick(1, 5);
+    const auto input = laid(torch::randn({pick(1, 3), groups * channels, pick(1, 6), pick(1, 6)}));
+    const auto weight = laid(torch::randn({groups * pick(1, 4), channels, pick(1, 4), pick(1, 4)}));
+    const auto bias = torch::randn(weight.size(0)).requires_grad_();
+    const std::array stride{pick(1, 3), pick(1, 3)};
+    const std::array padding{pick(0, 3), pick(0, 3)};
+    const std::array dilation{pick(1, 2), pick(1, 2)};
+    const auto run = [&](bool ours) -> std::vector<torch::Tensor> {
+      enable_small_conv(ours);
+      try {
+        const auto output = torch::conv2d(input, weight, bias, stride, padding, dilation, groups);
+        auto results = torch::autograd::grad({output.sin().sum()}, {input, weight, bias});
+        results.push_back(output);
+        return results;
+      } catch (const c10::Error&) {
+        return {};
+      }
+    };
+    const auto expected = run(false);
+    const auto actual = run(true);
+    CAPTURE(round);
+    REQUIRE(actual.size() == expected.size());
+    for (std::size_t i = 0; i < expected.size(); ++i) {
+      CHECK(torch::allclose(actual[i], expected[i], 1e-4, 1e-4));
+    }
+    CHECK((expected.empty() || actual.back().is_contiguous() == expected.back().is_contiguous()));
+  }
+}
+
+TEST_CASE_METHOD(Sandbox, "a tap that sees only padding is not computed") {
+  auto weight = torch::full({1, 1, 3, 3}, NAN);
+  weight[0][0][1][1] = 2;
+  enable_small_conv(true);
+  CHECK(torch::conv2d(torch::ones({1, 1, 1, 1}), weight, {}, 1, 1).item<float>() == 2);
+}
+
+TEST_CASE_METHOD(Sandbox, "autocast nests, and sees weights that changed since") {
+  const auto weight = torch::ones({2, 2}, torch::requires_grad());
+  const auto square = [&] {
+    const AutocastGuard autocast(Precision::bf16, torch::kCPU);
+    const AutocastGuard changes_nothing(Precision::fp32, torch::kCPU);
+    return weight.mm(weight);
+  };
+  CHECK(square().scalar_type() == torch::kBFloat16);
+  CHECK(weight.mm(weight).scalar_type() == torch::kFloat);
+  weight.data().mul_(2);
+  CHECK(square()[0][0].item<float>() == 8);
+}
+
+TEST_CASE_METHOD(Sandbox, "the scaler skips an overflow, backs off and grows again") {
+  const auto weight = torch::ones(1, torch::requires_grad());
+  torch::optim::SGD optimizer({weight}, 0.25);
+  GradScaler scaler({.enabled = true, .init_scale = 8, .growth_interval = 2});
+  const auto step = [&](double slope) {
+    optimizer.zero_grad();
+    scaler.scale((weight * slope).sum()).backward();
+    scaler.step(optimizer);
+    scaler.update();
+    return std::pair(weight.item<double>(), scaler.get_scale());
+  };
+  CHECK(step(HUGE_VAL) == std::pair(1.0, 4.0));
+  CHECK(step(1) == std::pair(0.75, 4.0));
+  CHECK(step(1) == std::pair(0.5, 8.0));
+  CHECK_THROWS_WITH(scaler.update(), has("scaler.step"));
+  CHECK_FALSE(GradScaler().is_enabled());
+}
+
+TEST_CASE_METHOD(Sandbox, "doctor knows the LibTorch that is loaded") {
+  CHECK_THAT(to_text(doctor()), has("[ ok ] torch " TORCH_VERSION) && has("[ ok ] autotrainer"));
+}

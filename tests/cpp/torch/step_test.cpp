@@ -1,0 +1,144 @@
+#include <sstream>
+
+#include "fixtures.h"
+#include "train/graphed_step.h"
+
+using namespace autotrainer;
+namespace optim = torch::optim;
+
+namespace {
+
+std::unique_ptr<optim::Optimizer> make_optimizer(int kind,
+                                                 const std::vector<torch::Tensor>& weights) {
+  switch (kind) {
+    case 0:
+      return std::make_unique<optim::AdamW>(weights, optim::AdamWOptions(1e-2).weight_decay(0.1));
+    case 1:
+      return std::make_unique<optim::Adam>(
+          weights, optim::AdamOptions(1e-2).weight_decay(0.1).amsgrad(true));
+    case 2:
+      return std::make_unique<optim::SGD>(weights,
+                                          optim::SGDOptions(0.05).momentum(0.9).nesterov(true));
+    case 3:
+      return std::make_unique<optim::SGD>(weights,
+                                          optim::SGDOptions(0.05).momentum(0.5).dampening(0.3));
+    default:
+      return std::make_unique<optim::SGD>(weights, optim::SGDOptions(0.05).weight_decay(0.1));
+  }
+}
+
+/// Stands in for the GPU: a replay runs the recorded work, and capturing runs nothing.
+struct RecordedWork : Graph {
+  explicit RecordedWork(int& replays) : replays(replays) {}
+  void warm_up(const Work& work) override { work(); }
+  void capture(const Work& work) override { recorded = work; }
+  void replay() override {
+    ++replays;
+    recorded();
+  }
+
+  int& replays;
+  Work recorded;
+};
+
+}  // namespace
+
+TEST_CASE_METHOD(Sandbox,
+                 "fusing in mid-run, with channels_last, keeps the optimizer's own course") {
+  const int kind = GENERATE(range(0, 5));
+  const auto run = [&](const Settings& halfway) {
+    auto net = conv_net();
+    const auto plain = make_optimizer(kind, net->parameters());
+    optim::StepLR schedule(*plain, 2, 0.5);
+    Model model = net;
+    Optimizer optimizer = *plain;
+    for (int step = 0; step < 7; ++step) {
+      if (step == 3) {
+        model = model.with(halfway);
+        optimizer = optimizer.with(halfway);
+      }
+      net->parameters().back().set_requires_grad(step >= 5);  // Its state starts late.
+      train_step(model, {}, images(8), optimizer);
+      schedule.step();
+    }
+    return net;
+  };
+  const auto expected = run({});
+  CHECK(distance(run({.channels_last = true, .fused_optimizer = true}), expected) < 1e-5);
+  CHECK(distance(conv_net(), expected) > 1e-3);
+}
+
+TEST_CASE_METHOD(Sandbox, "what a fused optimizer saves, a plain one resumes") {
+  const auto run = [](bool fused) {
+    const auto net = conv_net();
+    optim::AdamW first(net->parameters(), 1e-2);
+    train_step(net, {}, images(8), Optimizer(first).with({.fused_optimizer = fused}));
+    std::stringstream file;
+    torch::save(first, file);
+    optim::AdamW second(net->parameters(), 1e-2);
+    torch::load(second, file);
+    train_step(net, {}, images(8), second);
+    return net;
+  };
+  CHECK(distance(run(true), run(false)) < 1e-5);
+}
+
+TEST_CASE_METHOD(Sandbox, "accumulation with an enabled scaler equals the big batch") {
+  const auto inputs = torch::randn({12, 4});
+  const auto targets = torch::randn({12, 1});
+  const auto run = [&](int parts, int steps, bool scaled) {
+    torch::manual_seed(0);
+    torch::nn::Linear net(4, 1);
+    optim::SGD optimizer(net->parameters(), 0.5);
+    GradScaler scaler({.enabled = scaled});
+    Accumulator accumulator(optimizer, {.steps = steps, .scaler = &scaler, .max_grad_norm = 0.3});
+    for (int i = 0; i < parts; ++i) {
+      accumulator.backward(torch::mse_loss(net(inputs.chunk(parts)[i]), targets.chunk(parts)[i]) /
+                           parts);
+    }
+    accumulator.finish();
+    return net;
+  };
+  CHECK(distance(run(3, 3, true), run(1, 1, false)) < 1e-6);
+  CHECK(distance(run(3, 5, true), run(1, 1, false)) < 1e-6);
+  CHECK(distance(run(3, 1, true), run(1, 1, false)) > 1e-3);
+}
+
+TEST_CASE_METHOD(Sandbox, "a graphed step trains as plain steps do, whatever changes around it") {
+  const int kind = GENERATE(0, 2);
+  int replays = 0;
+  int graphs = 0;
+  const auto run = [&](bool graphed) {
+    auto net = conv_net();
+    const auto plain = make_optimizer(kind, net->parameters());
+    optim::StepLR schedule(*plain, 2, 0.8);
+    GraphedStep step(net, {}, Optimizer(*plain).with({.fused_optimizer = true}), [&] {
+      ++graphs;
+      return std::make_unique<RecordedWork>(replays);
+    });
+    for (int i = 0; i < 20; ++i) {
+      net[1]->train(i < 8);
+      if (i == 14) {
+        plain->state().clear();
+      }
+      const auto batch = images(i == 5 ? 3 : 8);
+      graphed ? step(batch) : train_step(net, {}, batch, *plain);
+      schedule.step();
+    }
+    return net;
+  };
+  CHECK(distance(run(true), run(false)) < 1e-4);
+  CHECK(graphs == 3);
+  CHECK(replays == 20 - 1 - (3 * GraphedStep::kWarmUps));
+}
+
+TEST_CASE_METHOD(Sandbox, "mode guards give each submodule its own flag back") {
+  auto net = conv_net();
+  net[1]->eval();
+  {
+    const auto guard = eval_mode(net);
+    CHECK_FALSE(net[0]->is_training());
+  }
+  CHECK(net[0]->is_training());
+  CHECK_FALSE(net[1]->is_training());
+}

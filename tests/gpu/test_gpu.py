@@ -1,0 +1,110 @@
+import json
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import autotrainer
+from autotrainer._native import native
+from support import (
+    assert_same_weights,
+    conv_net,
+    force,
+    image_loader,
+    images,
+    plain_step,
+    python,
+    trial_with,
+)
+
+
+def test_detection_agrees_with_torch_and_makes_no_context():
+    facts = json.loads(python("-m", "autotrainer", "info", "--json").stdout)
+    names = map(torch.cuda.get_device_name, range(torch.cuda.device_count()))
+    assert sorted(facts["gpu_names"]) == sorted(names)
+    script = "import torch, autotrainer; autotrainer._core.detect()\n"
+    script += "print(torch._C._cuda_hasPrimaryContext(0))"
+    assert python("-c", script).stdout.strip() == "False"
+    assert python("-m", "autotrainer", "doctor").returncode == 0
+
+
+def test_prepare_moves_everything_and_trains_under_amp(capsys):
+    model = conv_net()
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
+    plain_step(model, optimizer, *images(8))
+    model, loader, optimizer = autotrainer.prepare(model, image_loader(), optimizer)
+    assert capsys.readouterr().out.endswith("(hyperparameters untouched)\n")
+    assert torch.backends.cudnn.benchmark
+    assert loader.pin_memory
+    x, y = next(iter(loader))
+    half = torch.bfloat16 if torch.cuda.get_device_capability() >= (8, 0) else torch.float16
+    with autotrainer.autocast_context(), torch.backends.cudnn.flags(enabled=True):
+        assert model(x).dtype == half
+    assert autotrainer.GradScaler().is_enabled() == (half == torch.float16)
+    losses = [autotrainer.train_step(model, None, x, y, optimizer) for _ in range(30)]
+    assert losses[-1] < losses[0]
+
+
+def test_fp16_gets_a_scaler_even_if_none_is_given():
+    model = nn.Linear(4, 1, bias=False).cuda()
+    before = model.weight.clone()
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e8)
+    native.set_prepared_precision("fp16")
+    autotrainer.train_step(
+        model, lambda out: out.float().sum() * 1e-8, torch.ones(1, 4), None, optimizer
+    )
+    torch.testing.assert_close(model.weight, before - 1, rtol=0, atol=0.01)
+
+
+def test_batches_copied_ahead_are_the_loaders_own():
+    rows = torch.randn(1000, 4096)
+    loader = autotrainer.fast_loader(DataLoader(TensorDataset(rows), 64), device="cuda")
+    seen = torch.cat([x * 2 for (x,) in loader])
+    assert seen.is_cuda
+    assert torch.equal(seen.cpu(), rows * 2)
+
+
+def test_fusing_in_mid_run_keeps_the_course():
+    def run(**winner):
+        model = conv_net().cuda()
+        optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
+        for step in range(6):
+            if step == 3:
+                force(model, optimizer, **winner)
+            autotrainer.train_step(model, None, *images(8), optimizer)
+        return model
+
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        assert_same_weights(run(fused_optimizer=True, channels_last=True), run(), tolerance=1e-3)
+
+
+def test_a_search_tries_each_precision_and_leaves_no_trace():
+    model, batch = conv_net(dropout=0.2), images(64)
+    stream = torch.cuda.get_rng_state()
+    result = autotrainer.autotune(model, batch, budget=90)
+    assert torch.equal(torch.cuda.get_rng_state(), stream)
+    assert trial_with(result.report, "fp16").speedup is not None
+    assert {trial.status for trial in result.report.trials}.isdisjoint({"failed", "mismatch"})
+    assert_same_weights(model, conv_net())
+    losses = [result.step(batch) for _ in range(30)]
+    assert losses[-1] < losses[0]
+
+
+@pytest.fixture
+def small_memory():
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(2**30 / torch.cuda.mem_get_info()[1])
+    yield
+    torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def test_auto_bs_stops_short_of_real_out_of_memory(small_memory):
+    model = nn.Sequential(nn.Linear(4, 2**20), nn.Tanh(), nn.Linear(2**20, 2))
+    dataset = TensorDataset(torch.randn(5000, 4), torch.randint(2, (5000,)))
+    loss_fn, optimizer = nn.CrossEntropyLoss(), torch.optim.SGD(model.parameters())
+    model, loader = autotrainer.prepare(
+        model, DataLoader(dataset, 2), auto_bs=True, loss_fn=loss_fn
+    )
+    assert 2 < loader.batch_size < 4096
+    assert autotrainer.train_step(model, loss_fn, *next(iter(loader)), optimizer).isfinite()

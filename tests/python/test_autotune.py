@@ -1,0 +1,190 @@
+import collections
+import json
+import time
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import autotrainer
+from support import assert_same_weights, conv_net, image_loader, images, plain_step, trial_with
+
+pytestmark = pytest.mark.usefixtures("no_compiler")
+
+
+class Touchy(nn.Module):
+    """A conv model with a `fault` that shows only in channels_last."""
+
+    def __init__(self, fault):
+        super().__init__()
+        self.conv, self.head, self.fault = nn.Conv2d(3, 8, 3), nn.Linear(8 * 4 * 4, 5), fault
+
+    def forward(self, x):
+        y = self.conv(x)
+        return self.head((y if y.is_contiguous() else self.fault(y)).flatten(1))
+
+
+def run_out_of_memory(y):
+    return torch.empty(2**58)
+
+
+@pytest.mark.parametrize(
+    ("fault", "status", "reason"),
+    [
+        (lambda y: y.view(len(y), -1), "failed", "view size is not compatible"),
+        (lambda y: y * float("nan"), "non-finite", "NaN"),
+        (lambda y: y + (y - y.detach()) / 10, "mismatch", "the gradient of conv."),
+        (run_out_of_memory, "out of memory", "allocate"),
+        (lambda y: time.sleep(600), "skipped", "did not finish within the budget"),
+    ],
+    ids=["view", "nan", "gradients", "memory", "hang"],
+)
+def test_a_faulty_candidate_is_listed_and_training_goes_on(fault, status, reason):
+    model, loader = Touchy(fault), image_loader()
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
+    strides = model.conv.weight.stride()
+    model, loader, optimizer = autotrainer.prepare(model, loader, optimizer, autotune=15)
+    trial = trial_with(autotrainer.last_report(), "channels_last")
+    assert trial.status == status
+    assert reason in trial.reason
+    assert model.conv.weight.stride() == strides
+    batch = next(iter(loader))
+    losses = [plain_step(model, optimizer, *batch) for _ in range(5)]
+    assert losses[-1] < losses[0]
+
+
+def test_dropout_on_feature_maps_does_not_disqualify_channels_last():
+    model = conv_net()
+    model.insert(2, nn.Dropout(0.5))
+    report = autotrainer.autotune(model, images(8), budget=20).report
+    assert trial_with(report, "channels_last").speedup is not None
+
+
+def test_the_result_trains_and_reports(capsys):
+    model, batch = conv_net(), images(8)
+    result = autotrainer.autotune(model, batch, optimizer="SGD", lr=0.05, budget=5)
+    assert result.model is model
+    assert (type(result.optimizer), result.optimizer.defaults["lr"]) == (torch.optim.SGD, 0.05)
+    assert not result.scaler.is_enabled()
+    with result.autocast():
+        assert torch.is_autocast_enabled("cpu") == (result.config.precision != "fp32")
+    first = result.step(batch)
+    assert result.step(*batch) < first
+    assert not first.requires_grad
+
+    report, stored = result.report, json.loads(result.report.to_json())
+    assert autotrainer.last_report() is report
+    assert stored["speedup"] == result.speedup == report.trials[report.winner].speedup
+    assert [trial["label"] for trial in stored["trials"]] == [t.label for t in report.trials]
+    table = str(report).splitlines()
+    assert table[0].split() == ["config", "status", "ms/step", "ratio", "compile"]
+    assert table[1 + report.winner].startswith("* ")
+    assert "break-even" in table[-1]
+    assert str(report) in capsys.readouterr().out
+
+
+def test_verbose_and_the_log_level_silence_it(capsys, monkeypatch):
+    autotrainer.autotune(conv_net(), images(8), budget=0.1, verbose=False)
+    monkeypatch.setenv("AUTOTRAINER_LOG_LEVEL", "ERROR")
+    autotrainer.prepare(conv_net(), compile=True)
+    assert capsys.readouterr() == ("", "")
+
+
+def test_the_cache_key_covers_the_workload(tmp_path):
+    def cached(model=conv_net, size=8, **options):
+        return autotrainer.autotune(model(), images(size), budget=0.1, **options).report.cached
+
+    assert not cached(cache=False)
+    assert not (tmp_path / "cache").exists()
+    assert [cached(), cached(lr=0.5), cached(cache="refresh")] == [False, True, False]
+    assert not cached(size=4)
+    assert not cached(model=lambda: conv_net(dropout=0.1))
+    assert not cached(optimizer="sgd")
+    assert not cached(loss_fn=lambda output, _: output.sum())
+    assert not cached(loss_fn=lambda output, _: output.mean())
+    assert cached(loss_fn=lambda output, _: output.sum())
+
+
+def test_a_corrupt_cache_is_measured_again(tmp_path, capsys):
+    autotrainer.autotune(conv_net(), images(8), budget=0.1)
+    (entry,) = (tmp_path / "cache").iterdir()
+    entry.write_bytes(entry.read_bytes()[:40])
+    assert not autotrainer.autotune(conv_net(), images(8), budget=0.1).report.cached
+    assert "measuring again" in capsys.readouterr().err
+
+
+Pair = collections.namedtuple("Pair", "features target")
+
+
+class Keywords(nn.Linear):
+    def forward(self, left, right):
+        return super().forward(left + right)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x, y: (nn.Linear(4, 3), x),
+        lambda x, y: (nn.Linear(4, 3), Pair(x, y)),
+        lambda x, y: (nn.Linear(4, 1), [x, y.float(), "ignored"]),
+        lambda x, y: (Keywords(4, 3), {"left": x, "right": x, "y": y}),
+        lambda x, y: (Keywords(4, 3), ((x, x), y)),
+        lambda x, y: (nn.LSTM(4, 3), (x, y)),
+        lambda x, y: (nn.Embedding(3, 3, sparse=True), (y, y)),
+    ],
+    ids=["tensor", "named", "regression", "mapping", "nested", "rnn", "sparse"],
+)
+def test_every_kind_of_batch_and_model(make):
+    model, batch = make(torch.randn(6, 4), torch.randint(3, (6,)))
+    result = autotrainer.autotune(model, batch, optimizer="sgd", lr=0.1, budget=2)
+    assert result.step(batch) > result.step(batch)
+    assert {trial.status for trial in result.report.trials}.isdisjoint({"failed", "mismatch"})
+
+
+def test_an_optimizer_that_needs_a_closure_is_left_out_of_the_trials():
+    model = conv_net()
+    autotrainer.prepare(model, image_loader(), torch.optim.LBFGS(model.parameters()), autotune=2)
+    assert "LBFGS has no fused kernel" in trial_with(autotrainer.last_report(), "fused").reason
+
+
+def test_a_slow_data_set_gets_workers_tried():
+    class Slow(TensorDataset):
+        def __getitem__(self, index):
+            time.sleep(0.001)
+            return super().__getitem__(index)
+
+    autotrainer.prepare(conv_net(), DataLoader(Slow(*images(64)), 4), autotune=20)
+    report = autotrainer.last_report()
+    assert "Slow is not a plain TensorDataset" in trial_with(report, "native loader").reason
+    trial = trial_with(report, "workers=")
+    assert trial.speedup is not None or "has 1 core" in trial.reason
+
+
+def test_quick_optimize_measures_nothing():
+    result = autotrainer.quick_optimize(conv_net())
+    assert (result.report.trials, result.speedup) == ([], 1)
+    assert_same_weights(result.model, conv_net())
+    batch = images(8)
+    assert result.step(batch) > result.step(batch)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"budget": "quick"}, ValueError, "fast, balanced, max"),
+        ({"budget": 0}, ValueError, "positive"),
+        ({"budget": True}, ValueError, "Unknown budget"),
+        ({"optimizer": "lion"}, ValueError, "adamw, adam, sgd"),
+        ({"optimizer": list}, TypeError, "must return an Optimizer"),
+        ({"cache": "yes"}, ValueError, "True, False, 'refresh'"),
+        ({"loss_fn": "mse"}, TypeError, "Pass a function"),
+        ({"example_batch": []}, ValueError, "holds no tensor"),
+        ({"example_batch": (torch.ones(2, 3, 6, 6), torch.ones(7))}, RuntimeError, "Pass the loss"),
+        ({"example_batch": torch.full((2, 3, 6, 6), torch.nan)}, RuntimeError, "NaN"),
+        ({"model": nn.LazyLinear(2)}, ValueError, "Run one batch"),
+    ],
+)
+def test_bad_arguments_name_the_remedy(options, error, message):
+    with pytest.raises(error, match=message):
+        autotrainer.autotune(**{"model": conv_net(), "example_batch": images(2), **options})

@@ -1,0 +1,105 @@
+"""With the real compiler, so the models are tiny."""
+
+import copy
+import time
+
+import pytest
+import torch
+from torch import nn
+from torch._dynamo.utils import counters
+
+import autotrainer
+from autotrainer._signals import OutOfTime, time_limit
+from support import assert_same_weights, force, plain_step, trial_with
+
+
+class Pooled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.dropout, self.head = (
+            nn.Embedding(20, 8),
+            nn.Dropout(0.2),
+            nn.Linear(8, 3),
+        )
+
+    def forward(self, tokens):
+        return self.head(self.dropout(self.embedding(tokens)).mean(1))
+
+
+def tokens(count, length):
+    return torch.randint(20, (count, length)), torch.randint(3, (count,))
+
+
+def graphs():
+    return counters["stats"]["unique_graphs"]
+
+
+@pytest.mark.parametrize(
+    ("lengths", "compiles"), [([5] * 4, 1), ([5, 9, 3, 12, 7, 4, 8, 6, 11, 10], 2)]
+)
+def test_short_batches_varying_lengths_and_evaluation_compile_few_times(lengths, compiles):
+    def run(mode):
+        torch.manual_seed(0)
+        model, scores = Pooled(), []
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        force(model, compile=mode)
+        for _ in range(3):
+            for count, length in [*((8, length) for length in lengths), (3, lengths[-1])]:
+                plain_step(model, optimizer, *tokens(count, length))
+            with autotrainer.eval_mode(model), torch.no_grad():
+                scores.append(model(tokens(5, 6)[0]))
+        return model, scores
+
+    before = graphs()
+    compiled, eager = run("default"), run("off")
+    assert graphs() - before == compiles
+    assert_same_weights(compiled[0], eager[0], tolerance=1e-5)
+    torch.testing.assert_close(compiled[1], eager[1])
+
+
+@pytest.fixture
+def broken_compiler():
+    with torch._inductor.config.patch({"cpp.cxx": ("/bin/false",), "force_disable_caches": True}):
+        yield
+
+
+def test_a_failed_compile_falls_back_to_eager_with_one_warning(broken_compiler, capsys):
+    model, (x, _) = Pooled().eval(), tokens(4, 5)
+    plain = copy.deepcopy(model)
+    force(model, compile="default")
+    for _ in range(2):
+        assert torch.equal(model(x), plain(x))
+    assert capsys.readouterr().err.count("torch.compile failed, so the model runs eagerly") == 1
+
+
+def test_a_failed_compile_is_listed_and_cannot_win(broken_compiler):
+    report = autotrainer.autotune(Pooled(), tokens(4, 5), budget=60).report
+    trial = trial_with(report, "compile")
+    assert trial.status == "failed"
+    assert "CompileError" in trial.reason
+    assert report.config.compile == "off"
+
+
+def test_the_callers_own_error_is_not_blamed_on_the_compiler(capsys):
+    model = nn.Linear(3, 2)
+    force(model, compile="default")
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        model(torch.ones(1, 4))
+    assert "torch.compile failed" not in capsys.readouterr().err
+
+
+def test_a_search_measures_the_compiled_step_with_the_same_dropout():
+    trial = trial_with(autotrainer.autotune(Pooled(), tokens(8, 5), budget=300).report, "compile")
+    assert trial.status in ("faster", "not faster", "unconfirmed")
+    assert trial.compile_seconds > 0
+
+
+def test_the_time_limit_gets_past_a_compilers_error_handling():
+    def stubborn():
+        try:
+            time.sleep(600)
+        except Exception:
+            return
+
+    with pytest.raises(OutOfTime), time_limit(0.01):
+        stubborn()

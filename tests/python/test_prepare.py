@@ -1,0 +1,108 @@
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+
+import autotrainer
+from autotrainer import _core
+from autotrainer._feed import Feed
+from autotrainer._native import native
+from support import conv_net, image_loader
+
+
+def test_on_a_cpu_the_same_objects_come_back_in_order():
+    model, loader = conv_net(), image_loader()
+    optimizer = torch.optim.AdamW(model.parameters())
+    attributes, backend = set(vars(model)), native.current_backend()
+    assert autotrainer.prepare(model) is model
+    assert autotrainer.prepare(model, loader) == (model, loader)
+    assert autotrainer.prepare(model, optimizer=optimizer) == (model, optimizer)
+    assert autotrainer.prepare(model, optimizer) == (model, optimizer)
+    everything = {"amp": True, "compile": True, "auto_bs": True}
+    assert autotrainer.prepare(model, loader, optimizer, **everything) == (model, loader, optimizer)
+    assert (set(vars(model)), native.current_backend()) == (attributes, backend)
+    assert torch.get_float32_matmul_precision() == "highest"
+    with torch.backends.cudnn.flags(), autotrainer.autocast_context():
+        assert not torch.is_autocast_enabled("cpu")
+    assert not autotrainer.GradScaler().is_enabled()
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        "amp",
+        "compile",
+        "auto_bs",
+        "fsdp",
+        "cpu_offload",
+        "static_graph",
+        "find_unused_parameters",
+        "gradient_checkpointing",
+        "activation_offload",
+    ],
+)
+def test_an_ignored_option_is_named(option, capsys):
+    autotrainer.prepare(conv_net(), **{option: True})
+    out, err = capsys.readouterr()
+    assert err.startswith(f"[autotrainer] warning: {option} is ignored: ")
+    assert out.endswith("(hyperparameters untouched)\n")
+
+
+KerasModel = type("Model", (), {"__module__": "keras.src.models.model"})
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"static_graph": True, "find_unused_parameters": True}, ValueError, "Pass only one"),
+        ({"compile_mode": "fast"}, ValueError, "default, reduce-overhead, max-autotune"),
+        ({"autotune": "quick"}, ValueError, "fast, balanced, max"),
+        ({"autotune": True}, ValueError, "Pass the dataloader"),
+        ({"autotune": True, "dataloader": image_loader(3, drop_last=True)}, ValueError, "no batch"),
+        ({"dataloader": [1]}, TypeError, "DataLoader, not list"),
+        ({"optimizer": "adamw"}, TypeError, "Optimizer, not str"),
+        ({"amp": "bf16"}, TypeError, "amp is 'bf16'. Use True or False"),
+        ({"model": KerasModel()}, TypeError, r"scope\(\)"),
+        ({"model": object()}, TypeError, "Unrecognized model type"),
+    ],
+)
+def test_bad_arguments_name_the_remedy(options, error, message):
+    with pytest.raises(error, match=message):
+        autotrainer.prepare(**{"model": conv_net(), **options})
+
+
+def test_several_ranks_are_refused_rather_than_trained_apart(monkeypatch):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(RuntimeError, match="2 ranks"):
+        autotrainer.prepare(conv_net())
+
+
+def gpu_plan(model, loader):
+    """What prepare would decide for these real objects on an A100."""
+    machine = _core.detect()
+    machine.gpus = [_core.Gpu(name="A100", capability=80)]
+    traits = native.inspect(list(model.named_parameters()), torch.device("cuda:0"))
+    traits.loader = Feed(loader).traits()
+    return _core.plan(machine, _core.detect_job(), traits, _core.Request()).settings
+
+
+def test_real_models_and_loaders_give_the_gpu_plan_its_facts():
+    class Counting(IterableDataset):
+        def __iter__(self):
+            return iter(range(4))
+
+    settings = gpu_plan(conv_net(), image_loader())
+    assert (settings.cudnn_benchmark, settings.loader.pin_memory) == (True, True)
+    assert Feed(image_loader()).traits().batch_bytes == 8 * (3 * 6 * 6 * 4 + 8)
+    settings = gpu_plan(nn.Linear(1, 1), DataLoader(Counting()))
+    assert (settings.cudnn_benchmark, settings.loader.workers) == (False, 0)
+    on_device = gpu_plan(conv_net(), DataLoader(TensorDataset(torch.ones(4, device="meta"))))
+    assert (on_device.loader.workers, on_device.loader.pin_memory) == (0, False)
+
+
+def test_the_loader_and_the_step_follow_the_models_device():
+    model, loader = autotrainer.prepare(conv_net().to("meta"), image_loader())
+    assert [len(y) for _, y in loader if y.is_meta] == [8, 8, 8, 6]
+    optimizer = torch.optim.SGD(model.parameters())
+    assert autotrainer.train_step(model, None, *next(iter(image_loader())), optimizer).is_meta

@@ -1,0 +1,75 @@
+"""Models, data and loops that several tests use."""
+
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from autotrainer._apply import apply_settings
+from autotrainer._native import native
+
+ROOT = Path(__file__).parents[1]
+
+
+def conv_net(dropout=0.0):
+    torch.manual_seed(0)
+    convolution = nn.Conv2d(3, 8, 3, bias=False)
+    head = nn.Flatten(), nn.Dropout(dropout), nn.Linear(8 * 4 * 4, 5)
+    return nn.Sequential(convolution, nn.BatchNorm2d(8), nn.Tanh(), *head)
+
+
+def images(count):
+    return torch.randn(count, 3, 6, 6), torch.randint(5, (count,))
+
+
+def image_loader(count=30, **options):
+    return DataLoader(
+        TensorDataset(*images(count)), **{"batch_size": 8, "shuffle": True, **options}
+    )
+
+
+def plain_step(model, optimizer, x, y):
+    optimizer.zero_grad()
+    loss = nn.functional.cross_entropy(model(x), y)
+    loss.backward()
+    optimizer.step()
+    return loss.item()
+
+
+def force(model, optimizer=None, **changes):
+    """Apply settings as if they had won a search, which no test can count on."""
+    settings = native.current_backend()
+    for name, value in changes.items():
+        setattr(settings, name, value)
+    apply_settings(model, optimizer, settings, {})
+
+
+def trial_with(report, change):
+    """The trial in which `change` was first tried."""
+    return next(trial for trial in report.trials if change in trial.label)
+
+
+def assert_same_weights(first, second, tolerance=0.0):
+    torch.testing.assert_close(
+        first.state_dict(), second.state_dict(), rtol=0, atol=tolerance, check_device=False
+    )
+
+
+def seed_everything(seed=0):
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+def next_random_numbers():
+    return random.random(), np.random.rand(), torch.rand(()).item()
+
+
+def python(*arguments, **options):
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
