@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from autotrainer._direct_step import step_directly
 from autotrainer._native import native
 from autotrainer._step import parameters_of
 
@@ -88,8 +89,11 @@ def fuse(optimizer: Optimizer) -> None:
     _fused_by_us.add(optimizer)
     _switch_on(optimizer)
     optimizer.register_load_state_dict_post_hook(_switch_on)
-    hook = _fuse_sgd_once_started if isinstance(optimizer, SGD) else _match_if_fused
-    optimizer.register_step_pre_hook(hook)
+    if isinstance(optimizer, SGD):
+        optimizer.register_step_pre_hook(_fuse_sgd_once_started)
+    else:
+        optimizer.register_step_pre_hook(_match_if_fused)
+        step_directly(optimizer, _match_if_fused)
 
 
 def _plain_state(state: Any, unfuse: bool) -> Any:

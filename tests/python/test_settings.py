@@ -90,6 +90,28 @@ def test_a_fused_optimizer_that_we_never_saw_survives_channels_last():
     assert_same_weights(run(channels_last=True), run(), tolerance=1e-5)
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("scheduler_first", [True, False])
+def test_a_fused_optimizer_serves_schedulers_hooks_closures_and_new_groups(scheduler_first):
+    def run(fused):
+        model, calls = conv_net(), []
+        optimizer = AdamW(model[0].parameters(), 1e-2)
+        force(model, optimizer, fused_optimizer=fused and not scheduler_first)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        force(model, optimizer, fused_optimizer=fused)
+        steps(model, optimizer)
+        scheduler.step()
+        with optimizer.register_step_post_hook(lambda *_: calls.append("hook")):
+            steps(model, optimizer, 1)
+        calls.append(optimizer.step(lambda: "closure"))
+        optimizer.add_param_group({"params": model[-1].parameters()})
+        steps(model, optimizer)
+        assert calls == ["hook", "closure"]
+        return model
+
+    assert_same_weights(run(True), run(False), tolerance=1e-5)
+
+
 def test_gradients_assigned_by_hand_may_have_any_strides():
     def run(fused):
         model = nn.Linear(3, 4, bias=False)
