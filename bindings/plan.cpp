@@ -61,6 +61,7 @@ void bind_traits(py::module_& module) {
       .def_readwrite("gpu", &Traits::gpu)
       .def_readwrite("layers", &Traits::layers)
       .def_readwrite("fusion_obstacle", &Traits::fusion_obstacle)
+      .def_readwrite("layout_obstacle", &Traits::layout_obstacle)
       .def_readwrite("compile_obstacle", &Traits::compile_obstacle)
       .def_readwrite("loader", &Traits::loader);
 }

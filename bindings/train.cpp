@@ -22,6 +22,7 @@ void bind_train(py::module_& module) {
       .def("restore", &Snapshot::restore, without_gil)
       .def("drew_random_numbers", &Snapshot::drew_random_numbers);
 
+  module.def("room_for_optimizer", room_for_optimizer);
   module.def("perturb", perturb, without_gil);
   module.def(
       "fingerprint",

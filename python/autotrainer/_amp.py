@@ -16,6 +16,11 @@ def autocast_in(precision: str, device_type: str) -> AbstractContextManager[Any]
     return torch.autocast(device_type, dtype=_TYPES[precision])
 
 
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    """In fp32, if autocast could have narrowed it."""
+    return tensor.float() if tensor.dtype in _TYPES.values() else tensor
+
+
 def autocast_context() -> AbstractContextManager[Any]:
     """Autocast as `prepare` chose it, for the forward pass and the loss. A no-op on a CPU."""
     return autocast_in(native.prepared_precision(), "cuda")

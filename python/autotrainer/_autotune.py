@@ -13,7 +13,7 @@ from autotrainer._amp import autocast_in
 from autotrainer._batches import LossFn, split_batch, tensors_in
 from autotrainer._modules import device_of
 from autotrainer._setup import Setup, make_request, parse_budget
-from autotrainer._step import train_step
+from autotrainer._step import train_step, use_scaler
 
 MakeOptimizer = Callable[[Iterable[nn.Parameter]], Optimizer]
 
@@ -36,6 +36,7 @@ class Tuned:
         self.scaler = torch.amp.GradScaler(
             self._device_type, enabled=self.config.precision == "fp16"
         )
+        use_scaler(optimizer, self.scaler)
 
     def autocast(self) -> AbstractContextManager[Any]:
         """The winner's precision. The model applies it by itself; this covers other code too."""

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from autotrainer import _core
-from autotrainer._amp import autocast_in
 from autotrainer._batches import LossFn, call_model, map_tensors, split_batch, to_device
 from autotrainer._feed import Feed
 from autotrainer._loader import Loader, rebuild, settings_of
@@ -64,24 +63,22 @@ def _resized(batch: Any, rows: int, size: int) -> Any:
 
 
 def with_grown_batch(
-    model: nn.Module,
-    feed: Feed,
-    loss_fn: LossFn | None,
-    precision: str,
-    max_bs: int,
-    log: _core.Log,
+    model: nn.Module, feed: Feed, loss_fn: LossFn | None, max_bs: int, log: _core.Log
 ) -> Loader:
-    """`auto_bs`. Without a loss, only the forward pass and the activations that it keeps count."""
+    """`auto_bs`. It probes in fp32, since a loop need not use autocast. Without a loss, only the
+    forward pass and the activations that it keeps count."""
     loader, device = feed.loader, device_of(model)
     current, samples = loader.batch_size or 1, len(loader.sampler)  # type: ignore[arg-type]
 
     def try_size(size: int) -> None:
+        _ballast = native.room_for_optimizer(list(model.parameters()))
         inputs, targets = split_batch(_resized(feed.example, current, size))
+        if not model.training:
+            model.train()
         if loss_fn is None:
-            with autocast_in(precision, device.type):
-                call_model(model, to_device(inputs, device), None)
+            call_model(model, to_device(inputs, device), None)
         else:
-            compute_gradients(model, loss_fn, inputs, targets, precision=precision)
+            compute_gradients(model, loss_fn, inputs, targets)
 
     growth = _core.grow_batch(_memory_probe(model, try_size, loss_fn), current, max_bs, samples)
     log.info(growth.message)

@@ -159,8 +159,7 @@ def _default_loss(output: Any, targets: Any) -> Tensor:
     return native.default_loss(outputs[0], targets)
 
 
-def compute_loss(model: nn.Module, loss_fn: LossFn | None, inputs: Any, targets: Any) -> Tensor:
-    output, targets = call_model(model, inputs, targets)
+def compute_loss(output: Any, targets: Any, loss_fn: LossFn | None) -> Tensor:
     if loss_fn is None and isinstance(own := _part(output, "loss"), Tensor):
         return own
     if (logits := _part(output, "logits")) is not None:

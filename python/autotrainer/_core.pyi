@@ -85,6 +85,7 @@ class Traits:
     gpu: int | None
     layers: int
     fusion_obstacle: str
+    layout_obstacle: str
     compile_obstacle: str | None
     loader: LoaderTraits | None
 

@@ -20,7 +20,7 @@ def _is_watched(optimizer: Optimizer, ours: Hook) -> bool:
         _global_optimizer_post_hooks
         or optimizer._optimizer_step_post_hooks
         or before.count(ours) != len(before)
-        or torch.autograd._profiler_enabled()
+        or torch._C._autograd._profiler_enabled()
     )
 
 

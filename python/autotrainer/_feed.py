@@ -12,7 +12,7 @@ from torch.utils.data import IterableDataset
 from autotrainer import _core
 from autotrainer._batches import tensors_in
 from autotrainer._loader import Loader, is_foreign, rebuild, settings_of, why_not_native
-from autotrainer._saved_state import RandomState
+from autotrainer._saved_state import RandomState, holds_stream
 from autotrainer._tensor_data import has_stock_order
 
 _NO_BATCH = "The loader yields no batch to measure on. Give it more samples, or drop_last=False."
@@ -105,6 +105,10 @@ class Feed:
             return "workers would read ahead of a custom sampler"
         if any(not tensor.is_cpu for tensor in tensors_in(self.example)):
             return "the data set makes its samples on the GPU"
+        if holds_stream(self.loader.dataset, self.loader.collate_fn):
+            return (
+                "the data set holds a random generator or an open file, which workers would share"
+            )
         return ""
 
     def traits(self) -> _core.LoaderTraits:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from autotrainer import _core
-from autotrainer._amp import autocast_in
+from autotrainer._amp import autocast_in, widened
 from autotrainer._batches import map_tensors
 from autotrainer._compiled import CompiledCall
 from autotrainer._log import make_log
@@ -32,6 +32,8 @@ class _FastCall:
         self._falls_back = falls_back
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._overwritten:
+            self._keep_gradients()
         try:
             return self._run(args, kwargs)
         except RuntimeError as error:
@@ -43,15 +45,19 @@ class _FastCall:
         make_log().warn(native.LAYOUT_FALLBACK)
         return output
 
+    def _keep_gradients(self) -> None:
+        """Gradients that are being accumulated lie where a CUDA graph's next run writes."""
+        for parameter in self._model.parameters():
+            if parameter.grad is not None:
+                parameter.grad = parameter.grad.clone()
+
     def _run(self, args: Any, kwargs: Any) -> Any:
         with autocast_in(self._precision, self._device_type):
             return map_tensors(self._as_plain, self.inner(*args, **kwargs))
 
     def _as_plain(self, output: Tensor) -> Tensor:
-        if self._precision != "fp32" and output.dtype in (torch.bfloat16, torch.float16):
-            output = output.float()
-        elif self._overwritten:
-            output = output.clone()
+        plain = output if self._precision == "fp32" else widened(output)
+        output = plain.clone() if self._overwritten and plain is output else plain
         return output.contiguous() if self._relaid and output.layout == torch.strided else output
 
 

@@ -1,5 +1,7 @@
 """The one way in which a user's DataLoader is rebuilt with other settings."""
 
+import inspect
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -27,6 +29,7 @@ class PreparedLoader(DataLoader[Any]):
     _ahead = 0
     _seeds_once = False
     _seeded = False
+    _open_pass: "weakref.ref[Any] | None" = None
 
     def __iter__(self) -> Any:
         if self._native:
@@ -42,10 +45,27 @@ class PreparedLoader(DataLoader[Any]):
             return iter(begun)
         if self._foreign is not None:
             return iter(self._foreign)
-        if self._iterator is not None:  # Persistent workers, which skip the draw.
-            self._draw_seed()
+        if self.persistent_workers and not self._seeds_once:
+            return self._pass_on_added_workers()
         self._seeded = True
-        return super().__iter__()
+        batches: Iterator[Any] = super().__iter__()
+        return batches
+
+    def _pass_on_added_workers(self) -> Iterator[Any]:
+        """Persistent workers have one iterator, where the original's passes were independent."""
+        earlier = self._open_pass and self._open_pass()
+        if earlier and inspect.getgeneratorstate(earlier) != inspect.GEN_CLOSED:
+            settings = settings_of(self)
+            settings.persistent = False
+            return iter(rebuild(self, settings))
+        if self._iterator is not None:  # They skip the draw from their second pass on.
+            self._draw_seed()
+        batches = (batch for batch in super().__iter__())
+        self._open_pass = weakref.ref(batches)
+        return batches
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_iterator": None, "_open_pass": None}
 
     def _draw_seed(self) -> None:
         """A DataLoader draws a seed for its workers, even if it has none. Without that draw,
@@ -112,6 +132,7 @@ def rebuild(
     attributes.update(
         vars(loader),
         _iterator=None,
+        _open_pass=None,
         _native=settings.native,
         _device=None if device is None or device.type == "cpu" else device,
         _begun=begun,

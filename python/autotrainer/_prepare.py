@@ -85,7 +85,7 @@ def prepare(
     feed = None if dataloader is None else setup.add_loader(dataloader)
     plan = setup.plan()
     if feed and plan.grow_batch:
-        grown = with_grown_batch(model, feed, loss_fn, plan.settings.precision, max_bs, setup.log)
+        grown = with_grown_batch(model, feed, loss_fn, max_bs, setup.log)
         feed = setup.add_loader(grown)
         plan = setup.plan()  # Larger batches fit fewer workers.
     _core.announce(plan, setup.log)

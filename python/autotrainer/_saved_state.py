@@ -2,10 +2,12 @@
 
 import copy
 import functools
+import io
 import pickle
 import random
 import sys
-from collections.abc import Callable, Iterable, Iterator
+import types
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -44,16 +46,24 @@ def _parts_of(value: object) -> list[object]:
     return list(value.values() if isinstance(value, dict) else value)
 
 
-def _streams_in(value: object, depth: int, seen: set[int]) -> Iterator[Stream]:
-    """The generators that an object holds, as a loader does through its data set's transforms."""
-    if depth < 0 or id(value) in seen or isinstance(value, Tensor | type | type(sys)):
-        return
-    seen.add(id(value))
-    if stream := _stream_of(value):
-        yield stream
-        return
-    for part in _parts_of(value):
-        yield from _streams_in(part, depth - 1, seen)
+def _held_by(holders: Iterable[object]) -> list[object]:
+    """What objects hold within a few steps, as a loader does its data set's transforms."""
+    found: dict[int, object] = {}
+    level = list(holders)
+    for _ in range(7):
+        fresh = {id(v): v for v in level if not isinstance(v, Tensor | type | types.ModuleType)}
+        level = [part for key, v in fresh.items() if key not in found for part in _parts_of(v)]
+        found.update(fresh)
+    return list(found.values())
+
+
+def holds_stream(*holders: object) -> bool:
+    """Whether they keep a random generator or a file being read, which a fork would duplicate."""
+    return any(
+        _stream_of(value)
+        or (isinstance(value, io.IOBase) and not value.closed and value.readable())
+        for value in _held_by(holders)
+    )
 
 
 class RandomState:
@@ -63,9 +73,7 @@ class RandomState:
         streams: list[Stream] = [(random.getstate, random.setstate)]
         if numpy := sys.modules.get("numpy.random"):
             streams.append((functools.partial(numpy.get_state, legacy=False), numpy.set_state))
-        seen: set[int] = set()
-        for holder in (torch.default_generator, *holders):
-            streams.extend(_streams_in(holder, 6, seen))
+        streams.extend(filter(None, map(_stream_of, _held_by([torch.default_generator, *holders]))))
         self._states = [(read, write, read()) for read, write in streams]
 
     def restore(self) -> None:

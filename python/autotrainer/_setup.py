@@ -66,6 +66,17 @@ def _compile_obstacle(model: nn.Module, device: torch.device) -> str:
     return "" if fault is None else fault.text()
 
 
+def _baseline_failure(error: Exception) -> str:
+    cause = f"{type(error).__name__}: {_core.first_line(str(error))}"
+    remedy = (
+        "Use a smaller batch, or call it before an optimizer's state is loaded."
+        if _core.is_out_of_memory(cause)
+        else "It calls the model on a batch's first item, or with a mapping as keywords, and then "
+        "loss_fn(output, target). Pass a loss_fn and batches that fit."
+    )
+    return f"autotune cannot run the plain training step ({cause}). {remedy}"
+
+
 class Setup:
     def __init__(
         self, model: nn.Module, loss_fn: LossFn | None, request: _core.Request, verbose: bool = True
@@ -100,6 +111,10 @@ class Setup:
             optimizer.load_state_dict(optimizer.state_dict())  # Moves it to the parameters.
         self._traits.current.fused_optimizer = _optimizers.is_fused(optimizer)
         self._traits.fusion_obstacle = _optimizers.fusion_obstacle(self._model, optimizer)
+        if optimizer is not None and _optimizers.needs_closure(optimizer):
+            self._traits.layout_obstacle = (
+                "no trial can check it with an optimizer that needs a closure"
+            )
 
     def add_loader(self, loader: Loader) -> Feed:
         feed = Feed(loader)
@@ -128,12 +143,7 @@ class Setup:
                 subject, space, budget, bool(cache), cache == "refresh", key, self.log
             )
         except Exception as error:
-            raise RuntimeError(
-                f"autotune cannot run the plain training step ({type(error).__name__}: "
-                f"{_core.first_line(str(error))}). It calls the model on a batch's first item, or "
-                "with a mapping as keywords, and then loss_fn(output, target). Pass a loss_fn and "
-                "batches that fit."
-            ) from error
+            raise RuntimeError(_baseline_failure(error)) from error
         finally:
             subject.undo()
             if subject.compiled:

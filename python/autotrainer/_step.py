@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from autotrainer._amp import GradScaler, autocast_in
-from autotrainer._batches import LossFn, compute_loss, to_device
+from autotrainer._amp import GradScaler, autocast_in, widened
+from autotrainer._batches import LossFn, call_model, compute_loss, map_tensors, to_device
 from autotrainer._modules import device_of
 from autotrainer._native import native
 
@@ -29,8 +29,14 @@ def _scaler_for(optimizer: Optimizer, given: Scaler | None, precision: str) -> S
     if given is not None and given.is_enabled():
         return given
     if precision == "fp16" and optimizer not in _own_scalers:
-        _own_scalers[optimizer] = GradScaler()
-    return _own_scalers[optimizer] if precision == "fp16" else None
+        use_scaler(optimizer, GradScaler())
+    return _own_scalers.get(optimizer)
+
+
+def use_scaler(optimizer: Optimizer, scaler: Scaler) -> None:
+    """Make it the scaler of every step of ours that is given none."""
+    if scaler.is_enabled():
+        _own_scalers[optimizer] = scaler
 
 
 def _backward(loss: Tensor, scaler: Scaler | None) -> None:
@@ -49,7 +55,11 @@ def compute_gradients(
     device = device_of(model)
     inputs, targets = to_device(inputs, device), to_device(targets, device)
     with autocast_in(precision, device.type):
-        loss = compute_loss(model, loss_fn, inputs, targets)
+        output, targets = call_model(model, inputs, targets)
+    # The loss is left out of autocast, which refuses some (BCELoss).
+    loss = compute_loss(
+        output if precision == "fp32" else map_tensors(widened, output), targets, loss_fn
+    )
     _backward(loss, scaler)
     return loss.detach()
 

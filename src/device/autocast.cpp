@@ -15,6 +15,10 @@ Precision prepared_precision() { return prepared; }
 
 void set_prepared_precision(Precision precision) { prepared = precision; }
 
+at::Tensor widened(const at::Tensor& tensor) {
+  return at::isReducedFloatingType(tensor.scalar_type()) ? tensor.to(at::kFloat) : tensor;
+}
+
 AutocastGuard::AutocastGuard(Precision precision, c10::DeviceType device)
     : active_(precision != Precision::fp32), device_(device) {
   if (!active_) {

@@ -37,7 +37,7 @@ class SpaceBuilder {
     add_flag("fused optimizer", &Settings::fused_optimizer, traits_.fusion_obstacle);
     gpu_ != nullptr ? add_gpu_kernels() : add_cpu_kernels();
     if (traits_.image_weights) {  // After precision, on which its gain depends.
-      add_flag("channels_last", &Settings::channels_last);
+      add_flag("channels_last", &Settings::channels_last, traits_.layout_obstacle);
     }
     add_threads();
     if (gpu_ != nullptr && traits_.graph_obstacle) {

@@ -2,6 +2,10 @@
 
 #include <torch/nn/module.h>
 
+#include "autotrainer/base/log.h"
+#include "autotrainer/base/text.h"
+#include "autotrainer/train/snapshot.h"
+
 namespace autotrainer {
 namespace {
 
@@ -44,10 +48,10 @@ std::vector<std::uintptr_t> GraphedStep::frozen_facts() const {
 }
 
 void GraphedStep::start_afresh(const Batch& batch) {
+  graph_ = make_graph_();  // First, as the old one's end waits for its last replay.
   gradients_.clear();
   value_.reset();
   update_.reset();
-  graph_ = make_graph_();
   facts_ = frozen_facts();
   steps_ = 0;
   batch_ = {.data = room_for(batch.data, model_.device()),
@@ -59,16 +63,17 @@ at::Tensor GraphedStep::operator()(const Batch& batch) {
     start_afresh(batch);
   }
   optimizer_.zero_grad();
-  if (!same_kind(batch.data, batch_.data) || !same_kind(batch.target, batch_.target)) {
+  const bool fits = same_kind(batch.data, batch_.data) && same_kind(batch.target, batch_.target);
+  if (fits && obstacle_.empty() && update_ && steps_ == kWarmUps) {
+    capture(*update_);
+  }
+  if (!fits || !obstacle_.empty()) {
     return train_step(model_, loss_, batch, optimizer_, {.autocast = false});
   }
   copy_into(batch_.data, batch.data);
   copy_into(batch_.target, batch.target);
   if (update_ && steps_ >= kWarmUps) {
     update_->tick();
-    if (steps_ == kWarmUps) {
-      capture(*update_);
-    }
     graph_->replay();
   } else {
     warm_up();
@@ -77,7 +82,14 @@ at::Tensor GraphedStep::operator()(const Batch& batch) {
   return value_.clone();  // The next replay overwrites it.
 }
 
+void GraphedStep::give_up(const std::string& reason) {
+  obstacle_ = reason;
+  optimizer_.zero_grad();
+  Log().warn("the step runs without a CUDA graph: " + reason);
+}
+
 void GraphedStep::warm_up() {
+  const Snapshot host_random_numbers({});
   graph_->warm_up([&] {
     value_ = compute_gradients(model_, loss_, batch_, optimizer_.scaler());
     auto& update = update_.emplace(optimizer_.get());
@@ -85,9 +97,12 @@ void GraphedStep::warm_up() {
     update.launch();
     optimizer_.zero_grad();
   });
+  if (host_random_numbers.drew_random_numbers()) {
+    give_up("it draws random numbers on the host, which a graph would freeze");
+  }
 }
 
-void GraphedStep::capture(const FusedUpdate& update) {
+void GraphedStep::capture(const FusedUpdate& update) try {
   graph_->capture([this, &update] {
     value_ = compute_gradients(model_, loss_, batch_, optimizer_.scaler());
     gradients_.clear();
@@ -97,6 +112,8 @@ void GraphedStep::capture(const FusedUpdate& update) {
     update.launch();
     optimizer_.zero_grad();
   });
+} catch (const c10::Error& error) {
+  give_up(first_line(error.msg()));
 }
 
 }  // namespace autotrainer

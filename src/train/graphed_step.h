@@ -24,11 +24,14 @@ class GraphedStep {
 
   /// Where the graph leaves its gradients, in the order of the model's parameters.
   const std::vector<at::Tensor>& gradients() const { return gradients_; }
+  /// Why it has gone over to plain steps for good; empty if it has not.
+  const std::string& obstacle() const { return obstacle_; }
 
  private:
   /// What a graph freezes about the model: addresses, what is trained, and the modes.
   std::vector<std::uintptr_t> frozen_facts() const;
   void start_afresh(const Batch& batch);
+  void give_up(const std::string& reason);
   void warm_up();
   void capture(const FusedUpdate& update);
 
@@ -41,6 +44,7 @@ class GraphedStep {
 
   std::unique_ptr<Graph> graph_;
   std::vector<std::uintptr_t> facts_;
+  std::string obstacle_;
   int steps_ = 0;
   std::optional<FusedUpdate> update_;
   Batch batch_;

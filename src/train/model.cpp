@@ -16,9 +16,7 @@ Model::Model(std::shared_ptr<torch::nn::Module> module, Forward forward)
 at::Tensor Model::forward(const at::Tensor& input) const {
   const AutocastGuard autocast(precision_, input.device().type());
   auto output = forward_in_any_layout(input);
-  if (precision_ != Precision::fp32 && at::isReducedFloatingType(output.scalar_type())) {
-    output = output.to(at::kFloat);
-  }
+  output = precision_ == Precision::fp32 ? output : widened(output);
   return relaid_ ? output.contiguous() : output;
 }
 

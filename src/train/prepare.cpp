@@ -4,6 +4,7 @@
 #include "autotrainer/device/accelerator.h"
 #include "autotrainer/device/backend.h"
 #include "autotrainer/search/batch_search.h"
+#include "autotrainer/train/probe.h"
 #include "autotrainer/train/snapshot.h"
 #include "train/setup.h"
 
@@ -33,11 +34,14 @@ FitsInMemory memory_probe(const Model& model, const TrySize& try_size) {
   };
 }
 
-TensorLoader with_grown_batch(const Model& model, const TensorLoader& loader, const Plan& plan,
+/// It probes in fp32, since a loop need not use autocast.
+TensorLoader with_grown_batch(const Model& model, const TensorLoader& loader,
                               const PrepareOptions& options, const Log& log) {
   const auto try_size = [&](std::int64_t size) {
+    const auto ballast = room_for_optimizer(model.parameters());
+    const ModeGuard training(model, true);
     GradScaler none({.enabled = false});
-    compute_gradients(model, options.loss, loader.example(size), none, plan.settings.precision);
+    compute_gradients(model, options.loss, loader.example(size), none);
   };
   auto grown = loader.options();
   const auto growth =
@@ -84,7 +88,7 @@ Prepared prepare(const Model& model, const TensorLoader& loader, const Optimizer
   on_device.device = setup.device();
   auto batches = loader.with(on_device);
   if (plan.grow_batch) {
-    batches = with_grown_batch(model, batches, plan, options, setup.log());
+    batches = with_grown_batch(model, batches, options, setup.log());
   }
   const auto full_batch = std::min(batches.options().batch_size, batches.samples());
   auto step = options.autotune ? apply_search(setup, model, optimizer, batches.example(full_batch),

@@ -34,6 +34,16 @@ void perturb(const NamedTensors& parameters, double amount) {
   }
 }
 
+std::vector<at::Tensor> room_for_optimizer(const std::vector<at::Tensor>& parameters) {
+  std::vector<at::Tensor> room;
+  for (const auto& parameter : parameters) {
+    if (parameter.requires_grad()) {
+      room.push_back(at::empty({2, parameter.numel()}, parameter.options()));
+    }
+  }
+  return room;
+}
+
 std::vector<GradientSketch> sketch_gradients(const NamedTensors& parameters, double scale) {
   std::vector<GradientSketch> sketches;
   sketches.reserve(parameters.size());

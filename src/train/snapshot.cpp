@@ -20,10 +20,9 @@ at::Tensor copy_values(const at::Tensor& tensor) {
       at::has_internal_overlap(tensor) == at::MemOverlap::Yes) {
     return {};
   }
-  // A frozen base model may fill most of the device, so its copy waits on the host.
-  const auto data = tensor.variable_data();
-  return data.to(tensor.requires_grad() ? data.device() : at::kCPU, data.scalar_type(),
-                 /*non_blocking=*/false, /*copy=*/true);
+  // On the host, since the program's batch may already fill the device.
+  return tensor.variable_data().to(at::kCPU, tensor.scalar_type(), /*non_blocking=*/false,
+                                   /*copy=*/true);
 }
 
 }  // namespace

@@ -27,13 +27,15 @@ void apply_gradients(const Optimizer& optimizer, GradScaler& scaler,
 at::Tensor compute_gradients(const Model& model, const Loss& loss, const Batch& batch,
                              GradScaler& scaler, Precision precision) {
   const auto device = model.device();
-  at::Tensor value;
+  at::Tensor output;
   {
     const AutocastGuard autocast(precision, device.type());
-    const auto output = model.forward(moved(batch.data, device));
-    const auto target = moved(batch.target, device);
-    value = loss ? loss(output, target) : default_loss(output, target);
+    output = model.forward(moved(batch.data, device));
   }
+  // The loss is left out of autocast, which refuses some (binary_cross_entropy).
+  output = precision == Precision::fp32 ? output : widened(output);
+  const auto target = moved(batch.target, device);
+  const auto value = loss ? loss(output, target) : default_loss(output, target);
   scaler.scale(value).backward();
   return value.detach();
 }

@@ -131,6 +131,9 @@ at::Tensor StepSubject::replay_example() {
   for (int step = 0; step <= GraphedStep::kWarmUps; ++step) {
     tuned_->step(example_);
   }
+  if (const auto& obstacle = tuned_->graphed_->obstacle(); !obstacle.empty()) {
+    throw std::runtime_error(obstacle);
+  }
   saved_->tensors.rewind();
   auto loss = tuned_->step(example_);
   const auto parameters = model_.parameters();

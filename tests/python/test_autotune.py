@@ -146,6 +146,7 @@ def test_an_optimizer_that_needs_a_closure_is_left_out_of_the_trials():
     model = conv_net()
     autotrainer.prepare(model, image_loader(), torch.optim.LBFGS(model.parameters()), autotune=2)
     assert "LBFGS has no fused kernel" in trial_with(autotrainer.last_report(), "fused").reason
+    assert "needs a closure" in trial_with(autotrainer.last_report(), "channels_last").reason
 
 
 def test_a_slow_data_set_gets_workers_tried():

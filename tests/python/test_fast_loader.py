@@ -177,3 +177,9 @@ def test_every_kind_of_loader_yields_on_the_device(loader):
     batches = list(autotrainer.fast_loader(loader, device="meta"))
     assert len(batches) == len(list(loader))
     assert {tensor.device.type for tensor in tensors_in(batches)} == {"meta"}
+
+
+def test_added_persistent_workers_allow_a_pass_within_a_pass():
+    loader = rebuild(image_loader(), LoaderSettings(workers=1, prefetch=2, persistent=True))
+    for _ in range(2):
+        assert [len(list(loader)) for _ in loader] == [4] * 4

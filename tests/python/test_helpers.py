@@ -11,8 +11,11 @@ from torch.nn.functional import cross_entropy, mse_loss
 from torch.utils.data import DataLoader, DistributedSampler
 
 import autotrainer
-from autotrainer._batches import compute_loss, to_device
+from autotrainer._autotune import Tuned
+from autotrainer._batches import call_model, compute_loss, to_device
+from autotrainer._core import Report, Settings
 from autotrainer._native import native
+from autotrainer._step import compute_gradients
 from support import assert_same_weights, conv_net, images, plain_step
 
 
@@ -82,9 +85,29 @@ def test_an_outputs_own_loss_and_logits():
             return SimpleNamespace(loss=labels.sum(), logits=x)
 
     batch = {"x": torch.tensor(2.0), "labels": torch.tensor(5.0)}
-    assert compute_loss(Scoring(), None, batch, None) == 5
-    assert compute_loss(Scoring(), torch.mul, batch, None) == 10
-    assert compute_loss(nn.Identity(), lambda output: -output, batch["x"], None) == -2
+    assert compute_loss(*call_model(Scoring(), batch, None), None) == 5
+    assert compute_loss(*call_model(Scoring(), batch, None), torch.mul) == 10
+    assert compute_loss(batch["x"], None, lambda output: -output) == -2
+
+
+def test_the_loss_is_computed_in_fp32_outside_autocast():
+    def loss_fn(output, _):
+        seen.append((output.dtype, torch.is_autocast_enabled("cpu")))
+        return output.sum()
+
+    model, seen = nn.Linear(2, 2), []
+    model.register_forward_hook(lambda _, __, output: seen.append(output.dtype))
+    compute_gradients(model, loss_fn, torch.ones(2), 0, precision="bf16")
+    assert seen == [torch.bfloat16, (torch.float32, False)]
+
+
+def test_an_fp16_result_scales_steps_that_are_given_no_scaler():
+    model = nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(model.parameters())
+    tuned = Tuned(model, optimizer, None, Report(config=Settings(precision="fp16")))
+    with autotrainer.accumulate(optimizer, steps=2) as accumulator:
+        accumulator.backward(model.bias.sum())
+        assert model.bias.grad.tolist() == [tuned.scaler.get_scale()] * 2 == [65536] * 2
 
 
 def test_moving_a_batch_keeps_its_containers_and_the_original():

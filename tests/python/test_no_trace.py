@@ -273,6 +273,16 @@ def test_auto_bs_grows_the_batch_over_the_users_sampler(loss_fn):
 
     model, loader = conv_net(), image_loader(200, shuffle=False, sampler=range(100))
     model.register_forward_pre_hook(fill_memory)
-    grown = with_grown_batch(model, Feed(loader), loss_fn, "fp32", 4096, make_log())
+    grown = with_grown_batch(model, Feed(loader), loss_fn, 4096, make_log())
     assert [len(y) for _, y in grown] == [40, 40, 20]
     assert_same_weights(model, conv_net())
+
+
+@pytest.mark.parametrize("depth", range(6))
+def test_a_generator_is_restored_at_any_depth(depth):
+    model = inner = nn.Identity()
+    inner.generator = random.Random(0)
+    for _ in range(depth):
+        model = nn.Sequential(model)
+    autotrainer.find_batch_size(model, lambda _: inner.generator.random(), max_bs=2)
+    assert inner.generator.random() == random.Random(0).random()

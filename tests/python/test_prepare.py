@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import torch
 from torch import nn
@@ -106,3 +108,11 @@ def test_the_loader_and_the_step_follow_the_models_device():
     assert [len(y) for _, y in loader if y.is_meta] == [8, 8, 8, 6]
     optimizer = torch.optim.SGD(model.parameters())
     assert autotrainer.train_step(model, None, *next(iter(image_loader())), optimizer).is_meta
+
+
+def test_a_data_set_whose_state_workers_would_share_gets_none():
+    dataset = TensorDataset(torch.ones(4))
+    assert not Feed(DataLoader(dataset)).traits().worker_obstacle
+    with Path(__file__).open() as file:
+        for dataset.source in ({"nested": [torch.Generator()]}, file):
+            assert "workers would share" in Feed(DataLoader(dataset)).traits().worker_obstacle

@@ -1,7 +1,6 @@
 #pragma once
 
-#include <c10/core/DeviceType.h>
-#include <c10/core/ScalarType.h>
+#include <ATen/core/Tensor.h>
 
 #include "autotrainer/plan/settings.h"
 
@@ -10,6 +9,9 @@ namespace autotrainer {
 /// What the last `prepare` chose for `train_step`, autocast and the scaler. fp32 on a CPU.
 Precision prepared_precision();
 void set_prepared_precision(Precision precision);
+
+/// In fp32, if autocast could have narrowed it.
+at::Tensor widened(const at::Tensor& tensor);
 
 /// Runs this thread's operators in lower precision while it lives. For fp32 it does nothing.
 /// Cover the forward pass and the loss, not `backward`.

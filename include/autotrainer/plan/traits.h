@@ -31,6 +31,7 @@ struct Traits {
   bool threads_set_by_user = false;
   bool deterministic = false;
   std::string fusion_obstacle = {};
+  std::string layout_obstacle = {};
   std::optional<std::string> compile_obstacle = {};  ///< Unset where there is no torch.compile.
   std::optional<std::string> graph_obstacle = {};    ///< Unset where we capture no whole step.
   std::optional<LoaderTraits> loader = {};

@@ -18,8 +18,8 @@ struct BatchGrowth {
   std::string message;
 };
 
-/// `auto_bs`: grows `current` until memory runs out, then backs off, leaving room for optimizer
-/// state and fragmentation. The result is at most `most` and at most `samples`.
+/// `auto_bs`: grows `current` until memory runs out, then backs off, leaving room for
+/// fragmentation. The result is at most `most` and at most `samples`.
 BatchGrowth grow_batch(const FitsInMemory& fits, std::int64_t current, std::int64_t most,
                        std::int64_t samples);
 

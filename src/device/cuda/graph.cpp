@@ -19,6 +19,17 @@ class CudaGraph final : public Graph {
   explicit CudaGraph(c10::Device device)
       : stream_(c10::cuda::getStreamFromPool(/*isHighPriority=*/false, device.index())) {}
 
+  CudaGraph(const CudaGraph&) = delete;
+  CudaGraph& operator=(const CudaGraph&) = delete;
+
+  /// A replay that is still running uses the graph's memory.
+  ~CudaGraph() override {
+    try {
+      replayed_.synchronize();
+    } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): at exit, CUDA may be gone.
+    }
+  }
+
   void warm_up(const Work& work) override {
     const auto outer = c10::cuda::getCurrentCUDAStream(stream_.device_index());
     order(outer, stream_);
@@ -43,7 +54,10 @@ class CudaGraph final : public Graph {
     });
   }
 
-  void replay() override { graph_.replay(); }
+  void replay() override {
+    graph_.replay();
+    replayed_.record(c10::cuda::getCurrentCUDAStream(stream_.device_index()));
+  }
 
  private:
   /// The stream must leave capture mode. That this fails too only repeats the first error.
@@ -56,6 +70,7 @@ class CudaGraph final : public Graph {
 
   c10::cuda::CUDAStream stream_;
   at::cuda::CUDAGraph graph_;
+  c10::Event replayed_{c10::kCUDA};
 };
 
 }  // namespace

@@ -132,6 +132,18 @@ TEST_CASE_METHOD(Sandbox, "a graphed step trains as plain steps do, whatever cha
   CHECK(replays == 20 - 1 - (3 * GraphedStep::kWarmUps));
 }
 
+TEST_CASE_METHOD(Sandbox, "a step that draws random numbers on the host is never replayed") {
+  const auto net = conv_net(0.5);
+  optim::SGD optimizer(net->parameters(), 0.1);
+  int replays = 0;
+  GraphedStep step(net, {}, optimizer, [&] { return std::make_unique<RecordedWork>(replays); });
+  for (int i = 0; i < 6; ++i) {
+    step(images(8));
+  }
+  CHECK(replays == 0);
+  CHECK_THAT(step.obstacle(), has("random numbers on the host"));
+}
+
 TEST_CASE_METHOD(Sandbox, "mode guards give each submodule its own flag back") {
   auto net = conv_net();
   net[1]->eval();
