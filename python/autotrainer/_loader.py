@@ -31,7 +31,7 @@ class PreparedLoader(DataLoader[Any]):
     _seeded = False
     _open_pass: "weakref.ref[Any] | None" = None
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         if self._native:
             order = iter(self._index_sampler)
             self._draw_seed()
