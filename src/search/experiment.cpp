@@ -14,6 +14,8 @@ namespace autotrainer {
 namespace {
 
 constexpr int kLeastRounds = 3;
+constexpr int kCheapRounds = 8;
+constexpr double kCheapSeconds = 2;
 constexpr int kMostRounds = 16;
 constexpr int kMostSteps = 4096;
 
@@ -136,7 +138,12 @@ Experiment::Duel Experiment::compare(const Settings& reference, const Settings& 
   const double begin = elapsed();
   Duel duel;
   auto& comparison = duel.comparison;
-  while (comparison.verdict() == Verdict::undecided && comparison.rounds() < kMostRounds) {
+  // A verdict from few rounds is often luck, so it is taken only where rounds are dear.
+  const auto settled = [&] {
+    const bool enough = comparison.rounds() >= kCheapRounds || elapsed() - begin >= kCheapSeconds;
+    return enough && comparison.verdict() != Verdict::undecided;
+  };
+  while (!settled() && comparison.rounds() < kMostRounds) {
     // Whichever runs second finds warmer caches, so they swap places.
     const bool swapped = comparison.rounds() % 2 == 1;
     auto first = time(swapped ? candidate : reference, block);

@@ -47,7 +47,7 @@ Verdict Comparison::verdict() const {
     return Verdict::undecided;
   }
   const double best = std::exp(std::ranges::max(log_ratios_));
-  const bool hopeless = best < (rounds() == 1 ? 0.6 : 0.9) || (rounds() >= 4 && speedup() < 0.98);
+  const bool hopeless = best < (rounds() == 1 ? 0.6 : 0.9);
   if (hopeless || speedup() * (1 + noise()) < kLeastSpeedup) {
     return Verdict::not_faster;
   }

@@ -48,9 +48,11 @@ class StepSearch {
   }
 
  private:
+  enum class Turn : std::uint8_t { first, deferred, retry };
+
   struct Entry {
     const Candidate* candidate;
-    bool deferred = false;
+    Turn turn = Turn::first;
   };
 
   const Trial& leader() const { return report_.trials[leaders_.back()]; }
@@ -79,15 +81,26 @@ class StepSearch {
     while (!queue_.empty()) {
       const auto entry = queue_.front();
       queue_.pop_front();
-      if (lacks_data_wait(*entry.candidate) && !entry.deferred) {
-        // The loader may matter once the step is faster: look again before anything is compiled.
-        const auto costly = [](auto& other) { return other.candidate->setup_seconds > 0; };
-        queue_.insert(std::ranges::find_if(queue_, costly),
-                      {.candidate = entry.candidate, .deferred = true});
-      } else {
-        try_candidate(*entry.candidate);
+      const auto& candidate = *entry.candidate;
+      if (lacks_data_wait(candidate) && entry.turn == Turn::first) {
+        requeue(candidate, Turn::deferred);  // The loader may matter once the step is faster.
+      } else if (entry.turn != Turn::retry || has_time_to_spare()) {
+        inconclusive_ = false;
+        try_candidate(candidate);
+        // A burst of noise on a shared machine can hide a large gain, and it passes.
+        if (inconclusive_ && entry.turn != Turn::retry && candidate.setup_seconds == 0) {
+          requeue(candidate, Turn::retry);
+        }
       }
     }
+  }
+
+  bool has_time_to_spare() const { return experiment_.elapsed() < budget_ / 3; }
+
+  /// After the other cheap candidates, and before anything is compiled.
+  void requeue(const Candidate& candidate, Turn turn) {
+    const auto costly = [](auto& other) { return other.candidate->setup_seconds > 0; };
+    queue_.insert(std::ranges::find_if(queue_, costly), {.candidate = &candidate, .turn = turn});
   }
 
   std::string reason_to_skip(const Candidate& candidate) const {
@@ -149,14 +162,16 @@ class StepSearch {
     if (duel.comparison.wins()) {
       leaders_.push_back(report_.trials.size() - 1);
       data_share_ = duel.candidate_data_share;
-    } else if (duel.comparison.speedup() > kLeastSpeedup) {
+    } else if (duel.comparison.verdict() == Verdict::undecided) {
       trial.reason = within_noise(duel.comparison);
+      inconclusive_ = true;
     }
   }
 
   double time_for_one_candidate() const {
-    const auto waiting = std::ranges::count_if(
-        queue_, [&](auto& entry) { return reason_to_skip(*entry.candidate).empty(); });
+    const auto waiting = std::ranges::count_if(queue_, [&](auto& entry) {
+      return entry.turn != Turn::retry && reason_to_skip(*entry.candidate).empty();
+    });
     return time_for_candidates() / static_cast<double>(1 + waiting);
   }
 
@@ -203,6 +218,7 @@ class StepSearch {
   }
 
   Report finish() {
+    std::erase_if(queue_, [](auto& entry) { return entry.turn == Turn::retry; });
     for (const auto& entry : queue_) {
       Trial unreached{
           .label = entry.candidate->label, .config = leader().config, .reason = "Ctrl-C"};
@@ -230,6 +246,7 @@ class StepSearch {
   std::vector<std::size_t> leaders_ = {0};
   std::vector<double> baseline_seconds_;
   double data_share_ = 0;
+  bool inconclusive_ = false;  ///< Whether the last trial ran out of rounds without a verdict.
 };
 
 }  // namespace

@@ -70,6 +70,20 @@ TEST_CASE("a gain of 25% is found through 8% of noise, on a machine that keeps s
   CHECK(found >= 190);
 }
 
+TEST_CASE("a gain that a burst of noise hides is found once the burst is over") {
+  int found = 0;
+  for (int seed = 0; seed < 200; ++seed) {
+    Simulation simulation;
+    simulation.seconds = [&](auto& settings) {
+      simulation.noise = simulation.now < 4 ? 0.25 : 0.03;
+      return settings.fused_optimizer ? 0.0085 : 0.01;
+    };
+    simulation.random.seed(seed);
+    found += simulation.search().config.fused_optimizer ? 1 : 0;
+  }
+  CHECK(found >= 185);
+}
+
 TEST_CASE_METHOD(Simulation, "a leader that does not win again gives way") {
   bool pool_was_tried = false;
   seconds = [&](auto& settings) {

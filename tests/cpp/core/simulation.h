@@ -16,8 +16,7 @@ struct Simulation : autotrainer::Subject {
       [](auto&, auto&, auto&) {};
   double noise = 0;
   double data_share = 0;
-  std::mt19937 random{
-      std::random_device::result_type{1}};  // NOLINT(bugprone-random-generator-seed)
+  std::mt19937 random;
 
   autotrainer::SearchSpace space;
   std::string output;
