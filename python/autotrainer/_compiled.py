@@ -1,5 +1,6 @@
 """torch.compile, with a bounded number of recompiles and a way back to eager."""
 
+import functools
 import itertools
 import operator
 import sys
@@ -49,27 +50,33 @@ class CompiledCall:
     _MOST_SHORT = 2
 
     def __init__(self, model: nn.Module, mode: str) -> None:
-        from torch._inductor import list_mode_options
-
-        # Eager's random numbers: the same dropout masks as without us, and a parity check that
-        # needs no second compile.
-        options = {**list_mode_options(mode), "fallback_random": True}
+        self._model, self._mode = model, mode
         self._eager: Callable[..., Any] = model._call_impl
-        self._compiled = torch.compile(_own_function(model), options=options)
         self._full: Rows | None = None
         self._short: set[Rows] = set()
         self._failed = False
         self.falls_back = True
+
+    @functools.cached_property
+    def _compiled(self) -> Callable[..., Any]:
+        """Made at the first call, with the compile: loading Inductor alone takes over a second."""
+        from torch._inductor import list_mode_options
+
+        # Eager's random numbers: the same dropout masks as without us, and a parity check that
+        # needs no second compile.
+        options = {**list_mode_options(self._mode), "fallback_random": True}
+        return torch.compile(_own_function(self._model), options=options)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._failed or not torch.is_grad_enabled():
             return self._eager(*args, **kwargs)
         if self._is_short_batch(tuple(tensor.shape[:1] for tensor in tensors_in((args, kwargs)))):
             return self._eager(*args, **kwargs)
+        compiled = self._compiled
         try:
             # Or backward would be compiled in the user's `backward()`, where we cannot fall back.
             with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
-                return self._compiled(*args, **kwargs)
+                return compiled(*args, **kwargs)
         except torch._dynamo.exc.TorchDynamoException as error:
             reason = _summary(error)
         output = self._eager(*args, **kwargs)  # If the fault is the caller's, this raises it.

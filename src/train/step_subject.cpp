@@ -84,7 +84,10 @@ Batch copy_on(const Batch& batch, c10::Device device) {
 }  // namespace
 
 struct StepSubject::Saved {
-  Settings backend;
+  Saved(const Model& model, const Optimizer& given)
+      : tensors(all_tensors(model, given)), modes(model), optimizer(given) {}
+
+  Settings backend = current_backend();
   Snapshot tensors;
   ModeGuard modes;
   OptimizerState optimizer;
@@ -102,10 +105,7 @@ StepSubject::~StepSubject() = default;
 
 void StepSubject::apply(const Settings& settings, double /*seconds*/) {
   if (!saved_) {
-    saved_ = std::unique_ptr<Saved>(new Saved{.backend = current_backend(),
-                                              .tensors = Snapshot(all_tensors(model_, optimizer_)),
-                                              .modes = ModeGuard(model_),
-                                              .optimizer = OptimizerState(optimizer_)});
+    saved_ = std::make_unique<Saved>(model_, optimizer_);
     undo();
   }
   if (!model_.is_training()) {
