@@ -8,10 +8,9 @@
 namespace autotrainer::bindings {
 namespace {
 
-// NOLINTNEXTLINE(performance-unnecessary-value-param): pybind11 fixes the signature.
 void translate_file_errors(std::exception_ptr thrown) {
   try {
-    std::rethrow_exception(thrown);
+    std::rethrow_exception(std::move(thrown));
   } catch (const std::filesystem::filesystem_error& error) {
     py::set_error(PyExc_OSError, py::make_tuple(error.code().value(), error.what()));
   }
