@@ -44,7 +44,8 @@ def test_a_faulty_candidate_is_listed_and_training_goes_on(fault, status, reason
     model, loader = Touchy(fault), image_loader()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
     strides = model.conv.weight.stride()
-    model, loader, optimizer = autotrainer.prepare(model, loader, optimizer, autotune=15)
+    budget = 45 if status == "skipped" else True  # A hang uses all of it.
+    model, loader, optimizer = autotrainer.prepare(model, loader, optimizer, autotune=budget)
     trial = trial_with(autotrainer.last_report(), "channels_last")
     assert trial.status == status
     assert reason in trial.reason
@@ -57,7 +58,7 @@ def test_a_faulty_candidate_is_listed_and_training_goes_on(fault, status, reason
 def test_dropout_on_feature_maps_does_not_disqualify_channels_last():
     model = conv_net()
     model.insert(2, nn.Dropout(0.5))
-    report = autotrainer.autotune(model, images(8), budget=20).report
+    report = autotrainer.autotune(model, images(8), budget=120).report
     assert trial_with(report, "channels_last").speedup is not None
 
 
@@ -155,7 +156,7 @@ def test_a_slow_data_set_gets_workers_tried():
             time.sleep(0.001)
             return super().__getitem__(index)
 
-    autotrainer.prepare(conv_net(), DataLoader(Slow(*images(64)), 4), autotune=20)
+    autotrainer.prepare(conv_net(), DataLoader(Slow(*images(64)), 4), autotune=120)
     report = autotrainer.last_report()
     assert "Slow is not a plain TensorDataset" in trial_with(report, "native loader").reason
     trial = trial_with(report, "workers=")

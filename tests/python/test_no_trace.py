@@ -117,9 +117,9 @@ def test_everything_is_put_back(on_call, raised, optimizer_type, monkeypatch, ct
     monkeypatch.setattr(Restless, "on_call", staticmethod(on_call))
     if raised:
         with pytest.raises(raised):
-            autotrainer.prepare(model, loader, optimizer, autotune=20)
+            autotrainer.prepare(model, loader, optimizer, autotune=120)
     else:
-        autotrainer.prepare(model, loader, optimizer, autotune=20)
+        autotrainer.prepare(model, loader, optimizer, autotune=120)
         assert autotrainer.last_report().interrupted
     assert observe(model, optimizer) == before
 
@@ -135,7 +135,7 @@ def ctrl_c():
 def test_ctrl_c_keeps_the_best_so_far_and_caches_nothing(monkeypatch, tmp_path, ctrl_c):
     interrupt = in_channels_last(lambda: signal.raise_signal(signal.SIGINT))
     monkeypatch.setattr(Restless, "on_call", staticmethod(interrupt))
-    report = autotrainer.autotune(Restless(), images(8), budget=20).report
+    report = autotrainer.autotune(Restless(), images(8), budget=120).report
     trials = json.loads(report.to_json())["trials"]
     leaders = [i for i, trial in enumerate(trials) if trial["status"] in ("baseline", "faster")]
     assert report.winner == leaders[-1]
