@@ -2,6 +2,7 @@
 #include "autotrainer/base/errors.h"
 #include "autotrainer/base/files.h"
 #include "autotrainer/base/log.h"
+#include "autotrainer/base/peers.h"
 #include "autotrainer/base/text.h"
 #include "module.h"
 
@@ -16,10 +17,17 @@ void translate_file_errors(std::exception_ptr thrown) {
   }
 }
 
-Log make_log(bool verbose, const std::function<void(bool, py::bytes)>& write) {
-  return Log(verbose, [write](LogLevel level, const std::string& line) {
+Log make_log(int rank, bool verbose, const std::function<void(bool, py::bytes)>& write) {
+  return log_of_rank(rank, verbose, [write](LogLevel level, const std::string& line) {
     write(level >= LogLevel::warning, py::bytes(line));
   });
+}
+
+Peers make_peers(int rank, int size,
+                 const std::function<std::vector<std::string>(py::bytes)>& all_gather) {
+  return {.rank = rank, .size = size, .all_gather = [all_gather](const std::string& message) {
+            return all_gather(py::bytes(message));
+          }};
 }
 
 }  // namespace
@@ -48,10 +56,14 @@ void bind_base(py::module_& module) {
       .def("warn", &Log::warn)
       .def("tell", &Log::tell);
 
+  py::class_<Peers>(module, "Peers").def(py::init()).def(py::init(&make_peers));
+  module.def("require_same_model", require_same_model);
+
   module.def("choose", [](std::string_view what, std::string_view value,
                           const std::vector<std::string>& valid) {
     return valid.at(choose(what, value, std::vector<std::string_view>(valid.begin(), valid.end())));
   });
+  module.def("digest", digest);
   module.def("first_line", first_line);
   module.def("is_out_of_memory", is_out_of_memory);
   module.def("replace_file", replace_file);

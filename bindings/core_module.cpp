@@ -6,5 +6,6 @@ PYBIND11_MODULE(_core, module) {
   bindings::bind_base(module);
   bindings::bind_system(module);
   bindings::bind_plan(module);
+  bindings::bind_launch(module);
   bindings::bind_search(module);
 }

@@ -38,6 +38,7 @@ void bind_device(py::module_& module) {
              [](std::string_view name) { set_prepared_precision(parse_precision(name)); });
 
   module.def("training_device", training_device);
+  module.def("must_move", must_move);
   module.def("synchronize", synchronize, without_gil);
   module.def("release_cached_memory", release_cached_memory, without_gil);
   module.def("inspect", inspect);

@@ -28,10 +28,12 @@ py::class_<T> plain_struct(py::module_& module, const char* name) {
 void bind_base(py::module_& module);
 void bind_system(py::module_& module);
 void bind_plan(py::module_& module);
+void bind_launch(py::module_& module);
 void bind_search(py::module_& module);
 
 void bind_device(py::module_& module);
 void bind_data(py::module_& module);
+void bind_parallel(py::module_& module);
 void bind_train(py::module_& module);
 
 }  // namespace autotrainer::bindings

@@ -4,6 +4,9 @@
 #include "autotrainer/plan/candidates.h"
 #include "autotrainer/plan/doctor.h"
 #include "autotrainer/plan/info.h"
+#include "autotrainer/plan/shard.h"
+#include "autotrainer/plan/spreading.h"
+#include "autotrainer/plan/units.h"
 #include "module.h"
 
 namespace autotrainer::bindings {
@@ -63,7 +66,11 @@ void bind_traits(py::module_& module) {
       .def_readwrite("fusion_obstacle", &Traits::fusion_obstacle)
       .def_readwrite("layout_obstacle", &Traits::layout_obstacle)
       .def_readwrite("compile_obstacle", &Traits::compile_obstacle)
-      .def_readwrite("loader", &Traits::loader);
+      .def_readwrite("loader", &Traits::loader)
+      .def_readwrite("batch_size", &Traits::batch_size)
+      .def_readwrite("spread_obstacle", &Traits::spread_obstacle)
+      .def_readwrite("checkpoint_obstacle", &Traits::checkpoint_obstacle)
+      .def_readwrite("running_statistics", &Traits::running_statistics);
 }
 
 void bind_request(py::module_& module) {
@@ -82,6 +89,40 @@ void bind_request(py::module_& module) {
       .def_readwrite("owns_step", &Request::owns_step)
       .def_readwrite("allow_cudagraphs", &Request::allow_cudagraphs);
   def_named(request, "compile_mode", &Request::compile_mode, parse_compile_mode);
+}
+
+void bind_spreading(py::module_& module) {
+  plain_struct<Wrapping>(module, "Wrapping")
+      .def_property_readonly("ddp", [](const Wrapping& w) { return w.strategy == Strategy::ddp; })
+      .def_property_readonly("fsdp", [](const Wrapping& w) { return w.strategy == Strategy::fsdp; })
+      .def_readwrite("gradient_checkpointing", &Wrapping::gradient_checkpointing)
+      .def_readwrite("activation_offload", &Wrapping::activation_offload)
+      .def_readwrite("cpu_offload", &Wrapping::cpu_offload)
+      .def_readwrite("bf16_parameters", &Wrapping::bf16_parameters)
+      .def_readwrite("static_graph", &Wrapping::static_graph)
+      .def_readwrite("find_unused_parameters", &Wrapping::find_unused_parameters);
+  plain_struct<Shard>(module, "Shard")
+      .def_readwrite("rank", &Shard::rank)
+      .def_readwrite("world", &Shard::world)
+      .def("positions", &Shard::positions)
+      .def("repeats", &Shard::repeats)
+      .def("steps", &Shard::steps);
+  plain_struct<Layer>(module, "Layer")
+      .def_readwrite("parent", &Layer::parent)
+      .def_readwrite("bytes", &Layer::bytes)
+      .def_readwrite("is_stack", &Layer::is_stack)
+      .def_readwrite("callable", &Layer::callable)
+      .def_readwrite("is_matrix", &Layer::is_matrix)
+      .def_readwrite("tied_to", &Layer::tied_to);
+  module.def("epoch_seed", epoch_seed);
+  module.def("sharding_units", sharding_units);
+  module.def("checkpointed_blocks", checkpointed_blocks);
+  module.def("will_shard", will_shard);
+  module.def("spread_obstacle_of", spread_obstacle_of);
+  module.def("check_strays", check_strays);
+  module.def("require_same_length", require_same_length);
+  module.def("check_same_selection", check_same_selection);
+  module.attr("MEASURE_FIRST") = kMeasureFirst;
 }
 
 void bind_doctor(py::module_& module) {
@@ -111,9 +152,11 @@ void bind_plan(py::module_& module) {
   bind_settings(module);
   bind_traits(module);
   bind_request(module);
+  bind_spreading(module);
   bind_doctor(module);
   py::class_<Plan>(module, "Plan")
       .def_readonly("settings", &Plan::settings)
+      .def_readonly("wrapping", &Plan::wrapping)
       .def_readonly("grow_batch", &Plan::grow_batch);
   py::class_<SearchSpace>(module, "SearchSpace").def_readonly("baseline", &SearchSpace::baseline);
   module.def("validate", validate);

@@ -1,5 +1,5 @@
 #include "autotrainer/search/batch_search.h"
-#include "autotrainer/search/store.h"
+#include "autotrainer/search/joint_search.h"
 #include "module.h"
 
 namespace autotrainer::bindings {
@@ -72,13 +72,14 @@ void bind_search(py::module_& module) {
   py::class_<Fingerprint>(module, "Fingerprint").def_readonly("loss", &Fingerprint::loss);
   py::class_<Budget>(module, "Budget").def(py::init<double>()).def(py::init<const char*>());
 
-  module.def("search", [](py::object subject, const SearchSpace& space, const Budget& budget,
-                          bool cache, bool refresh, const std::string& workload, const Log& log) {
+  module.def("search", [](const Peers& peers, py::object subject, const SearchSpace& space,
+                          const Budget& budget, bool cache, bool refresh,
+                          const std::string& workload, const Log& log) {
     PythonSubject adapter(std::move(subject));
     const auto use = refresh ? Cache::refresh : Cache::use;
-    return search_cached(
-        adapter, space, {.budget = budget, .cache = cache ? use : Cache::off, .workload = workload},
-        log);
+    return search_jointly(
+        peers, adapter, space,
+        {.budget = budget, .cache = cache ? use : Cache::off, .workload = workload}, log);
   });
 
   py::class_<BatchGrowth>(module, "BatchGrowth")

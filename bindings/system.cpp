@@ -1,6 +1,8 @@
 #include "autotrainer/system/host.h"
+#include "autotrainer/system/hostlist.h"
 #include "autotrainer/system/job.h"
 #include "autotrainer/system/machine.h"
+#include "autotrainer/system/network.h"
 #include "module.h"
 
 namespace autotrainer::bindings {
@@ -15,8 +17,16 @@ void bind_system(py::module_& module) {
 
   py::class_<Job>(module, "Job")
       .def_readonly("rank", &Job::rank)
-      .def_readonly("world_size", &Job::world_size);
+      .def_readonly("world_size", &Job::world_size)
+      .def_readonly("timeout_seconds", &Job::timeout_seconds);
   module.def("detect_job", [] { return detect_job(); });
+  module.def("job_in_group", job_in_group);
+  module.def("gpu_of", gpu_of);
+  module.def("expand_hosts", expand_hosts);
+  // Python keeps a copy of the environment, so it sets them itself.
+  module.def("nccl_variables", [](bool debug) {
+    return nccl_variables(debug, probe_network(), Environment::current());
+  });
 
   py::class_<Scratch>(module, "Scratch").def_readonly("path", &Scratch::path);
   module.def("probe_scratch", [] { return probe_scratch(); });

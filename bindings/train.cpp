@@ -1,4 +1,5 @@
 #include "autotrainer/train/loss.h"
+#include "autotrainer/train/metrics.h"
 #include "autotrainer/train/probe.h"
 #include "autotrainer/train/snapshot.h"
 #include "autotrainer/train/step.h"
@@ -15,6 +16,14 @@ void bind_train(py::module_& module) {
       },
       without_gil);
   module.def("check_accumulation", check_accumulation);
+
+  py::class_<Meter>(module, "Meter")
+      .def(py::init([](std::string_view name) { return Meter(parse_metric(name)); }))
+      .def_property_readonly("of_loss",
+                             [](const Meter& self) { return self.metric() == Metric::loss; })
+      .def("add", &Meter::add, without_gil)
+      .def("add_loss", &Meter::add_loss, without_gil)
+      .def("value", &Meter::value);
 
   py::class_<Snapshot>(module, "Snapshot")
       .def(py::init<const std::vector<at::Tensor>&>())

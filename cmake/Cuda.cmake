@@ -1,4 +1,5 @@
-# Makes the imported target autotrainer_cuda where torch has CUDA and a toolkit's headers match it.
+# Makes the imported target autotrainer_cuda where torch has CUDA and a toolkit's headers match it,
+# and autotrainer_nccl where NCCL's header is there too.
 # We call CUDA only through torch, so we link none of the toolkit's libraries.
 
 set(obstacle "")
@@ -22,9 +23,18 @@ if(NOT obstacle)
   set(AUTOTRAINER_CUDA_VERSION "${torch_cuda}")
   add_library(autotrainer_cuda INTERFACE IMPORTED)
   target_include_directories(autotrainer_cuda INTERFACE ${CUDAToolkit_INCLUDE_DIRS})
+  # First that of the NCCL which torch loads, as the layout of its classes follows the version.
+  find_path(nccl_headers nccl.h HINTS "${LIBTORCH_ROOT}/../nvidia/nccl/include"
+            "${LIBTORCH_INCLUDE_DIR}" ${CUDAToolkit_INCLUDE_DIRS} NO_CACHE)
+  if(nccl_headers)
+    add_library(autotrainer_nccl INTERFACE IMPORTED)
+    target_include_directories(autotrainer_nccl INTERFACE "${nccl_headers}")
+  else()
+    message(STATUS "autotrainer: without NCCL for C++, as nccl.h was not found")
+  endif()
 elseif(AUTOTRAINER_CUDA AND NOT AUTOTRAINER_CUDA STREQUAL "AUTO")
   message(FATAL_ERROR "The CUDA code cannot be built: ${obstacle}. Install a CUDA torch and a "
                       "toolkit of its major version, or set AUTOTRAINER_CUDA=AUTO.")
 else()
-  message(STATUS "autotrainer: without CUDA graphs for C++, as ${obstacle}")
+  message(STATUS "autotrainer: without CUDA graphs and NCCL for C++, as ${obstacle}")
 endif()

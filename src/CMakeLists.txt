@@ -18,18 +18,29 @@ if(NOT TARGET autotrainer::torch)
   return()
 endif()
 
-file(GLOB torch_sources CONFIGURE_DEPENDS device/*.cpp data/*.cpp train/*.cpp)
+file(GLOB torch_sources CONFIGURE_DEPENDS device/*.cpp data/*.cpp parallel/*.cpp train/*.cpp)
 add_library(autotrainer SHARED ${torch_sources})
 add_library(autotrainer::autotrainer ALIAS autotrainer)
 target_include_directories(autotrainer PRIVATE .)
 target_link_libraries(autotrainer PUBLIC autotrainer_core autotrainer::torch PRIVATE Threads::Threads)
 target_precompile_headers(autotrainer PRIVATE <ATen/ATen.h> <torch/nn/module.h>)
 
-# Each file of device/cuda has a twin in device/no_cuda that refuses clearly.
-if(TARGET autotrainer_cuda)
-  file(GLOB cuda_sources CONFIGURE_DEPENDS device/cuda/*.cpp)
-  target_link_libraries(autotrainer PRIVATE autotrainer_cuda)
-else()
-  file(GLOB cuda_sources CONFIGURE_DEPENDS device/no_cuda/*.cpp)
-endif()
-target_sources(autotrainer PRIVATE ${cuda_sources})
+# torch's Gloo back end includes these headers of Gloo's, which torch does not ship.
+foreach(header algorithm common/error context rendezvous/store transport/device)
+  file(CONFIGURE OUTPUT stand_ins/gloo/${header}.h CONTENT "#include \"parallel/gloo_declarations.h\"\n")
+endforeach()
+target_include_directories(autotrainer PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/stand_ins)
+
+# Each file of such a folder has a twin in no_<folder> that refuses clearly.
+function(autotrainer_optional_sources parent feature)
+  if(TARGET autotrainer_${feature})
+    target_link_libraries(autotrainer PRIVATE autotrainer_${feature})
+  else()
+    set(feature no_${feature})
+  endif()
+  file(GLOB sources CONFIGURE_DEPENDS ${parent}/${feature}/*.cpp)
+  target_sources(autotrainer PRIVATE ${sources})
+endfunction()
+
+autotrainer_optional_sources(device cuda)
+autotrainer_optional_sources(parallel nccl)

@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -6,6 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from autotrainer._native import native
+from support import ROOT, run
 
 settings.register_profile(
     "seeded",
@@ -20,7 +22,7 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def sandbox(request, tmp_path, monkeypatch):
     """A cache of its own, no job around it, and the process's settings back afterwards."""
-    for name in os.environ.copy():
+    for name in os.environ.copy() if request.path.parent.name != "ranks" else ():
         if name.startswith("SLURM_") or name in ("RANK", "WORLD_SIZE", "AUTOTRAINER_LOG_LEVEL"):
             monkeypatch.delenv(name)
     monkeypatch.setenv("AUTOTRAINER_CACHE_DIR", str(tmp_path / "cache"))
@@ -37,3 +39,18 @@ def sandbox(request, tmp_path, monkeypatch):
 def no_compiler(monkeypatch):
     """As on a machine without one, where a search spends no time on torch.compile."""
     monkeypatch.setenv("CXX", "no-such-compiler")
+
+
+@pytest.fixture(scope="session")
+def cpp_examples(tmp_path_factory):
+    """The folder of the C++ examples, built outside the tree against the installed package."""
+    folder = tmp_path_factory.mktemp("examples")
+    source, prefix, build = (folder / name for name in ("source", "prefix", "build"))
+    shutil.copytree(ROOT / "examples/cpp", source)
+    for arguments in (
+        ("--install", ROOT / "build/dev", "--component", "cpp", "--prefix", prefix),
+        ("-S", source, "-B", build, "-G", "Ninja", f"-DCMAKE_PREFIX_PATH={prefix}"),
+        ("--build", build),
+    ):
+        run("cmake", *arguments, check=True)
+    return build

@@ -1,8 +1,13 @@
 """Models, data and loops that several tests use."""
 
+import os
 import random
+import socket
 import subprocess
 import sys
+import textwrap
+import time
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -70,6 +75,56 @@ def next_random_numbers():
     return random.random(), np.random.rand(), torch.rand(()).item()
 
 
+def _invocation(command, variables):
+    environment = {**os.environ, **{name: str(value) for name, value in (variables or {}).items()}}
+    return {"args": list(map(str, command)), "env": environment, "text": True}
+
+
+def run(*command, variables=None, check=False, **options):
+    given = {**_invocation(command, variables), **options}
+    result = subprocess.run(**given, capture_output=True, timeout=900)
+    assert not (check and result.returncode), result.stdout + result.stderr
+    return result
+
+
 def python(*arguments, **options):
-    command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
+    return run(sys.executable, *arguments, **options)
+
+
+def autotrainer_command(*arguments, **options):
+    return python("-m", "autotrainer", *arguments, **options)
+
+
+@contextmanager
+def started(*command, variables=None):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(**_invocation(command, variables), **pipes) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def script(folder, code):
+    path = folder / "train.py"
+    path.write_text(textwrap.dedent(code))
+    return path
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.1)
+    return True
+
+
+def free_port(count=1):
+    """The first of `count` in a row, below those that the kernel hands out by itself."""
+    while True:
+        first = random.SystemRandom().randrange(10000, 20000)
+        with suppress(OSError):
+            for port in range(first, first + count):
+                socket.create_server(("127.0.0.1", port)).close()
+            return first

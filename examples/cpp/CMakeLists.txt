@@ -3,5 +3,7 @@ project(digits LANGUAGES CXX)
 
 find_package(autotrainer REQUIRED)
 
-add_executable(digits digits.cpp)
-target_link_libraries(digits PRIVATE autotrainer::autotrainer)
+foreach(program digits distributed)
+  add_executable(${program} ${program}.cpp)
+  target_link_libraries(${program} PRIVATE autotrainer::autotrainer)
+endforeach()

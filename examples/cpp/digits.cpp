@@ -1,14 +1,10 @@
 // Trains on scikit-learn's digits with a stock LibTorch loop, then with the same loop after
 // `prepare`. export_digits.py writes the data.
 
-#include <autotrainer/autotrainer.h>
-#include <torch/torch.h>
-
 #include <chrono>
 #include <cstdio>
-#include <fstream>
-#include <iterator>
-#include <utility>
+
+#include "digits_file.h"
 
 namespace {
 
@@ -16,8 +12,7 @@ constexpr int kEpochs = 100;
 constexpr int kBatchSize = 64;
 
 struct Digits : torch::data::Dataset<Digits> {
-  explicit Digits(const torch::Tensor& rows)
-      : pixels(rows.slice(1, 0, 64) / 16), labels(rows.select(1, 64).to(torch::kLong)) {}
+  explicit Digits(const autotrainer::Batch& rows) : pixels(rows.data), labels(rows.target) {}
 
   torch::data::Example<> get(std::size_t index) override {
     const auto row = static_cast<std::int64_t>(index);
@@ -28,17 +23,6 @@ struct Digits : torch::data::Dataset<Digits> {
   torch::Tensor pixels;
   torch::Tensor labels;
 };
-
-/// The training rows and the test rows.
-std::pair<Digits, Digits> read_digits(const char* path) {
-  std::ifstream file(path);
-  const std::vector<float> numbers(std::istream_iterator<float>(file), {});
-  TORCH_CHECK(!numbers.empty() && file.eof() && numbers.size() % 65 == 0, path,
-              " is not a file that export_digits.py wrote");
-  const auto rows = torch::tensor(numbers).view({-1, 65});
-  const auto held_out = torch::arange(rows.size(0)) % 5 == 0;
-  return {Digits(rows.index({~held_out})), Digits(rows.index({held_out}))};
-}
 
 torch::Device device() { return torch::cuda::is_available() ? torch::kCUDA : torch::kCPU; }
 
@@ -93,8 +77,8 @@ std::string train_prepared(const Digits& data, const Digits& test) {
 int main(int argc, char** argv) try {
   TORCH_CHECK(argc == 2, "usage: digits FILE");
   const auto [data, test] = read_digits(argv[1]);
-  const auto stock = train_stock(data, test);
-  const auto prepared = train_prepared(data, test);
+  const auto stock = train_stock(Digits(data), Digits(test));
+  const auto prepared = train_prepared(Digits(data), Digits(test));
   std::printf("stock        %s\nautotrainer  %s\n", stock.c_str(), prepared.c_str());
 } catch (const std::exception& error) {
   std::fprintf(stderr, "%s\n", error.what());

@@ -10,5 +10,7 @@
 #include "autotrainer/system/machine.h"
 #include "autotrainer/train/autotune.h"
 #include "autotrainer/train/doctor.h"
+#include "autotrainer/train/evaluate.h"
 #include "autotrainer/train/prepare.h"
+#include "autotrainer/train/ranks.h"
 #include "autotrainer/train/step.h"

@@ -12,11 +12,12 @@ if TYPE_CHECKING:
     from autotrainer._amp import GradScaler, autocast_context
     from autotrainer._autotune import autotune, quick_optimize
     from autotrainer._batch_size import find_batch_size
+    from autotrainer._evaluate import evaluate
     from autotrainer._loader import fast_loader, set_epoch
     from autotrainer._modules import eval_mode, state_dict, train_mode, unwrap
+    from autotrainer._node import configure_nccl, configure_scratch, node_scratch
     from autotrainer._prepare import prepare
     from autotrainer._ranks import barrier, is_main, print0, rank, save0, world_size
-    from autotrainer._scratch import configure_scratch, node_scratch
     from autotrainer._setup import last_report
     from autotrainer._step import accumulate, train_step, zero_grad
 
@@ -29,8 +30,10 @@ __all__ = [
     "autocast_context",
     "autotune",
     "barrier",
+    "configure_nccl",
     "configure_scratch",
     "eval_mode",
+    "evaluate",
     "fast_loader",
     "find_batch_size",
     "is_main",
@@ -54,11 +57,12 @@ _HOMES = {
     "_amp": ("GradScaler", "autocast_context"),
     "_autotune": ("autotune", "quick_optimize"),
     "_batch_size": ("find_batch_size",),
+    "_evaluate": ("evaluate",),
     "_loader": ("fast_loader", "set_epoch"),
     "_modules": ("eval_mode", "state_dict", "train_mode", "unwrap"),
+    "_node": ("configure_nccl", "configure_scratch", "node_scratch"),
     "_prepare": ("prepare",),
     "_ranks": ("barrier", "is_main", "print0", "rank", "save0", "world_size"),
-    "_scratch": ("configure_scratch", "node_scratch"),
     "_setup": ("last_report",),
     "_step": ("accumulate", "train_step", "zero_grad"),
 }

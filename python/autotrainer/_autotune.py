@@ -99,7 +99,8 @@ def autotune(
     setup = Setup(model, loss_fn, request, verbose)
     made = _make_optimizer(setup, model, factory)
     _core.announce(setup.plan(), setup.log)
-    return Tuned(model, made, loss_fn, setup.search_and_apply(example_batch, None, seconds, cache))
+    report = setup.search(example_batch, None, seconds, cache)
+    return Tuned(setup.apply(report.config), made, loss_fn, report)
 
 
 def quick_optimize(model: nn.Module) -> Tuned:
@@ -108,5 +109,4 @@ def quick_optimize(model: nn.Module) -> Tuned:
     optimizer = _make_optimizer(setup, model, AdamW)
     plan = setup.plan()
     _core.announce(plan, setup.log)
-    setup.apply(plan.settings)
-    return Tuned(model, optimizer, None, _core.Report(config=plan.settings))
+    return Tuned(setup.apply(plan.settings), optimizer, None, _core.Report(config=plan.settings))

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from autotrainer import _core
+from autotrainer import _core, _group
 from autotrainer._batches import LossFn, call_model, map_tensors, split_batch, to_device
 from autotrainer._feed import Feed
 from autotrainer._loader import Loader, rebuild, settings_of
@@ -80,6 +80,7 @@ def with_grown_batch(
         else:
             compute_gradients(model, loss_fn, inputs, targets)
 
-    growth = _core.grow_batch(_memory_probe(model, try_size, loss_fn), current, max_bs, samples)
+    fits, share = _memory_probe(model, try_size, loss_fn), samples // _group.shard().world
+    growth = _core.grow_batch(fits, current, max_bs, share, _group.peers())
     log.info(growth.message)
     return rebuild(loader, settings_of(loader), batch_size=growth.size)

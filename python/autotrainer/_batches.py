@@ -159,6 +159,14 @@ def _default_loss(output: Any, targets: Any) -> Tensor:
     return native.default_loss(outputs[0], targets)
 
 
+def predictions_in(output: Any) -> Tensor:
+    """What a metric scores: the output's logits, else its first tensor."""
+    logits = _part(output, "logits")
+    if not (found := tensors_in(output if logits is None else logits)):
+        raise TypeError(f"The model's output, a {type(output).__name__}, holds no tensor to score.")
+    return found[0]
+
+
 def compute_loss(output: Any, targets: Any, loss_fn: LossFn | None) -> Tensor:
     if loss_fn is None and isinstance(own := _part(output, "loss"), Tensor):
         return own

@@ -32,8 +32,15 @@ def _function(function: Any) -> str:
     return _name(function) + (_code(code) if code else "")
 
 
+def _recomputes(module: nn.Module) -> bool:
+    return "forward" in vars(module) or vars(module).get("gradient_checkpointing") is True
+
+
 def _model(model: nn.Module) -> str:
-    layers = [f"{n} {_name(m)} {m.extra_repr()} {m.training}" for n, m in model.named_modules()]
+    layers = [
+        f"{name} {_name(m)} {m.extra_repr()} {m.training} {_recomputes(m)}"
+        for name, m in model.named_modules()
+    ]
     kinds = {type(m) for m in model.modules() if not isinstance(m, torch.jit.ScriptModule)}
     forwards = sorted(_function(kind.forward) for kind in kinds)
     return "\n".join([*layers, *forwards, _batch([*model.parameters(), *model.buffers()])])

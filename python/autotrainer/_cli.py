@@ -1,10 +1,11 @@
 """The `autotrainer` command."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 
-from autotrainer import __version__, _core
+from autotrainer import __version__, _core, _sbatch
 
 
 def _info(arguments: argparse.Namespace) -> int:
@@ -22,24 +23,59 @@ def _doctor(arguments: argparse.Namespace) -> int:
     return int(_core.any_failure(findings))
 
 
+def _run(arguments: argparse.Namespace) -> int:
+    words = arguments.command[arguments.command[:1] == ["--"] :]
+    if not words:
+        arguments.usage_error("the following arguments are required: SCRIPT")
+    script, *rest = map(os.fsencode, words)
+    command = _core.command_for(script, rest, os.fsencode(sys.executable))
+    os.environ.setdefault("PYTHONUNBUFFERED", "1")  # Or a rank that is ended loses its last lines.
+    return _core.run(command, arguments.nproc)
+
+
+def _add_run(command: argparse.ArgumentParser) -> None:
+    command.usage = "autotrainer run [--nproc N] SCRIPT [ARGS]"
+    command.add_argument("--nproc", type=int, metavar="N", help="by default, one for each GPU")
+    command.add_argument(
+        "command",
+        nargs=argparse.REMAINDER,
+        metavar="SCRIPT [ARGS]",
+        help="a Python script or any program, and its arguments",
+    )
+
+
+def _add_json(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--json", action="store_true", help="print JSON")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="autotrainer", description="A drop-in training accelerator for PyTorch."
     )
     parser.add_argument("--version", action="version", version=f"autotrainer {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, run, purpose in (
-        ("info", _info, "show the job and the hardware that this process may use"),
-        ("doctor", _doctor, "check the installation, and say how to fix each fault"),
+    for name, run, add_options, purpose in (
+        ("run", _run, _add_run, "start a worker for each GPU; under srun, become the task's"),
+        ("sbatch", _sbatch.submit, _sbatch.add_options, "write a SLURM batch script and submit it"),
+        ("info", _info, _add_json, "show the job and the hardware that this process may use"),
+        ("doctor", _doctor, _add_json, "check the installation, and say how to fix each fault"),
     ):
         command = commands.add_parser(name, help=purpose, description=purpose)
-        command.add_argument("--json", action="store_true", help="print JSON")
-        command.set_defaults(run=run)
+        add_options(command)
+        command.set_defaults(run=run, usage_error=command.error)
     return parser
 
 
+def _parse(words: list[str]) -> argparse.Namespace:
+    """argparse treats `--` differently from release to release, so it never sees it."""
+    end = words.index("--") if words[:1] == ["sbatch"] and "--" in words else len(words)
+    arguments = _parser().parse_args(words[:end])
+    arguments.script_arguments = words[end + 1 :]
+    return arguments
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    arguments = _parse(list(sys.argv[1:] if argv is None else argv))
     try:
         return int(arguments.run(arguments))
     except (ValueError, RuntimeError, OSError) as error:

@@ -13,7 +13,7 @@ from torch import nn
 
 from autotrainer import _core
 from autotrainer._batches import tensors_in
-from autotrainer._log import make_log
+from autotrainer._log import warn_here
 
 Rows = tuple[torch.Size, ...]  # The first dimension of each of a batch's tensors.
 
@@ -83,7 +83,7 @@ class CompiledCall:
         if not self.falls_back:
             raise CompileError(reason)
         self._failed = True
-        make_log().warn(f"torch.compile failed, so the model runs eagerly: {reason}")
+        warn_here(f"torch.compile failed, so the model runs eagerly: {reason}")
         return output
 
     def _is_short_batch(self, rows: Rows) -> bool:

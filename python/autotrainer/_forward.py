@@ -1,6 +1,7 @@
 """Runs a model under settings while it stays the same object, class and state dict."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from autotrainer import _core
 from autotrainer._amp import autocast_in, widened
 from autotrainer._batches import map_tensors
 from autotrainer._compiled import CompiledCall
-from autotrainer._log import make_log
+from autotrainer._log import warn_here
 from autotrainer._modules import device_of
 from autotrainer._native import native
 
@@ -42,7 +43,7 @@ class _FastCall:
         self._relaid = False
         native.set_channels_last(list(self._model.named_parameters()), False)
         output = self._run(args, kwargs)
-        make_log().warn(native.LAYOUT_FALLBACK)
+        warn_here(native.LAYOUT_FALLBACK)
         return output
 
     def _keep_gradients(self) -> None:
@@ -65,6 +66,17 @@ def users_own_call(model: nn.Module) -> Callable[..., Any] | None:
     """What `model.compile()` has put in place, if anything."""
     call = vars(model).get(_SLOT)
     return call.previous if isinstance(call, _FastCall) else call
+
+
+def around_forward(model: nn.Module, context: Callable[[], AbstractContextManager[Any]]) -> None:
+    """Run every call of the model, however it is sped up, inside a new `context()`."""
+    inner = vars(model).get(_SLOT) or model._call_impl
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with context():
+            return inner(*args, **kwargs)
+
+    vars(model)[_SLOT] = call
 
 
 def speed_up_forward(

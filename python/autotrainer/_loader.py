@@ -1,5 +1,6 @@
 """The one way in which a user's DataLoader is rebuilt with other settings."""
 
+import copy
 import inspect
 import weakref
 from collections.abc import Iterable, Iterator
@@ -11,6 +12,8 @@ from torch.utils.data import BatchSampler, DataLoader
 from autotrainer import _core
 from autotrainer._batches import to_device
 from autotrainer._log import make_log
+from autotrainer._shard_order import samplers_of
+from autotrainer._shard_stream import ShardedStream
 from autotrainer._tensor_data import gather_batches, native_obstacle, read_ahead
 
 Loader = DataLoader[Any]
@@ -30,13 +33,17 @@ class PreparedLoader(DataLoader[Any]):
     _seeds_once = False
     _seeded = False
     _open_pass: "weakref.ref[Any] | None" = None
+    # On several ranks: the loader that this is a share of, and what takes the share of a stream.
+    _whole: Loader | None = None
+    _stream: ShardedStream | None = None
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         if self._native:
             order = iter(self._index_sampler)
             self._draw_seed()
             return gather_batches(self, read_ahead(order, self._ahead), self._device)
-        batches, device = self._stock_batches(), self._device
+        stream, device = self._stream, self._device
+        batches = stream.for_training(self._stock_batches) if stream else self._stock_batches()
         return batches if device is None else (to_device(batch, device) for batch in batches)
 
     def _stock_batches(self) -> Iterator[Any]:
@@ -57,7 +64,7 @@ class PreparedLoader(DataLoader[Any]):
         if earlier and inspect.getgeneratorstate(earlier) != inspect.GEN_CLOSED:
             settings = settings_of(self)
             settings.persistent = False
-            return iter(rebuild(self, settings))
+            return rebuild(self, settings)._stock_batches()
         if self._iterator is not None:  # They skip the draw from their second pass on.
             self._draw_seed()
         batches = (batch for batch in super().__iter__())
@@ -75,7 +82,8 @@ class PreparedLoader(DataLoader[Any]):
         self._seeded = True
 
     def __len__(self) -> int:
-        return super().__len__() if self._foreign is None else len(self._foreign)
+        batches = super().__len__() if self._foreign is None else len(self._foreign)
+        return self._stream.length(batches) if self._stream else batches
 
     def __getattr__(self, name: str) -> Any:
         if self._foreign is None:
@@ -114,13 +122,21 @@ def settings_of(loader: Loader) -> _core.LoaderSettings:
     )
 
 
+def _replace_order(loader: Loader, order: Any) -> None:
+    vars(loader)["sampler" if loader.batch_sampler is None else "batch_sampler"] = order
+    if isinstance(loader, PreparedLoader) and loader._foreign is not None:
+        loader._foreign = copy.copy(loader._foreign)
+        loader._foreign._iterator = None
+        _replace_order(loader._foreign, order)
+
+
 def rebuild(
     loader: Loader,
     settings: _core.LoaderSettings,
     device: torch.device | None = None,
     *,
     batch_size: int | None = None,
-    order: list[Any] | None = None,
+    order: Any = None,
     begun: Iterable[Any] | None = None,
 ) -> PreparedLoader:
     """`loader` with the same data set and sampler under `settings`, yielding on `device`.
@@ -152,7 +168,7 @@ def rebuild(
         sampler = BatchSampler(loader.sampler, batch_size, loader.drop_last)
         attributes.update(batch_size=batch_size, batch_sampler=sampler)
     if order is not None:
-        attributes["sampler" if loader.batch_sampler is None else "batch_sampler"] = order
+        _replace_order(new, order)
     return new
 
 
@@ -181,13 +197,10 @@ def fast_loader(dataloader: Loader, *, device: torch.device | str | None = None)
 
 
 def set_epoch(loader: Loader, epoch: int) -> None:
-    """Tell a sampler that shuffles by epoch which one this is. Other loaders are left alone."""
-    batch_sampler = getattr(loader, "batch_sampler", None)
-    samplers = (
-        getattr(loader, "sampler", None),
-        batch_sampler,
-        getattr(batch_sampler, "sampler", None),
-    )
-    for sampler in {id(sampler): sampler for sampler in samplers}.values():
-        if sampler is not None and hasattr(sampler, "set_epoch"):
+    """Make this the next epoch of a sharded loader, or of a sampler that shuffles by epoch. Other
+    loaders are left alone."""
+    for sampler in samplers_of(loader):
+        if hasattr(sampler, "set_epoch"):
             sampler.set_epoch(epoch)
+    if isinstance(loader, PreparedLoader) and loader._stream:
+        loader._stream.epoch = epoch

@@ -3,7 +3,7 @@
 import sys
 
 from autotrainer import _core
-from autotrainer._ranks import is_main
+from autotrainer._ranks import rank
 
 
 def _write(is_warning: bool, line: bytes) -> None:
@@ -11,4 +11,10 @@ def _write(is_warning: bool, line: bytes) -> None:
 
 
 def make_log(verbose: bool = True) -> _core.Log:
-    return _core.Log(bool(verbose) and is_main(), _write)
+    """For what every rank would say alike: only rank 0 does."""
+    return _core.Log(rank(), bool(verbose), _write)
+
+
+def warn_here(message: str) -> None:
+    """For a failure that may be this rank's alone."""
+    _core.Log(0, False, _write).warn(f"rank {rank()}: {message}" if rank() else message)

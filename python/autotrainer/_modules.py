@@ -1,6 +1,7 @@
 """Helpers for a model as a whole: its modes, its plain form, its weights."""
 
 import itertools
+import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
@@ -32,7 +33,29 @@ def require_initialized(model: nn.Module) -> None:
 
 def device_of(model: nn.Module) -> torch.device:
     first = next(itertools.chain(model.parameters(), model.buffers()), None)
-    return torch.device("cpu") if first is None else first.device
+    if first is None:
+        return torch.device("cpu")
+    # With cpu_offload, shards rest on another device than they compute on.
+    mesh = getattr(first, "device_mesh", None)
+    return torch.device(mesh.device_type) if mesh is not None and first.is_cpu else first.device
+
+
+def is_sharded(model: nn.Module) -> bool:
+    return any(hasattr(parameter, "device_mesh") for parameter in model.parameters())
+
+
+def is_spread(model: nn.Module) -> bool:
+    """Whether it is under DDP or FSDP, ours or the user's own."""
+    wrappers = (nn.parallel.DistributedDataParallel,)
+    if fsdp := sys.modules.get("torch.distributed.fsdp"):
+        wrappers += (fsdp.FSDPModule, fsdp.FullyShardedDataParallel)  # type: ignore[assignment]
+    return any(isinstance(module, wrappers) for module in model.modules())
+
+
+def gathered(tensor: Any) -> Any:
+    """A sharded tensor whole and in host memory, for which all ranks must call this."""
+    mesh = getattr(tensor, "device_mesh", None)
+    return tensor if mesh is None else tensor.detach().to(mesh.device_type).full_tensor().cpu()
 
 
 @contextmanager
@@ -65,11 +88,14 @@ def unwrap(model: nn.Module) -> nn.Module:
 
 
 def state_dict(model: nn.Module) -> dict[str, Any]:
-    """Contiguous weights that load strictly into the plain module."""
+    """Contiguous weights that load strictly into the plain module.
+
+    Those of a sharded model are gathered, for which every rank must call this.
+    """
     weights = unwrap(model).state_dict()
     for key in list(weights):  # In place, to keep the versions that torch attaches to it.
         value = weights.pop(key)
         if isinstance(value, torch.Tensor) and value.layout == torch.strided:
-            value = value.contiguous()
+            value = gathered(value).contiguous()
         weights[".".join(part for part in key.split(".") if part != _COMPILED)] = value
     return weights

@@ -9,21 +9,27 @@ from typing import Any
 from autotrainer import _core
 
 
-def _process_group() -> ModuleType | None:
-    """torch.distributed, if the program has started it. Never imports torch."""
+def process_group() -> ModuleType | None:
+    """torch.distributed, if it has been started. Never imports torch."""
     module = sys.modules.get("torch.distributed")
     return module if module and module.is_available() and module.is_initialized() else None
 
 
+def current_job() -> _core.Job:
+    """As the environment describes it, corrected by a group that the program has made itself."""
+    job, group = _core.detect_job(), process_group()
+    return _core.job_in_group(job, group.get_rank(), group.get_world_size()) if group else job
+
+
 def rank() -> int:
     """This process's rank; 0 when it is alone."""
-    group = _process_group()
+    group = process_group()
     return int(group.get_rank()) if group else _core.detect_job().rank
 
 
 def world_size() -> int:
     """The number of processes in the job."""
-    group = _process_group()
+    group = process_group()
     return int(group.get_world_size()) if group else _core.detect_job().world_size
 
 
@@ -33,14 +39,12 @@ def is_main() -> bool:
 
 
 def barrier() -> None:
-    """Wait for every rank. A process that is alone does not wait."""
-    if group := _process_group():
-        group.barrier()
-    elif world_size() > 1:
-        raise RuntimeError(
-            "barrier() has no process group to wait on. "
-            "Call torch.distributed.init_process_group() first."
-        )
+    """Wait for every rank, also before `prepare`. A process that is alone does not wait."""
+    if world_size() > 1:
+        from autotrainer import _group
+
+        _group.join()
+        _group.count_ranks(True)
 
 
 def print0(*values: Any, **options: Any) -> None:
@@ -50,8 +54,17 @@ def print0(*values: Any, **options: Any) -> None:
 
 
 def save0(obj: Any, path: str | os.PathLike[str]) -> None:
-    """`torch.save`, on rank 0 only. The file is replaced whole or not at all."""
+    """`torch.save`, on rank 0 only. The file is replaced whole or not at all.
+
+    Tensors that FSDP has sharded are gathered first, for which every rank must call this.
+    """
     import torch
+
+    if "torch.distributed.tensor" in sys.modules and process_group():
+        from autotrainer._batches import map_tensors
+        from autotrainer._modules import gathered
+
+        obj = map_tensors(gathered, obj)
 
     def write(temporary: Path) -> None:
         with temporary.open("wb") as file:

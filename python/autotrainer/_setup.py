@@ -1,6 +1,5 @@
-"""What `prepare`, `autotune` and `quick_optimize` share: placing, probing, planning, searching."""
+"""What `prepare`, `autotune` and `quick_optimize` share: from joining the job to applying."""
 
-import itertools
 import numbers
 from typing import Any
 
@@ -8,18 +7,20 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from autotrainer import _core, _installation, _optimizers
+from autotrainer import _activations, _core, _group, _installation, _optimizers
 from autotrainer._apply import apply_settings
 from autotrainer._batches import LossFn
 from autotrainer._cache_key import workload_key
-from autotrainer._compiled import stop_compile_workers
+from autotrainer._compiled import CompiledCall, stop_compile_workers
 from autotrainer._feed import Feed
 from autotrainer._forward import users_own_call
 from autotrainer._loader import Loader, settings_of
 from autotrainer._log import make_log
-from autotrainer._modules import require_initialized, require_module
+from autotrainer._modules import is_spread, require_initialized, require_module, unwrap
 from autotrainer._native import native
+from autotrainer._step import parameters_of
 from autotrainer._subject import StepSubject
+from autotrainer._wrapping import wrap
 
 _last_report: _core.Report | None = None
 
@@ -66,6 +67,21 @@ def _compile_obstacle(model: nn.Module, device: torch.device) -> str:
     return "" if fault is None else fault.text()
 
 
+def _traits_of(model: nn.Module, device: torch.device, request: _core.Request) -> _core.Traits:
+    traits = native.inspect(list(model.named_parameters()), device)
+    traits.layers = sum(not module._modules for module in model.modules())
+    traits.compile_obstacle = _compile_obstacle(model, device)
+    is_trainable = any(parameter.requires_grad for parameter in model.parameters())
+    traits.spread_obstacle = _core.spread_obstacle_of(is_spread(model), is_trainable)
+    traits.running_statistics = any(
+        getattr(module, "track_running_stats", False) for module in model.modules()
+    )
+    if request.gradient_checkpointing:
+        require_initialized(model)
+        traits.checkpoint_obstacle = _activations.checkpoint_obstacle(unwrap(model))
+    return traits
+
+
 def _baseline_failure(error: Exception) -> str:
     cause = f"{type(error).__name__}: {_core.first_line(str(error))}"
     remedy = (
@@ -81,29 +97,39 @@ class Setup:
     def __init__(
         self, model: nn.Module, loss_fn: LossFn | None, request: _core.Request, verbose: bool = True
     ) -> None:
-        """Moves a model that is wholly on the CPU to the GPU, if there is one."""
+        """Joins the other ranks, and moves the model to its GPU unless it is to be sharded."""
         require_module(model)
         if loss_fn is not None and not callable(loss_fn):
             raise TypeError(
                 f"loss_fn is {loss_fn!r}. Pass a function of (output, target), or None."
             )
-        self._job = _core.detect_job()
-        _core.validate(self._job, request)
+        _core.validate(request)
+        self._job = _group.join()
         self.log = make_log(verbose)
-        self.device = native.training_device(list(model.named_parameters()))
-        self._moved = self.device.type != "cpu" and all(
-            tensor.is_cpu for tensor in itertools.chain(model.parameters(), model.buffers())
-        )
-        if self._moved:
-            model.to(self.device)
-        if isinstance(loss_fn, nn.Module) and self.device.type == "cuda":
-            loss_fn.to(self.device)
+        self.device = native.training_device(list(model.named_parameters()), self._job)
         self._model, self._loss_fn, self._request = model, loss_fn, request
         self._optimizer: Optimizer | None = None
+        self._compiled: dict[str, CompiledCall] = {}
         self._machine = _machine(self.device)
-        self._traits = native.inspect(list(model.named_parameters()), self.device)
-        self._traits.layers = sum(not module._modules for module in model.modules())
-        self._traits.compile_obstacle = _compile_obstacle(model, self.device)
+        self._traits = _traits_of(model, self.device, request)
+        self._moved = self._place()
+        if self.plan().wrapping.gradient_checkpointing:  # First, so that what is measured has it.
+            _activations.recompute_activations(unwrap(model))
+
+    def _place(self) -> bool:
+        model, measures = self._model, self._request.autotune or self._request.auto_bs
+        if isinstance(self._loss_fn, nn.Module) and self.device.type == "cuda":
+            self._loss_fn.to(self.device)
+        if is_spread(model):
+            if measures:
+                raise ValueError(_core.MEASURE_FIRST)
+            return False
+        if _core.will_shard(self._job, self._traits, self._request) and not measures:
+            return False
+        moves = native.must_move([*model.parameters(), *model.buffers()], self.device)
+        if moves:
+            model.to(self.device)
+        return moves
 
     def add_optimizer(self, optimizer: Optimizer | None) -> None:
         self._optimizer = optimizer
@@ -119,6 +145,7 @@ class Setup:
     def add_loader(self, loader: Loader) -> Feed:
         feed = Feed(loader)
         self._traits.current.loader = settings_of(loader)
+        self._traits.batch_size = loader.batch_size or 0
         if self._request.autotune or self.device.type == "cuda":  # Or no batch need be read.
             self._traits.loader = feed.traits()
         return feed
@@ -126,10 +153,33 @@ class Setup:
     def plan(self) -> _core.Plan:
         return _core.plan(self._machine, self._job, self._traits, self._request)
 
-    def apply(self, settings: _core.Settings) -> None:
-        apply_settings(self._model, self._optimizer, settings, {})
+    def apply(self, settings: _core.Settings) -> nn.Module:
+        """Returns the model to train, which under DDP is another object."""
+        model, optimizer, wrapping = self._model, self._optimizer, self.plan().wrapping
+        if wrapping.ddp or wrapping.fsdp:
+            self._warn_of_strays()
+            self._compiled.clear()  # They were compiled with no gaps for the collectives.
 
-    def search_and_apply(
+        def speed_up() -> None:
+            if self._request.autotune or self.device.type == "cuda":
+                apply_settings(
+                    unwrap(model) if is_spread(model) else model,
+                    optimizer,
+                    settings,
+                    self._compiled,
+                )
+            else:
+                native.apply_backend(settings)
+
+        return wrap(model, self.device, wrapping, speed_up, self.log)
+
+    def _warn_of_strays(self) -> None:
+        own = set(self._model.parameters())
+        strays = [p for p in parameters_of(self._optimizer) if p.requires_grad and p not in own]
+        if finding := _core.check_strays(len(strays)):
+            self.log.tell(finding)
+
+    def search(
         self, example: Any, feed: Feed | None, budget: _core.Budget, cache: bool | str
     ) -> _core.Report:
         global _last_report
@@ -140,7 +190,14 @@ class Setup:
         subject = StepSubject(model, optimizer, loss_fn, example, feed)
         try:
             report = _core.search(
-                subject, space, budget, bool(cache), cache == "refresh", key, self.log
+                _group.peers(),
+                subject,
+                space,
+                budget,
+                bool(cache),
+                cache == "refresh",
+                key,
+                self.log,
             )
         except Exception as error:
             raise RuntimeError(_baseline_failure(error)) from error
@@ -149,6 +206,5 @@ class Setup:
             if subject.compiled:
                 stop_compile_workers()
             native.release_cached_memory(self.device)
-        apply_settings(model, optimizer, report.config, subject.compiled)
-        _last_report = report
+        self._compiled, _last_report = subject.compiled, report
         return report

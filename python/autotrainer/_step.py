@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from autotrainer import _ddp
 from autotrainer._amp import GradScaler, autocast_in, widened
 from autotrainer._batches import LossFn, call_model, compute_loss, map_tensors, to_device
 from autotrainer._modules import device_of
@@ -112,14 +113,25 @@ class Accumulator:
     """What `accumulate` yields."""
 
     def __init__(
-        self, optimizer: Optimizer, steps: int, scaler: Scaler | None, max_grad_norm: float | None
+        self,
+        optimizer: Optimizer,
+        steps: int,
+        scaler: Scaler | None,
+        model: nn.Module | None,
+        max_grad_norm: float | None,
     ) -> None:
         native.check_accumulation(steps, max_grad_norm)
         self._optimizer = optimizer
         self._steps = steps
         self._scaler = _scaler_for(optimizer, scaler, native.prepared_precision())
         self._max_grad_norm = max_grad_norm
+        self._wrappers = _ddp.wrappers_of(optimizer, model)
         self._pending = 0
+        self._defer_reduction(steps > 1)
+
+    def _defer_reduction(self, on: bool) -> None:
+        for wrapper in self._wrappers:
+            _ddp.defer_reduction(wrapper, on)
 
     def backward(self, loss: Tensor) -> None:
         """Add this loss's gradients; every `steps`-th call also steps the optimizer."""
@@ -127,10 +139,13 @@ class Accumulator:
         self._pending += 1
         if self._pending == self._steps:
             self._finish()
+        self._defer_reduction(self._pending + 1 < self._steps)
 
     def _finish(self) -> None:
         if self._pending:
             self._pending = 0
+            for wrapper in self._wrappers:
+                _ddp.finish_reduction(wrapper)
             _apply_gradients(self._optimizer, self._scaler, self._max_grad_norm)
 
 
@@ -145,9 +160,12 @@ def accumulate(
 ) -> Iterator[Accumulator]:
     """Accumulate gradients over `steps` calls of `.backward(loss)`. The caller divides the loss.
 
-    What is left over is stepped on a normal exit, and not after an error. One process has no use
-    for `model`.
+    What is left over is stepped on a normal exit, and not after an error. DDP averages the
+    gradients once for each step; `model` is needed only for a DDP that `prepare` did not make.
     """
-    accumulator = Accumulator(optimizer, steps, scaler, max_grad_norm)
-    yield accumulator
-    accumulator._finish()
+    accumulator = Accumulator(optimizer, steps, scaler, model, max_grad_norm)
+    try:
+        yield accumulator
+        accumulator._finish()
+    finally:
+        accumulator._defer_reduction(False)

@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <cstdlib>
 #include <stdexcept>
 #include <utility>
 
@@ -10,11 +11,10 @@
 
 namespace autotrainer {
 
-Environment::Environment(std::map<std::string, std::string> variables)
-    : variables_(std::move(variables)) {}
+Environment::Environment(Variables variables) : variables_(std::move(variables)) {}
 
 Environment Environment::current() {
-  std::map<std::string, std::string> variables;
+  Variables variables;
   for (char** entry = environ; *entry != nullptr; ++entry) {
     const std::string_view pair(*entry);
     if (const auto equals = pair.find('='); equals != std::string_view::npos) {
@@ -43,6 +43,12 @@ std::optional<int> Environment::integer(const std::string& name, int least, int 
                     least, most));
   }
   return static_cast<int>(*number);
+}
+
+void set_variables(const Variables& variables) {
+  for (const auto& [name, value] : variables) {
+    ::setenv(name.c_str(), value.c_str(), /*overwrite=*/1);
+  }
 }
 
 }  // namespace autotrainer

@@ -53,4 +53,8 @@ void Log::write(LogLevel level, const std::string& message) const {
   }
 }
 
+Log log_of_rank(int rank, bool verbose, Log::Sink sink) {
+  return rank == 0 ? Log(verbose, std::move(sink)) : Log(false, [](auto, const auto&) {});
+}
+
 }  // namespace autotrainer

@@ -1,6 +1,7 @@
 #include "autotrainer/data/tensor_loader.h"
 
 #include <ATen/ATen.h>
+#include <ATen/CPUGeneratorImpl.h>
 
 #include <algorithm>
 #include <utility>
@@ -22,6 +23,8 @@ TensorLoader::TensorLoader(const at::Tensor& inputs, const at::Tensor& targets,
     : columns_({inputs}), options_(options) {
   require(options.batch_size >= 1,
           c10::str("batch_size is ", options.batch_size, ". Give 1 or more."));
+  require(options.shard.rank >= 0 && options.shard.rank < options.shard.world,
+          "The shard's rank is outside its world. Leave the shard to prepare.");
   if (targets.defined()) {
     columns_.push_back(targets);
   }
@@ -32,7 +35,8 @@ TensorLoader::TensorLoader(const at::Tensor& inputs, const at::Tensor& targets,
 }
 
 std::int64_t TensorLoader::size() const {
-  return (samples() + (options_.drop_last ? 0 : options_.batch_size - 1)) / options_.batch_size;
+  const auto slack = options_.drop_last ? 0 : options_.batch_size - 1;
+  return options_.shard.steps((samples() + slack) / options_.batch_size, options_.drop_last);
 }
 
 TensorLoader TensorLoader::with(const LoaderOptions& options) const {
@@ -40,31 +44,52 @@ TensorLoader TensorLoader::with(const LoaderOptions& options) const {
   return {inputs, targets, options};
 }
 
-Batch TensorLoader::example(std::int64_t count) const {
+Batch TensorLoader::rows(std::int64_t first, std::int64_t count) const {
   require(samples() > 0, "The loader has no samples. Give it at least one.");
-  Indices rows(count);
+  Indices indices(count);
   for (std::int64_t i = 0; i < count; ++i) {
-    rows[i] = i % samples();
+    indices[i] = (first + i) % samples();
   }
-  return as_batch(Upload(Gather(columns_)(rows), options_.device).finish());
+  return as_batch(Upload(Gather(columns_)(indices), options_.device).finish());
+}
+
+Batch TensorLoader::example(std::int64_t count) const { return rows(0, count); }
+
+Batch TensorLoader::batch(std::int64_t index) const {
+  const auto first = index * options_.batch_size;
+  require(index >= 0 && first < samples(), c10::str("The loader has no batch ", index, "."));
+  return rows(first, std::min(options_.batch_size, samples() - first));
+}
+
+at::Tensor TensorLoader::next_order() const {
+  if (!options_.shuffle) {
+    return at::arange(samples(), at::kLong);
+  }
+  if (options_.shard.world == 1) {
+    return at::randperm(samples(), at::kLong);
+  }
+  const auto seed = epoch_seed(options_.seed, (*epoch_)++);
+  return at::randperm(samples(), at::make_generator<at::CPUGeneratorImpl>(seed), at::kLong);
 }
 
 TensorLoader::Epoch::Epoch(const TensorLoader& loader)
     : gather_(loader.columns_, {}, loader.options_.device.is_cuda()),
       options_(loader.options_),
-      order_(options_.shuffle ? at::randperm(gather_.size(), at::kLong)
-                              : at::arange(gather_.size(), at::kLong)) {
+      order_(loader.next_order()) {
   ++*this;
 }
 
 std::optional<Upload> TensorLoader::Epoch::start_next() {
-  const auto count = std::min(options_.batch_size, gather_.size() - position_);
-  if (count == 0 || (options_.drop_last && count < options_.batch_size)) {
+  const auto joined = options_.batch_size * options_.shard.world;
+  const auto count = std::min(joined, gather_.size() - position_);
+  if (count == 0 || (options_.drop_last && count < joined)) {
     return std::nullopt;
   }
   const auto* first = order_.const_data_ptr<std::int64_t>() + position_;
   position_ += count;
-  return Upload(gather_({first, first + count}), options_.device);
+  auto indices = options_.shard.positions(count);
+  std::ranges::transform(indices, indices.begin(), [&](auto position) { return first[position]; });
+  return Upload(gather_(std::move(indices)), options_.device);
 }
 
 TensorLoader::Epoch& TensorLoader::Epoch::operator++() {

@@ -16,13 +16,21 @@ Machine usable_machine() {
   return machine;
 }
 
-c10::Device training_device(const NamedTensors& parameters) {
+c10::Device training_device(const NamedTensors& parameters, const Job& job) {
   for (const auto& [name, parameter] : parameters) {
-    if (!parameter.is_cpu()) {
+    // A script's `to("cuda")` before prepare has put every rank's model on the first GPU.
+    const bool by_default = job.world_size > 1 && parameter.device() == c10::Device(c10::kCUDA, 0);
+    if (!parameter.is_cpu() && !by_default) {
       return parameter.device();
     }
   }
   return usable_gpus() > 0 ? c10::Device(c10::kCUDA, at::accelerator::getDeviceIndex()) : c10::kCPU;
+}
+
+bool must_move(const std::vector<at::Tensor>& tensors, c10::Device device) {
+  return !tensors.empty() && tensors[0].device() != device &&
+         std::ranges::all_of(tensors,
+                             [&](auto& each) { return each.device() == tensors[0].device(); });
 }
 
 void synchronize(c10::Device device) {

@@ -21,23 +21,29 @@ class SpaceBuilder {
   SpaceBuilder(const Machine& machine, const Job& job, const Traits& traits, const Request& request)
       : cpu_(machine.cpu),
         gpu_(traits.gpu ? &machine.gpus.at(*traits.gpu) : nullptr),
+        job_(job),
         share_(share_of(machine, job)),
         traits_(traits),
         request_(request) {}
 
   SearchSpace build() && {
     space_.baseline = traits_.current;
+    space_.baseline.threads = threads_of(share_, job_, traits_);
     space_.weights = traits_.weights;
     space_.tf32_convolutions = has_tf32() && traits_.convolutions;
     space_.hardware = fmt::format("{} {} {}/{} {}", cpu_.model, cpu_.vector_isa, share_.threads,
                                   share_.cores, gpu_ != nullptr ? gpu_->name : "");
+    space_.hardware += job_.world_size > 1 ? fmt::format(" on {} ranks", job_.world_size) : "";
     if (traits_.loader) {
       add_loader(*traits_.loader);
     }
     add_flag("fused optimizer", &Settings::fused_optimizer, traits_.fusion_obstacle);
     gpu_ != nullptr ? add_gpu_kernels() : add_cpu_kernels();
     if (traits_.image_weights) {  // After precision, on which its gain depends.
-      add_flag("channels_last", &Settings::channels_last, traits_.layout_obstacle);
+      add_flag(
+          "channels_last", &Settings::channels_last,
+          first_of({when(will_shard(job_, traits_, request_), "FSDP shards contiguous weights"),
+                    traits_.layout_obstacle}));
     }
     add_threads();
     if (gpu_ != nullptr && traits_.graph_obstacle) {
@@ -58,6 +64,7 @@ class SpaceBuilder {
 
   std::string graph_obstacle() const {
     return first_of({when(!request_.allow_cudagraphs, "CUDA graphs are not allowed"),
+                     when(job_.world_size > 1, "a CUDA graph would leave out the other ranks"),
                      when(!request_.owns_step,
                           "CUDA graphs break loops that keep outputs or accumulate gradients; "
                           "autotune() tries them")});
@@ -189,6 +196,7 @@ class SpaceBuilder {
 
   const Cpu& cpu_;
   const Gpu* gpu_;
+  const Job& job_;
   Share share_;
   const Traits& traits_;
   const Request& request_;

@@ -4,7 +4,9 @@
 #include <stdexcept>
 
 #include "autotrainer/base/text.h"
+#include "autotrainer/plan/allocation.h"
 #include "autotrainer/plan/plan.h"
+#include "autotrainer/system/network.h"
 #include "base/format.h"
 
 namespace autotrainer {
@@ -131,6 +133,9 @@ Finding check_shared_memory(const Share& share) {
 }
 
 Finding check_port(const Job& job, const std::string& error) {
+  if (job.rank > 0 || job.agent_store) {
+    return ok("port", fmt::format("the rendezvous is at {}:{}", job.master_addr, job.master_port));
+  }
   if (error.empty()) {
     return ok("port", fmt::format("rendezvous port {} is free", job.master_port));
   }
@@ -208,6 +213,7 @@ std::vector<Finding> diagnose(const Machine& machine, const Job& job, const Host
                            .value_or(ok("compiler", "torch.compile can use " + host.compiler)));
   }
   findings.insert(findings.end(), {check_cpu(machine, share), check_gpus(machine)});
+  std::ranges::copy(check_allocation(machine, job), std::back_inserter(findings));
   if (has_torch && !machine.gpus.empty()) {
     findings.push_back(check_driver(machine.driver, torch));
   }
@@ -231,7 +237,9 @@ std::vector<Finding> doctor(const Installation& installation) {
   } catch (const std::invalid_argument& error) {
     return {failure("job", "the job's environment variables are malformed", error.what())};
   }
-  host.port_error = probe_port(job.master_port);
+  if (job.rank == 0 && !job.agent_store) {  // No other rank will listen.
+    host.port_error = probe_port(job.master_port);
+  }
   return diagnose(detect(), job, host, installation);
 }
 

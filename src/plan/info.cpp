@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "autotrainer/base/text.h"
+#include "autotrainer/plan/launch.h"
 #include "autotrainer/plan/resources.h"
 #include "base/format.h"
 #include "base/json.h"
@@ -10,7 +11,18 @@
 namespace autotrainer {
 namespace {
 
-Json facts(const Machine& machine, const Job& job) {
+std::string device_of(const Machine& machine, const Job& job) {
+  try {
+    const auto gpu = gpu_of(job, static_cast<int>(machine.gpus.size()));
+    return gpu ? fmt::format("cuda:{}", *gpu) : "cpu";
+  } catch (const std::invalid_argument&) {
+    return "none: there are more ranks than GPUs";
+  }
+}
+
+Json facts(const Machine& machine, const Job& found) {
+  const bool would_launch = found.starter == Starter::none && found.mode == Mode::single;
+  const auto job = would_launch ? job_to_launch(machine, found) : found;
   const auto share = share_of(machine, job);
   auto gpu_names = Json::array();
   for (const auto& gpu : machine.gpus) {
@@ -22,6 +34,9 @@ Json facts(const Machine& machine, const Job& job) {
           {"world_size", job.world_size},
           {"gpus", machine.gpus.size()},
           {"master", fmt::format("{}:{}", job.master_addr, job.master_port)},
+          {"rank", job.rank},
+          {"local_rank", job.local_rank},
+          {"device", device_of(machine, job)},
           {"gpu_names", gpu_names},
           {"cores", share.cores},
           {"numa_nodes", machine.cpu.numa_nodes},

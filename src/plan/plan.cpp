@@ -1,9 +1,8 @@
 #include "autotrainer/plan/plan.h"
 
-#include <stdexcept>
-
 #include "autotrainer/base/errors.h"
 #include "autotrainer/base/text.h"
+#include "autotrainer/plan/allocation.h"
 #include "base/format.h"
 
 namespace autotrainer {
@@ -14,12 +13,19 @@ constexpr int kAmpere = 80;
 class Planner {
  public:
   Planner(const Machine& machine, const Job& job, const Traits& traits, const Request& request)
-      : machine_(machine), share_(share_of(machine, job)), traits_(traits), request_(request) {
+      : machine_(machine),
+        job_(job),
+        share_(share_of(machine, job)),
+        traits_(traits),
+        request_(request) {
     plan_.settings = traits.current;
   }
 
   Plan run() && {
-    note_cluster_options();
+    plan_ranks();
+    plan_activations();
+    ignore_if(!request_.compile && request_.compile_mode != CompileMode::standard, "compile_mode",
+              "it needs compile=True");
     if (traits_.gpu) {
       plan_gpu(machine_.gpus.at(*traits_.gpu), *traits_.gpu);
     } else {
@@ -49,17 +55,58 @@ class Planner {
     }
   }
 
-  void note_cluster_options() {
-    const std::string alone = "there is one process";
-    const std::string absent = "this version does not have it";
-    ignore_if(request_.fsdp, "fsdp", alone);
-    ignore_if(request_.cpu_offload, "cpu_offload", request_.fsdp ? alone : "it needs fsdp=True");
-    ignore_if(request_.static_graph, "static_graph", alone);
-    ignore_if(request_.find_unused_parameters, "find_unused_parameters", alone);
-    ignore_if(request_.gradient_checkpointing, "gradient_checkpointing", absent);
-    ignore_if(request_.activation_offload, "activation_offload", absent);
-    ignore_if(!request_.compile && request_.compile_mode != CompileMode::standard, "compile_mode",
-              "it needs compile=True");
+  /// Grants an option that was asked for, unless there is an obstacle.
+  bool grant(bool asked, const std::string& option, const std::string& obstacle) {
+    ignore_if(asked && !obstacle.empty(), option, obstacle);
+    if (asked && obstacle.empty()) {
+      choose(option, "it was asked for");
+    }
+    return asked && obstacle.empty();
+  }
+
+  void plan_ranks() {
+    auto& wrapping = plan_.wrapping;
+    const auto alone = job_.world_size == 1 ? "there is one process" : traits_.spread_obstacle;
+    const bool shards = will_shard(job_, traits_, request_);
+    ignore_if(request_.fsdp && !shards, "fsdp", alone);
+    if (alone.empty()) {
+      wrapping.strategy = shards ? Strategy::fsdp : Strategy::ddp;
+      choose(fmt::format("{} on {} ranks", shards ? "FSDP" : "DDP", job_.world_size),
+             shards ? "it was asked for" : "the job has several ranks");
+    } else if (job_.world_size > 1) {
+      note("ranks", "the model is left as it is on each rank: " + alone);
+    }
+    const auto no_ddp = shards ? "it is for DDP, and FSDP needs none" : alone;
+    const auto no_gpu = traits_.gpu || !shards ? alone : "the model is on the CPU anyway";
+    wrapping.static_graph = grant(request_.static_graph, "static_graph", no_ddp);
+    wrapping.find_unused_parameters =
+        grant(request_.find_unused_parameters, "find_unused_parameters", no_ddp);
+    wrapping.cpu_offload =
+        grant(request_.cpu_offload, "cpu_offload", request_.fsdp ? no_gpu : "it needs fsdp=True");
+    plan_share();
+  }
+
+  void plan_share() {
+    if (const auto idle = check_idle_nodes(job_)) {
+      plan_.notes.push_back(*idle);
+    }
+    if (job_.world_size > 1 && !traits_.batch_size) {
+      note("batch", "no loader was given, so each rank must read its own share of the data");
+    } else if (const auto size = traits_.batch_size.value_or(0); job_.world_size > 1 && size > 0) {
+      note("batch", fmt::format("each rank takes batches of {}, so a step sees {} samples", size,
+                                size * job_.world_size));
+    }
+    plan_.settings.threads = threads_of(share_, job_, traits_);
+    if (plan_.settings.threads != traits_.current.threads) {
+      choose(count_of(plan_.settings.threads, "thread"), "the ranks share the node's cores");
+    }
+  }
+
+  void plan_activations() {
+    plan_.wrapping.gradient_checkpointing = grant(
+        request_.gradient_checkpointing, "gradient_checkpointing", traits_.checkpoint_obstacle);
+    plan_.wrapping.activation_offload = grant(request_.activation_offload, "activation_offload",
+                                              traits_.gpu ? "" : "they are on the CPU anyway");
   }
 
   void plan_cpu() {
@@ -72,8 +119,9 @@ class Planner {
 
   void plan_gpu(const Gpu& gpu, int index) {
     plan_.device = fmt::format("GPU {} ({})", index, gpu.name);
-    if (machine_.gpus.size() > 1) {
-      note("gpus", fmt::format("{} GPUs are visible; this process trains on GPU {}",
+    if (machine_.gpus.size() > 1 && job_.world_size == 1) {
+      note("gpus", fmt::format("{} GPUs are visible, and this process trains on GPU {}. Start it "
+                               "with autotrainer run to use them all",
                                machine_.gpus.size(), index));
     }
     plan_batch_growth();
@@ -159,6 +207,12 @@ class Planner {
     choose(fmt::format("AMP in {}{}", precision == Precision::bf16 ? "bf16" : "fp16 with a scaler",
                        request_.owns_step ? "" : " inside train_step() or autocast_context()"),
            fmt::format("compute capability {}.{}", gpu.capability / 10, gpu.capability % 10));
+    // fp16 is left out, as it would reach a loop that has no scaler.
+    if (plan_.wrapping.strategy == Strategy::fsdp && precision == Precision::bf16 &&
+        traits_.weights == Precision::fp32 && !traits_.running_statistics) {
+      plan_.wrapping.bf16_parameters = true;
+      choose("parameters gathered in bf16", "it halves what FSDP sends; the shards stay fp32");
+    }
   }
 
   void plan_step(const Gpu& gpu) {
@@ -198,6 +252,7 @@ class Planner {
   }
 
   const Machine& machine_;
+  const Job& job_;
   Share share_;
   const Traits& traits_;
   const Request& request_;
@@ -206,16 +261,14 @@ class Planner {
 
 }  // namespace
 
-void validate(const Job& job, const Request& request) {
+void validate(const Request& request) {
   require(!(request.static_graph && request.find_unused_parameters),
           "static_graph and find_unused_parameters exclude each other: a static graph already "
           "handles parameters that are always unused. Pass only one.");
-  if (job.world_size > 1 && !request.owns_step) {
-    throw std::runtime_error(fmt::format(
-        "This job has {} ranks, but this version of prepare serves one process: each rank would "
-        "train a model of its own. Start the script as one process.",
-        job.world_size));
-  }
+}
+
+bool will_shard(const Job& job, const Traits& traits, const Request& request) {
+  return request.fsdp && job.world_size > 1 && traits.spread_obstacle.empty();
 }
 
 Plan plan(const Machine& machine, const Job& job, const Traits& traits, const Request& request) {

@@ -10,9 +10,9 @@ namespace autotrainer {
 Share share_of(const Machine& machine, const Job& job) {
   const int ranks = job.procs_per_node;
   const auto& granted = job.allocation;
-  // When srun has bound this task to its own cores, the affinity is not shared with other ranks.
-  const bool bound =
-      granted.cpus_per_task && granted.cpus_on_node && machine.cpu.logical < *granted.cpus_on_node;
+  // When srun or our launcher has bound this rank, its affinity is not shared with other ranks.
+  const bool bound = job.own_cores || (granted.cpus_per_task && granted.cpus_on_node &&
+                                       machine.cpu.logical < *granted.cpus_on_node);
   const int sharers = bound ? 1 : ranks;
   Share share{.cores = machine.cpu.logical / sharers, .limited_by = "CPU affinity"};
   const auto limit = [&](int cores, const char* source) {
@@ -35,6 +35,11 @@ Share share_of(const Machine& machine, const Job& job) {
       std::min(machine.memory_bytes, granted.memory_bytes.value_or(machine.memory_bytes)) / ranks;
   share.shared_memory_bytes = machine.shared_memory_bytes / ranks;
   return share;
+}
+
+int threads_of(const Share& share, const Job& job, const Traits& traits) {
+  const bool may_limit = job.world_size > 1 && !traits.threads_set_by_user;
+  return may_limit ? std::min(traits.current.threads, share.threads) : traits.current.threads;
 }
 
 WorkerPlan plan_workers(const Share& share, std::int64_t batch_bytes) {

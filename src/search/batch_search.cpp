@@ -34,9 +34,9 @@ std::int64_t largest_batch(const FitsInMemory& fits, std::int64_t start, std::in
 }
 
 BatchGrowth grow_batch(const FitsInMemory& fits, std::int64_t current, std::int64_t most,
-                       std::int64_t samples) {
+                       std::int64_t samples, const Peers& peers) {
   require(most >= 1, fmt::format("max_bs is {}. Give 1 or more.", most));
-  const auto limit = std::min(most, samples);
+  const auto limit = least_of(peers, [&] { return std::min(most, samples); });
   if (limit <= current) {
     return {.size = current,
             .message = fmt::format("auto_bs keeps the batch size at {}: max_bs or the data allow "
@@ -44,7 +44,8 @@ BatchGrowth grow_batch(const FitsInMemory& fits, std::int64_t current, std::int6
                                    current)};
   }
   // Probing a quarter past the limit shows whether the limit itself leaves the headroom.
-  const auto largest = largest_batch(fits, current, limit + ((limit + 3) / 4));
+  const auto largest =
+      least_of(peers, [&] { return largest_batch(fits, current, limit + ((limit + 3) / 4)); });
   const auto size = std::clamp(largest * 4 / 5, std::min(current, largest), limit);
   return {.size = size,
           .message = fmt::format("auto_bs: batch size {} -> {}; the learning rate is unchanged",

@@ -4,7 +4,7 @@
 
 #include "autotrainer/base/errors.h"
 #include "autotrainer/search/report.h"
-#include "base/json.h"
+#include "search/settings_json.h"
 
 namespace autotrainer {
 namespace {
@@ -30,20 +30,6 @@ void for_each_member(Config& config, Visit visit) {
   visit("prefetch", config.loader.prefetch);
   visit("persistent_workers", config.loader.persistent);
   visit("pin_memory", config.loader.pin_memory);
-}
-
-Json write_settings(const Settings& config) {
-  Json json = {{"precision", std::string(name_of(config.precision))},
-               {"compile", std::string(name_of(config.compile))}};
-  for_each_member(config, [&](const char* name, auto value) { json[name] = value; });
-  return json;
-}
-
-Settings read_settings(const Json& json) {
-  Settings config{.precision = parse_precision(json.at("precision").get<std::string>()),
-                  .compile = parse_compile_mode(json.at("compile").get<std::string>())};
-  for_each_member(config, [&](const char* name, auto& value) { json.at(name).get_to(value); });
-  return config;
 }
 
 template <typename T>
@@ -79,6 +65,20 @@ Trial read_trial(const Json& json) {
 }
 
 }  // namespace
+
+Json write_settings(const Settings& config) {
+  Json json = {{"precision", std::string(name_of(config.precision))},
+               {"compile", std::string(name_of(config.compile))}};
+  for_each_member(config, [&](const char* name, auto value) { json[name] = value; });
+  return json;
+}
+
+Settings read_settings(const Json& json) {
+  Settings config{.precision = parse_precision(json.at("precision").get<std::string>()),
+                  .compile = parse_compile_mode(json.at("compile").get<std::string>())};
+  for_each_member(config, [&](const char* name, auto& value) { json.at(name).get_to(value); });
+  return config;
+}
 
 std::string_view name_of(Status status) { return kStatuses.at(static_cast<std::size_t>(status)); }
 

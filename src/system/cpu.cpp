@@ -51,6 +51,22 @@ int count_touching(hwloc_topology_t topology, hwloc_obj_type_t type, hwloc_const
   return count;
 }
 
+std::vector<Cpus> list_cores(hwloc_topology_t topology, hwloc_const_cpuset_t cpus) {
+  std::vector<Cpus> cores;
+  hwloc_obj_t last_core = nullptr;
+  for (auto* thread = hwloc_get_obj_by_type(topology, HWLOC_OBJ_PU, 0); thread != nullptr;
+       thread = thread->next_cousin) {
+    if (hwloc_bitmap_isset(cpus, thread->os_index) != 0) {
+      auto* core = hwloc_get_ancestor_obj_by_type(topology, HWLOC_OBJ_CORE, thread);
+      if (std::exchange(last_core, core) != core || core == nullptr) {
+        cores.emplace_back();
+      }
+      cores.back().push_back(static_cast<int>(thread->os_index));
+    }
+  }
+  return cores;
+}
+
 void read_flags(const std::string& line, Cpu& cpu) {
   constexpr std::array<std::pair<const char*, const char*>, 5> kWidestFirst = {
       {{"avx512f", "avx512"}, {"avx2", "avx2"}, {"avx", "avx"}, {"sve", "sve"}, {"asimd", "neon"}}};
@@ -69,11 +85,32 @@ void probe_topology(Machine& machine) {
   const auto cpus = usable_cpus(topology.get());
   const auto count = [&](auto type) { return count_touching(topology.get(), type, cpus.get()); };
   machine.cpu.logical = std::max(1, count(HWLOC_OBJ_PU));
-  const int cores = count(HWLOC_OBJ_CORE);
-  machine.cpu.physical = cores > 0 ? cores : machine.cpu.logical;
+  machine.cpu.cores = list_cores(topology.get(), cpus.get());
+  machine.cpu.physical = std::max(1, static_cast<int>(machine.cpu.cores.size()));
   machine.cpu.numa_nodes = std::max(1, count(HWLOC_OBJ_NUMANODE));
   machine.memory_bytes =
       static_cast<std::int64_t>(hwloc_get_root_obj(topology.get())->total_memory);
+}
+
+void with_cpus(const Cpus& cpus, const std::function<void()>& work) {
+  if (cpus.empty()) {
+    work();
+    return;
+  }
+  static const auto topology = load_topology();
+  const CpuSet set(hwloc_bitmap_alloc(), hwloc_bitmap_free);
+  for (const int cpu : cpus) {
+    hwloc_bitmap_set(set.get(), cpu);
+  }
+  const auto unbind = [](hwloc_bitmap_s* before) {
+    hwloc_set_cpubind(topology.get(), before, HWLOC_CPUBIND_THREAD);
+    hwloc_bitmap_free(before);
+  };
+  const std::unique_ptr<hwloc_bitmap_s, decltype(unbind)> before(hwloc_bitmap_alloc());
+  hwloc_get_cpubind(topology.get(), before.get(), HWLOC_CPUBIND_THREAD);
+  // Where a sandbox forbids binding, the work is only slower.
+  hwloc_set_cpubind(topology.get(), set.get(), HWLOC_CPUBIND_THREAD);
+  work();
 }
 
 void read_cpuinfo(std::istream& cpuinfo, Cpu& cpu) {

@@ -1,7 +1,5 @@
 #include "autotrainer/system/host.h"
 
-#include <netinet/in.h>
-#include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/vfs.h>
 #include <unistd.h>
@@ -71,22 +69,7 @@ Scratch probe_scratch(const Environment& environment) {
   }
 }
 
-std::string probe_port(int port) {
-  const int socket = ::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
-  const int reuse = 1;  // A port that an earlier run has just closed counts as free.
-  ::setsockopt(socket, SOL_SOCKET, SO_REUSEADDR, &reuse, sizeof reuse);
-  sockaddr_in address{};
-  address.sin_family = AF_INET;
-  address.sin_port = htons(static_cast<std::uint16_t>(port));
-  address.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
-  const bool bound = ::bind(socket, reinterpret_cast<sockaddr*>(&address), sizeof address) == 0;
-  const auto error = bound ? "" : std::generic_category().message(errno);
-  ::close(socket);
-  return error;
-}
-
-std::string find_compiler(const Environment& environment) {
-  auto name = environment.text("CXX", "g++");
+std::string find_program(const std::string& name, const Environment& environment) {
   if (contains(name, "/")) {
     return is_program(name) ? name : "";
   }
@@ -96,6 +79,10 @@ std::string find_compiler(const Environment& environment) {
     }
   }
   return {};
+}
+
+std::string find_compiler(const Environment& environment) {
+  return find_program(environment.text("CXX", "g++"), environment);
 }
 
 }  // namespace autotrainer

@@ -16,11 +16,11 @@ void on_interrupt(int /*signal*/) {
 }  // namespace
 
 InterruptGuard::InterruptGuard() {
-  caught = false;
   ::sigaction(SIGINT, nullptr, &previous_);
   if (previous_.sa_handler == SIG_IGN || previous_.sa_handler == on_interrupt) {
     return;
   }
+  caught = false;
   displaced = previous_;
   struct sigaction action{};
   action.sa_handler = on_interrupt;

@@ -5,27 +5,14 @@
 
 #include "autotrainer/base/errors.h"
 #include "autotrainer/base/text.h"
+#include "autotrainer/system/hostlist.h"
+#include "autotrainer/system/network.h"
 #include "base/format.h"
 
 namespace autotrainer {
 namespace {
 
 constexpr int kHighestPort = 65535;
-
-/// "node01" for "node[01-04],gpu7"; "r1n3" for "r[1-2]n[3,5]".
-std::string first_host(std::string_view hosts) {
-  std::string host;
-  while (!hosts.empty() && hosts.front() != ',') {
-    if (hosts.front() == '[') {
-      host += hosts.substr(1, hosts.find_first_of("-,]") - 1);
-      hosts.remove_prefix(std::min(hosts.find(']'), hosts.size() - 1));
-    } else {
-      host += hosts.front();
-    }
-    hosts.remove_prefix(1);
-  }
-  return host;
-}
 
 /// The entry for `node` in a list such as "2(x3),1".
 std::optional<int> count_on_node(const std::string& counts, std::int64_t node) {
@@ -48,7 +35,13 @@ std::optional<int> count_on_node(const std::string& counts, std::int64_t node) {
 
 Allocation read_allocation(const Environment& env) {
   constexpr std::int64_t kMebibyte = 1 << 20;
-  Allocation allocation{.cpus_on_node = env.integer("SLURM_CPUS_ON_NODE", 1)};
+  const int node = env.integer("SLURM_NODEID", 0).value_or(0);
+  Allocation allocation{
+      .cpus_on_node = env.integer("SLURM_CPUS_ON_NODE", 1),
+      .nodes = env.integer("SLURM_JOB_NUM_NODES", 1).value_or(1),
+      .tasks_on_node = count_on_node(env.text("SLURM_TASKS_PER_NODE"), node).value_or(1),
+      .gpus_on_node = env.integer("SLURM_GPUS_ON_NODE", 0).value_or(0),
+      .gpus_per_task = !env.text("SLURM_GPUS_PER_TASK").empty()};
   const int per_node = env.integer("SLURM_MEM_PER_NODE", 0).value_or(0);  // 0 is all of it.
   const int per_cpu = env.integer("SLURM_MEM_PER_CPU", 0).value_or(0);
   if (per_node > 0) {
@@ -59,17 +52,31 @@ Allocation read_allocation(const Environment& env) {
   return allocation;
 }
 
+/// The same on every node, and another for each job and step that may share the first node. It lies
+/// below the ports that the kernel hands out.
+int port_of_step(const Environment& env) {
+  constexpr int kFirst = 20000;
+  constexpr int kPorts = 9001;
+  constexpr int kStepsApart = 97;
+  const auto number = [&](const char* name) { return parse_integer(env.text(name)).value_or(0); };
+  const auto mixed = (static_cast<std::uint64_t>(number("SLURM_JOB_ID")) * kStepsApart) +
+                     static_cast<std::uint64_t>(number("SLURM_STEP_ID"));
+  return kFirst + static_cast<int>(mixed % kPorts);
+}
+
 void read_slurm(const Environment& env, Job& job) {
   job.mode = Mode::slurm;
   job.allocation = read_allocation(env);
-  const auto hosts = env.text("SLURM_STEP_NODELIST", env.text("SLURM_JOB_NODELIST"));
-  job.master_addr = hosts.empty() ? job.master_addr : first_host(hosts);
+  job.master_port = port_of_step(env);
+  const auto hosts = expand_hosts(env.text("SLURM_STEP_NODELIST", env.text("SLURM_JOB_NODELIST")));
+  job.master_addr = hosts.size() > 1 ? hosts.front() : job.master_addr;
   // A batch script has SLURM_PROCID and SLURM_NTASKS too, yet is one process. Only srun's tasks
   // have a step.
   const auto tasks = env.integer("SLURM_STEP_NUM_TASKS", 1);
   if (!tasks) {
     return;
   }
+  job.starter = Starter::srun;
   job.world_size = *tasks;
   job.rank = env.integer("SLURM_PROCID", 0).value_or(0);
   job.local_rank = env.integer("SLURM_LOCALID", 0).value_or(0);
@@ -80,17 +87,35 @@ void read_slurm(const Environment& env, Job& job) {
   job.allocation.cpus_per_task = env.integer("SLURM_CPUS_PER_TASK", 1);
 }
 
+/// Kubernetes operators and scripts by hand set no LOCAL_WORLD_SIZE. Then only a master on loopback
+/// shows that the ranks share a host.
+void read_launchers_layout(const Environment& env, Job& job) {
+  const bool one_host = is_loopback(job.master_addr);
+  job.local_rank = env.integer("LOCAL_RANK", 0).value_or(one_host ? job.rank : 0);
+  job.procs_per_node =
+      env.integer("LOCAL_WORLD_SIZE", 1).value_or(one_host ? job.world_size : job.local_rank + 1);
+  const bool may_be_remote = !one_host && !env.has("LOCAL_WORLD_SIZE") && job.world_size > 1;
+  const int full_nodes = (job.world_size + job.procs_per_node - 1) / job.procs_per_node;
+  job.nodes =
+      env.integer("GROUP_WORLD_SIZE", 1).value_or(std::max(full_nodes, may_be_remote ? 2 : 1));
+  // One task's cores and GPUs are split among several ranks.
+  job.allocation.cpus_per_task.reset();
+  job.allocation.gpus_per_task = false;
+}
+
 void read_launcher(const Environment& env, int world_size, Job& job) {
-  const bool is_slurm_task = job.mode == Mode::slurm && job.world_size == world_size;
-  job.rank = env.integer("RANK", 0).value_or(0);
-  job.local_rank = env.integer("LOCAL_RANK", 0).value_or(job.local_rank);
-  if (is_slurm_task) {
-    return;
-  }
+  const bool is_slurm_task = job.starter == Starter::srun && job.world_size == world_size;
+  job.starter = Starter::launcher;
   job.world_size = world_size;
-  job.procs_per_node = env.integer("LOCAL_WORLD_SIZE", 1).value_or(world_size);
-  job.nodes = (world_size + job.procs_per_node - 1) / job.procs_per_node;
-  job.allocation.cpus_per_task.reset();  // One task's cores are split among several ranks.
+  job.rank = env.integer("RANK", 0).value_or(0);
+  job.own_cores = env.text("AUTOTRAINER_OWN_CORES") == "1";
+  job.agent_store = env.text("TORCHELASTIC_USE_AGENT_STORE") == "True";
+  job.attempt = env.integer("TORCHELASTIC_RESTART_COUNT", 0).value_or(0);
+  if (is_slurm_task) {
+    job.local_rank = env.integer("LOCAL_RANK", 0).value_or(job.local_rank);
+  } else {
+    read_launchers_layout(env, job);
+  }
   if (job.mode == Mode::single && world_size > 1) {
     job.mode = Mode::local_multi_gpu;
   }
@@ -108,6 +133,11 @@ Job detect_job(const Environment& environment) {
   if (!environment.text("SLURM_JOB_ID").empty()) {
     read_slurm(environment, job);
   }
+  job.master_addr = environment.text("MASTER_ADDR", job.master_addr);
+  for (const auto* name : {"AUTOTRAINER_PORT", "MASTER_PORT"}) {
+    job.master_port = environment.integer(name, 1, kHighestPort).value_or(job.master_port);
+  }
+  job.timeout_seconds = environment.integer("AUTOTRAINER_TIMEOUT", 1).value_or(job.timeout_seconds);
   const auto world_size = environment.integer("WORLD_SIZE", 1);
   if (world_size && !environment.text("RANK").empty()) {
     read_launcher(environment, *world_size, job);
@@ -115,11 +145,35 @@ Job detect_job(const Environment& environment) {
   require(job.rank < job.world_size,
           fmt::format("Rank {} is outside a world of {}. Correct or unset RANK and WORLD_SIZE.",
                       job.rank, job.world_size));
-  job.master_addr = environment.text("MASTER_ADDR", job.master_addr);
-  job.master_port =
-      environment.integer("AUTOTRAINER_PORT", 1, kHighestPort).value_or(job.master_port);
-  job.master_port = environment.integer("MASTER_PORT", 1, kHighestPort).value_or(job.master_port);
   return job;
+}
+
+Job job_in_group(Job job, int rank, int world_size) {
+  job.rank = rank;
+  if (job.world_size != world_size) {
+    job.mode = job.mode == Mode::single ? Mode::local_multi_gpu : job.mode;
+    job.local_rank = rank;
+    job.world_size = job.procs_per_node = world_size;
+  }
+  job.starter = Starter::launcher;
+  return job;
+}
+
+bool Job::on_loopback() const { return nodes == 1 || is_loopback(master_addr); }
+
+std::optional<int> gpu_of(const Job& job, int visible) {
+  if (visible == 0) {
+    return std::nullopt;
+  }
+  // A rank that sees a single GPU was given it, by SLURM or through CUDA_VISIBLE_DEVICES.
+  if (visible == 1 || job.allocation.gpus_per_task) {
+    return 0;
+  }
+  require(job.procs_per_node <= visible && job.local_rank < visible,
+          fmt::format("This node has {} ranks and {} GPUs, and ranks cannot share a GPU. Start one "
+                      "rank for each GPU, or set CUDA_VISIBLE_DEVICES= to train on the CPU.",
+                      std::max(job.procs_per_node, job.local_rank + 1), visible));
+  return job.local_rank;
 }
 
 }  // namespace autotrainer

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <limits>
 #include <set>
 
 #include "autotrainer/base/text.h"
@@ -64,6 +65,19 @@ class Nvml {
   int status_;
 };
 
+Cpus cpus_near(const Nvml& nvml, Handle device) {
+  constexpr int kBits = std::numeric_limits<unsigned long>::digits;
+  std::array<unsigned long, 4096 / kBits> mask{};
+  nvml.call("nvmlDeviceGetCpuAffinity", device, static_cast<unsigned>(mask.size()), mask.data());
+  Cpus cpus;
+  for (int cpu = 0; cpu < kBits * std::ssize(mask); ++cpu) {
+    if (((mask.at(cpu / kBits) >> (cpu % kBits)) & 1U) != 0) {
+      cpus.push_back(cpu);
+    }
+  }
+  return cpus;
+}
+
 /// A MIG instance has its own name and memory, but only its `parent` tells the capability.
 Gpu describe(const Nvml& nvml, Handle device, Handle parent) {
   Memory memory{};
@@ -74,7 +88,8 @@ Gpu describe(const Nvml& nvml, Handle device, Handle parent) {
   return {.name = nvml.text("nvmlDeviceGetName", device),
           .uuid = nvml.text("nvmlDeviceGetUUID", device),
           .capability = (major * 10) + minor,
-          .memory_bytes = static_cast<std::int64_t>(memory.total)};
+          .memory_bytes = static_cast<std::int64_t>(memory.total),
+          .near = cpus_near(nvml, parent)};
 }
 
 std::vector<Gpu> installed_gpus(const Nvml& nvml) {

@@ -3,6 +3,7 @@
 // The parts of `detect`. Each takes where to look, so that tests can point it at fixtures.
 
 #include <filesystem>
+#include <functional>
 #include <istream>
 
 #include "autotrainer/base/environment.h"
@@ -20,6 +21,9 @@ CgroupLimits probe_cgroups(const std::filesystem::path& root = "/");
 
 /// Fills in core counts and physical memory.
 void probe_topology(Machine& machine);
+
+/// Runs `work` bound to `cpus`, as are the processes that it starts. An empty list binds nothing.
+void with_cpus(const Cpus& cpus, const std::function<void()>& work);
 
 /// Fills in the model and the instruction sets from /proc/cpuinfo.
 void read_cpuinfo(std::istream& cpuinfo, Cpu& cpu);

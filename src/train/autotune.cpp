@@ -28,21 +28,25 @@ at::Tensor Tuned::step(const Batch& batch) const {
 
 Tuned autotune(const Model& model, const Batch& example, const Optimizer& optimizer,
                const AutotuneOptions& options) {
-  const Setup setup(model, optimizer,
-                    {.amp = options.amp,
-                     .autotune = true,
-                     .owns_step = true,
-                     .allow_cudagraphs = options.allow_cudagraphs},
-                    options.verbose);
-  setup.announce_plan();
+  Setup setup(model, optimizer,
+              {.amp = options.amp,
+               .autotune = true,
+               .owns_step = true,
+               .allow_cudagraphs = options.allow_cudagraphs},
+              options.verbose);
+  announce(setup.plan(), setup.log());
   auto report = setup.search(options.loss, example, nullptr,
                              {.budget = options.budget, .cache = options.cache});
-  return {model, options.loss, optimizer, std::move(report)};
+  setup.spread(report.config);
+  return {setup.model(), options.loss, setup.optimizer(), std::move(report)};
 }
 
 Tuned quick_optimize(const Model& model, const Optimizer& optimizer, const Loss& loss) {
-  const Setup setup(model, optimizer, {.owns_step = true}, /*verbose=*/true);
-  return {model, loss, optimizer, {.config = setup.announce_plan().settings}};
+  Setup setup(model, optimizer, {.owns_step = true}, /*verbose=*/true);
+  const auto plan = setup.plan();
+  announce(plan, setup.log());
+  setup.spread(plan.settings);
+  return {setup.model(), loss, setup.optimizer(), {.config = plan.settings}};
 }
 
 }  // namespace autotrainer

@@ -11,12 +11,24 @@ bool has_classes_in(std::int64_t dim, const at::Tensor& output, at::IntArrayRef 
   if (output.dim() != std::ssize(target) + 1 || dim >= output.dim()) {
     return false;
   }
-  auto others = output.sizes().vec();
-  others.erase(others.begin() + dim);
-  return at::IntArrayRef(others) == target;
+  const auto sizes = output.sizes();
+  return sizes.slice(0, dim) == target.slice(0, dim) && sizes.slice(dim + 1) == target.slice(dim);
 }
 
 }  // namespace
+
+at::Tensor class_scores(const at::Tensor& output, const at::Tensor& labels) {
+  if (labels.is_floating_point() || output.dim() == 0) {
+    return {};
+  }
+  const auto last = output.dim() - 1;
+  const bool in_second = has_classes_in(1, output, labels.sizes());
+  const bool is_image = output.dim() > 3 && in_second;
+  if (!is_image && labels.numel() * output.size(last) == output.numel()) {
+    return output.reshape({-1, output.size(last)});
+  }
+  return in_second ? output.movedim(1, last).reshape({-1, output.size(1)}) : at::Tensor();
+}
 
 at::Tensor default_loss(const at::Tensor& output, const at::Tensor& target) {
   if (!target.defined()) {
@@ -27,16 +39,8 @@ at::Tensor default_loss(const at::Tensor& output, const at::Tensor& target) {
     const auto type = at::promote_types(output.scalar_type(), at::kFloat);
     return at::mse_loss(output.to(type), target.reshape(output.sizes()).to(type));
   }
-  if (!target.is_floating_point() && output.dim() > 0) {
-    const auto labels = target.to(at::kLong);
-    const auto last = output.dim() - 1;
-    const bool is_image = output.dim() > 3 && has_classes_in(1, output, labels.sizes());
-    if (!is_image && labels.numel() * output.size(last) == output.numel()) {
-      return at::cross_entropy_loss(output.reshape({-1, output.size(last)}), labels.reshape(-1));
-    }
-    if (has_classes_in(1, output, labels.sizes())) {
-      return at::cross_entropy_loss(output, labels);
-    }
+  if (const auto scores = class_scores(output, target); scores.defined()) {
+    return at::cross_entropy_loss(scores, target.to(at::kLong).reshape(-1));
   }
   throw std::invalid_argument(c10::str("No loss can be inferred for outputs of shape ",
                                        output.sizes(), " and ", target.scalar_type(),

@@ -5,6 +5,7 @@
 #include "autotrainer/base/errors.h"
 #include "autotrainer/base/log.h"
 #include "autotrainer/device/autocast.h"
+#include "autotrainer/parallel/parallel.h"
 
 namespace autotrainer {
 
@@ -14,6 +15,10 @@ Model::Model(std::shared_ptr<torch::nn::Module> module, Forward forward)
 }
 
 at::Tensor Model::forward(const at::Tensor& input) const {
+  return parallel_ ? parallel_->forward([&] { return forward_here(input); }) : forward_here(input);
+}
+
+at::Tensor Model::forward_here(const at::Tensor& input) const {
   const AutocastGuard autocast(precision_, input.device().type());
   auto output = forward_in_any_layout(input);
   output = precision_ == Precision::fp32 ? output : widened(output);
@@ -66,6 +71,12 @@ Model Model::with(const Settings& settings) const {
   if (settings.channels_last) {
     set_channels_last(named_parameters(), true);
   }
+  return model;
+}
+
+Model Model::with(std::shared_ptr<Parallel> parallel) const {
+  auto model = *this;
+  model.parallel_ = std::move(parallel);
   return model;
 }
 

@@ -4,11 +4,15 @@
 
 #include "autotrainer/base/errors.h"
 #include "autotrainer/device/accelerator.h"
+#include "autotrainer/parallel/parallel.h"
 #include "train/fused_update.h"
 
 namespace autotrainer {
 
 void Optimizer::step() const {
+  if (parallel_) {
+    parallel_->finish_reduction();
+  }
   if (!fused_) {
     optimizer_->step();
     return;
@@ -19,6 +23,37 @@ void Optimizer::step() const {
 }
 
 void Optimizer::zero_grad() const { optimizer_->zero_grad(/*set_to_none=*/true); }
+
+at::Tensor Optimizer::clip_grad_norm(double max_norm) const {
+  constexpr double kEpsilon = 1e-6;  // As in torch's own function.
+  if (parallel_) {
+    parallel_->finish_reduction();
+  }
+  const at::NoGradGuard no_grad;
+  const auto all = parameters();
+  auto squares =
+      at::zeros({}, at::dtype(at::kDouble).device(all.empty() ? at::kCPU : all[0].device()));
+  std::vector<at::Tensor> gradients;
+  for (const auto& parameter : all) {
+    if (const auto& grad = parameter.grad(); grad.defined()) {
+      gradients.push_back(grad);
+      squares += grad.norm().to(squares.options()).square();
+    }
+  }
+  sum_over_shards(squares);
+  auto norm = squares.sqrt();
+  const auto factor = (max_norm / (norm + kEpsilon)).clamp_max(1);
+  for (const auto& grad : gradients) {
+    grad.mul_(factor.to(grad.device()));
+  }
+  return norm;
+}
+
+void Optimizer::sum_over_shards(const at::Tensor& figure) const {
+  if (parallel_ && parallel_->is_sharded()) {
+    parallel_->group().all_reduce(figure);
+  }
+}
 
 std::vector<torch::optim::OptimizerParamGroup>& Optimizer::param_groups() const {
   return optimizer_->param_groups();
@@ -45,8 +80,15 @@ Optimizer Optimizer::with(const Settings& settings) const {
     require(obstacle.empty(), "The optimizer cannot be fused: " + obstacle + ".");
   }
   Optimizer changed(*optimizer_);
+  changed.parallel_ = parallel_;
   changed.fused_ = settings.fused_optimizer;
   *changed.scaler_ = GradScaler({.enabled = settings.precision == Precision::fp16});
+  return changed;
+}
+
+Optimizer Optimizer::with(std::shared_ptr<Parallel> parallel) const {
+  auto changed = *this;
+  changed.parallel_ = std::move(parallel);
   return changed;
 }
 

@@ -35,8 +35,9 @@ FitsInMemory memory_probe(const Model& model, const TrySize& try_size) {
 }
 
 /// It probes in fp32, since a loop need not use autocast.
-TensorLoader with_grown_batch(const Model& model, const TensorLoader& loader,
-                              const PrepareOptions& options, const Log& log) {
+TensorLoader with_grown_batch(const Setup& setup, const TensorLoader& loader,
+                              const PrepareOptions& options) {
+  const auto& model = setup.model();
   const auto try_size = [&](std::int64_t size) {
     const auto ballast = room_for_optimizer(model.parameters());
     const ModeGuard training(model, true);
@@ -44,33 +45,38 @@ TensorLoader with_grown_batch(const Model& model, const TensorLoader& loader,
     compute_gradients(model, options.loss, loader.example(size), none);
   };
   auto grown = loader.options();
-  const auto growth =
-      grow_batch(memory_probe(model, try_size), grown.batch_size, options.max_bs, loader.samples());
-  log.info(growth.message);
+  const auto growth = grow_batch(memory_probe(model, try_size), grown.batch_size, options.max_bs,
+                                 loader.samples() / grown.shard.world, setup.group().peers());
+  setup.log().info(growth.message);
   grown.batch_size = growth.size;
   return loader.with(grown);
 }
 
-Request request_from(const PrepareOptions& options) {
-  return {.optimize = options.optimize,
-          .amp = options.amp,
-          .auto_bs = options.auto_bs,
-          .autotune = options.autotune};
+Setup set_up(const Model& model, const Optimizer& optimizer, const PrepareOptions& options) {
+  const Request request{.optimize = options.optimize,
+                        .amp = options.amp,
+                        .auto_bs = options.auto_bs,
+                        .fsdp = options.fsdp,
+                        .find_unused_parameters = options.find_unused_parameters,
+                        .autotune = options.autotune};
+  return {model, optimizer, request, options.verbose, options.auto_launch};
 }
 
 /// Rules leave lower precision to `train_step`, which has a scaler.
-PreparedStep apply_rules(const Model& model, const Optimizer& optimizer, const Plan& plan) {
-  apply_backend(plan.settings);
-  set_prepared_precision(plan.settings.precision);
-  return {.model = model, .optimizer = optimizer.with(plan.settings)};
+PreparedStep apply_rules(Setup& setup) {
+  const auto settings = setup.plan().settings;
+  apply_backend(settings);
+  set_prepared_precision(settings.precision);
+  setup.spread(settings);
+  return {.model = setup.model(), .optimizer = setup.optimizer().with(settings)};
 }
 
-PreparedStep apply_search(const Setup& setup, const Model& model, const Optimizer& optimizer,
-                          const Batch& example, const TensorLoader* loader,
+PreparedStep apply_search(Setup& setup, const Batch& example, const TensorLoader* loader,
                           const PrepareOptions& options) {
   auto report = setup.search(options.loss, example, loader,
                              {.budget = options.budget, .cache = options.cache});
-  const Tuned tuned(model, options.loss, optimizer, std::move(report));
+  setup.spread(report.config);
+  const Tuned tuned(setup.model(), options.loss, setup.optimizer(), std::move(report));
   set_prepared_precision(setup.device().is_cuda() ? tuned.config().precision : Precision::fp32);
   return {.model = tuned.model(), .optimizer = tuned.optimizer()};
 }
@@ -79,30 +85,26 @@ PreparedStep apply_search(const Setup& setup, const Model& model, const Optimize
 
 Prepared prepare(const Model& model, const TensorLoader& loader, const Optimizer& optimizer,
                  const PrepareOptions& options) {
-  require(!options.autotune || loader.size() > 0,
+  auto setup = set_up(model, optimizer, options);
+  auto batches = setup.add_loader(loader);
+  require(!options.autotune || batches.size() > 0,
           "The loader yields no batch to measure on. Give it more samples, or drop_last = false.");
-  Setup setup(model, optimizer, request_from(options), options.verbose);
-  setup.add_loader();
-  const auto plan = setup.announce_plan();
-  auto on_device = loader.options();
-  on_device.device = setup.device();
-  auto batches = loader.with(on_device);
-  if (plan.grow_batch) {
-    batches = with_grown_batch(model, batches, options, setup.log());
+  if (setup.plan().grow_batch) {
+    batches = setup.add_loader(with_grown_batch(setup, batches, options));
   }
+  announce(setup.plan(), setup.log());
   const auto full_batch = std::min(batches.options().batch_size, batches.samples());
-  auto step = options.autotune ? apply_search(setup, model, optimizer, batches.example(full_batch),
-                                              &batches, options)
-                               : apply_rules(model, optimizer, plan);
+  auto step = options.autotune ? apply_search(setup, batches.example(full_batch), &batches, options)
+                               : apply_rules(setup);
+  batches.set_epoch(0);
   return {.model = std::move(step.model), .loader = batches, .optimizer = step.optimizer};
 }
 
 PreparedStep prepare(const Model& model, const Batch& example, const Optimizer& optimizer,
                      const PrepareOptions& options) {
-  const Setup setup(model, optimizer, request_from(options), options.verbose);
-  const auto plan = setup.announce_plan();
-  return options.autotune ? apply_search(setup, model, optimizer, example, nullptr, options)
-                          : apply_rules(model, optimizer, plan);
+  auto setup = set_up(model, optimizer, options);
+  announce(setup.plan(), setup.log());
+  return options.autotune ? apply_search(setup, example, nullptr, options) : apply_rules(setup);
 }
 
 std::int64_t find_batch_size(const Model& model, const TrySize& try_size, std::int64_t start,

@@ -1,17 +1,25 @@
 #include "train/setup.h"
 
+#include <ATen/CPUGeneratorImpl.h>
 #include <torch/nn/module.h>
 #include <torch/optim/optimizer.h>
 #include <torch/version.h>
 
 #include <mutex>
 #include <sstream>
+#include <unordered_set>
 
 #include "autotrainer/base/errors.h"
 #include "autotrainer/device/accelerator.h"
 #include "autotrainer/device/graph.h"
+#include "autotrainer/parallel/data_parallel.h"
+#include "autotrainer/parallel/sharded.h"
+#include "autotrainer/plan/launch.h"
+#include "autotrainer/plan/spreading.h"
+#include "autotrainer/search/joint_search.h"
 #include "autotrainer/system/interrupt.h"
 #include "autotrainer/train/autotune.h"
+#include "train/optimizer_state.h"
 #include "train/step_subject.h"
 
 namespace autotrainer {
@@ -24,16 +32,26 @@ Report& kept_report() {
   return report;
 }
 
-void place(const Model& model, const Optimizer& optimizer, c10::Device device) {
-  const auto tensors = model.state();
-  if (device.is_cpu() || !std::ranges::all_of(tensors, &at::Tensor::is_cpu)) {
-    return;
+Group join_ranks(const Model& model, const Request& request, bool verbose, bool auto_launch) {
+  validate(request);
+  const auto first_gpu = c10::Device(c10::kCUDA, 0);
+  const bool unplaced = std::ranges::all_of(
+      model.state(), [&](auto& tensor) { return tensor.is_cpu() || tensor.device() == first_gpu; });
+  if (auto_launch && unplaced &&
+      should_auto_launch(current_job(), usable_gpus(), Environment::current())) {
+    relaunch(usable_gpus(), Log(verbose));
   }
-  // LibTorch offers no way to move an arbitrary optimizer's state.
-  require(optimizer.get().state().empty(),
-          "The optimizer has state on the CPU, and the model would move to the GPU. Move the model "
-          "there before its optimizer is made or loaded.");
-  model.ptr()->to(device);
+  return Group::world();
+}
+
+std::int64_t count_strays(const Model& model, const Optimizer& optimizer) {
+  std::unordered_set<const void*> own;
+  for (const auto& parameter : model.parameters()) {
+    own.insert(parameter.unsafeGetTensorImpl());
+  }
+  return std::ranges::count_if(optimizer.parameters(), [&](auto& parameter) {
+    return parameter.requires_grad() && !own.contains(parameter.unsafeGetTensorImpl());
+  });
 }
 
 void describe(std::ostream& key, const at::Tensor& tensor) {
@@ -59,30 +77,91 @@ std::string workload_key(const Model& model, const Optimizer& optimizer, const L
 
 }  // namespace
 
-Setup::Setup(Model model, Optimizer optimizer, const Request& request, bool verbose)
-    : model_(std::move(model)),
-      optimizer_(std::move(optimizer)),
+Setup::Setup(const Model& model, const Optimizer& optimizer, const Request& request, bool verbose,
+             bool auto_launch)
+    : model_(model),
+      optimizer_(optimizer.with(model.parallel())),
       request_(request),
-      job_(detect_job()),
-      log_(verbose && job_.rank == 0),
+      group_(join_ranks(model, request, verbose, auto_launch)),
+      job_(current_job()),
+      log_(log_of_rank(job_.rank, verbose)),
       machine_(usable_machine()),
-      device_(training_device(model_.named_parameters())) {
-  validate(job_, request_);
-  place(model_, optimizer_, device_);
-  traits_ = inspect(model_.named_parameters(), device_);
+      device_(training_device(model_.named_parameters(), job_)),
+      traits_(inspect(model_.named_parameters(), device_)) {
   traits_.fusion_obstacle = optimizer_.fusion_obstacle();
   traits_.graph_obstacle = cuda_graph_obstacle();
+  traits_.spread_obstacle = spread_obstacle();
+  require(!model.parallel() || !(request.autotune || request.auto_bs), kMeasureFirst);
+  const bool shards = will_shard(job_, traits_, request_);
+  require(!shards || is_elementwise(optimizer_),
+          "Sharding needs an optimizer that updates each element by itself. Use SGD, Adam, AdamW, "
+          "RMSprop or Adagrad, or leave out fsdp.");
+  if (!shards || request.autotune || request.auto_bs) {
+    place();
+  }
 }
 
-void Setup::add_loader() {
+std::string Setup::spread_obstacle() const {
+  const auto parameters = model_.parameters();
+  return spread_obstacle_of(model_.parallel() != nullptr,
+                            std::ranges::any_of(parameters, &at::Tensor::requires_grad));
+}
+
+void Setup::place() const {
+  if (must_move(model_.state(), device_)) {
+    require(optimizer_.get().state().empty() || is_elementwise(optimizer_),
+            "The optimizer has state that cannot follow the model to the GPU. Move the model there "
+            "before its optimizer is made or loaded.");
+    model_.ptr()->to(device_);
+    for_each_state(optimizer_, [&](auto& /*parameter*/, auto& state) {
+      state = state.defined() ? state.to(device_) : state;
+    });
+  }
+}
+
+TensorLoader Setup::add_loader(const TensorLoader& loader) {
+  auto options = loader.options();
+  options.device = device_;
+  if (group_.size() > 1) {
+    const auto peers = group_.peers();
+    require_same_length(peers, loader.samples());
+    const auto seed =
+        options.seed != 0 ? options.seed : at::detail::getDefaultCPUGenerator().current_seed();
+    options.seed = std::stoull(peers.all_gather(std::to_string(seed)).front());
+    options.shard = {.rank = group_.rank(), .world = group_.size()};
+  }
   traits_.loader = LoaderTraits{};
+  traits_.batch_size = options.batch_size;
   traits_.current.loader = {.native = true, .pin_memory = device_.is_cuda()};
+  return loader.with(options);
 }
 
-Plan Setup::announce_plan() const {
-  auto result = plan(machine_, job_, traits_, request_);
-  announce(result, log_);
-  return result;
+Plan Setup::plan() const { return autotrainer::plan(machine_, job_, traits_, request_); }
+
+void Setup::spread(const Settings& settings) {
+  const auto wrapping = plan().wrapping;
+  if (wrapping.strategy == Strategy::alone) {
+    return;
+  }
+  if (const auto strays = check_strays(count_strays(model_, optimizer_))) {
+    log_.tell(*strays);
+  }
+  std::shared_ptr<Parallel> parallel;
+  if (wrapping.strategy == Strategy::fsdp) {
+    const auto sharded = std::make_shared<Sharded>(model_.ptr(), group_, device_);
+    for_each_state(optimizer_,
+                   [&](auto& parameter, auto& state) { sharded->reshard(parameter, state); });
+    parallel = sharded;
+  } else {
+    if (settings.channels_last) {  // Now, as the buckets take the weights' layout.
+      set_channels_last(model_.named_parameters(), true);
+    }
+    parallel = std::make_shared<DataParallel>(
+        model_.ptr(), group_,
+        DataParallelOptions{.find_unused_parameters = wrapping.find_unused_parameters});
+  }
+  model_ = model_.with(parallel);
+  optimizer_ = optimizer_.with(parallel);
 }
 
 Report Setup::search(const Loss& loss, const Batch& example, const TensorLoader* loader,
@@ -91,8 +170,8 @@ Report Setup::search(const Loss& loss, const Batch& example, const TensorLoader*
   options.workload = workload_key(model_, optimizer_, loss, example);
   const InterruptGuard interrupt;
   StepSubject subject(model_, optimizer_, loss, example, loader);
-  auto report =
-      search_cached(subject, search_space(machine_, job_, traits_, request_), options, log_);
+  auto report = search_jointly(group_.peers(), subject,
+                               search_space(machine_, job_, traits_, request_), options, log_);
   const std::scoped_lock lock(report_mutex);
   return kept_report() = std::move(report);
 }

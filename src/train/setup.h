@@ -1,31 +1,45 @@
 #pragma once
 
+#include "autotrainer/parallel/group.h"
 #include "autotrainer/plan/plan.h"
 #include "autotrainer/search/store.h"
 #include "autotrainer/train/step.h"
 
 namespace autotrainer {
 
-/// What `prepare`, `autotune` and `quick_optimize` share: placing the model, probing and planning.
+/// What `prepare`, `autotune` and `quick_optimize` share: joining the other ranks, placing the
+/// model, probing, planning and spreading.
 class Setup {
  public:
-  Setup(Model model, Optimizer optimizer, const Request& request, bool verbose);
+  /// With `auto_launch` and several GPUs it does not return, but reruns the program on each.
+  Setup(const Model& model, const Optimizer& optimizer, const Request& request, bool verbose,
+        bool auto_launch = false);
 
   c10::Device device() const { return device_; }
   const Log& log() const { return log_; }
+  const Group& group() const { return group_; }
+  const Model& model() const { return model_; }
+  const Optimizer& optimizer() const { return optimizer_; }
 
-  /// Makes the plan count on a TensorLoader.
-  void add_loader();
-  Plan announce_plan() const;
+  /// This rank's share of `loader`, on its device. The plan then counts on it.
+  TensorLoader add_loader(const TensorLoader& loader);
+  Plan plan() const;
 
   /// Searches on the batches of `loader`, or without one on `example` alone.
   Report search(const Loss& loss, const Batch& example, const TensorLoader* loader,
                 SearchOptions options) const;
 
+  /// Spreads `model()` and `optimizer()` over the ranks as planned, ready for `settings`.
+  void spread(const Settings& settings);
+
  private:
+  std::string spread_obstacle() const;
+  void place() const;
+
   Model model_;
   Optimizer optimizer_;
   Request request_;
+  Group group_;
   Job job_;
   Log log_;
   Machine machine_;

@@ -1,8 +1,7 @@
 #include "autotrainer/train/step.h"
 
-#include <torch/nn/utils/clip_grad.h>
-
 #include "autotrainer/base/errors.h"
+#include "autotrainer/parallel/parallel.h"
 
 namespace autotrainer {
 namespace {
@@ -13,9 +12,12 @@ at::Tensor moved(const at::Tensor& tensor, c10::Device device) {
 
 void apply_gradients(const Optimizer& optimizer, GradScaler& scaler,
                      std::optional<double> max_grad_norm = {}) {
+  if (optimizer.parallel()) {
+    optimizer.parallel()->finish_reduction();
+  }
   if (max_grad_norm) {
     scaler.unscale(optimizer);
-    torch::nn::utils::clip_grad_norm_(optimizer.parameters(), *max_grad_norm);
+    optimizer.clip_grad_norm(*max_grad_norm);
   }
   scaler.step(optimizer);
   scaler.update();
@@ -65,6 +67,15 @@ Accumulator::Accumulator(const Optimizer& optimizer, const AccumulateOptions& op
       options_(options),
       scaler_(options.scaler != nullptr ? options.scaler : &optimizer.scaler()) {
   check_accumulation(options.steps, options.max_grad_norm);
+  defer_reduction(options_.steps > 1);
+}
+
+Accumulator::~Accumulator() { defer_reduction(false); }
+
+void Accumulator::defer_reduction(bool on) const {
+  if (const auto& parallel = optimizer_.parallel()) {
+    parallel->defer_reduction(on);
+  }
 }
 
 void Accumulator::backward(const at::Tensor& loss) {
@@ -72,6 +83,7 @@ void Accumulator::backward(const at::Tensor& loss) {
   if (++pending_ == options_.steps) {
     finish();
   }
+  defer_reduction(pending_ + 1 < options_.steps);
 }
 
 void Accumulator::finish() {
@@ -79,6 +91,7 @@ void Accumulator::finish() {
     pending_ = 0;
     apply_gradients(optimizer_, *scaler_, options_.max_grad_norm);
   }
+  defer_reduction(options_.steps > 1);
 }
 
 }  // namespace autotrainer

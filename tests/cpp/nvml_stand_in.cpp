@@ -82,6 +82,11 @@ int nvmlDeviceGetMemoryInfo(Device* device, unsigned long long* total_free_used)
   return 0;
 }
 
+int nvmlDeviceGetCpuAffinity(Device* device, unsigned /*words*/, unsigned long* mask) {
+  mask[device->major / 9] = 0b11;  // The H100 is on the second socket, which starts at CPU 64.
+  return 0;
+}
+
 int nvmlDeviceGetCudaComputeCapability(Device* device, int* major, int* minor) {
   if (device == &instance) {
     return kInvalidArgument;

@@ -1,5 +1,6 @@
 import dataclasses
 import os
+import socket
 import stat
 import threading
 from types import MappingProxyType, SimpleNamespace
@@ -175,3 +176,13 @@ def test_scratch(monkeypatch, tmp_path):
     assert os.environ.pop("TORCHINDUCTOR_CACHE_DIR") == "chosen"
     autotrainer.configure_scratch()
     assert os.environ["TORCHINDUCTOR_CACHE_DIR"] == str(tmp_path / "autotrainer" / "inductor")
+
+
+def test_configure_nccl_keeps_what_the_user_has_set(monkeypatch):
+    monkeypatch.setenv("NCCL_DEBUG", "")
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "ib0")
+    assert (autotrainer.configure_nccl(), os.environ["NCCL_DEBUG"]) == ("ib0", "")
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "")
+    interface = autotrainer.configure_nccl(debug=True)
+    assert (os.environ["NCCL_SOCKET_IFNAME"], os.environ["NCCL_DEBUG"]) == (interface or "", "INFO")
+    assert interface is None or socket.if_nametoindex(interface) > 0

@@ -73,13 +73,6 @@ def test_bad_arguments_name_the_remedy(options, error, message):
         autotrainer.prepare(**{"model": conv_net(), **options})
 
 
-def test_several_ranks_are_refused_rather_than_trained_apart(monkeypatch):
-    monkeypatch.setenv("RANK", "0")
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.raises(RuntimeError, match="2 ranks"):
-        autotrainer.prepare(conv_net())
-
-
 def gpu_plan(model, loader):
     """What prepare would decide for these real objects on an A100."""
     machine = _core.detect()

@@ -6,11 +6,13 @@
 
 namespace autotrainer {
 
+using Variables = std::map<std::string, std::string>;
+
 /// Environment variables as a value, so that what depends on them is tested on fixtures.
 class Environment {
  public:
   Environment() = default;
-  explicit Environment(std::map<std::string, std::string> variables);
+  explicit Environment(Variables variables);
   static Environment current();
 
   /// Whether the variable is set, even to nothing.
@@ -20,8 +22,13 @@ class Environment {
   /// The value; nothing when it is unset or empty. Throws unless it is a whole number in range.
   std::optional<int> integer(const std::string& name, int least, int most = 1 << 30) const;
 
+  const Variables& variables() const { return variables_; }
+
  private:
-  std::map<std::string, std::string> variables_;
+  Variables variables_;
 };
+
+/// Sets them in this process.
+void set_variables(const Variables& variables);
 
 }  // namespace autotrainer

@@ -22,6 +22,7 @@ class Log {
   void debug(const std::string& message) const { write(LogLevel::debug, message); }
   void info(const std::string& message) const { write(LogLevel::info, message); }
   void warn(const std::string& message) const { write(LogLevel::warning, "warning: " + message); }
+  void error(const std::string& message) const { write(LogLevel::error, message); }
   void tell(const Finding& finding) const;
 
  private:
@@ -30,5 +31,8 @@ class Log {
   LogLevel least_;
   Sink sink_;
 };
+
+/// For what every rank would say alike: only rank 0 does.
+Log log_of_rank(int rank, bool verbose, Log::Sink sink = {});
 
 }  // namespace autotrainer

@@ -4,10 +4,12 @@
 
 #include <cstdint>
 #include <iterator>
+#include <memory>
 #include <optional>
 
 #include "autotrainer/data/gather.h"
 #include "autotrainer/device/upload.h"
+#include "autotrainer/plan/shard.h"
 
 namespace autotrainer {
 
@@ -22,6 +24,8 @@ struct LoaderOptions {
   bool shuffle = false;
   bool drop_last = false;
   c10::Device device = c10::kCPU;
+  Shard shard = {};        ///< `prepare` sets it. `batch_size` is that of one rank.
+  std::uint64_t seed = 0;  ///< With the epoch, it gives the order that the shards share.
 };
 
 /// Batches of in-memory tensors. Shuffled, an epoch has the order that LibTorch's RandomSampler
@@ -58,6 +62,9 @@ class TensorLoader {
   Epoch begin() const { return Epoch(*this); }
   static std::default_sentinel_t end() { return {}; }
 
+  /// Makes this the next epoch of a sharded loader, which otherwise counts them by itself.
+  void set_epoch(std::int64_t epoch) const { *epoch_ = epoch; }
+
   /// The batches in an epoch.
   std::int64_t size() const;
   std::int64_t samples() const { return columns_.front().size(0); }
@@ -67,8 +74,14 @@ class TensorLoader {
   TensorLoader with(const LoaderOptions& options) const;
   /// The first `count` samples, on the loader's device. Draws no random numbers.
   Batch example(std::int64_t count) const;
+  /// One batch of an epoch that is neither shuffled nor sharded.
+  Batch batch(std::int64_t index) const;
 
  private:
+  at::Tensor next_order() const;
+  Batch rows(std::int64_t first, std::int64_t count) const;
+
+  std::shared_ptr<std::int64_t> epoch_ = std::make_shared<std::int64_t>(0);
   std::vector<at::Tensor> columns_;
   LoaderOptions options_;
 };

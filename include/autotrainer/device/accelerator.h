@@ -4,6 +4,7 @@
 
 #include "autotrainer/device/layout.h"
 #include "autotrainer/plan/traits.h"
+#include "autotrainer/system/job.h"
 #include "autotrainer/system/machine.h"
 
 namespace autotrainer {
@@ -15,7 +16,11 @@ int usable_gpus();
 Machine usable_machine();
 
 /// The device of the first parameter that is not on the CPU, else the current GPU, else the CPU.
-c10::Device training_device(const NamedTensors& parameters);
+/// Among several ranks, the first GPU gives way to the rank's own.
+c10::Device training_device(const NamedTensors& parameters, const Job& job);
+
+/// Whether a model's tensors all lie on one other device. A model that is split stays as it is.
+bool must_move(const std::vector<at::Tensor>& tensors, c10::Device device);
 
 /// Waits for the device's queued work.
 void synchronize(c10::Device device);

@@ -39,6 +39,9 @@ class GradScaler {
   bool step(Optimizer& optimizer) {
     if (is_enabled()) {
       unscale(optimizer);
+      if constexpr (requires { optimizer.sum_over_shards(found_inf_); }) {
+        optimizer.sum_over_shards(found_inf_);  // An overflow may lie in one rank's part alone.
+      }
       if (overflowed()) {
         return false;
       }

@@ -15,21 +15,39 @@ struct Choice {
   std::string reason;
 };
 
+enum class Strategy : std::uint8_t { alone, ddp, fsdp };
+
+/// What is put around the model, from the inside out: checkpointing, sharding, the compile of
+/// `Settings`, offloading of activations, DDP.
+struct Wrapping {
+  Strategy strategy = Strategy::alone;
+  bool gradient_checkpointing = false;
+  bool activation_offload = false;
+  bool cpu_offload = false;
+  bool bf16_parameters = false;  ///< FSDP gathers and computes in bf16, and reduces in fp32.
+  bool static_graph = false;
+  bool find_unused_parameters = false;
+};
+
 /// What fixed rules make of a request. With `autotune`, they leave the settings to the search.
 struct Plan {
   std::string device = {};
   Settings settings = {};
+  Wrapping wrapping = {};
   bool grow_batch = false;
   std::vector<Choice> choices = {};
   std::vector<Finding> notes = {};  ///< Options that were ignored, and limits that were met.
   std::string summary = {};         ///< One line that names every choice.
 };
 
-/// Throws for a request that contradicts itself or that this job cannot serve.
-void validate(const Job& job, const Request& request);
+/// Throws for a request that contradicts itself.
+void validate(const Request& request);
 
 /// A pure function of its arguments.
 Plan plan(const Machine& machine, const Job& job, const Traits& traits, const Request& request);
+
+/// Whether the model will be sharded, and so need not fit on one device.
+bool will_shard(const Job& job, const Traits& traits, const Request& request);
 
 /// The notes and the summary; at the debug level, each choice with its reason.
 void announce(const Plan& plan, const Log& log);

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <string>
 
+#include "autotrainer/plan/traits.h"
 #include "autotrainer/system/job.h"
 #include "autotrainer/system/machine.h"
 
@@ -18,6 +19,9 @@ struct Share {
 };
 
 Share share_of(const Machine& machine, const Job& job);
+
+/// The compute threads that a rank starts from. Left to torch, each would take the whole node.
+int threads_of(const Share& share, const Job& job, const Traits& traits);
 
 struct WorkerPlan {
   int workers = 0;

@@ -35,6 +35,10 @@ struct Traits {
   std::optional<std::string> compile_obstacle = {};  ///< Unset where there is no torch.compile.
   std::optional<std::string> graph_obstacle = {};    ///< Unset where we capture no whole step.
   std::optional<LoaderTraits> loader = {};
+  std::optional<std::int64_t> batch_size = {};  ///< Unset without a loader; 0 if that has none.
+  std::string spread_obstacle = {};             ///< To DDP and FSDP alike.
+  std::string checkpoint_obstacle = {};
+  bool running_statistics = false;  ///< As batch norm keeps, in the type of its weights.
 };
 
 /// What the user asked for. The members are those of `prepare`.

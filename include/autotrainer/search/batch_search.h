@@ -4,6 +4,8 @@
 #include <functional>
 #include <string>
 
+#include "autotrainer/base/peers.h"
+
 namespace autotrainer {
 
 /// Whether a batch of this size ran, as opposed to running out of memory. Other errors it throws.
@@ -19,8 +21,9 @@ struct BatchGrowth {
 };
 
 /// `auto_bs`: grows `current` until memory runs out, then backs off, leaving room for
-/// fragmentation. The result is at most `most` and at most `samples`.
+/// fragmentation. The result is at most `most` and at most `samples`, and the same on every rank:
+/// each probes alone, as running out of memory inside a collective would hang the others.
 BatchGrowth grow_batch(const FitsInMemory& fits, std::int64_t current, std::int64_t most,
-                       std::int64_t samples);
+                       std::int64_t samples, const Peers& peers = {});
 
 }  // namespace autotrainer

@@ -21,8 +21,9 @@ struct Scratch {
 
 Scratch probe_scratch(const Environment& environment = Environment::current());
 
-/// Why `port` cannot be bound on loopback; empty if it can.
-std::string probe_port(int port);
+/// The executable that a shell would run for `name`; empty if there is none.
+std::string find_program(const std::string& name,
+                         const Environment& environment = Environment::current());
 
 /// The C++ compiler that torch.compile would call ($CXX, else g++); empty if there is none.
 std::string find_compiler(const Environment& environment = Environment::current());

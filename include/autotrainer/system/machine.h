@@ -7,6 +7,9 @@
 
 namespace autotrainer {
 
+/// Hardware threads, by the numbers that the kernel gives them.
+using Cpus = std::vector<int>;
+
 struct Cpu {
   std::string model = {};
   int logical = 1;   ///< Hardware threads that this process may run on.
@@ -15,6 +18,7 @@ struct Cpu {
   std::optional<double> quota = {};  ///< The cgroup's limit, in cores.
   std::string vector_isa = {};       ///< The widest: "avx512", "avx2", "sve", "neon" or none.
   bool bf16 = false;                 ///< Whether it multiplies bf16 in hardware.
+  std::vector<Cpus> cores = {};      ///< The physical cores, with neighbours side by side.
 };
 
 struct Gpu {
@@ -22,6 +26,7 @@ struct Gpu {
   std::string uuid = {};
   int capability = 0;  ///< Compute capability times ten: 75, 80, 120.
   std::int64_t memory_bytes = 0;
+  Cpus near = {};  ///< The hardware threads on its socket; empty if that is unknown.
 };
 
 struct Driver {

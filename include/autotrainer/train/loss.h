@@ -12,4 +12,8 @@ using Loss = std::function<at::Tensor(const at::Tensor& output, const at::Tensor
 /// squared error for floating targets, or for one output a target; without targets, the mean.
 at::Tensor default_loss(const at::Tensor& output, const at::Tensor& target);
 
+/// `output` with a row for each of the integer `labels` and a column for each class; undefined if
+/// it cannot be read so.
+at::Tensor class_scores(const at::Tensor& output, const at::Tensor& labels);
+
 }  // namespace autotrainer

@@ -16,6 +16,8 @@ class Module;
 
 namespace autotrainer {
 
+class Parallel;
+
 /// A handle on a module and its `forward`, which torch::nn::Module itself does not declare. It is
 /// made from any module holder or shared pointer, and used as one: `model->forward(x)`.
 class Model {
@@ -51,14 +53,20 @@ class Model {
 
   /// The same module under `settings`. Re-lays its weights if they ask for channels_last.
   Model with(const Settings& settings) const;
+  /// The same module, trained on several ranks in this way.
+  Model with(std::shared_ptr<Parallel> parallel) const;
+  /// Null on one rank.
+  const std::shared_ptr<Parallel>& parallel() const { return parallel_; }
   /// For trials: a forward pass that channels_last breaks throws, and the layout is not put back.
   Model without_fallback() const;
 
  private:
+  at::Tensor forward_here(const at::Tensor& input) const;
   at::Tensor forward_in_any_layout(const at::Tensor& input) const;
 
   std::shared_ptr<torch::nn::Module> module_;
   Forward forward_;
+  std::shared_ptr<Parallel> parallel_;
   Precision precision_ = Precision::fp32;
   bool relaid_ = false;
   bool falls_back_ = true;

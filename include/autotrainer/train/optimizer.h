@@ -13,6 +13,8 @@ class OptimizerParamGroup;
 
 namespace autotrainer {
 
+class Parallel;
+
 /// A handle on the program's own optimizer, which must outlive it. Groups, options and state stay
 /// in that optimizer, so schedulers and torch::save keep working on it.
 class Optimizer {
@@ -22,6 +24,9 @@ class Optimizer {
   /// The same update as the optimizer's own; if fused, in one kernel for many parameters.
   void step() const;
   void zero_grad() const;
+  /// Scales the gradients down to a joint length of `max_norm`, also when they are sharded, where
+  /// torch's own function sees only one rank's part. Returns the length that they had.
+  at::Tensor clip_grad_norm(double max_norm) const;
 
   std::vector<torch::optim::OptimizerParamGroup>& param_groups() const;
   std::vector<at::Tensor> parameters() const;
@@ -34,12 +39,18 @@ class Optimizer {
 
   /// The same optimizer under `settings`. For fp16 it gets a scaler.
   Optimizer with(const Settings& settings) const;
+  /// The same optimizer, for a model that is trained on several ranks in this way.
+  Optimizer with(std::shared_ptr<Parallel> parallel) const;
+  const std::shared_ptr<Parallel>& parallel() const { return parallel_; }
+  /// Turns a figure about this rank's part of sharded gradients into the sum for all parts.
+  void sum_over_shards(const at::Tensor& figure) const;
   /// The scaler that `train_step` uses when it is given none. Disabled unless for fp16.
   GradScaler& scaler() const { return *scaler_; }
 
  private:
   torch::optim::Optimizer* optimizer_;
   bool fused_ = false;
+  std::shared_ptr<Parallel> parallel_;
   std::shared_ptr<GradScaler> scaler_ =
       std::make_shared<GradScaler>(ScalerOptions{.enabled = false});
 };

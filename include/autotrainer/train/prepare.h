@@ -17,6 +17,9 @@ struct PrepareOptions {
   bool autotune = false;  ///< Measure, so that the program's own loop runs faster.
   Budget budget = "fast";
   Cache cache = Cache::use;
+  bool fsdp = false;  ///< On several ranks: shard the model instead of copying it.
+  bool find_unused_parameters = false;  ///< For DDP, if a forward pass may leave some out.
+  bool auto_launch = true;  ///< With several GPUs and no job: rerun the program once for each.
   bool verbose = true;
 };
 
@@ -33,7 +36,8 @@ struct PreparedStep {
 };
 
 /// Moves the model to the GPU if there is one, applies fixed rules or measured settings, and says
-/// what it did. The recipe is not touched.
+/// what it did. The recipe is not touched. In a job of several ranks it joins the others,
+/// spreads the model over them, and gives the loader this rank's share of each epoch.
 Prepared prepare(const Model& model, const TensorLoader& loader, const Optimizer& optimizer,
                  const PrepareOptions& options = {});
 

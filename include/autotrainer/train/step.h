@@ -31,16 +31,22 @@ struct AccumulateOptions {
   std::optional<double> max_grad_norm = {};
 };
 
-/// Steps the optimizer on every `steps`-th `backward`. The caller divides the loss.
+/// Steps the optimizer on every `steps`-th `backward`. The caller divides the loss. With the
+/// optimizer that `prepare` returned, DDP averages the gradients once for each step.
 class Accumulator {
  public:
   Accumulator(const Optimizer& optimizer, const AccumulateOptions& options);
+  Accumulator(const Accumulator&) = delete;
+  Accumulator& operator=(const Accumulator&) = delete;
+  ~Accumulator();
 
   void backward(const at::Tensor& loss);
   /// Steps on what is left over. It is no destructor's job: after an error nothing should step.
   void finish();
 
  private:
+  void defer_reduction(bool on) const;
+
   Optimizer optimizer_;
   AccumulateOptions options_;
   GradScaler* scaler_;

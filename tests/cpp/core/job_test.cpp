@@ -1,5 +1,6 @@
 #include "autotrainer/system/job.h"
 
+#include "autotrainer/system/hostlist.h"
 #include "catch.h"
 
 using namespace autotrainer;
@@ -64,4 +65,45 @@ TEST_CASE("a malformed variable is named") {
   CHECK_THROWS_WITH(job_of({{"RANK", "x"}, {"WORLD_SIZE", "2"}}), has("RANK is 'x'"));
   CHECK_THROWS_WITH(job_of({{"RANK", "2"}, {"WORLD_SIZE", "2"}}), has("outside a world of 2"));
   CHECK_THROWS_WITH(job_of({{"AUTOTRAINER_PORT", "70000"}}), has("from 1 to 65535"));
+}
+
+TEST_CASE("the master comes from the host list, and the port from the job and step") {
+  Variables variables = {{"SLURM_JOB_ID", "9"},
+                         {"SLURM_STEP_ID", "0"},
+                         {"SLURM_STEP_NUM_TASKS", "5"},
+                         {"SLURM_STEP_NUM_NODES", "5"},
+                         {"SLURM_STEP_NODELIST", "node[01-04],gpu7"}};
+  const auto first = job_of(variables);
+  CHECK(first.master_addr == "node01");
+  CHECK_FALSE(first.on_loopback());
+  variables["SLURM_STEP_ID"] = "1";
+  CHECK(job_of(variables).master_port != first.master_port);
+}
+
+TEST_CASE("ranks that are told only a master's name may be on other hosts") {
+  const auto pod = job_of({{"RANK", "1"}, {"WORLD_SIZE", "2"}, {"MASTER_ADDR", "trainer-0"}});
+  CHECK_FALSE(pod.on_loopback());
+  CHECK(gpu_of(pod, 8) == 0);
+  const auto by_hand = job_of({{"RANK", "1"}, {"WORLD_SIZE", "2"}});
+  CHECK(by_hand.on_loopback());
+  CHECK(gpu_of(by_hand, 8) == 1);
+}
+
+TEST_CASE("ranks may not outnumber the GPUs that they share") {
+  const Job job{.local_rank = 1, .procs_per_node = 3};
+  CHECK_THROWS_WITH(gpu_of(job, 2), has("3 ranks and 2 GPUs"));
+  CHECK(gpu_of(job, 1) == 0);
+  CHECK_FALSE(gpu_of(job, 0));
+}
+
+TEST_CASE("host lists") {
+  CHECK(expand_hosts("node[01-04],gpu7") ==
+        std::vector<std::string>{"node01", "node02", "node03", "node04", "gpu7"});
+  for (const auto* absurd : {"n[1-99999999999]", "a[1-999]b[1-999]c[1-999]",
+                             "n[0-999999999999999999,0-999999999999999999]"}) {
+    CHECK_THROWS_WITH(expand_hosts(absurd), has("more hosts than any cluster has"));
+  }
+  for (const auto* malformed : {"n[1-", "n]", "n[]", "n[4-2]", "n[a-c]", "n[1,,2]", "n[[1]]"}) {
+    CHECK_THROWS_WITH(expand_hosts(malformed), has("should look like"));
+  }
 }

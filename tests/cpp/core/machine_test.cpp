@@ -115,6 +115,8 @@ TEST_CASE("NVML gives each GPU that we may open") {
   REQUIRE(machine.gpus.size() == 3);
   CHECK(machine.gpus[0].name == "Tesla T4");
   CHECK(machine.gpus[0].capability == 75);
+  CHECK(machine.gpus[0].near == Cpus{0, 1});
+  CHECK(machine.gpus[2].near == Cpus{64, 65});
   CHECK(machine.gpus[2].memory_bytes == std::int64_t{80} << 30);
   CHECK(machine.driver.version == "550.54");
   CHECK(machine.driver.cuda == 12040);

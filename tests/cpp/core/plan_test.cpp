@@ -112,9 +112,8 @@ TEST_CASE("on a CPU nothing changes, and each ignored option is named") {
 }
 
 TEST_CASE("requests that cannot be served are refused") {
-  CHECK_THROWS_AS(validate({}, {.static_graph = true, .find_unused_parameters = true}),
+  CHECK_THROWS_AS(validate({.static_graph = true, .find_unused_parameters = true}),
                   std::invalid_argument);
-  CHECK_THROWS_WITH(validate({.world_size = 2}, {}), has("2 ranks"));
 }
 
 TEST_CASE("candidates come cheapest first, and follow the hardware") {

@@ -1,4 +1,4 @@
-"""A folder on this node's own disk."""
+"""Settings for a cluster's node: a folder on its own disk, and its network."""
 
 import os
 from pathlib import Path
@@ -20,3 +20,12 @@ def configure_scratch(warn: bool = True) -> Path:
     if warn and not finding.ok:
         make_log().tell(finding)
     return folder
+
+
+def configure_nccl(*, debug: bool = False) -> str | None:
+    """Point NCCL at the default route's interface, unless NCCL_SOCKET_IFNAME is set already.
+
+    Returns that variable, or None. `debug` turns on NCCL's own log. Call it before `prepare`.
+    """
+    os.environ.update(_core.nccl_variables(bool(debug)))
+    return os.environ.get("NCCL_SOCKET_IFNAME") or None

@@ -1,0 +1,50 @@
+#include "autotrainer/plan/launch.h"
+
+#include "autotrainer/plan/sbatch.h"
+#include "module.h"
+
+namespace autotrainer::bindings {
+namespace {
+
+/// Arguments are bytes to the system, and need not be UTF-8.
+py::list as_bytes(const Command& command) {
+  py::list words;
+  for (const auto& word : command) {
+    words.append(py::bytes(word));
+  }
+  return words;
+}
+
+}  // namespace
+
+void bind_launch(py::module_& module) {
+  module.def("command_for",
+             [](const std::string& script, const Command& arguments, const std::string& python) {
+               return as_bytes(command_for(script, arguments, python));
+             });
+  module.def("run", [](const Command& command, std::optional<int> nproc) {
+    return run(command, nproc, Log());
+  });
+  module.def("should_auto_launch", [](const Job& job, int gpus) {
+    return should_auto_launch(job, gpus, Environment::current());
+  });
+  module.def("starting_folder", starting_folder);
+  module.def("note_leaving", note_leaving);
+
+  plain_struct<BatchJob>(module, "BatchJob")
+      .def_readwrite("command", &BatchJob::command)
+      .def_readwrite("name", &BatchJob::name)
+      .def_readwrite("nodes", &BatchJob::nodes)
+      .def_readwrite("time", &BatchJob::time)
+      .def_readwrite("gpus_per_node", &BatchJob::gpus_per_node)
+      .def_readwrite("tasks_per_node", &BatchJob::tasks_per_node)
+      .def_readwrite("cpus_per_task", &BatchJob::cpus_per_task)
+      .def_readwrite("memory", &BatchJob::memory)
+      .def_readwrite("partition", &BatchJob::partition)
+      .def_readwrite("account", &BatchJob::account)
+      .def_readwrite("output", &BatchJob::output);
+  module.def("batch_script", [](const BatchJob& job) { return py::bytes(batch_script(job)); });
+  module.def("write_batch_script", write_batch_script);
+}
+
+}  // namespace autotrainer::bindings

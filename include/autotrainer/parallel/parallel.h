@@ -1,0 +1,55 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "autotrainer/device/layout.h"
+#include "autotrainer/parallel/group.h"
+
+namespace torch::nn {
+class Module;
+}  // namespace torch::nn
+
+namespace autotrainer {
+
+/// A way to train one module on several ranks. After `backward` on what `forward` returned, the
+/// parameters' gradients are the mean over the ranks.
+class Parallel {
+ public:
+  using Pass = std::function<at::Tensor()>;
+
+  /// Checks that every rank has the same module.
+  Parallel(std::shared_ptr<torch::nn::Module> module, Group group);
+  Parallel(const Parallel&) = delete;
+  Parallel& operator=(const Parallel&) = delete;
+  virtual ~Parallel() = default;
+
+  /// Runs `pass`, which calls the module's own forward.
+  virtual at::Tensor forward(const Pass& pass) = 0;
+
+  /// While deferred, the gradients of new forward passes may stay on their rank.
+  void defer_reduction(bool on) { deferred_ = on; }
+  bool defers_reduction() const { return deferred_; }
+  /// Averages what has stayed, so that the gradients can be used.
+  virtual void finish_reduction() {}
+
+  /// Whether each rank holds only a part of each parameter and gradient.
+  virtual bool is_sharded() const { return false; }
+
+  /// Gives every rank rank 0's buffers.
+  void broadcast_buffers() const;
+
+  const Group& group() const { return group_; }
+
+ protected:
+  const torch::nn::Module& module() const { return *module_; }
+  /// Each once, though it be registered under several names.
+  NamedTensors distinct_parameters() const;
+
+ private:
+  std::shared_ptr<torch::nn::Module> module_;
+  Group group_;
+  bool deferred_ = false;
+};
+
+}  // namespace autotrainer

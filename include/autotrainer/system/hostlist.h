@@ -1,0 +1,16 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace autotrainer {
+
+/// More hosts than any cluster has.
+inline constexpr int kMostHosts = 100'000;
+
+/// The hosts of a SLURM list such as "node[01-04],gpu7", as `scontrol show hostnames` prints them.
+/// Throws if the list is malformed, or before expanding one of more than kMostHosts.
+std::vector<std::string> expand_hosts(std::string_view list);
+
+}  // namespace autotrainer

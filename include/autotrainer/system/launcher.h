@@ -1,0 +1,35 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "autotrainer/base/environment.h"
+#include "autotrainer/base/log.h"
+#include "autotrainer/system/machine.h"
+
+namespace autotrainer {
+
+/// A program and its arguments. No shell reads them.
+using Command = std::vector<std::string>;
+
+struct Worker {
+  Variables variables = {};  ///< On top of the launcher's own.
+  Cpus cpus = {};            ///< To bind it to; empty for no binding.
+  /// SLURM warns of the time limit with SIGUSR1, which would kill a program that has no handler.
+  bool survives_warning = false;
+};
+
+/// Runs `command` once for each worker, whose position is its rank, and waits for them all.
+/// - Signals are forwarded. The third Ctrl-C kills.
+/// - The first failure ends the rest, and its status is returned: 128 + the number for a signal.
+/// - No worker, and nothing in a worker's process group, outlives the caller, however that ends.
+int supervise(const Command& command, const std::vector<Worker>& workers, const Log& log);
+
+/// Replaces this process with `command`.
+[[noreturn]] void become(const Command& command, const Worker& worker);
+
+/// For a worker to call before it closes its connections. That fails the other ranks, which may
+/// then exit sooner than it does; this lets `supervise` tell the cause from the consequences.
+void note_leaving();
+
+}  // namespace autotrainer

@@ -1,0 +1,103 @@
+"""The process group: joining it, and the few collectives that decisions need."""
+
+import atexit
+import functools
+import sys
+from collections.abc import Iterable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, TCPStore
+
+from autotrainer import _core
+from autotrainer._log import make_log
+from autotrainer._native import native
+from autotrainer._ranks import current_job, process_group
+
+
+def _leave(ours: bool) -> None:
+    _core.note_leaving()
+    # After an error the others may be inside a collective, for which NCCL would wait.
+    if ours and process_group() and not hasattr(sys, "last_value"):
+        dist.destroy_process_group()
+
+
+@functools.cache
+def _leave_at_exit(ours: bool) -> None:
+    atexit.register(_leave, ours)
+
+
+def _select_gpu(job: _core.Job) -> torch.device | None:
+    gpu = _core.gpu_of(job, torch.cuda.device_count() if torch.cuda.is_available() else 0)
+    if gpu is None:
+        return None
+    if torch.cuda.current_device() == 0:  # Any other is the script's own choice.
+        torch.cuda.set_device(gpu)
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def _connect(job: _core.Job) -> None:
+    gpu, timeout = _select_gpu(job), timedelta(seconds=job.timeout_seconds)
+    meeting = native.rendezvous(job, make_log())
+    store = TCPStore(meeting.host, meeting.port, timeout=timeout)
+    dist.init_process_group(
+        "gloo" if gpu is None else "cpu:gloo,cuda:nccl",
+        store=PrefixStore(meeting.prefix, store),
+        rank=job.rank,
+        world_size=job.world_size,
+        timeout=timeout,
+        device_id=gpu,
+    )
+
+
+def join() -> _core.Job:
+    """Wait for the job's other ranks, unless there are none or the program has a group already."""
+    job = current_job()
+    if job.world_size > 1:
+        ours = process_group() is None
+        if ours:
+            _connect(job)
+        elif "nccl" in dist.get_backend_config():
+            _select_gpu(job)
+        _leave_at_exit(ours)
+    return job
+
+
+def _carrier(device: torch.device) -> torch.device:
+    """Where the group can send from. One that the program made may serve only GPUs."""
+    return device if device.type in dist.get_backend_config() else torch.device("cuda")
+
+
+def all_gather(value: Any) -> list[Any]:
+    values: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def count_ranks(condition: bool) -> int:
+    """On how many ranks it holds."""
+    count = torch.tensor([int(condition)], device=_carrier(torch.device("cpu")))
+    dist.all_reduce(count)
+    return int(count)
+
+
+def broadcast(tensors: Iterable[torch.Tensor]) -> None:
+    """Give every rank rank 0's values, one tensor at a time."""
+    for tensor in tensors:
+        sent = tensor.data.to(_carrier(tensor.device)).contiguous()
+        dist.broadcast(sent, 0)
+        tensor.data.copy_(sent)
+
+
+def peers() -> _core.Peers:
+    job = join()
+    return (
+        _core.Peers(job.rank, job.world_size, all_gather) if job.world_size > 1 else _core.Peers()
+    )
+
+
+def shard() -> _core.Shard:
+    job = join()
+    return _core.Shard(rank=job.rank, world=job.world_size)

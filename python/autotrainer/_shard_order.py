@@ -1,0 +1,115 @@
+"""A rank's share of what the user's sampler draws. The sampler itself is never replaced."""
+
+import copy
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader, DistributedSampler
+
+from autotrainer import _core
+from autotrainer._streams import SharedRandomness
+
+
+def rounds_of(
+    source: Callable[[], Iterable[Any]], world: int, randomness: SharedRandomness, ahead: int = 1
+) -> Iterator[list[Any]]:
+    """The source's items, `world` at a time. `ahead` rounds are drawn at once."""
+    with randomness.lent():
+        items = iter(source())
+    while True:
+        with randomness.lent():
+            drawn = list(itertools.islice(items, world * ahead))
+        yield from (drawn[first : first + world] for first in range(0, len(drawn), world))
+        if len(drawn) < world * ahead:
+            return
+
+
+def one_of(batches: list[Any], shard: _core.Shard) -> tuple[Any, bool]:
+    """This rank's batch of a round, and whether it is a repeat of another rank's."""
+    return batches[shard.positions(len(batches))[0]], shard.repeats(len(batches))
+
+
+def samplers_of(loader: Any) -> list[Any]:
+    """Whatever has a say in a loader's order, each once."""
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    parts = getattr(loader, "sampler", None), batch_sampler, getattr(batch_sampler, "sampler", None)
+    return list({id(part): part for part in parts if part is not None}.values())
+
+
+class Order:
+    """Stands before a loader's batch sampler, or before its sampler if it does not batch."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self.source: Any = loader._index_sampler
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "source" or name.startswith("__"):  # While it is being copied.
+            raise AttributeError(name)
+        return getattr(self.source, name)
+
+
+class ShardedOrder(Order):
+    """Every rank draws the whole epoch alike, and keeps its share of each round."""
+
+    def __init__(
+        self, loader: DataLoader[Any], shard: _core.Shard, seed: int, may_read_ahead: bool
+    ) -> None:
+        super().__init__(loader)
+        self.epoch = 0
+        self._rank, self._world, self._seed = shard.rank, shard.world, seed
+        self._dataset = loader.dataset
+        self._by_sample = loader.batch_size is not None  # A batch sampler's batches stay whole.
+        self._drop_last = getattr(self.source, "drop_last", False) is True
+        self._ahead = 64 if may_read_ahead else 1
+
+    @property
+    def _shard(self) -> _core.Shard:
+        return _core.Shard(rank=self._rank, world=self._world)
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+        if hasattr(self.source, "set_epoch"):
+            self.source.set_epoch(epoch)
+
+    def __len__(self) -> int:
+        return self._shard.steps(len(self.source), self._drop_last)
+
+    def _rounds(self) -> Iterator[list[Any]]:
+        seed = _core.epoch_seed(self._seed, self.epoch)
+        randomness = SharedRandomness(seed, self.source, self._dataset)
+        # Copies, as a batch sampler may fill the same list again.
+        return rounds_of(lambda: map(copy.copy, self.source), self._world, randomness, self._ahead)
+
+    def __iter__(self) -> Iterator[Any]:
+        """A generator, as a DataLoader with workers makes one iterator that it never uses."""
+        shard, rounds = self._shard, self._rounds()
+        self.epoch += 1
+        for batches in rounds:
+            if self._drop_last and len(batches) < self._world:
+                return
+            items = list(itertools.chain.from_iterable(batches)) if self._by_sample else batches
+            own = [items[position] for position in shard.positions(len(items))]
+            yield own if self._by_sample else own[0]
+
+    def for_evaluation(self) -> list[tuple[Any, bool]]:
+        """Whole batches, each with whether it is a repeat of another rank's."""
+        return [one_of(batches, self._shard) for batches in self._rounds()]
+
+
+class ReshuffledOrder(Order):
+    """For a DistributedSampler, which splits by itself but has to be told each epoch."""
+
+    def __init__(self, loader: DataLoader[Any], sampler: DistributedSampler[Any]) -> None:
+        super().__init__(loader)
+        self._distributed = sampler
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def __iter__(self) -> Iterator[Any]:
+        batches = iter(self.source)
+        first = list(itertools.islice(batches, 1))
+        # Once this epoch is drawn, so that the user's own set_epoch comes later and wins.
+        self._distributed.set_epoch(self._distributed.epoch + 1)
+        yield from itertools.chain(first, batches)

@@ -1,0 +1,113 @@
+"""Splits a user's DataLoader among the ranks, for training or for evaluation."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, Subset
+
+from autotrainer import _core, _group
+from autotrainer._loader import Loader, PreparedLoader, rebuild, settings_of
+from autotrainer._shard_order import ReshuffledOrder, ShardedOrder, samplers_of
+from autotrainer._shard_stream import ShardedStream
+from autotrainer._streams import seed_behind
+from autotrainer._tensor_data import has_stock_order
+
+
+def whole_of(loader: Loader) -> Loader:
+    """The loader as it was before we split it."""
+    whole = loader._whole if isinstance(loader, PreparedLoader) else None
+    return loader if whole is None else whole
+
+
+def is_split(loader: Loader) -> bool:
+    return whole_of(loader) is not loader or _splitting_sampler(loader) is not None
+
+
+def _splitting_sampler(loader: Loader) -> Any:
+    """The user's own, if it takes a rank's share by itself, as a DistributedSampler does."""
+    splitting = (s for s in samplers_of(loader) if (getattr(s, "num_replicas", 1) or 1) > 1)
+    return max(splitting, key=lambda s: isinstance(s, DistributedSampler), default=None)
+
+
+def _is_stream(loader: Loader) -> bool:
+    """Whether its batches can be had only by iterating over it."""
+    if isinstance(loader, PreparedLoader):
+        if loader._begun is not None:
+            return True
+        if loader._foreign is not None:
+            return _is_stream(loader._foreign)
+    elif type(loader).__iter__ is not DataLoader.__iter__:
+        return True
+    return isinstance(loader.dataset, IterableDataset)
+
+
+def _length(loader: Loader) -> int:
+    try:
+        return len(loader)
+    except TypeError:  # A sampler need not have one.
+        return -1
+
+
+def _selection(loader: Loader) -> str:
+    """Which samples it draws from, as far as can be seen without drawing."""
+    holders, dataset = [loader.sampler], loader.dataset
+    while isinstance(dataset, Subset):
+        holders, dataset = [*holders, dataset], dataset.dataset  # type: ignore[list-item]
+    lists: list[Any] = [getattr(holder, "indices", None) for holder in holders]
+    known = [each for each in lists if hasattr(each, "__len__")]
+    return repr([list(map(int, itertools.islice(each, 4096))) for each in known])
+
+
+def _shared_seed(loader: Loader) -> int:
+    return int(_group.all_gather(seed_behind(loader._index_sampler, loader.dataset))[0])
+
+
+def _sharded_order(loader: Loader) -> ShardedOrder:
+    return ShardedOrder(loader, _group.shard(), _shared_seed(loader), has_stock_order(loader))
+
+
+def _with_order(loader: Loader, order: Any) -> PreparedLoader:
+    device = loader._device if isinstance(loader, PreparedLoader) else None
+    begun = loader._begun if isinstance(loader, PreparedLoader) else None
+    return rebuild(loader, settings_of(loader), device, order=order, begun=begun)
+
+
+def split_for_training(loader: Loader, log: _core.Log) -> Loader:
+    """Every rank gets the same number of steps, and another order in each epoch."""
+    if (sampler := _splitting_sampler(loader)) is not None:
+        log.info(f"the loader's {type(sampler).__name__} splits the data itself, and is kept")
+        if _is_stream(loader) or not isinstance(sampler, DistributedSampler):
+            return loader
+        split = _with_order(loader, ReshuffledOrder(loader, sampler))
+    elif _is_stream(loader):
+        split = _with_order(loader, None)
+        split._stream = ShardedStream(_shared_seed(loader), bool(loader.drop_last))
+    else:
+        _core.require_same_length(_group.peers(), _length(loader))
+        if finding := _core.check_same_selection(_group.peers(), _selection(loader)):
+            log.tell(finding)
+        split = _with_order(loader, _sharded_order(loader))
+    split._whole = loader
+    return split
+
+
+def split_for_evaluation(loader: Loader) -> Iterator[tuple[Any, bool]]:
+    """This rank's batches, each with whether another rank counts it. They are the batches of one
+    process, so that the result is too. Ranks that hold different data get different counts."""
+    loader = whole_of(loader)
+    sampler = _splitting_sampler(loader)
+    if _is_stream(loader):
+        return ShardedStream(_shared_seed(loader), drop_last=False).share(lambda: loader)
+    if type(sampler) is DistributedSampler and sampler is loader.sampler:  # Its shares are padded.
+        rows = range(len(sampler.dataset))  # type: ignore[arg-type]
+        size = loader.batch_size
+        loader = _with_order(loader, rows if size is None else BatchSampler(rows, size, False))
+    elif (
+        sampler is not None
+        or len(set(_group.all_gather((_length(loader), _selection(loader))))) > 1
+    ):
+        return zip(loader, itertools.repeat(False))
+    share = _sharded_order(loader).for_evaluation()
+    batches = _with_order(loader, [indices for indices, _ in share])
+    return zip(batches, (repeats for _, repeats in share), strict=True)

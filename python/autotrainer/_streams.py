@@ -1,0 +1,132 @@
+"""The host's random streams: finding them, putting them back, and sharing them among ranks."""
+
+import functools
+import io
+import pickle
+import random
+import sys
+import types
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class _Stream(NamedTuple):
+    read: Callable[[], Any]
+    write: Callable[[Any], Any]
+    seed: Callable[[int], Any]
+
+
+def _legacy_numpy_stream(source: Any) -> _Stream:
+    read = functools.partial(source.get_state, legacy=False)
+    return _Stream(read, source.set_state, lambda seed: source.seed(seed % 2**32))
+
+
+def _stream_of(value: object) -> _Stream | None:
+    """None for anything but a random generator."""
+    if isinstance(value, torch.Generator):
+        return _Stream(value.get_state, value.set_state, value.manual_seed)
+    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+        return _Stream(value.getstate, value.setstate, value.seed)
+    if numpy := sys.modules.get("numpy.random"):
+        if isinstance(value, numpy.RandomState):
+            return _legacy_numpy_stream(value)
+        if isinstance(value, numpy.Generator):
+            bits = value.bit_generator
+            write = functools.partial(setattr, bits, "state")
+            return _Stream(lambda: bits.state, write, lambda seed: write(type(bits)(seed).state))
+    return None
+
+
+def _parts_of(value: object) -> list[object]:
+    most_items = 64  # Longer containers are data.
+    if not isinstance(value, list | tuple | dict):
+        return list(getattr(value, "__dict__", {}).values())
+    if len(value) > most_items:
+        return []
+    return list(value.values() if isinstance(value, dict) else value)
+
+
+def _held_by(holders: Iterable[object], beside: object = None) -> list[object]:
+    """What objects hold within a few steps, as a loader does its data set's transforms."""
+    found: dict[int, object] = {id(beside): None}
+    level = list(holders)
+    for _ in range(7):
+        fresh = {id(v): v for v in level if not isinstance(v, Tensor | type | types.ModuleType)}
+        level = [part for key, v in fresh.items() if key not in found for part in _parts_of(v)]
+        found.update(fresh)
+    return list(found.values())
+
+
+def holds_stream(*holders: object) -> bool:
+    """Whether they keep a random generator or a file being read, which a fork would duplicate."""
+    return any(
+        _stream_of(value)
+        or (isinstance(value, io.IOBase) and not value.closed and value.readable())
+        for value in _held_by(holders)
+    )
+
+
+def _streams_of(holders: Iterable[object], beside: object = None) -> list[_Stream]:
+    return list(filter(None, map(_stream_of, _held_by(holders, beside))))
+
+
+def _with_global_streams(holders: Iterable[object], beside: object = None) -> list[_Stream]:
+    streams = _streams_of([torch.default_generator, *holders], beside)
+    streams.append(_Stream(random.getstate, random.setstate, random.seed))
+    if numpy := sys.modules.get("numpy.random"):
+        streams.append(_legacy_numpy_stream(numpy))
+    return streams
+
+
+def _comparable(state: Any) -> bytes:
+    """States hold arrays, which `==` does not reduce to one answer."""
+    return pickle.dumps(state.tolist() if isinstance(state, Tensor) else state)
+
+
+class RandomState:
+    """The global host streams of Python, NumPy and torch, and those that `holders` keep."""
+
+    def __init__(self, holders: Iterable[object]) -> None:
+        self._states = [(stream, stream.read()) for stream in _with_global_streams(holders)]
+
+    def restore(self) -> None:
+        for stream, state in self._states:
+            stream.write(state)
+
+    def is_current(self) -> bool:
+        return all(_comparable(s.read()) == _comparable(state) for s, state in self._states)
+
+
+def seed_behind(sampler: object, dataset: object) -> int:
+    """A number that follows the user's seed: that of the sampler's generators, or else torch's."""
+    states = b"".join(_comparable(stream.read()) for stream in _streams_of([sampler], dataset))
+    return random.Random(states).getrandbits(64) if states else torch.initial_seed()
+
+
+class SharedRandomness:
+    """Lends a sampler random streams that follow from a seed, and so are the same on every rank.
+    The program's own streams, which may differ between ranks, are left where they were."""
+
+    def __init__(self, seed: int, sampler: object = None, dataset: object = None) -> None:
+        self._streams = _with_global_streams([sampler], dataset)
+        self._lent = [stream.read() for stream in self._streams]
+        with self.lent():
+            for number, stream in enumerate(self._streams):
+                stream.seed(seed ^ number)
+
+    def _swap(self) -> None:
+        states, self._lent = self._lent, [stream.read() for stream in self._streams]
+        for stream, state in zip(self._streams, states, strict=True):
+            stream.write(state)
+
+    @contextmanager
+    def lent(self) -> Iterator[None]:
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()

@@ -1,0 +1,45 @@
+#include "autotrainer/base/peers.h"
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "autotrainer/base/text.h"
+#include "base/format.h"
+
+namespace autotrainer {
+
+std::int64_t least_of(const Peers& peers, const std::function<std::int64_t()>& work) {
+  std::int64_t least = 0;
+  try {
+    least = work();
+  } catch (const std::exception& error) {
+    peers.all_gather(fmt::format("Rank {} failed: {}", peers.rank, first_line(error.what())));
+    throw;
+  }
+  for (const auto& message : peers.all_gather(std::to_string(least))) {
+    const auto result = parse_integer(message);
+    if (!result) {
+      throw std::runtime_error(message);
+    }
+    least = std::min(least, *result);
+  }
+  return least;
+}
+
+void require_same_model(const Peers& peers, const std::string& layout) {
+  const auto digests = peers.all_gather(digest(layout));
+  const auto odd = std::ranges::find_if(digests, [&](auto& each) { return each != digests[0]; }) -
+                   digests.begin();
+  if (odd == peers.size) {
+    return;
+  }
+  const auto layouts = peers.all_gather(peers.rank == 0 || peers.rank == odd ? layout : "");
+  const auto ours = split(trim(layouts[0]) + "\nnothing more", '\n');
+  const auto theirs = split(trim(layouts[odd]) + "\nnothing more", '\n');
+  const auto [here, there] = std::ranges::mismatch(ours, theirs);
+  throw std::invalid_argument(fmt::format(
+      "The ranks have different models: rank 0 has {} where rank {} has {}. Build the same on all.",
+      *here, odd, *there));
+}
+
+}  // namespace autotrainer

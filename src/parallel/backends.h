@@ -1,0 +1,18 @@
+#pragma once
+
+#include <chrono>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <torch/csrc/distributed/c10d/Store.hpp>
+
+#include "autotrainer/system/job.h"
+
+namespace autotrainer {
+
+using Backend = c10::intrusive_ptr<c10d::Backend>;
+
+Backend make_gloo(const c10::intrusive_ptr<c10d::Store>& store, const Job& job);
+
+/// Throws if this build has no NCCL, saying how to get one.
+Backend make_nccl(const c10::intrusive_ptr<c10d::Store>& store, const Job& job);
+
+}  // namespace autotrainer

@@ -1,0 +1,79 @@
+// The process's one group: how it is made, found and ended.
+
+#include <ATen/DeviceAccelerator.h>
+
+#include <cstdlib>
+#include <mutex>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+
+#include "autotrainer/device/accelerator.h"
+#include "autotrainer/parallel/group.h"
+#include "autotrainer/parallel/rendezvous.h"
+#include "autotrainer/system/launcher.h"
+#include "parallel/backends.h"
+
+namespace autotrainer {
+namespace {
+
+using Kind = c10d::ProcessGroup::BackendType;
+
+std::mutex world_mutex;
+
+std::optional<Group>& kept_world() {
+  static std::optional<Group> world;
+  return world;
+}
+
+Group::Handle connect(const Job& job) {
+  const auto gpu = gpu_of(job, usable_gpus());
+  const auto store = store_of(rendezvous(job, Log(job.rank == 0)));
+  const auto part = [&](const char* name) {
+    return c10::make_intrusive<c10d::PrefixStore>(name, store);
+  };
+  auto group = c10::make_intrusive<c10d::ProcessGroup>(store, job.rank, job.world_size);
+  group->setDefaultBackend(gpu ? Kind::NCCL : Kind::GLOO);
+  group->setBackend(c10::kCPU, Kind::GLOO, make_gloo(part("gloo"), job));
+  if (gpu) {
+    const c10::Device device(c10::kCUDA, static_cast<c10::DeviceIndex>(*gpu));
+    at::accelerator::setDeviceIndex(device.index());
+    const auto nccl = make_nccl(part("nccl"), job);
+    group->setBoundDeviceId(device);
+    group->setBackend(c10::kCUDA, Kind::NCCL, nccl);
+    nccl->eagerConnectSingleDevice(device);
+  }
+  return group;
+}
+
+/// While CUDA is still there, which NCCL's watchdog calls.
+void leave() {
+  note_leaving();
+  if (const auto world = std::exchange(kept_world(), std::nullopt)) {
+    world->handle()->shutdown();
+  }
+}
+
+}  // namespace
+
+Group Group::world() {
+  const std::scoped_lock lock(world_mutex);
+  auto& world = kept_world();
+  if (const auto job = detect_job(); !world && job.world_size > 1) {
+    world.emplace(connect(job));
+    std::atexit(leave);
+  }
+  return world.value_or(Group());
+}
+
+void Group::adopt(const Handle& group) {
+  const std::scoped_lock lock(world_mutex);
+  kept_world().emplace(group);
+}
+
+Job current_job() {
+  const std::scoped_lock lock(world_mutex);
+  const auto& world = kept_world();
+  return world ? job_in_group(detect_job(), world->rank(), world->size()) : detect_job();
+}
+
+}  // namespace autotrainer

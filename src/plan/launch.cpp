@@ -1,0 +1,226 @@
+#include "autotrainer/plan/launch.h"
+
+#include <algorithm>
+#include <cstdio>
+#include <fstream>
+#include <iostream>
+#include <map>
+#include <set>
+
+#include "autotrainer/base/errors.h"
+#include "autotrainer/base/text.h"
+#include "autotrainer/plan/allocation.h"
+#include "autotrainer/system/host.h"
+#include "autotrainer/system/network.h"
+#include "base/format.h"
+
+namespace autotrainer {
+namespace fs = std::filesystem;
+namespace {
+
+using Cores = std::vector<Cpus>;
+
+/// Neighbours stay together, as they share caches.
+Cpus part_of(const Cores& cores, std::size_t part, std::size_t parts) {
+  Cpus cpus;
+  for (auto i = cores.size() * part / parts; i < cores.size() * (part + 1) / parts; ++i) {
+    cpus.insert(cpus.end(), cores[i].begin(), cores[i].end());
+  }
+  return cpus;
+}
+
+Cores cores_near(const Machine& machine, int rank) {
+  const auto near = rank < std::ssize(machine.gpus) ? machine.gpus[rank].near : Cpus{};
+  auto cores = machine.cpu.cores;
+  std::erase_if(cores, [&](auto& core) { return std::ranges::count(near, core.front()) == 0; });
+  return cores;
+}
+
+/// The ranks that split each set of cores. An allocation may have too few on a GPU's socket, and
+/// then all split all.
+std::map<Cores, std::vector<int>> neighbourhoods(const Machine& machine, int ranks) {
+  std::map<Cores, std::vector<int>> by_socket;
+  std::map<Cores, std::vector<int>> as_one;
+  for (int rank = 0; rank < ranks; ++rank) {
+    by_socket[cores_near(machine, rank)].push_back(rank);
+    as_one[machine.cpu.cores].push_back(rank);
+  }
+  const std::size_t fair = machine.cpu.cores.size() / ranks;
+  std::set<Cpus> taken;
+  for (const auto& [cores, members] : by_socket) {
+    const bool apart = std::ranges::all_of(cores, [&](auto& c) { return taken.insert(c).second; });
+    if (!apart || cores.size() / members.size() < std::max<std::size_t>(1, fair / 2)) {
+      return as_one;
+    }
+  }
+  return by_socket;
+}
+
+bool is_one_of_several(const Job& job) {
+  return job.starter != Starter::none && job.world_size > 1;
+}
+
+Worker worker_for(const Job& job, const Environment& environment) {
+  Worker worker{.survives_warning = job.mode == Mode::slurm};
+  if (job.on_loopback() && job.world_size > 1) {
+    worker.variables = interface_variables(job, {}, environment);
+  }
+  worker.variables.insert({{"RANK", std::to_string(job.rank)},
+                           {"LOCAL_RANK", std::to_string(job.local_rank)},
+                           {"WORLD_SIZE", std::to_string(job.world_size)},
+                           {"LOCAL_WORLD_SIZE", std::to_string(job.procs_per_node)},
+                           {"MASTER_ADDR", job.master_addr},
+                           {"MASTER_PORT", std::to_string(job.master_port)},
+                           {"AUTOTRAINER_ACTIVE", "1"},
+                           {"AUTOTRAINER_MODE", std::string(name_of(job.mode))}});
+  return worker;
+}
+
+std::vector<Worker> local_workers(const Machine& machine, Job job, const Environment& environment) {
+  std::vector<Worker> workers;
+  for (auto& cpus : share_cores(machine, job.world_size)) {
+    auto& worker = workers.emplace_back(worker_for(job, environment));
+    if (job.world_size > 1 && !cpus.empty()) {
+      worker.cpus = std::move(cpus);
+      worker.variables.emplace("AUTOTRAINER_OWN_CORES", "1");
+    }
+    job.local_rank = ++job.rank;
+  }
+  return workers;
+}
+
+Finding launch_summary(const Machine& machine, const Job& job, const Worker& first) {
+  const auto where = machine.gpus.empty() ? "on the CPU" : "one for each GPU";
+  const auto cores = first.cpus.empty() ? "sharing the cores" : "each on cores of its own";
+  return {.code = "launch",
+          .message = fmt::format("starting {} workers, {}, {}; they meet at {}:{}", job.world_size,
+                                 where, cores, job.master_addr, job.master_port)};
+}
+
+[[gnu::constructor]] void remember_starting_folder() { starting_folder(); }
+
+}  // namespace
+
+std::vector<Cpus> share_cores(const Machine& machine, int ranks) {
+  std::vector<Cpus> shares(ranks);
+  if (std::ssize(machine.cpu.cores) >= ranks) {
+    for (const auto& [cores, members] : neighbourhoods(machine, ranks)) {
+      for (std::size_t i = 0; i < members.size(); ++i) {
+        shares[members[i]] = part_of(cores, i, members.size());
+      }
+    }
+  }
+  return shares;
+}
+
+Job job_to_launch(const Machine& machine, Job job, std::optional<int> nproc) {
+  constexpr int kMostWorkers = 1024;
+  const int gpus = static_cast<int>(machine.gpus.size());
+  const int count = nproc.value_or(std::max(1, gpus));
+  require(count >= 1 && count <= kMostWorkers,
+          fmt::format("--nproc is {}. Give a number from 1 to {}.", count, kMostWorkers));
+  if (is_one_of_several(job)) {
+    return job;
+  }
+  require(gpus == 0 || count <= gpus,
+          fmt::format("--nproc is {}, but workers cannot share {}. Give at most {}, or set "
+                      "CUDA_VISIBLE_DEVICES= to train on the CPU.",
+                      count, count_of(gpus, "GPU"), gpus));
+  job.world_size = job.procs_per_node = count;
+  job.master_addr = kLoopback;
+  job.allocation.cpus_per_task.reset();
+  job.allocation.gpus_per_task = false;
+  if (job.mode == Mode::single && count > 1) {
+    job.mode = Mode::local_multi_gpu;
+  }
+  return job;
+}
+
+LaunchPlan plan_launch(const Machine& machine, const Job& job, std::optional<int> nproc,
+                       const Environment& environment) {
+  const auto launched = job_to_launch(machine, job, nproc);
+  LaunchPlan plan;
+  if (is_one_of_several(job)) {
+    plan.workers = {worker_for(job, environment)};
+    if (nproc && job.rank == 0) {
+      plan.notes.push_back(
+          {.code = "nproc",
+           .severity = Severity::warning,
+           .message =
+               fmt::format("--nproc is ignored: this is one of {} ranks already", job.world_size)});
+    }
+    return plan;
+  }
+  plan.workers = local_workers(machine, launched, environment);
+  if (const auto idle = check_idle_nodes(launched)) {
+    plan.notes.push_back(*idle);
+  }
+  if (plan.workers.size() > 1) {
+    plan.notes.push_back(launch_summary(machine, launched, plan.workers.front()));
+  }
+  return plan;
+}
+
+Command command_for(const std::string& script, const Command& arguments,
+                    const std::string& python) {
+  std::error_code error;
+  const bool is_here = fs::is_regular_file(script, error);
+  const auto path = is_here && !script.starts_with('/') ? fmt::format("./{}", script) : script;
+  const auto program = find_program(path);
+  require(is_here || !program.empty(),
+          fmt::format("There is no script or program '{}'. Check its path.", script));
+  Command command = {program};
+  if (program.empty() || script.ends_with(".py")) {
+    command = {python, is_here ? (script.starts_with('-') ? path : script) : program};
+  }
+  command.insert(command.end(), arguments.begin(), arguments.end());
+  return command;
+}
+
+int run(const Command& command, std::optional<int> nproc, const Log& log) {
+  const auto environment = Environment::current();
+  auto job = detect_job(environment);
+  Descriptor reservation;
+  if (!is_one_of_several(job) && environment.text("MASTER_PORT").empty() &&
+      environment.text("AUTOTRAINER_PORT").empty()) {
+    reservation = bind_port(0, /*loopback_only=*/true);
+    job.master_port = port_of(reservation);
+  }
+  const auto plan = plan_launch(detect(), job, nproc, environment);
+  for (const auto& note : plan.notes) {
+    log.tell(note);
+  }
+  if (plan.workers.size() == 1) {
+    become(command, plan.workers.front());
+  }
+  return supervise(command, plan.workers, log);
+}
+
+bool should_auto_launch(const Job& job, int gpus, const Environment& environment) {
+  return gpus > 1 && job.mode == Mode::single && job.starter == Starter::none &&
+         !environment.has("RANK") && !environment.has("LOCAL_RANK");
+}
+
+const fs::path& starting_folder() {
+  static const fs::path folder = [] {
+    std::error_code deleted;
+    return fs::current_path(deleted);
+  }();
+  return folder;
+}
+
+void relaunch(int nproc, const Log& log) {
+  std::ifstream arguments("/proc/self/cmdline");
+  Command command;
+  for (std::string word; std::getline(arguments, word, '\0');) {
+    command.push_back(word);
+  }
+  command.at(0) = fs::read_symlink("/proc/self/exe");
+  fs::current_path(starting_folder());
+  std::cout.flush();
+  std::fflush(nullptr);
+  // Without unwinding: a destructor that saves the model would overwrite the trained one.
+  std::_Exit(run(command, nproc, log));
+}
+
+}  // namespace autotrainer

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "autotrainer/plan/settings.h"
+#include "base/json.h"
+
+namespace autotrainer {
+
+Json write_settings(const Settings& config);
+Settings read_settings(const Json& json);
+
+}  // namespace autotrainer

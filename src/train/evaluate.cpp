@@ -1,0 +1,37 @@
+#include "autotrainer/train/evaluate.h"
+
+#include <c10/core/GradMode.h>
+
+#include "autotrainer/parallel/parallel.h"
+
+namespace autotrainer {
+
+double evaluate(const Model& model, const TensorLoader& loader, Metric metric, const Loss& loss) {
+  const auto group = model.parallel() ? model.parallel()->group() : Group();
+  if (model.parallel()) {
+    model.parallel()->broadcast_buffers();
+  }
+  const c10::NoGradGuard no_grad;
+  const auto evaluating = eval_mode(model);
+  const auto whole = loader.with({.batch_size = loader.options().batch_size,
+                                  .drop_last = loader.options().drop_last,
+                                  .device = model.device()});
+  const Shard shard{.rank = group.rank(), .world = group.size()};
+  Meter meter(metric);
+  for (std::int64_t first = 0; first < whole.size(); first += shard.world) {
+    const auto count = std::min<std::int64_t>(shard.world, whole.size() - first);
+    const auto [data, target] = whole.batch(first + shard.positions(count).front());
+    const auto output = model.forward(data);  // Also of a repeat, as it may be a collective.
+    if (shard.repeats(count)) {
+      continue;
+    }
+    if (metric == Metric::loss) {
+      meter.add_loss(loss ? loss(output, target) : default_loss(output, target), data.size(0));
+    } else {
+      meter.add(output, target);
+    }
+  }
+  return meter.value(group.peers());
+}
+
+}  // namespace autotrainer

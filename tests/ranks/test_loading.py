@@ -1,0 +1,169 @@
+"""Each rank gets its share of what the user's loader draws."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils import data
+from torch.utils.data import DataLoader
+
+import autotrainer
+from autotrainer._group import all_gather
+
+RANK, WORLD = autotrainer.rank(), autotrainer.world_size()
+
+
+def prepared(rows, *arguments, **options):
+    torch.manual_seed(100 + RANK)  # As in a script that seeds nothing.
+    random.seed(RANK)
+    np.random.seed(RANK)
+    dataset = torch.arange(rows) if isinstance(rows, int) else rows
+    return autotrainer.prepare(nn.Linear(1, 1), DataLoader(dataset, *arguments, **options))[1]
+
+
+def epoch(loader):
+    """Every rank's batches."""
+    return all_gather([torch.as_tensor(batch).reshape(-1).tolist() for batch in loader])
+
+
+def samples(shards):
+    """In the order in which one process would have met them."""
+    flat = [[sample for batch in shard for sample in batch] for shard in shards]
+    return [shard[i] for i in range(len(flat[0])) for shard in flat if i < len(shard)]
+
+
+def test_the_loader_keeps_its_settings_and_its_sampler():
+    sampler = data.SubsetRandomSampler(range(80))
+    loader = prepared(100, batch_size=7, sampler=sampler)
+    assert isinstance(loader, DataLoader)
+    assert (loader.sampler, loader.batch_size, len(loader.dataset)) == (sampler, 7, 100)
+    shards = epoch(loader)
+    assert sorted(samples(shards)) == list(range(80))
+    assert {len(shard) for shard in shards} == {len(loader)}
+
+
+def test_a_weighted_sampler_keeps_its_proportions():
+    drawn = samples(epoch(prepared(3, 50, sampler=data.WeightedRandomSampler([1, 0, 3], 3000))))
+    assert len(drawn) == 3000
+    assert [drawn.count(row) / 3000 for row in range(3)] == pytest.approx([0.25, 0, 0.75], abs=0.03)
+
+
+def test_a_samplers_order_runs_across_the_shards():
+    assert samples(epoch(prepared(10, 2, sampler=range(9, -1, -1)))) == list(range(9, -1, -1))
+
+
+class Shuffler(data.Sampler):
+    def __init__(self, source):
+        self.source, self.generator = source, np.random.default_rng()
+
+    def __iter__(self):
+        rows = list(range(24))
+        {"python": random, "numpy": np.random, "own": self.generator}[self.source].shuffle(rows)
+        yield from rows
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"shuffle": True},
+        {"shuffle": True, "generator": torch.Generator().manual_seed(RANK)},
+        {"shuffle": True, "num_workers": 1, "persistent_workers": True},
+        {"sampler": Shuffler("python")},
+        {"sampler": Shuffler("numpy")},
+        {"sampler": Shuffler("own")},
+        {"sampler": data.DistributedSampler(range(24), WORLD, RANK)},
+    ],
+)
+def test_epochs_differ_by_themselves_and_set_epoch_wins(options):
+    loader = prepared(24, 2, **options)
+    epochs = [samples(epoch(loader)) for _ in range(8)]
+    assert all(sorted(order) == list(range(24)) for order in epochs)
+    assert len(set(map(tuple, epochs))) == 8
+    for number in (7, 7, 0):
+        autotrainer.set_epoch(loader, number)
+        assert samples(epoch(loader)) == epochs[number]
+
+
+def test_the_programs_random_streams_are_its_own():
+    loader = prepared(24, 2, sampler=Shuffler("python"))
+    before = random.getstate()
+    list(loader)
+    assert random.getstate() == before
+    assert len(set(all_gather(torch.rand(()).item()))) == WORLD
+
+
+def test_the_order_follows_the_users_seed():
+    def order(seed):
+        return epoch(prepared(24, 2, shuffle=True, generator=torch.Generator().manual_seed(seed)))
+
+    assert order(1) == order(1) != order(2)
+
+
+def test_a_batch_samplers_batches_stay_whole():
+    batches = [[0], [1, 2, 3], [4, 5], [6], [7, 8], [9], [10, 11]]
+    shards = epoch(prepared(12, batch_sampler=batches))
+    assert shards[RANK][:-1] == batches[RANK:6:WORLD]
+    assert [shard[-1] for shard in shards] == [[10, 11]] * WORLD
+
+
+def test_the_native_loader_yields_the_same_share():
+    stock, native = prepared(50, 4, shuffle=True), prepared(50, 4, shuffle=True)
+    assert epoch(autotrainer.fast_loader(native)) == epoch(stock)
+
+
+def test_a_loader_that_is_prepared_twice_is_split_once():
+    loader = autotrainer.prepare(nn.Linear(1, 1), prepared(24, 2))[1]
+    assert samples(epoch(loader)) == list(range(24))
+
+
+class Stream(data.IterableDataset):
+    def __init__(self, values, shuffle=False):
+        self.values, self.shuffle = list(values), shuffle
+
+    def __iter__(self):
+        return iter(random.sample(self.values, len(self.values)) if self.shuffle else self.values)
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1}])
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_one_stream_is_dealt_out(shuffle, options):
+    shards = epoch(prepared(Stream(range(14), shuffle), 2, **options))
+    assert {len(shard) for shard in shards} == {-(-7 // WORLD)}
+    assert set(samples(shards)) == set(range(14))
+    assert len(set(samples([shard[:-1] for shard in shards]))) == 12
+
+
+def test_streams_of_their_own_end_with_the_shortest(capsys):
+    values = range(100 * RANK, 100 * RANK + (6 if RANK == 1 else 10))
+    loader = prepared(Stream(values), 2)
+    assert torch.cat(list(loader)).tolist() == list(values[:6])
+    assert ("one rank's stream ends first" in capsys.readouterr().out) == (RANK == 0)
+
+
+class Described(DataLoader):
+    def describe(self):
+        return "mine"
+
+
+class Doubling(Described):
+    def __iter__(self):
+        return (2 * batch for batch in super().__iter__())
+
+
+@pytest.mark.parametrize(("kind", "factor"), [(Described, 1), (Doubling, 2)])
+def test_a_loader_of_the_users_own_class(kind, factor):
+    torch.manual_seed(RANK)
+    original = kind(torch.arange(24), 2, shuffle=True)
+    loader = autotrainer.prepare(nn.Linear(1, 1), original)[1]
+    assert sorted(samples(epoch(loader))) == list(range(0, 24 * factor, factor))
+    assert (loader.describe(), len(loader), len(original)) == ("mine", 12 // WORLD, 12)
+
+
+def test_ranks_with_different_data_are_told(capsys):
+    with pytest.raises(ValueError, match="differ in length: 10 on rank 0, 11 on rank 1"):
+        prepared(10 + RANK)
+    torch.manual_seed(RANK)
+    prepared(data.random_split(torch.arange(50), [40, 10])[0])
+    assert ("Seed random_split alike" in capsys.readouterr().err) == (RANK == 0)

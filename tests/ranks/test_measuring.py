@@ -1,0 +1,95 @@
+"""All ranks end a search with the same choice."""
+
+import signal
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, TensorDataset
+
+import autotrainer
+from autotrainer._batch_size import with_grown_batch
+from autotrainer._feed import Feed
+from autotrainer._group import all_gather
+from autotrainer._log import make_log
+from support import conv_net, image_loader, images, plain_step, trial_with
+
+RANK, WORLD = autotrainer.rank(), autotrainer.world_size()
+
+pytestmark = pytest.mark.usefixtures("no_compiler")
+
+
+def is_same_everywhere(value):
+    return len(set(all_gather(value))) == 1
+
+
+def weights_of(model):
+    return repr(autotrainer.state_dict(model)["0.weight"].tolist())
+
+
+@pytest.mark.parametrize("fsdp", [False, True], ids=["ddp", "fsdp"])
+def test_the_ranks_share_one_report_and_then_train_as_without_it(fsdp):
+    def trained(**options):
+        model = conv_net()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+        loader = DataLoader(TensorDataset(*images(48)), 4, shuffle=True)
+        model, loader, _ = autotrainer.prepare(
+            model, loader, optimizer, fsdp=fsdp, amp=False, **options
+        )
+        for x, y in loader:
+            plain_step(model, optimizer, x, y)
+        return autotrainer.state_dict(model)
+
+    plain = trained()
+    torch.testing.assert_close(trained(autotune=6), plain, rtol=0, atol=1e-4)
+    assert is_same_everywhere(autotrainer.last_report().to_json())
+    trained(autotune=6)  # Only rank 0's cache has it.
+    assert autotrainer.last_report().cached
+
+
+def test_a_candidate_that_fails_on_one_rank_wins_on_none():
+    def fail(module, _):
+        if RANK == 1 and not module.weight.is_contiguous():
+            torch.empty(2**58)
+
+    model = conv_net()
+    model[0].register_forward_pre_hook(fail)
+    tuned = autotrainer.autotune(model, images(4), budget=30)
+    trial = trial_with(tuned.report, "channels_last")
+    assert (trial.status, trial.reason[:7]) == ("out of memory", "rank 1:")
+    torch.manual_seed(RANK)
+    tuned.step(images(4))
+    assert is_same_everywhere(weights_of(tuned.model))
+    assert weights_of(tuned.model) != weights_of(conv_net())
+
+
+def test_a_step_that_one_rank_cannot_run_fails_on_all():
+    x, y = images(4)
+    with pytest.raises(RuntimeError, match=r"rank 1: .*channels"):
+        autotrainer.autotune(conv_net(), (x[:, :2] if RANK == 1 else x, y), budget=5)
+
+
+def test_ctrl_c_on_one_rank_ends_the_search_on_all():
+    def interrupt(*_):
+        calls.append(None)
+        if RANK == 1 and len(calls) == 5:
+            signal.raise_signal(signal.SIGINT)
+
+    model, calls = conv_net(), []
+    model.register_forward_pre_hook(interrupt)
+    assert autotrainer.autotune(model, images(4), budget=60).report.interrupted
+
+
+def grown(room):
+    def fill_memory(_, inputs):
+        torch.empty(2**58 if len(inputs[0]) > room else 1)
+
+    model = conv_net()
+    model.register_forward_pre_hook(fill_memory)
+    return with_grown_batch(model, Feed(image_loader(600)), None, 4096, make_log())
+
+
+def test_auto_bs_takes_the_size_that_fits_every_rank():
+    assert grown(50 if RANK == 1 else 100).batch_size == 40
+    assert grown(10_000).batch_size == 600 // WORLD
+    with pytest.raises(RuntimeError, match="even with a batch of 1"):
+        grown(0 if RANK == 1 else 100)
