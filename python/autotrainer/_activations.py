@@ -89,7 +89,8 @@ def checkpoint_obstacle(model: nn.Module) -> str:
 
 def recompute_activations(model: Any) -> None:
     if _has_own_switch(model):
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        renamed = getattr(model, "activation_checkpointing_enable", None)
+        (renamed or model.gradient_checkpointing_enable)({"use_reentrant": False})
         return
     for module, forward in _recomputable(model):
         # A partial follows its module through copies and pickles, and the state dict stays.

@@ -21,7 +21,7 @@ def _plain_script() -> Path | None:
     is_plain = (
         script.endswith(".py")
         and getattr(main, "__spec__", None) is None
-        and not (hasattr(sys, "ps1") or sys.flags.inspect or "PYTEST_CURRENT_TEST" in os.environ)
+        and not (hasattr(sys, "ps1") or sys.flags.inspect)
         and threading.current_thread() is threading.main_thread()
         and multiprocessing.parent_process() is None
     )

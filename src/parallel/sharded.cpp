@@ -69,7 +69,6 @@ class Sharded::Passes : public std::enable_shared_from_this<Passes> {
     return output;
   }
 
-  /// Also mends what a backward pass has left open when it threw.
   void close() {
     watch_.reset();
     resident_.clear();
@@ -149,7 +148,13 @@ class Sharded::Passes : public std::enable_shared_from_this<Passes> {
     for (std::size_t unit = 0; unit < units_.size(); ++unit) {
       awaited_[unit] = std::ranges::count_if(units_[unit].parameters(), &at::Tensor::requires_grad);
     }
-    autograd::Engine::get_default_engine().queue_callback([self = shared_from_this()] {
+    // A pass that throws drops its callbacks uncalled, and must not leave the parameters open.
+    const std::shared_ptr<Passes> self(this, [owner = shared_from_this(), task](Passes* passes) {
+      if (passes->backward_ == task) {
+        passes->close();
+      }
+    });
+    autograd::Engine::get_default_engine().queue_callback([self] {
       if (!self->error_) {  // What is left are the units with a parameter that was not used.
         std::ranges::for_each(self->units_, &ShardUnit::reduce);
       }

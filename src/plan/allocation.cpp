@@ -24,6 +24,11 @@ std::optional<Finding> check_gpus(const Machine& machine, const Job& job) {
         fmt::format("SLURM granted {} on this node, but none is visible", count_of(gpus, "GPU")),
         "Leave CUDA_VISIBLE_DEVICES as SLURM sets it, and check nvidia-smi on the node.");
   }
+  if (gpus == 0 && !machine.gpus.empty()) {
+    return fault(Severity::warning,
+                 "training would use GPUs that SLURM has not granted to this job",
+                 "Ask for them with --gres=gpu:N, or set CUDA_VISIBLE_DEVICES= to use the CPU.");
+  }
   // `autotrainer run` spreads a lone task over its GPUs.
   const bool lone_task = ranks == 1 && job.allocation.nodes == 1;
   if (gpus == 0 || ranks == gpus || lone_task || job.allocation.gpus_per_task) {

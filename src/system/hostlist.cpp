@@ -44,19 +44,20 @@ class HostlistReader {
 
   bool at_separator() const { return kSeparators.find(rest_.front()) != std::string_view::npos; }
 
-  /// One entry such as "r[1-2]n[3,5]": every combination, with the last brackets running fastest.
+  /// One entry such as "r[1-2]n[3,5]": every combination. In SLURM's order, the last brackets
+  /// run fastest, and of those before them the first.
   Names read_pattern(std::int64_t room) {
     constexpr std::size_t kLongestName = 255;
     Names names = {""};
     while (!rest_.empty() && !at_separator()) {
       const auto parts = rest_.front() == '[' ? read_ranges(room) : Names{read_text()};
       expect_room(std::ssize(names) * std::ssize(parts), room);
-      Names longer;
-      for (const auto& name : names) {
-        for (const auto& part : parts) {
-          expect(name.size() + part.size() <= kLongestName, "has a name that is too long");
-          longer.push_back(name + part);
-        }
+      const bool runs_fastest = !contains(rest_.substr(0, rest_.find_first_of(kSeparators)), "[");
+      Names longer(names.size() * parts.size());
+      for (std::size_t i = 0; i < longer.size(); ++i) {
+        longer[i] = runs_fastest ? names[i / parts.size()] + parts[i % parts.size()]
+                                 : names[i % names.size()] + parts[i / names.size()];
+        expect(longer[i].size() <= kLongestName, "has a name that is too long");
       }
       names = std::move(longer);
     }

@@ -83,6 +83,7 @@ TEST_CASE("granted GPUs that are not visible fail the doctor") {
   const Job job{.mode = Mode::slurm, .allocation = {.tasks_on_node = 2, .gpus_on_node = 2}};
   CHECK(any_failure(check_allocation(server({}), job)));
   CHECK_FALSE(any_failure(check_allocation(server({0, 1}), job)));
+  CHECK_THAT(to_text(check_allocation(server({0}), {.mode = Mode::slurm})), has("not granted"));
   CHECK(check_allocation(server({}), {}).empty());
 }
 
