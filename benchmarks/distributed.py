@@ -90,9 +90,7 @@ def compare_steps(name: str, peer: Path, program: Path, rounds: int) -> Iterator
         },
         rounds,
     )
-    print(
-        f"{name}: a step of hand-written DDP takes {1000 * statistics.median(times['by hand']):.1f} ms"
-    )
+    print(f"{name}: hand-written DDP takes {1000 * statistics.median(times['by hand']):.1f} ms")
     for ours, other, most in (
         ("ours", "by hand", 1.03),
         ("ours", "Accelerate", 1),

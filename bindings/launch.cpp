@@ -22,8 +22,8 @@ void bind_launch(py::module_& module) {
              [](const std::string& script, const Command& arguments, const std::string& python) {
                return as_bytes(command_for(script, arguments, python));
              });
-  module.def("run", [](const Command& command, std::optional<int> nproc) {
-    return run(command, nproc, Log());
+  module.def("run", [](const Command& command, std::optional<int> nproc, bool own_gpu_first) {
+    return run(command, {.nproc = nproc, .own_gpu_first = own_gpu_first}, Log());
   });
   module.def("should_auto_launch", [](const Job& job, int gpus) {
     return should_auto_launch(job, gpus, Environment::current());

@@ -1,4 +1,5 @@
 #include "autotrainer/parallel/rendezvous.h"
+#include "autotrainer/parallel/replica.h"
 #include "tensors.h"
 
 namespace autotrainer::bindings {
@@ -18,6 +19,14 @@ void bind_parallel(py::module_& module) {
       }
     });
   });
+
+  py::class_<BackwardWatch>(module, "BackwardWatch")
+      .def(py::init<const std::vector<at::Tensor>&, std::function<void()>>());
+  module.def("average_gradients", average_gradients, py::call_guard<py::gil_scoped_release>());
+  py::class_<BufferMessage>(module, "BufferMessage")
+      .def(py::init<const std::vector<at::Tensor>&>())
+      .def_property_readonly("bytes", &BufferMessage::bytes)
+      .def("deliver", &BufferMessage::deliver);
 }
 
 }  // namespace autotrainer::bindings

@@ -70,7 +70,7 @@ void bind_traits(py::module_& module) {
       .def_readwrite("batch_size", &Traits::batch_size)
       .def_readwrite("spread_obstacle", &Traits::spread_obstacle)
       .def_readwrite("checkpoint_obstacle", &Traits::checkpoint_obstacle)
-      .def_readwrite("running_statistics", &Traits::running_statistics);
+      .def_readwrite("casts_shards", &Traits::casts_shards);
 }
 
 void bind_request(py::module_& module) {

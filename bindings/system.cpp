@@ -31,6 +31,7 @@ void bind_system(py::module_& module) {
   py::class_<Scratch>(module, "Scratch").def_readonly("path", &Scratch::path);
   module.def("probe_scratch", [] { return probe_scratch(); });
   module.def("node_scratch", [] { return node_scratch(); });
+  module.def("return_freed_memory", return_freed_memory);
   module.def("find_compiler", [] { return find_compiler(); });
 }
 

@@ -30,12 +30,13 @@ def _run(arguments: argparse.Namespace) -> int:
     script, *rest = map(os.fsencode, words)
     command = _core.command_for(script, rest, os.fsencode(sys.executable))
     os.environ.setdefault("PYTHONUNBUFFERED", "1")  # Or a rank that is ended loses its last lines.
-    return _core.run(command, arguments.nproc)
+    return _core.run(command, arguments.nproc, arguments.own_gpu_first)
 
 
 def _add_run(command: argparse.ArgumentParser) -> None:
-    command.usage = "autotrainer run [--nproc N] SCRIPT [ARGS]"
+    command.usage = "autotrainer run [--nproc N] [--own-gpu-first] SCRIPT [ARGS]"
     command.add_argument("--nproc", type=int, metavar="N", help="by default, one for each GPU")
+    command.add_argument("--own-gpu-first", **_sbatch.OWN_GPU_FIRST)
     command.add_argument(
         "command",
         nargs=argparse.REMAINDER,

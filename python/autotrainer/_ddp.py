@@ -1,18 +1,48 @@
 """DistributedDataParallel, in a form that a script for one process does not notice."""
 
 import copy
+import inspect
 import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from autotrainer import _core
+from autotrainer import _core, _group
+from autotrainer._native import native
+
+_OWNER = "_autotrainer_wrapper"
+# DDP's own sync of buffers stalls each step, and breaks two forward passes with batch norm.
+_IS_RENAMED = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+_NO_BUFFER_SYNC: dict[str, Any] = {
+    "forward_sync_buffers" if _IS_RENAMED else "broadcast_buffers": False
+}
 
 _alive: "weakref.WeakSet[DistributedDataParallel]" = weakref.WeakSet()
+
+
+class _Owner:
+    """Keeps a wrapper at work for a script that goes on with the plain module. Copies get None."""
+
+    def __init__(self, wrapper: nn.Module) -> None:
+        self.wrapper = wrapper
+
+    def __reduce__(self) -> Any:
+        return type(None), ()
+
+
+def wrapper_of(model: nn.Module) -> nn.Module:
+    """The DDP that we have put around it; itself if there is none."""
+    owner: _Owner | None = vars(model).get(_OWNER)
+    return model if owner is None else owner.wrapper
+
+
+def _average_gradients(wrapper: DistributedDataParallel) -> None:
+    native.average_gradients(list(wrapper.parameters()), dist.get_world_size(), _group.all_reduce)
 
 
 def _add_prefix(_: nn.Module, weights: dict[str, Any], prefix: str, *rest: Any) -> None:
@@ -25,21 +55,69 @@ class DataParallelModel(DistributedDataParallel):
     """Has the plain module's attributes and names. A copy or a pickle of it is the plain module."""
 
     def __init__(self, module: nn.Module, wrapping: _core.Wrapping) -> None:
+        self._set_up(module, wrapping.static_graph, wrapping.find_unused_parameters)
+        vars(module)[_OWNER] = _Owner(self)
+
+    def _set_up(self, module: nn.Module, static_graph: bool, find_unused: bool) -> None:
+        _alive.discard(self)
         super().__init__(
             module,
-            static_graph=wrapping.static_graph,
-            find_unused_parameters=wrapping.find_unused_parameters,
+            static_graph=static_graph,
+            find_unused_parameters=find_unused,
             gradient_as_bucket_view=True,
+            **_NO_BUFFER_SYNC,
         )
-        self.training = module.training
+        self.training, self.require_forward_param_sync = module.training, True
         del self.dim  # Only scattering needs it, and it would hide the many models' own.
         self.register_load_state_dict_pre_hook(_add_prefix)  # type: ignore[no-untyped-call]
+        self._own = list(module.parameters())
+        self._trained = [parameter.requires_grad for parameter in self._own]
+        self._has_buffers = next(module.buffers(), None) is not None
+        _group.broadcast(module.buffers())
+        self._in_flight: tuple[Any, native.BufferMessage] | None = None
+        self._armed = False  # Whether the reducer expects the next backward pass.
+        reference: Any = weakref.ref(self)
+        self._watch = native.BackwardWatch(self._own, lambda: reference()._after_backward())
         _alive.add(self)
 
+    def _follow_changes(self) -> bool:
+        """A reducer serves what was trained when it was made. Returns whether anything is now."""
+        trained = [parameter.requires_grad for parameter in self._own]
+        if trained != self._trained and any(trained):
+            syncs = self.require_backward_grad_sync
+            self._remove_autograd_hooks()  # type: ignore[no-untyped-call]
+            self._set_up(self.module, self.static_graph, self.find_unused_parameters)
+            self.require_backward_grad_sync = syncs
+        return any(trained)
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        self._receive_buffers()
         # Without gradients nothing is sent, so that rank 0 can validate alone.
-        call = super().forward if torch.is_grad_enabled() else self.module
-        return call(*args, **kwargs)
+        if not (torch.is_grad_enabled() and self._follow_changes()):
+            return self.module(*args, **kwargs)
+        output = super().forward(*args, **kwargs)  # type: ignore[no-untyped-call]
+        self._armed = self.require_backward_grad_sync
+        if self._armed and self._has_buffers:
+            message = native.BufferMessage(list(self.module.buffers()))
+            self._in_flight = dist.broadcast(message.bytes, 0, async_op=True), message
+        return output
+
+    def _receive_buffers(self) -> None:
+        if self._in_flight:
+            (work, message), self._in_flight = self._in_flight, None
+            work.wait()
+            if dist.get_rank() > 0:
+                message.deliver()
+
+    def _after_backward(self) -> None:
+        """A pass may go around `forward`, through another method or the plain module."""
+        self._receive_buffers()
+        if self._armed:
+            self._armed = False
+        elif not self.require_backward_grad_sync:
+            self.require_forward_param_sync = False
+        elif self.module.training:
+            _average_gradients(self)
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -50,9 +128,12 @@ class DataParallelModel(DistributedDataParallel):
             return getattr(self.module, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        is_the_modules = self in _alive and name not in vars(self) and name != "module"
-        if is_the_modules and not name.startswith("_") and hasattr(self.module, name):
+        if name in vars(self):
+            vars(self)[name] = value
+        elif self in _alive and not name.startswith("_") and name != "module":
             setattr(self.module, name, value)
+            if isinstance(value, nn.Module | nn.Parameter):
+                self._own, self._trained = list(self.module.parameters()), []
         else:
             super().__setattr__(name, value)
 
@@ -102,15 +183,17 @@ def defer_reduction(wrapper: DistributedDataParallel, on: bool) -> None:
 
 
 def finish_reduction(wrapper: DistributedDataParallel) -> None:
-    """Average gradients that were deferred. The reducer works only inside a backward pass, so it
-    gets one that adds zeros."""
-    if wrapper.require_forward_param_sync:  # The last forward pass was not deferred.
+    """Average gradients that were deferred."""
+    if wrapper.require_forward_param_sync:  # The last pass was not deferred.
         return
     wrapper.require_forward_param_sync = True
-    if gradients := {p: p.grad for p in wrapper.parameters() if p.grad is not None}:
-        with torch.enable_grad():
-            wrapper.reducer.prepare_for_forward()
-            wrapper.reducer.prepare_for_backward([p.view_as(p) for p in gradients])
-            torch.autograd.backward(
-                list(gradients), list(map(torch.zeros_like, gradients.values()))
-            )
+    used = {p: p.grad for p in wrapper.parameters() if p.grad is not None}
+    if not (used and wrapper.find_unused_parameters):
+        _average_gradients(wrapper)
+        return
+    # The reducer has noted which were used, and forgets that only in a pass. This one adds zeros.
+    vars(wrapper)["_armed"] = True
+    with torch.enable_grad():
+        wrapper.reducer.prepare_for_forward()
+        wrapper.reducer.prepare_for_backward([parameter.view_as(parameter) for parameter in used])
+        torch.autograd.backward(list(used), list(map(torch.zeros_like, used.values())))

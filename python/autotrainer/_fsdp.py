@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim import Optimizer
 
 from autotrainer import _core, _group
+from autotrainer._batches import map_tensors
 from autotrainer._layers import choose_modules
 from autotrainer._step import parameters_of
 
@@ -68,14 +69,31 @@ def _rebind(optimizer: Optimizer, successors: dict[Tensor, Tensor]) -> None:
         optimizer.state[new] = {name: _cut_like(new, value) for name, value in state.items()}
 
 
+def _without_views(unit: nn.Module, inputs: Any, output: Any) -> Any:
+    """A linear layer may return a view, which loses FSDP's hook if it is then changed in place."""
+    return map_tensors(lambda tensor: tensor if tensor._base is None else tensor.clone(), output)
+
+
 def _policies(wrapping: _core.Wrapping, is_root: bool) -> dict[str, Any]:
     policies: dict[str, Any] = {}
     if wrapping.cpu_offload:
         policies["offload_policy"] = CPUOffloadPolicy(pin_memory=torch.cuda.is_available())
     if wrapping.bf16_parameters:
         output = torch.float32 if is_root else None
-        policies["mp_policy"] = MixedPrecisionPolicy(torch.bfloat16, torch.float32, output)
+        policies["mp_policy"] = MixedPrecisionPolicy(
+            torch.bfloat16, torch.float32, output, cast_forward_inputs=False
+        )
     return policies
+
+
+def _shard_unit(unit: nn.Module, optimizers: list[Optimizer], **options: Any) -> None:
+    unit.register_forward_hook(_without_views)
+    old = dict(unit.named_parameters())
+    # The root too, or after a forward pass alone its parameters would not be the optimizer's.
+    fully_shard(unit, reshard_after_forward=True, **options)
+    successors: dict[Tensor, Tensor] = {old[name]: new for name, new in unit.named_parameters()}
+    for optimizer in optimizers:
+        _rebind(optimizer, {old: new for old, new in successors.items() if old is not new})
 
 
 def shard(model: nn.Module, device: torch.device, wrapping: _core.Wrapping, log: _core.Log) -> None:
@@ -88,16 +106,12 @@ def shard(model: nn.Module, device: torch.device, wrapping: _core.Wrapping, log:
     mesh = init_device_mesh(device.type, (dist.get_world_size(),))
     units = choose_modules(model, _core.sharding_units)
     for unit in (*units, model):
-        old = dict(unit.named_parameters())
-        # The root too, or after a forward pass alone its parameters would not be the optimizer's.
-        fully_shard(
-            unit, mesh=mesh, reshard_after_forward=True, **_policies(wrapping, unit is model)
-        )
-        successors: dict[Tensor, Tensor] = {old[name]: new for name, new in unit.named_parameters()}
-        for optimizer in optimizers:
-            _rebind(optimizer, {old: new for old, new in successors.items() if old is not new})
+        _shard_unit(unit, optimizers, mesh=mesh, **_policies(wrapping, unit is model))
     model.register_load_state_dict_pre_hook(_cut_weights)
     for optimizer in optimizers:
         optimizer.register_load_state_dict_post_hook(_cut_state)
+    if device.type == "cpu":
+        _core.return_freed_memory()
     kinds = sorted({type(unit).__name__.removeprefix("FSDP") for unit in units})
     log.info(f"FSDP units: {len(units)} ({', '.join(kinds) or 'no blocks found'}), and the rest")
+    log.info("save with save0() or autotrainer.state_dict(): torch.save would write one shard")

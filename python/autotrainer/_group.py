@@ -66,8 +66,9 @@ def join() -> _core.Job:
 
 
 def _carrier(device: torch.device) -> torch.device:
-    """Where the group can send from. One that the program made may serve only GPUs."""
-    return device if device.type in dist.get_backend_config() else torch.device("cuda")
+    """Where the group can send from: this rank's GPU, and unless it has only NCCL the host."""
+    on_host = device.type == "cpu" and "cpu" in dist.get_backend_config()
+    return device if on_host else torch.device("cuda", torch.cuda.current_device())
 
 
 def all_gather(value: Any) -> list[Any]:
@@ -76,10 +77,17 @@ def all_gather(value: Any) -> list[Any]:
     return values
 
 
+def all_reduce(tensor: torch.Tensor) -> None:
+    """In place, the sum over the ranks."""
+    sent = tensor.to(_carrier(tensor.device)).contiguous()
+    dist.all_reduce(sent)
+    tensor.copy_(sent)
+
+
 def count_ranks(condition: bool) -> int:
     """On how many ranks it holds."""
-    count = torch.tensor([int(condition)], device=_carrier(torch.device("cpu")))
-    dist.all_reduce(count)
+    count = torch.tensor([int(condition)], device="cpu")
+    all_reduce(count)
     return int(count)
 
 

@@ -38,7 +38,7 @@ def _relaunch(nproc: int) -> NoReturn:
         with suppress(OSError, ValueError):
             stream.flush()
     os.chdir(_core.starting_folder())
-    command = ["run", "--nproc", str(nproc), sys.executable, *sys.orig_argv[1:]]
+    command = ["run", "--nproc", str(nproc), "--own-gpu-first", sys.executable, *sys.orig_argv[1:]]
     os.execv(sys.executable, [sys.executable, "-c", _RUN, *command])
 
 

@@ -12,7 +12,7 @@ from torch.utils.data import BatchSampler, DataLoader
 from autotrainer import _core
 from autotrainer._batches import to_device
 from autotrainer._log import make_log
-from autotrainer._shard_order import samplers_of
+from autotrainer._shard_order import EpochCounter, samplers_of
 from autotrainer._shard_stream import ShardedStream
 from autotrainer._tensor_data import gather_batches, native_obstacle, read_ahead
 
@@ -36,8 +36,12 @@ class PreparedLoader(DataLoader[Any]):
     # On several ranks: the loader that this is a share of, and what takes the share of a stream.
     _whole: Loader | None = None
     _stream: ShardedStream | None = None
+    _epochs: EpochCounter | None = None
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        return self._epochs.count(self._batches()) if self._epochs else self._batches()
+
+    def _batches(self) -> Iterator[Any]:
         if self._native:
             order = iter(self._index_sampler)
             self._draw_seed()

@@ -65,10 +65,10 @@ def prepare(
 ) -> Any:
     """Make a training loop faster without changing its recipe, and say what was done.
 
-    Returns what it was given, in order: a bare model, or a tuple. The model and the optimizer are
-    the same objects. With `autotune` (True, "fast", "balanced", "max" or seconds) it measures
-    which settings are fastest, and `last_report()` has every trial. Otherwise fixed rules apply
-    on a GPU, and nothing changes on a CPU.
+    Returns what it was given, in order: a bare model, or a tuple. The optimizer is the same
+    object, and in one process so is the model. With `autotune` (True, "fast", "balanced", "max" or
+    seconds) it measures which settings are fastest, and `last_report()` has every trial. Otherwise
+    fixed rules apply on a GPU, and nothing changes on a CPU.
 
     In a job of several ranks, the model comes back under DDP or, with `fsdp`, sharded, and the
     loader yields this rank's share of each epoch. With several GPUs and no job, `auto_launch`

@@ -4,10 +4,15 @@ import argparse
 import os
 import sys
 from pathlib import Path
+from typing import Any
 
 from autotrainer import _core
 from autotrainer._log import make_log
 
+OWN_GPU_FIRST: dict[str, Any] = {
+    "action": "store_true",
+    "help": "make each worker's GPU its cuda:0, for a script that was written for one",
+}
 _TEXTS = {
     "memory": ("--mem", "for each node, such as 64G"),
     "partition": ("--partition", None),
@@ -28,6 +33,7 @@ def add_options(command: argparse.ArgumentParser) -> None:
     add("--job-name", help="by default, the script's")
     for name, (option, purpose) in _TEXTS.items():
         add(option, dest=name, default="", help=purpose)
+    add("--own-gpu-first", **OWN_GPU_FIRST)
     add("--dry-run", action="store_true", help="print the batch script and submit nothing")
 
 
@@ -35,8 +41,9 @@ def _batch_job(arguments: argparse.Namespace) -> _core.BatchJob:
     python, script = os.fsencode(sys.executable), os.fsencode(arguments.script)
     _core.command_for(script, [], python)  # So that a wrong path fails now, not after the queue.
     words = map(os.fsencode, arguments.script_arguments)
+    options = ["--own-gpu-first"] if arguments.own_gpu_first else []
     return _core.BatchJob(
-        command=[python, "-m", "autotrainer", "run", "--", script, *words],
+        command=[python, "-m", "autotrainer", "run", *options, "--", script, *words],
         name=os.fsencode(arguments.job_name or Path(arguments.script).stem),
         nodes=arguments.nodes,
         time=os.fsencode(arguments.time),

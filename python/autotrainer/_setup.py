@@ -12,6 +12,7 @@ from autotrainer._apply import apply_settings
 from autotrainer._batches import LossFn
 from autotrainer._cache_key import workload_key
 from autotrainer._compiled import CompiledCall, stop_compile_workers
+from autotrainer._ddp import wrapper_of
 from autotrainer._feed import Feed
 from autotrainer._forward import users_own_call
 from autotrainer._loader import Loader, settings_of
@@ -73,7 +74,7 @@ def _traits_of(model: nn.Module, device: torch.device, request: _core.Request) -
     traits.compile_obstacle = _compile_obstacle(model, device)
     is_trainable = any(parameter.requires_grad for parameter in model.parameters())
     traits.spread_obstacle = _core.spread_obstacle_of(is_spread(model), is_trainable)
-    traits.running_statistics = any(
+    traits.casts_shards = not any(
         getattr(module, "track_running_stats", False) for module in model.modules()
     )
     if request.gradient_checkpointing:
@@ -104,6 +105,7 @@ class Setup:
                 f"loss_fn is {loss_fn!r}. Pass a function of (output, target), or None."
             )
         _core.validate(request)
+        model = wrapper_of(model)
         self._job = _group.join()
         self.log = make_log(verbose)
         self.device = native.training_device(list(model.named_parameters()), self._job)

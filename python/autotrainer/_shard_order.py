@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader
 
 from autotrainer import _core
 from autotrainer._streams import SharedRandomness
@@ -37,31 +37,52 @@ def samplers_of(loader: Any) -> list[Any]:
     return list({id(part): part for part in parts if part is not None}.values())
 
 
-class Order:
-    """Stands before a loader's batch sampler, or before its sampler if it does not batch."""
+class EpochCounter:
+    """Moves `holder.epoch` on with each pass, once its order is drawn, so that set_epoch wins."""
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
-        self.source: Any = loader._index_sampler
+    def __init__(self, holder: Any) -> None:
+        self.holder = holder
+        self._peeked = False
+        self._running = 0
 
-    def __getattr__(self, name: str) -> Any:
-        if name == "source" or name.startswith("__"):  # While it is being copied.
-            raise AttributeError(name)
-        return getattr(self.source, name)
+    def count(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """A look at one batch does not count: one rank may take it alone, and would then cut its
+        share from another order than the rest. Look after look does, as that is how some sample."""
+        epoch = self.holder.epoch
+        first = list(itertools.islice(batches, 1))
+        if self._peeked and not self._running:
+            self.holder.epoch = epoch + 1
+        self._peeked = not self._running
+        yield from first
+        if self.holder.epoch == epoch:
+            self.holder.epoch = epoch + 1
+        self._peeked = False
+        self._running += 1
+        try:
+            yield from batches
+        finally:
+            self._running -= 1
 
 
-class ShardedOrder(Order):
-    """Every rank draws the whole epoch alike, and keeps its share of each round."""
+class ShardedOrder:
+    """Stands before a loader's batch sampler, or before its sampler if it does not batch. Every
+    rank draws the whole epoch alike, and keeps its share of each round."""
 
     def __init__(
         self, loader: DataLoader[Any], shard: _core.Shard, seed: int, may_read_ahead: bool
     ) -> None:
-        super().__init__(loader)
+        self.source: Any = loader._index_sampler
         self.epoch = 0
         self._rank, self._world, self._seed = shard.rank, shard.world, seed
         self._dataset = loader.dataset
         self._by_sample = loader.batch_size is not None  # A batch sampler's batches stay whole.
         self._drop_last = getattr(self.source, "drop_last", False) is True
         self._ahead = 64 if may_read_ahead else 1
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "source" or name.startswith("__"):  # While it is being copied.
+            raise AttributeError(name)
+        return getattr(self.source, name)
 
     @property
     def _shard(self) -> _core.Shard:
@@ -82,10 +103,8 @@ class ShardedOrder(Order):
         return rounds_of(lambda: map(copy.copy, self.source), self._world, randomness, self._ahead)
 
     def __iter__(self) -> Iterator[Any]:
-        """A generator, as a DataLoader with workers makes one iterator that it never uses."""
-        shard, rounds = self._shard, self._rounds()
-        self.epoch += 1
-        for batches in rounds:
+        shard = self._shard
+        for batches in self._rounds():
             if self._drop_last and len(batches) < self._world:
                 return
             items = list(itertools.chain.from_iterable(batches)) if self._by_sample else batches
@@ -95,21 +114,3 @@ class ShardedOrder(Order):
     def for_evaluation(self) -> list[tuple[Any, bool]]:
         """Whole batches, each with whether it is a repeat of another rank's."""
         return [one_of(batches, self._shard) for batches in self._rounds()]
-
-
-class ReshuffledOrder(Order):
-    """For a DistributedSampler, which splits by itself but has to be told each epoch."""
-
-    def __init__(self, loader: DataLoader[Any], sampler: DistributedSampler[Any]) -> None:
-        super().__init__(loader)
-        self._distributed = sampler
-
-    def __len__(self) -> int:
-        return len(self.source)
-
-    def __iter__(self) -> Iterator[Any]:
-        batches = iter(self.source)
-        first = list(itertools.islice(batches, 1))
-        # Once this epoch is drawn, so that the user's own set_epoch comes later and wins.
-        self._distributed.set_epoch(self._distributed.epoch + 1)
-        yield from itertools.chain(first, batches)

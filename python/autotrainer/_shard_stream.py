@@ -27,10 +27,11 @@ class ShardedStream:
     def __init__(self, seed: int, drop_last: bool) -> None:
         self.epoch = 0
         self._seed, self._drop_last = seed, drop_last
-        self._is_own = False
+        self._is_own = self._gave_length = False
         self._said: set[str] = set()
 
     def length(self, batches: int) -> int:
+        self._gave_length = True
         return batches if self._is_own else _group.shard().steps(batches, self._drop_last)
 
     def _say_once(self, message: str) -> None:
@@ -44,8 +45,14 @@ class ShardedStream:
         randomness = SharedRandomness(_core.epoch_seed(self._seed, self.epoch))
         rounds = rounds_of(source, shard.world, randomness)
         first = list(itertools.islice(rounds, 1))
-        self._is_own = len(set(_group.all_gather(_summary(first)))) > 1
-        if self._is_own:
+        is_own = len(set(_group.all_gather(_summary(first)))) > 1
+        if is_own and not self._is_own and self._gave_length:
+            make_log().warn(
+                f"len(loader) was {shard.world} times too small before the first batch, as this "
+                "stream splits itself. Take a schedule's length from the loader you gave prepare."
+            )
+        self._is_own = is_own
+        if is_own:
             self._say_once("the ranks' streams differ, so each rank takes all of its own")
         for batches in itertools.chain(first, rounds):
             if self._is_own:

@@ -1,14 +1,16 @@
 """Splits a user's DataLoader among the ranks, for training or for evaluation."""
 
 import itertools
+import re
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, Subset
 
 from autotrainer import _core, _group
 from autotrainer._loader import Loader, PreparedLoader, rebuild, settings_of
-from autotrainer._shard_order import ReshuffledOrder, ShardedOrder, samplers_of
+from autotrainer._shard_order import EpochCounter, ShardedOrder, samplers_of
 from autotrainer._shard_stream import ShardedStream
 from autotrainer._streams import seed_behind
 from autotrainer._tensor_data import has_stock_order
@@ -42,21 +44,35 @@ def _is_stream(loader: Loader) -> bool:
     return isinstance(loader.dataset, IterableDataset)
 
 
-def _length(loader: Loader) -> int:
+def _length(sized: Any) -> int:
     try:
-        return len(loader)
-    except TypeError:  # A sampler need not have one.
+        return len(sized)
+    except (TypeError, NotImplementedError):  # Not even a loader need have one.
         return -1
 
 
+def _glimpse(rows: Any) -> str:
+    """Some of a long sequence, if it is plain data that can be read without side effects."""
+    is_array = hasattr(rows, "reshape") and getattr(rows, "layout", torch.strided) == torch.strided
+    if not (is_array or isinstance(rows, list | tuple | range)):
+        return ""
+    some = [rows[i] for i in range(0, len(rows), 1 + len(rows) // 32)]
+    plain = (
+        row.reshape(-1)[:512].tolist() if is_array and hasattr(row, "reshape") else row
+        for row in some
+    )
+    return re.sub(r"0x[0-9a-f]+|cuda:\d+", "", repr(list(plain)))  # Where it lies differs anyway.
+
+
 def _selection(loader: Loader) -> str:
-    """Which samples it draws from, as far as can be seen without drawing."""
-    holders, dataset = [loader.sampler], loader.dataset
+    """Which samples it draws from, as far as can be seen without fetching one."""
+    parts, dataset = [getattr(loader.sampler, "indices", None)], loader.dataset
     while isinstance(dataset, Subset):
-        holders, dataset = [*holders, dataset], dataset.dataset  # type: ignore[list-item]
-    lists: list[Any] = [getattr(holder, "indices", None) for holder in holders]
-    known = [each for each in lists if hasattr(each, "__len__")]
-    return repr([list(map(int, itertools.islice(each, 4096))) for each in known])
+        parts, dataset = [*parts, dataset.indices], dataset.dataset
+    held = (dataset, *getattr(dataset, "tensors", ()), *getattr(dataset, "__dict__", {}).values())
+    parts += [part for part in held if _length(part) == _length(dataset)]
+    # HuggingFace's data sets keep a hash of how they were made.
+    return _core.digest(repr([*map(_glimpse, parts), getattr(dataset, "_fingerprint", None)]))
 
 
 def _shared_seed(loader: Loader) -> int:
@@ -77,9 +93,10 @@ def split_for_training(loader: Loader, log: _core.Log) -> Loader:
     """Every rank gets the same number of steps, and another order in each epoch."""
     if (sampler := _splitting_sampler(loader)) is not None:
         log.info(f"the loader's {type(sampler).__name__} splits the data itself, and is kept")
-        if _is_stream(loader) or not isinstance(sampler, DistributedSampler):
+        if not isinstance(sampler, DistributedSampler):
             return loader
-        split = _with_order(loader, ReshuffledOrder(loader, sampler))
+        split = _with_order(loader, None)
+        split._epochs = EpochCounter(sampler)
     elif _is_stream(loader):
         split = _with_order(loader, None)
         split._stream = ShardedStream(_shared_seed(loader), bool(loader.drop_last))
@@ -87,7 +104,10 @@ def split_for_training(loader: Loader, log: _core.Log) -> Loader:
         _core.require_same_length(_group.peers(), _length(loader))
         if finding := _core.check_same_selection(_group.peers(), _selection(loader)):
             log.tell(finding)
-        split = _with_order(loader, _sharded_order(loader))
+        split = _with_order(loader, order := _sharded_order(loader))
+        split._epochs = EpochCounter(order)
+    if isinstance(loader, PreparedLoader):
+        loader._begun = None  # That epoch is now the share's.
     split._whole = loader
     return split
 

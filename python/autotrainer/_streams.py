@@ -102,9 +102,12 @@ class RandomState:
 
 
 def seed_behind(sampler: object, dataset: object) -> int:
-    """A number that follows the user's seed: that of the sampler's generators, or else torch's."""
+    """A number that follows the user's seed: from the sampler's generators, or else drawn from
+    torch's, as a single process draws its order, so that two loaders differ."""
     states = b"".join(_comparable(stream.read()) for stream in _streams_of([sampler], dataset))
-    return random.Random(states).getrandbits(64) if states else torch.initial_seed()
+    if states:
+        return random.Random(states).getrandbits(64)
+    return int(torch.empty((), dtype=torch.int64, device="cpu").random_())
 
 
 class SharedRandomness:

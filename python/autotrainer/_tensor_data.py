@@ -12,7 +12,7 @@ from torch.utils import data
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from autotrainer._native import native
-from autotrainer._shard_order import Order
+from autotrainer._shard_order import ShardedOrder
 
 _STOCK_SAMPLERS = (
     data.SequentialSampler,
@@ -29,7 +29,7 @@ _STOCK_SAMPLERS = (
 def has_stock_order(loader: DataLoader[Any]) -> bool:
     """Whether its order is fixed when an epoch starts, so that reading ahead cannot change it."""
     order: Any = loader._index_sampler
-    order = order.source if isinstance(order, Order) else order
+    order = order.source if isinstance(order, ShardedOrder) else order
     return type(order.sampler if type(order) is data.BatchSampler else order) in _STOCK_SAMPLERS
 
 

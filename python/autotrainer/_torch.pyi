@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from torch import Tensor, device
@@ -40,6 +40,18 @@ class Meeting:
     prefix: str
 
 def rendezvous(job: Job, log: Log, /) -> Meeting: ...
+
+class BackwardWatch:
+    def __init__(self, parameters: Sequence[Tensor], listener: Callable[[], None], /) -> None: ...
+
+def average_gradients(
+    parameters: Sequence[Tensor], ranks: int, all_reduce: Callable[[Tensor], None], /
+) -> None: ...
+
+class BufferMessage:
+    bytes: Tensor
+    def __init__(self, buffers: list[Tensor], /) -> None: ...
+    def deliver(self) -> None: ...
 
 class Meter:
     of_loss: bool

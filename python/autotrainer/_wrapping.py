@@ -6,7 +6,9 @@ import torch
 from torch import nn
 
 from autotrainer import _activations, _core, _group
+from autotrainer._amp import autocast_in
 from autotrainer._ddp import DataParallelModel
+from autotrainer._forward import around_forward
 from autotrainer._modules import require_initialized, unwrap
 
 
@@ -39,6 +41,8 @@ def wrap(
 
         _fsdp.shard(unwrap(model), device, wrapping, log)
     speed_up()
+    if wrapping.bf16_parameters:  # Inputs and buffers stay fp32, and must meet these weights.
+        around_forward(unwrap(model), lambda: autocast_in("bf16", device.type))
     if wrapping.activation_offload:
         _activations.offload_activations(unwrap(model))
     return DataParallelModel(model, wrapping) if wrapping.ddp else model

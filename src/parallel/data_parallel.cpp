@@ -17,7 +17,7 @@ using PlainAliases = at::AutoDispatchBelowADInplaceOrView;
 
 /// Newer releases take a further list, of sizes for single buckets.
 template <typename Reducer, typename... Arguments>
-std::shared_ptr<Reducer> make_reducer(Arguments... arguments) {
+std::shared_ptr<Reducer> construct(Arguments... arguments) {
   const PlainAliases aliases;
   if constexpr (requires { new Reducer(arguments...); }) {
     return std::make_shared<Reducer>(arguments...);
@@ -45,56 +45,91 @@ std::vector<bool> sparse_gradients(const torch::nn::Module& module,
 
 DataParallel::DataParallel(std::shared_ptr<torch::nn::Module> module, Group group,
                            const DataParallelOptions& options)
-    : Parallel(std::move(module), std::move(group)), buffers_(this->module().buffers()) {
+    : Parallel(std::move(module), std::move(group)), options_(options) {
   require(options.bucket_bytes > 0, "bucket_bytes must be positive.");
-  std::unordered_map<std::size_t, std::string> names;
   for (const auto& [name, parameter] : distinct_parameters()) {
-    names[trained_.size()] = name;
-    (parameter.requires_grad() ? trained_ : frozen_).push_back(parameter);
+    entries_.push_back({.name = name, .parameter = parameter});
   }
-  require(!trained_.empty(), "The model has no trainable parameter, so it needs no DDP.");
-  for (const auto* tensors : {&trained_, &frozen_, &buffers_}) {
-    this->group().broadcast(*tensors);
+  this->group().broadcast(this->module().parameters());
+  Parallel::broadcast_buffers();
+  make_reducer();
+}
+
+void DataParallel::make_reducer() {
+  std::unordered_map<std::size_t, std::string> names;
+  trained_.clear();
+  for (auto& [name, parameter, kind] : entries_) {
+    kind = parameter.options().requires_grad(parameter.requires_grad());
+    if (parameter.requires_grad()) {
+      names[trained_.size()] = name;
+      trained_.push_back(parameter);
+    }
   }
+  require(!trained_.empty(), "The model has no trainable parameter. Unfreeze at least one.");
   // Gradients come roughly in reverse. After the first step the reducer knows their true order.
-  const auto first = std::min<std::int64_t>(options.bucket_bytes, c10d::kDefaultFirstBucketBytes);
+  const auto first = std::min<std::int64_t>(options_.bucket_bytes, c10d::kDefaultFirstBucketBytes);
   const std::vector<std::size_t> limits = {static_cast<std::size_t>(first),
-                                           static_cast<std::size_t>(options.bucket_bytes)};
-  const auto sparse = sparse_gradients(this->module(), trained_);
+                                           static_cast<std::size_t>(options_.bucket_bytes)};
+  const auto sparse = sparse_gradients(module(), trained_);
   auto buckets = std::get<0>(c10d::compute_bucket_assignment_by_size(trained_, limits, sparse));
   std::ranges::reverse(buckets);
-  reducer_ = make_reducer<c10d::Reducer>(
-      trained_, buckets, this->group().handle(), sparse, options.bucket_bytes,
-      options.find_unused_parameters, /*gradient_as_bucket_view=*/true, names, first,
+  reducer_.reset();
+  reducer_ = construct<c10d::Reducer>(
+      trained_, buckets, group().handle(), sparse, options_.bucket_bytes,
+      options_.find_unused_parameters, /*gradient_as_bucket_view=*/true, names, first,
       /*skip_all_reduce_unused_params=*/false, /*use_python_reducer=*/false);
+  watch_.emplace(trained_, [this] { after_backward(); });
+}
+
+/// A reducer serves the parameters that were trained when it was made, as they then were.
+void DataParallel::follow_changes() {
+  bool changed = false;
+  for (const auto& [name, parameter, kind] : entries_) {
+    if (parameter.dtype() != kind.dtype() || parameter.device() != kind.device()) {
+      throw std::runtime_error(
+          c10::str(name,
+                   " has changed its type or device since prepare, so its gradient would not be "
+                   "averaged. Convert the model first, and load with torch::load(net, path, "
+                   "model.device())."));
+    }
+    changed |= parameter.requires_grad() != kind.requires_grad();
+  }
+  // A model that is wholly frozen for a while, as a GAN's critic is, needs no reducer.
+  if (changed && std::ranges::any_of(entries_, &at::Tensor::requires_grad, &Entry::parameter)) {
+    make_reducer();
+  }
 }
 
 at::Tensor DataParallel::forward(const Pass& pass) {
+  receive_buffers();
   if (!at::GradMode::is_enabled()) {
     return pass();
   }
   require_finished();
-  if (!defers_reduction()) {
-    reducer_->prepare_for_forward();
+  follow_changes();
+  armed_ = !defers_reduction() && trained_.front().requires_grad();
+  if (!armed_) {
+    return pass();
   }
+  reducer_->prepare_for_forward();
   if (const PlainAliases aliases; reducer_->should_rebuild_buckets()) {
     reducer_->rebuild_buckets();
   }
-  if (!unreduced_ && !buffers_.empty()) {
-    broadcast_buffers();
-  }
   auto output = pass();
-  unreduced_ = defers_reduction();
-  if (!unreduced_) {
-    reducer_->prepare_for_backward({output});
-  }
+  send_buffers();
+  reducer_->prepare_for_backward({output});
   return output;
 }
 
+void DataParallel::after_backward() {
+  unreduced_ = !std::exchange(armed_, false);
+  if (unreduced_ && !defers_reduction() && module().is_training()) {
+    unreduced_ = false;
+    average_gradients(trained_, group().size(), [this](auto& sum) { group().all_reduce(sum); });
+  }
+}
+
 void DataParallel::require_finished() const {
-  require(std::ranges::none_of(frozen_, &at::Tensor::requires_grad),
-          "A parameter was unfrozen after prepare, and its gradient would differ between ranks. "
-          "Unfreeze it first, or prepare the plain module again.");
   try {
     reducer_->check_finalized();
   } catch (const c10::Error&) {
@@ -104,27 +139,58 @@ void DataParallel::require_finished() const {
   }
 }
 
-/// The reducer works only inside a backward pass, so it gets one that adds zeros.
 void DataParallel::finish_reduction() {
   if (std::exchange(unreduced_, false)) {
-    const at::AutoGradMode grad_mode(true);
-    std::vector<at::Tensor> outputs;
-    std::vector<at::Tensor> zeros;
-    for (const auto& parameter : trained_) {
-      if (const auto& grad = parameter.grad(); grad.defined()) {
-        outputs.push_back(parameter);
-        zeros.push_back(at::zeros_like(grad));
-      }
-    }
-    if (!outputs.empty()) {
-      reducer_->prepare_for_forward();
-      std::vector<at::Tensor> views(outputs.size());
-      std::ranges::transform(outputs, views.begin(), [](auto& p) { return p.view_as(p); });
-      reducer_->prepare_for_backward(views);
-      torch::autograd::backward(outputs, zeros);
-    }
+    reduce_with_zeros();
   }
   require_finished();
+}
+
+/// The reducer has noted which parameters were used, and works only inside a backward pass. So it
+/// gets one that adds zeros.
+void DataParallel::reduce_with_zeros() {
+  const at::AutoGradMode grad_mode(true);
+  std::vector<at::Tensor> views;
+  std::vector<at::Tensor> used;
+  std::vector<at::Tensor> zeros;
+  for (const auto& parameter : trained_) {
+    if (const auto& grad = parameter.grad(); grad.defined()) {
+      views.push_back(used.emplace_back(parameter).view_as(parameter));
+      zeros.push_back(at::zeros_like(grad));
+    }
+  }
+  if (used.size() < trained_.size() && (used.empty() || !options_.find_unused_parameters)) {
+    average_gradients(trained_, group().size(), [this](auto& sum) { group().all_reduce(sum); });
+    return;
+  }
+  armed_ = true;
+  reducer_->prepare_for_forward();
+  reducer_->prepare_for_backward(views);
+  torch::autograd::backward(used, zeros);
+}
+
+void DataParallel::send_buffers() {
+  if (const auto buffers = module().buffers(); !buffers.empty()) {
+    const BufferMessage message(buffers);
+    std::vector bytes = {message.bytes()};
+    receive_ = [message, work = group().handle()->broadcast(bytes), own = group().rank() == 0] {
+      work->wait();
+      if (!own) {
+        message.deliver();
+      }
+    };
+  }
+}
+
+void DataParallel::receive_buffers() {
+  if (const auto receive = std::exchange(receive_, {})) {
+    receive();
+  }
+}
+
+void DataParallel::broadcast_buffers() {
+  receive_buffers();
+  Parallel::broadcast_buffers();
 }
 
 }  // namespace autotrainer

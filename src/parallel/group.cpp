@@ -62,7 +62,8 @@ int Group::size() const { return group_ ? handle()->getSize() : 1; }
 c10::Device Group::carrier(const at::Tensor& tensor) const {
   const auto served = handle()->getDeviceTypes();
   if (std::ranges::count(served, tensor.device().type(), &c10::Device::type) > 0) {
-    return tensor.device();
+    return tensor.is_cuda() ? handle()->getBoundDeviceId().value_or(tensor.device())
+                            : tensor.device();
   }
   return tensor.is_cpu() ? c10::Device(c10::kCUDA, at::accelerator::getDeviceIndex()) : c10::kCPU;
 }

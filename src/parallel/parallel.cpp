@@ -21,7 +21,7 @@ Parallel::Parallel(std::shared_ptr<torch::nn::Module> module, Group group)
   require_same_model(group_.peers(), layout.str());
 }
 
-void Parallel::broadcast_buffers() const { group_.broadcast(module_->buffers()); }
+void Parallel::broadcast_buffers() { group_.broadcast(module_->buffers()); }
 
 NamedTensors Parallel::distinct_parameters() const {
   auto parameters = module_->named_parameters().pairs();

@@ -1,6 +1,7 @@
 #include "parallel/shard_unit.h"
 
 #include <ATen/ATen.h>
+#include <ATen/record_function.h>
 
 #include "autotrainer/base/errors.h"
 
@@ -55,6 +56,7 @@ std::vector<at::Tensor> ShardUnit::parameters() const {
 }
 
 void ShardUnit::open() {
+  const at::DisableRecordFunctionGuard unwatched;  // Or set_data would count as a use.
   for (auto& [parameter, rows, whole, part, part_grad] : pieces_) {
     require(parameter.sizes().equals({rows.size(1)}) && parameter.dtype() == rows.dtype() &&
                 parameter.device() == rows.device(),
@@ -67,6 +69,7 @@ void ShardUnit::open() {
 }
 
 void ShardUnit::close() {
+  const at::DisableRecordFunctionGuard unwatched;
   release();
   for (auto& piece : pieces_) {
     if (piece.part.defined()) {
@@ -76,18 +79,36 @@ void ShardUnit::close() {
   }
 }
 
+void ShardUnit::allocate() const {
+  try {
+    for (const auto& piece : pieces_) {
+      const auto& storage = piece.rows.storage();
+      storage.set_data_ptr_noswap(storage.allocator()->allocate(storage.nbytes()));
+    }
+  } catch (const c10::Error&) {
+    // The operator that asked runs all the same. It should throw, and not read a null pointer.
+    for (const auto& piece : pieces_) {
+      piece.rows.storage()
+          .unsafeGetStorageImpl()
+          ->release_data_and_set_meta_custom_data_ptr_error_msg_(
+              "Gathering this sharded weight ran out of memory. Start again with a smaller batch.");
+    }
+    throw;
+  }
+}
+
 void ShardUnit::gather() {
+  const at::NoGradGuard no_grad;
   std::vector<at::Tensor> parts;
+  allocate();
   for (const auto& piece : pieces_) {
-    const auto& storage = piece.rows.storage();
-    storage.set_data_ptr_noswap(storage.allocator()->allocate(storage.nbytes()));
-    parts.push_back(piece.part);
+    parts.push_back(piece.part.defined() ? piece.part : piece.parameter);
   }
   const auto all = group_.all_gather(at::cat(parts));
   std::int64_t offset = 0;
   for (const auto& piece : pieces_) {
-    piece.rows.copy_(all.narrow(1, offset, piece.part.numel()));
-    offset += piece.part.numel();
+    piece.rows.copy_(all.narrow(1, offset, piece.rows.size(1)));
+    offset += piece.rows.size(1);
   }
 }
 

@@ -44,6 +44,8 @@ class ShardUnit {
     at::Tensor part_grad = {};
   };
 
+  void allocate() const;
+
   std::vector<Piece> pieces_;
   Group group_;
 };

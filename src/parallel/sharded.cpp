@@ -1,14 +1,16 @@
 #include "autotrainer/parallel/sharded.h"
 
 #include <torch/csrc/autograd/engine.h>
-#include <torch/csrc/autograd/function.h>
-#include <torch/csrc/autograd/utils/lambda_post_hook.h>
 #include <torch/nn/module.h>
 
 #include <deque>
 #include <map>
+#include <set>
 
+#include "autotrainer/base/text.h"
 #include "autotrainer/plan/units.h"
+#include "autotrainer/system/host.h"
+#include "parallel/accumulators.h"
 #include "parallel/shard_unit.h"
 #include "parallel/use_watch.h"
 
@@ -41,12 +43,14 @@ std::vector<ShardUnit> make_units(const NamedTensors& parameters, const Group& g
 /// Decides when units are gathered, dropped and reduced. Autograd's hooks share it.
 class Sharded::Passes : public std::enable_shared_from_this<Passes> {
  public:
-  explicit Passes(std::vector<ShardUnit> units)
-      : units_(std::move(units)), awaited_(units_.size()) {
+  Passes(std::vector<ShardUnit> units, Group group)
+      : units_(std::move(units)), group_(std::move(group)), awaited_(units_.size()) {
+    std::vector<at::Tensor> wholes;
     for (std::size_t unit = 0; unit < units_.size(); ++unit) {
-      std::ranges::copy(units_[unit].wholes(), std::back_inserter(wholes_));
-      unit_of_.resize(wholes_.size(), unit);
+      std::ranges::copy(units_[unit].wholes(), std::back_inserter(wholes));
+      unit_of_.resize(wholes.size(), unit);
     }
+    watch_.emplace(wholes, [this](const auto& positions) { before_use(positions); });
   }
 
   at::Tensor forward(const Pass& pass) {
@@ -70,21 +74,18 @@ class Sharded::Passes : public std::enable_shared_from_this<Passes> {
   }
 
   void close() {
-    watch_.reset();
     resident_.clear();
-    backward_ = kNoBackward;
+    open_for_.reset();
     std::ranges::for_each(units_, &ShardUnit::close);
   }
 
  private:
-  using Accumulator = decltype(autograd::impl::grad_accumulator(at::Tensor()));
-
-  static constexpr int kNoBackward = -1;
+  static int current_backward() { return autograd::get_current_graph_task_id(); }
 
   void open() {
     close();
     std::ranges::for_each(units_, &ShardUnit::open);
-    watch_.emplace(wholes_, [this](const auto& positions) { supply(positions); });
+    open_for_ = current_backward();
   }
 
   void finish() {
@@ -94,103 +95,124 @@ class Sharded::Passes : public std::enable_shared_from_this<Passes> {
     }
   }
 
-  /// Keeps the units that an operator needs, and the one before, which a tie or a gradient may
-  /// need.
-  void supply(const std::vector<std::size_t>& positions) {
-    std::vector<std::size_t> missing;
-    std::size_t needed = 0;
-    for (const auto position : positions) {
-      const auto unit = unit_of_[position];
-      const auto found = std::ranges::find(resident_, unit);
-      if (found == resident_.end() || found - resident_.begin() >= static_cast<int>(needed)) {
-        found == resident_.end() ? missing.push_back(unit) : void(resident_.erase(found));
-        resident_.push_front(unit);
-        ++needed;
-      }
-    }
-    for (; !missing.empty() && resident_.size() > needed + 1; resident_.pop_back()) {
-      units_[resident_.back()].release();
-    }
-    for (const auto unit : missing) {
-      try {
-        units_[unit].gather();
-      } catch (...) {  // The dispatcher would swallow it.
-        error_ = error_ ? error_ : std::current_exception();
-      }
+  /// The dispatcher would swallow an error, so it is kept for the end of the pass.
+  void attempt(const std::function<void()>& work) {
+    try {
+      work();
+    } catch (...) {
+      error_ = error_ ? error_ : std::current_exception();
     }
   }
 
-  /// A parameter gets another accumulator when it is unfrozen, or has been on another device.
+  void before_use(const std::vector<std::size_t>& positions) {
+    // A backward pass can come from a tensor that `forward` has kept beside its output.
+    if (!open_for_ && current_backward() >= 0) {
+      attempt([&] { begin_backward(); });
+    }
+    std::set<std::size_t> needed;
+    for (const auto position : positions) {
+      needed.insert(unit_of_[position]);
+    }
+    auto missing = needed;
+    std::erase_if(resident_, [&](auto unit) { return missing.erase(unit) > 0; });
+    resident_.insert(resident_.begin(), needed.begin(), needed.end());
+    // One more than is needed stays, as a layer's weight and bias may be in neighbours.
+    for (; !missing.empty() && resident_.size() > needed.size() + 1; resident_.pop_back()) {
+      units_[resident_.back()].release();
+    }
+    for (const auto unit : missing) {
+      history_ = digest(c10::str(history_, 'g', unit));
+      attempt([&] { units_[unit].gather(); });
+    }
+  }
+
   void hook_gradients() {
     for (std::size_t unit = 0; at::GradMode::is_enabled() && unit < units_.size(); ++unit) {
       for (const auto& parameter : units_[unit].parameters()) {
-        const auto node = autograd::impl::grad_accumulator(parameter);
-        if (node && std::exchange(accumulators_[parameter.unsafeGetTensorImpl()], node) != node) {
-          node->add_post_hook(std::make_unique<autograd::utils::LambdaPostHook>(
-              [weak = weak_from_this(), unit](const auto& outputs, const auto& /*inputs*/) {
-                if (const auto self = weak.lock()) {
-                  self->count_gradient(unit);
-                }
-                return outputs;
-              }));
+        const auto node = gradient_node(parameter);
+        if (node && std::exchange(nodes_[parameter.unsafeGetTensorImpl()], node) != node) {
+          after_gradient(node, [weak = weak_from_this(), unit] {
+            const auto self = weak.lock();
+            if (self && self->open_for_ && --self->awaited_[unit] == 0) {
+              self->reduce(unit);
+            }
+          });
         }
       }
     }
   }
 
   void begin_backward() {
-    const int task = autograd::get_current_graph_task_id();
-    if (backward_ == task) {
+    const int pass = current_backward();
+    if (open_for_ == pass) {
       return;  // One loss has come from several forward passes.
     }
     open();
-    backward_ = task;
     for (std::size_t unit = 0; unit < units_.size(); ++unit) {
       awaited_[unit] = std::ranges::count_if(units_[unit].parameters(), &at::Tensor::requires_grad);
     }
     // A pass that throws drops its callbacks uncalled, and must not leave the parameters open.
-    const std::shared_ptr<Passes> self(this, [owner = shared_from_this(), task](Passes* passes) {
-      if (passes->backward_ == task) {
+    const std::shared_ptr<Passes> self(this, [owner = shared_from_this(), pass](Passes* passes) {
+      if (passes->open_for_ == pass) {
         passes->close();
       }
     });
-    autograd::Engine::get_default_engine().queue_callback([self] {
-      if (!self->error_) {  // What is left are the units with a parameter that was not used.
-        std::ranges::for_each(self->units_, &ShardUnit::reduce);
-      }
-      self->finish();
-    });
+    autograd::Engine::get_default_engine().queue_callback([self] { self->end_backward(); });
   }
 
-  void count_gradient(std::size_t unit) {
-    if (backward_ != kNoBackward && !error_ && --awaited_[unit] == 0) {
+  void reduce(std::size_t unit) {
+    history_ += c10::str('r', unit, ':');
+    for (const auto& parameter : units_[unit].parameters()) {
+      history_ += parameter.grad().defined() ? '1' : '0';
+    }
+    if (!error_) {
       units_[unit].reduce();
     }
   }
 
-  std::vector<ShardUnit> units_;
-  std::vector<at::Tensor> wholes_;
-  std::vector<std::size_t> unit_of_;  ///< For each of `wholes_`.
-  std::unordered_map<const void*, Accumulator> accumulators_;
+  void end_backward() {
+    for (std::size_t unit = 0; unit < units_.size(); ++unit) {
+      reduce(unit);  // What is left are those with a parameter that was not used.
+    }
+    finish();
+    // Collectives of equal size match, whichever weights each rank has put in.
+    const auto own =
+        static_cast<std::int64_t>(std::hash<std::string>()(std::exchange(history_, {})));
+    if (!(group_.all_gather(at::full({1}, own, at::kLong)) == own).all().item<bool>()) {
+      throw std::runtime_error(
+          "The ranks have used different parameters of a sharded model, which has mixed up their "
+          "gradients. Take the same branches on every rank, or use DDP with "
+          "find_unused_parameters.");
+    }
+  }
 
-  std::optional<UseWatch> watch_;
+  std::vector<ShardUnit> units_;
+  Group group_;
+  std::vector<std::size_t> unit_of_;  ///< For each tensor that is watched.
+  std::unordered_map<const void*, GradientNode> nodes_;
+
+  std::optional<int> open_for_;          ///< The backward pass's id; negative for a forward pass.
   std::deque<std::size_t> resident_;     ///< The most recently used first.
   std::vector<std::ptrdiff_t> awaited_;  ///< The gradients that each unit still lacks.
-  int backward_ = kNoBackward;
+  std::string history_;  ///< Stands for the collectives since the last backward pass.
   std::exception_ptr error_;
+  std::optional<UseWatch> watch_;
 };
 
 Sharded::Sharded(std::shared_ptr<torch::nn::Module> module, Group group, c10::Device device)
     : Parallel(std::move(module), std::move(group)), device_(device) {
   const auto parameters = distinct_parameters();
-  passes_ = std::make_shared<Passes>(make_units(parameters, this->group(), device));
+  passes_ = std::make_shared<Passes>(make_units(parameters, this->group(), device), this->group());
   for (const auto& [name, parameter] : parameters) {
     sizes_[parameter.unsafeGetTensorImpl()] = parameter.sizes().vec();
     this->group().broadcast({parameter});
     reshard(parameter, parameter.mutable_grad());
   }
   reshard();
-  broadcast_buffers();
+  Parallel::broadcast_buffers();
+  if (device.is_cpu()) {
+    return_freed_memory();
+  }
 }
 
 at::Tensor Sharded::forward(const Pass& pass) { return whole_ ? pass() : passes_->forward(pass); }

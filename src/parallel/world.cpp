@@ -21,8 +21,8 @@ using Kind = c10d::ProcessGroup::BackendType;
 std::mutex world_mutex;
 
 std::optional<Group>& kept_world() {
-  static std::optional<Group> world;
-  return world;
+  static auto* const world = new std::optional<Group>;  // Only `leave` may end it.
+  return *world;
 }
 
 Group::Handle connect(const Job& job) {
@@ -46,10 +46,12 @@ Group::Handle connect(const Job& job) {
 }
 
 /// While CUDA is still there, which NCCL's watchdog calls.
-void leave() {
+void leave(int status, void* /*argument*/) {
   note_leaving();
-  if (const auto world = std::exchange(kept_world(), std::nullopt)) {
+  // After a failure the others may be inside a collective, for which NCCL would wait.
+  if (auto& world = kept_world(); world && status == 0) {
     world->handle()->shutdown();
+    world.reset();
   }
 }
 
@@ -60,7 +62,7 @@ Group Group::world() {
   auto& world = kept_world();
   if (const auto job = detect_job(); !world && job.world_size > 1) {
     world.emplace(connect(job));
-    std::atexit(leave);
+    ::on_exit(leave, nullptr);
   }
   return world.value_or(Group());
 }

@@ -15,7 +15,21 @@ int ranks_on_node(const Job& job) {
   return job.starter == Starter::none ? job.allocation.tasks_on_node : job.procs_per_node;
 }
 
-std::optional<Finding> check_gpus(const Machine& machine, const Job& job) {
+std::optional<Finding> check_cores(const Job& job) {
+  const auto& granted = job.allocation;
+  const int ranks = std::max(ranks_on_node(job), granted.gpus_on_node);
+  if (granted.gpus_on_node == 0 || !granted.cpus_on_node || *granted.cpus_on_node >= 2 * ranks) {
+    return std::nullopt;
+  }
+  return fault(Severity::warning,
+               fmt::format("{} for {} leave none for loading data",
+                           count_of(*granted.cpus_on_node, "core"), count_of(ranks, "rank")),
+               "Ask for --cpus-per-task=4 or more.");
+}
+
+}  // namespace
+
+std::optional<Finding> check_granted_gpus(const Machine& machine, const Job& job) {
   const int ranks = ranks_on_node(job);
   const int gpus = job.allocation.gpus_on_node;
   if (gpus > 0 && machine.gpus.empty()) {
@@ -31,7 +45,7 @@ std::optional<Finding> check_gpus(const Machine& machine, const Job& job) {
   }
   // `autotrainer run` spreads a lone task over its GPUs.
   const bool lone_task = ranks == 1 && job.allocation.nodes == 1;
-  if (gpus == 0 || ranks == gpus || lone_task || job.allocation.gpus_per_task) {
+  if (gpus == 0 || ranks == gpus || lone_task || job.allocation.gpus_per_task > 0) {
     return std::nullopt;
   }
   return fault(
@@ -41,26 +55,13 @@ std::optional<Finding> check_gpus(const Machine& machine, const Job& job) {
       fmt::format("Use --ntasks-per-node={}, or --gres=gpu:{}.", gpus, ranks));
 }
 
-std::optional<Finding> check_cores(const Job& job) {
-  const auto& granted = job.allocation;
-  const int ranks = std::max(ranks_on_node(job), granted.gpus_on_node);
-  if (granted.gpus_on_node == 0 || !granted.cpus_on_node || *granted.cpus_on_node >= 2 * ranks) {
-    return std::nullopt;
-  }
-  return fault(Severity::warning,
-               fmt::format("{} for {} leave none for loading data",
-                           count_of(*granted.cpus_on_node, "core"), count_of(ranks, "rank")),
-               "Ask for --cpus-per-task=4 or more.");
-}
-
-}  // namespace
-
 std::vector<Finding> check_allocation(const Machine& machine, const Job& job) {
   if (job.mode != Mode::slurm) {
     return {};
   }
   std::vector<Finding> findings;
-  for (const auto& found : {check_gpus(machine, job), check_cores(job), check_idle_nodes(job)}) {
+  for (const auto& found :
+       {check_granted_gpus(machine, job), check_cores(job), check_idle_nodes(job)}) {
     if (found) {
       findings.push_back(*found);
     }

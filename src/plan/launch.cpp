@@ -89,6 +89,19 @@ std::vector<Worker> local_workers(const Machine& machine, Job job, const Environ
   return workers;
 }
 
+/// The others stay visible, as NCCL reaches them directly.
+void put_gpu_first(Worker& worker, int gpu, const Machine& machine,
+                   const Environment& environment) {
+  const auto listed = environment.text("CUDA_VISIBLE_DEVICES");
+  std::vector<std::string> names(machine.gpus.size());
+  for (std::size_t i = 0; i < names.size(); ++i) {
+    names[i] = listed.empty() ? std::to_string(i) : trim(split(listed, ',').at(i));
+  }
+  std::ranges::rotate(names, names.begin() + gpu);
+  worker.variables.emplace("CUDA_VISIBLE_DEVICES", join(names, ","));
+  worker.variables.emplace("AUTOTRAINER_OWN_GPU_FIRST", "1");
+}
+
 Finding launch_summary(const Machine& machine, const Job& job, const Worker& first) {
   const auto where = machine.gpus.empty() ? "on the CPU" : "one for each GPU";
   const auto cores = first.cpus.empty() ? "sharing the cores" : "each on cores of its own";
@@ -129,30 +142,34 @@ Job job_to_launch(const Machine& machine, Job job, std::optional<int> nproc) {
   job.world_size = job.procs_per_node = count;
   job.master_addr = kLoopback;
   job.allocation.cpus_per_task.reset();
-  job.allocation.gpus_per_task = false;
+  job.allocation.gpus_per_task = 0;
   if (job.mode == Mode::single && count > 1) {
     job.mode = Mode::local_multi_gpu;
   }
   return job;
 }
 
-LaunchPlan plan_launch(const Machine& machine, const Job& job, std::optional<int> nproc,
+LaunchPlan plan_launch(const Machine& machine, const Job& job, const LaunchOptions& options,
                        const Environment& environment) {
-  const auto launched = job_to_launch(machine, job, nproc);
-  LaunchPlan plan;
-  if (is_one_of_several(job)) {
-    plan.workers = {worker_for(job, environment)};
-    if (nproc && job.rank == 0) {
-      plan.notes.push_back(
-          {.code = "nproc",
-           .severity = Severity::warning,
-           .message =
-               fmt::format("--nproc is ignored: this is one of {} ranks already", job.world_size)});
+  auto launched = job_to_launch(machine, job, options.nproc);
+  LaunchPlan plan{.workers = is_one_of_several(job)
+                                 ? std::vector{worker_for(job, environment)}
+                                 : local_workers(machine, launched, environment)};
+  for (auto& worker : plan.workers) {
+    if (options.own_gpu_first && !machine.gpus.empty()) {
+      const auto gpu = gpu_of(launched, static_cast<int>(machine.gpus.size()));
+      put_gpu_first(worker, gpu.value_or(0), machine, environment);
     }
-    return plan;
+    ++launched.local_rank;
   }
-  plan.workers = local_workers(machine, launched, environment);
-  if (const auto idle = check_idle_nodes(launched)) {
+  if (is_one_of_several(job) && options.nproc && job.rank == 0) {
+    plan.notes.push_back(
+        {.code = "nproc",
+         .severity = Severity::warning,
+         .message =
+             fmt::format("--nproc is ignored: this is one of {} ranks already", job.world_size)});
+  }
+  if (const auto idle = check_idle_nodes(job)) {
     plan.notes.push_back(*idle);
   }
   if (plan.workers.size() > 1) {
@@ -177,7 +194,7 @@ Command command_for(const std::string& script, const Command& arguments,
   return command;
 }
 
-int run(const Command& command, std::optional<int> nproc, const Log& log) {
+int run(const Command& command, const LaunchOptions& options, const Log& log) {
   const auto environment = Environment::current();
   auto job = detect_job(environment);
   Descriptor reservation;
@@ -186,7 +203,7 @@ int run(const Command& command, std::optional<int> nproc, const Log& log) {
     reservation = bind_port(0, /*loopback_only=*/true);
     job.master_port = port_of(reservation);
   }
-  const auto plan = plan_launch(detect(), job, nproc, environment);
+  const auto plan = plan_launch(detect(), job, options, environment);
   for (const auto& note : plan.notes) {
     log.tell(note);
   }
@@ -220,7 +237,7 @@ void relaunch(int nproc, const Log& log) {
   std::cout.flush();
   std::fflush(nullptr);
   // Without unwinding: a destructor that saves the model would overwrite the trained one.
-  std::_Exit(run(command, nproc, log));
+  std::_Exit(run(command, {.nproc = nproc, .own_gpu_first = true}, log));
 }
 
 }  // namespace autotrainer

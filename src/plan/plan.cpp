@@ -76,13 +76,17 @@ class Planner {
     } else if (job_.world_size > 1) {
       note("ranks", "the model is left as it is on each rank: " + alone);
     }
-    const auto no_ddp = shards ? "it is for DDP, and FSDP needs none" : alone;
+    const auto no_ddp =
+        shards ? "it is for DDP; under FSDP all ranks must use the same parameters" : alone;
     const auto no_gpu = traits_.gpu || !shards ? alone : "the model is on the CPU anyway";
     wrapping.static_graph = grant(request_.static_graph, "static_graph", no_ddp);
     wrapping.find_unused_parameters =
         grant(request_.find_unused_parameters, "find_unused_parameters", no_ddp);
     wrapping.cpu_offload =
         grant(request_.cpu_offload, "cpu_offload", request_.fsdp ? no_gpu : "it needs fsdp=True");
+    if (shards && !traits_.gpu) {
+      choose("freed memory returned", "malloc would keep what sharding saves");
+    }
     plan_share();
   }
 
@@ -123,6 +127,10 @@ class Planner {
       note("gpus", fmt::format("{} GPUs are visible, and this process trains on GPU {}. Start it "
                                "with autotrainer run to use them all",
                                machine_.gpus.size(), index));
+    }
+    if (const auto unpaired = check_granted_gpus(machine_, job_);
+        unpaired && job_.mode == Mode::slurm && job_.world_size > 1) {
+      plan_.notes.push_back(*unpaired);
     }
     plan_batch_growth();
     if (request_.autotune) {
@@ -207,9 +215,10 @@ class Planner {
     choose(fmt::format("AMP in {}{}", precision == Precision::bf16 ? "bf16" : "fp16 with a scaler",
                        request_.owns_step ? "" : " inside train_step() or autocast_context()"),
            fmt::format("compute capability {}.{}", gpu.capability / 10, gpu.capability % 10));
-    // fp16 is left out, as it would reach a loop that has no scaler.
-    if (plan_.wrapping.strategy == Strategy::fsdp && precision == Precision::bf16 &&
-        traits_.weights == Precision::fp32 && !traits_.running_statistics) {
+    // It reaches a loop without autocast too. So it must be asked for, and is not for fp16.
+    if (plan_.wrapping.strategy == Strategy::fsdp && request_.amp.value_or(false) &&
+        traits_.casts_shards && precision == Precision::bf16 &&
+        traits_.weights == Precision::fp32) {
       plan_.wrapping.bf16_parameters = true;
       choose("parameters gathered in bf16", "it halves what FSDP sends; the shards stay fp32");
     }

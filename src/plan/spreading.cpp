@@ -49,7 +49,7 @@ std::optional<Finding> check_same_selection(const Peers& peers, const std::strin
                      "the ranks' loaders draw from different samples, so some are never "
                      "seen, and one rank may train on another's validation data",
                  .remedy =
-                     "Seed random_split alike on every rank; or, if you split the data among "
+                     "Seed the split alike on every rank; or, if you split the data among "
                      "the ranks yourself, leave the loader out of prepare."};
 }
 

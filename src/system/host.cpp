@@ -1,5 +1,6 @@
 #include "autotrainer/system/host.h"
 
+#include <malloc.h>
 #include <sys/stat.h>
 #include <sys/vfs.h>
 #include <unistd.h>
@@ -83,6 +84,12 @@ std::string find_program(const std::string& name, const Environment& environment
 
 std::string find_compiler(const Environment& environment) {
   return find_program(environment.text("CXX", "g++"), environment);
+}
+
+void return_freed_memory() {
+  constexpr int kLargeBlock = 1 << 20;
+  ::mallopt(M_MMAP_THRESHOLD, kLargeBlock);
+  ::malloc_trim(0);
 }
 
 }  // namespace autotrainer

@@ -41,7 +41,8 @@ Allocation read_allocation(const Environment& env) {
       .nodes = env.integer("SLURM_JOB_NUM_NODES", 1).value_or(1),
       .tasks_on_node = count_on_node(env.text("SLURM_TASKS_PER_NODE"), node).value_or(1),
       .gpus_on_node = env.integer("SLURM_GPUS_ON_NODE", 0).value_or(0),
-      .gpus_per_task = !env.text("SLURM_GPUS_PER_TASK").empty()};
+      .gpus_per_task = static_cast<int>(
+          parse_integer(split(env.text("SLURM_GPUS_PER_TASK"), ':').back()).value_or(0))};
   const int per_node = env.integer("SLURM_MEM_PER_NODE", 0).value_or(0);  // 0 is all of it.
   const int per_cpu = env.integer("SLURM_MEM_PER_CPU", 0).value_or(0);
   if (per_node > 0) {
@@ -100,7 +101,7 @@ void read_launchers_layout(const Environment& env, Job& job) {
       env.integer("GROUP_WORLD_SIZE", 1).value_or(std::max(full_nodes, may_be_remote ? 2 : 1));
   // One task's cores and GPUs are split among several ranks.
   job.allocation.cpus_per_task.reset();
-  job.allocation.gpus_per_task = false;
+  job.allocation.gpus_per_task = 0;
 }
 
 void read_launcher(const Environment& env, int world_size, Job& job) {
@@ -109,6 +110,7 @@ void read_launcher(const Environment& env, int world_size, Job& job) {
   job.world_size = world_size;
   job.rank = env.integer("RANK", 0).value_or(0);
   job.own_cores = env.text("AUTOTRAINER_OWN_CORES") == "1";
+  job.own_gpu_first = env.text("AUTOTRAINER_OWN_GPU_FIRST") == "1";
   job.agent_store = env.text("TORCHELASTIC_USE_AGENT_STORE") == "True";
   job.attempt = env.integer("TORCHELASTIC_RESTART_COUNT", 0).value_or(0);
   if (is_slurm_task) {
@@ -159,14 +161,17 @@ Job job_in_group(Job job, int rank, int world_size) {
   return job;
 }
 
-bool Job::on_loopback() const { return nodes == 1 || is_loopback(master_addr); }
+bool Job::on_loopback() const {
+  // torchrun lets the first of several nodes call its own store "localhost".
+  return nodes == 1 || (is_loopback(master_addr) && !agent_store);
+}
 
 std::optional<int> gpu_of(const Job& job, int visible) {
   if (visible == 0) {
     return std::nullopt;
   }
-  // A rank that sees a single GPU was given it, by SLURM or through CUDA_VISIBLE_DEVICES.
-  if (visible == 1 || job.allocation.gpus_per_task) {
+  // A rank that sees no more than its due was given that, by SLURM or through CUDA_VISIBLE_DEVICES.
+  if (visible <= std::max(1, job.allocation.gpus_per_task) || job.own_gpu_first) {
     return 0;
   }
   require(job.procs_per_node <= visible && job.local_rank < visible,

@@ -6,6 +6,8 @@
 #include <torch/optim/rmsprop.h>
 #include <torch/optim/sgd.h>
 
+#include <unordered_set>
+
 namespace autotrainer {
 namespace {
 
@@ -45,9 +47,11 @@ bool is_elementwise(const optim::Optimizer& optimizer) {
 void for_each_state(const Optimizer& optimizer,
                     const std::function<void(const at::Tensor&, at::Tensor&)>& visit) {
   const auto& states = optimizer.get().state();
+  std::unordered_set<const void*> seen;  // LibTorch lists a tied parameter once for each name.
   for (const auto& parameter : optimizer.parameters()) {
     const auto found = states.find(parameter.unsafeGetTensorImpl());
-    for (auto* tensor : tensors_of(found == states.end() ? nullptr : found->second.get())) {
+    const bool is_new = found != states.end() && seen.insert(found->first).second;
+    for (auto* tensor : tensors_of(is_new ? found->second.get() : nullptr)) {
       visit(parameter, *tensor);
     }
   }

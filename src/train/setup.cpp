@@ -1,6 +1,5 @@
 #include "train/setup.h"
 
-#include <ATen/CPUGeneratorImpl.h>
 #include <torch/nn/module.h>
 #include <torch/optim/optimizer.h>
 #include <torch/version.h>
@@ -125,9 +124,12 @@ TensorLoader Setup::add_loader(const TensorLoader& loader) {
   if (group_.size() > 1) {
     const auto peers = group_.peers();
     require_same_length(peers, loader.samples());
-    const auto seed =
-        options.seed != 0 ? options.seed : at::detail::getDefaultCPUGenerator().current_seed();
-    options.seed = std::stoull(peers.all_gather(std::to_string(seed)).front());
+    // Drawn as a single process draws its order, so that two loaders differ.
+    const bool draws = options.shuffle && options.seed == 0;
+    const auto seed = draws
+                          ? std::to_string(at::empty({}, at::kLong).random_().item<std::int64_t>())
+                          : std::to_string(options.seed);
+    options.seed = std::stoull(peers.all_gather(seed).front());
     options.shard = {.rank = group_.rank(), .world = group_.size()};
   }
   traits_.loader = LoaderTraits{};
@@ -152,6 +154,9 @@ void Setup::spread(const Settings& settings) {
     for_each_state(optimizer_,
                    [&](auto& parameter, auto& state) { sharded->reshard(parameter, state); });
     parallel = sharded;
+    log_.info(
+        "each rank now holds parts: clip with the returned optimizer's clip_grad_norm(), and save "
+        "with save0(), as torch's own functions would see one part");
   } else {
     if (settings.channels_last) {  // Now, as the buckets take the weights' layout.
       set_channels_last(model_.named_parameters(), true);

@@ -51,7 +51,7 @@ at::Tensor train_step(const Model& model, const Loss& loss, const Batch& batch,
   require(precision != Precision::fp16 || options.scaler != nullptr || scaler.is_enabled(),
           "fp16 needs a scaler. Pass the optimizer that prepare returned, or a GradScaler.");
   auto value = compute_gradients(model, loss, batch, scaler, precision);
-  apply_gradients(optimizer, scaler);
+  apply_gradients(model.parallel() ? optimizer.with(model.parallel()) : optimizer, scaler);
   return value;
 }
 

@@ -4,5 +4,6 @@
 
 // NOLINTNEXTLINE(bugprone-exception-escape): an error fails the test, as it should.
 int main(int argc, char** argv) {
-  return autotrainer::run({argv + 2, argv + argc}, std::stoi(argv[1]), autotrainer::Log());
+  return autotrainer::run({argv + 2, argv + argc}, {.nproc = std::stoi(argv[1])},
+                          autotrainer::Log());
 }

@@ -14,7 +14,7 @@ from support import ROOT, autotrainer_command, eventually, free_port, python, ru
 pytestmark = pytest.mark.slurm
 
 INFO = sys.executable, "-m", "autotrainer", "info", "--json"
-STAND_IN_GPUS = {"LD_LIBRARY_PATH": ROOT / "build/dev/tests/nvml", "CUDA_VISIBLE_DEVICES": ""}
+STAND_IN_GPUS = {"LD_LIBRARY_PATH": ROOT / "build/dev/tests/nvml"}
 
 
 @pytest.fixture(scope="module")

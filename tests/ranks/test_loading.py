@@ -86,6 +86,23 @@ def test_epochs_differ_by_themselves_and_set_epoch_wins(options):
         assert samples(epoch(loader)) == epochs[number]
 
 
+def test_one_ranks_look_at_a_batch_does_not_split_the_ranks():
+    loader = prepared(24, 2, shuffle=True)
+    for _ in range(2):
+        if RANK == 0:
+            next(iter(loader))
+        assert sorted(samples(epoch(loader))) == list(range(24))
+    assert len({tuple(next(iter(loader)).tolist()) for _ in range(8)}) > 4
+
+
+def test_two_loaders_have_different_orders():
+    first, second = (DataLoader(torch.arange(24), 2, shuffle=True) for _ in range(2))
+    model = nn.Linear(1, 1)
+    assert epoch(autotrainer.prepare(model, first)[1]) != epoch(
+        autotrainer.prepare(model, second)[1]
+    )
+
+
 def test_the_programs_random_streams_are_its_own():
     loader = prepared(24, 2, sampler=Shuffler("python"))
     before = random.getstate()
@@ -165,5 +182,9 @@ def test_ranks_with_different_data_are_told(capsys):
     with pytest.raises(ValueError, match="differ in length: 10 on rank 0, 11 on rank 1"):
         prepared(10 + RANK)
     torch.manual_seed(RANK)
-    prepared(data.random_split(torch.arange(50), [40, 10])[0])
-    assert ("Seed random_split alike" in capsys.readouterr().err) == (RANK == 0)
+    rows = torch.arange(60)
+    for own in (data.random_split(rows, [40, 20])[0], data.TensorDataset(rows[RANK::WORLD])):
+        prepared(own)
+        assert ("Seed the split alike" in capsys.readouterr().err) == (RANK == 0)
+    prepared([object() for _ in range(5)])
+    assert capsys.readouterr().err == ""

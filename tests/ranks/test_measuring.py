@@ -4,7 +4,7 @@ import signal
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import autotrainer
 from autotrainer._batch_size import with_grown_batch
@@ -93,3 +93,18 @@ def test_auto_bs_takes_the_size_that_fits_every_rank():
     assert grown(10_000).batch_size == 600 // WORLD
     with pytest.raises(RuntimeError, match="even with a batch of 1"):
         grown(0 if RANK == 1 else 100)
+
+
+def test_a_stream_that_was_measured_on_loses_no_batch():
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return zip(*data, strict=True)
+
+    data = images(24)
+    model, loader = autotrainer.prepare(conv_net(), DataLoader(Stream(), 4), amp=False, autotune=2)
+    alone = autotrainer.evaluate(conv_net(), DataLoader(Stream(), 4))
+    for _ in range(2):
+        assert autotrainer.evaluate(model, loader) == pytest.approx(alone)
+        assert torch.cat([y for _, y in loader]).equal(
+            data[1].view(-1, WORLD, 4)[:, RANK].flatten()
+        )

@@ -1,6 +1,8 @@
 """Several ranks end with the weights of one process on the joined batch."""
 
 import copy
+import functools
+import gc
 import io
 
 import pytest
@@ -8,6 +10,7 @@ import torch
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.functional import cross_entropy
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 import autotrainer
@@ -195,6 +198,65 @@ def test_a_script_for_one_process_does_not_notice_ddp():
     assert type(torch.load(io.BytesIO(file.getvalue()), weights_only=False)) is Net
 
 
+def test_training_that_goes_around_the_wrapper_is_averaged_too():
+    def by_parts(model, batches, optimizer):
+        for x, y in batches:
+            optimizer.zero_grad()
+            cross_entropy(model.head(model.embedding(x).mean(1)), y).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+            optimizer.step()
+
+    (own, joined), plain, reference = loaders(5), Net(), Net()
+    loader = autotrainer.prepare(plain, own)[1]
+    gc.collect()
+    for net, batches in ((plain, loader), (reference, joined)):
+        for loop in (train, by_parts, functools.partial(accumulated, steps=2)):
+            loop(net, batches, sgd(net))
+    assert_matches(plain, reference)
+    assert autotrainer.prepare(plain).module is plain
+
+
+def test_a_model_may_be_frozen_unfrozen_and_given_a_new_head():
+    (own, joined), plain, reference = loaders(2), Net(), Net()
+    for net in (plain, reference):
+        net.blocks.requires_grad_(False)
+    model, loader = autotrainer.prepare(plain, own)
+    for net, batches in ((model, loader), (reference, joined)):
+        train(net, batches, sgd(net))
+        net.blocks.requires_grad_(True)
+        net.embedding.requires_grad_(False)
+        train(net, batches, sgd(net))
+        torch.manual_seed(3)
+        net.head = nn.Linear(7, 11)
+        train(net, batches, sgd(net))
+    assert_matches(model, reference)
+
+
+def test_reentrant_checkpointing_is_one_backward_pass():
+    (own, joined), model = loaders(3), Net()
+    for block in model.blocks:
+        block.forward = functools.partial(checkpoint, block.forward, use_reentrant=True)
+    train(*autotrainer.prepare(model, own, sgd(model)))
+    assert_matches(model, trained_reference(joined))
+
+
+def test_batch_norm_takes_two_forward_passes_and_validates_alike_everywhere():
+    model, (x, _) = autotrainer.prepare(conv_net()), images(4)
+    (model(x + RANK) * model(x - RANK)).sum().backward()
+    with torch.no_grad():
+        assert len(set(all_gather(model.eval()(x).sum().item()))) == 1
+
+
+def test_a_shards_output_may_be_changed_in_place():
+    def gradient(**options):
+        torch.manual_seed(0)
+        net = nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 6), nn.ReLU(True), nn.Linear(6, 6))
+        autotrainer.prepare(net, **options)(torch.randn(2, 3, 6)).sum().backward()
+        return net[0].weight.grad
+
+    torch.testing.assert_close(gradient(fsdp=True).full_tensor(), gradient())
+
+
 def test_rank_0_can_validate_alone():
     model = conv_net()
     model, optimizer = autotrainer.prepare(model, sgd(model))
@@ -253,7 +315,9 @@ def test_fsdps_policies_for_a_gpu_work_on_a_cpu_too(option, tolerance):
     model, types = Net(), set()
     optimizer = sgd(model)
     model.head.register_forward_hook(lambda _, __, output: types.add(output.dtype))
-    _fsdp.shard(model, torch.device("cpu"), _core.Wrapping(**{option: True}), make_log())
+    wrapping = _core.Wrapping(**{option: True})
+    _fsdp.shard(model, torch.device("cpu"), wrapping, make_log())
+    _wrapping.wrap(model, torch.device("cpu"), wrapping, lambda: None, make_log())
     train(model, autotrainer.prepare(model, own)[1], optimizer)
     assert types == {torch.bfloat16 if option == "bf16_parameters" else torch.float32}
     assert_matches(model, trained_reference(joined), tolerance)

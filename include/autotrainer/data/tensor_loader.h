@@ -25,7 +25,7 @@ struct LoaderOptions {
   bool drop_last = false;
   c10::Device device = c10::kCPU;
   Shard shard = {};        ///< `prepare` sets it. `batch_size` is that of one rank.
-  std::uint64_t seed = 0;  ///< With the epoch, it gives the order that the shards share.
+  std::uint64_t seed = 0;  ///< With the epoch, the shards' order. For 0, `prepare` draws one.
 };
 
 /// Batches of in-memory tensors. Shuffled, an epoch has the order that LibTorch's RandomSampler

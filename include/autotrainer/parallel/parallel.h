@@ -37,7 +37,7 @@ class Parallel {
   virtual bool is_sharded() const { return false; }
 
   /// Gives every rank rank 0's buffers.
-  void broadcast_buffers() const;
+  virtual void broadcast_buffers();
 
   const Group& group() const { return group_; }
 

@@ -15,6 +15,13 @@ namespace autotrainer {
 /// The lists are empty when there are fewer cores than ranks.
 std::vector<Cpus> share_cores(const Machine& machine, int ranks);
 
+struct LaunchOptions {
+  std::optional<int> nproc = {};  ///< By default, one worker for each GPU.
+  /// Makes each worker's GPU its "cuda:0", for a script that was written for one GPU. One that
+  /// picks its GPU by LOCAL_RANK needs it off.
+  bool own_gpu_first = false;
+};
+
 struct LaunchPlan {
   std::vector<Worker> workers = {};  ///< A single one takes the launcher's place.
   std::vector<Finding> notes = {};
@@ -25,7 +32,7 @@ struct LaunchPlan {
 Job job_to_launch(const Machine& machine, Job job, std::optional<int> nproc = {});
 
 /// A pure function of its arguments.
-LaunchPlan plan_launch(const Machine& machine, const Job& job, std::optional<int> nproc,
+LaunchPlan plan_launch(const Machine& machine, const Job& job, const LaunchOptions& options,
                        const Environment& environment);
 
 /// What runs a user's `script`: `python` if it is Python or not executable, else the program
@@ -33,7 +40,7 @@ LaunchPlan plan_launch(const Machine& machine, const Job& job, std::optional<int
 Command command_for(const std::string& script, const Command& arguments, const std::string& python);
 
 /// `autotrainer run`. Returns the job's exit status; a single worker replaces this process.
-int run(const Command& command, std::optional<int> nproc, const Log& log);
+int run(const Command& command, const LaunchOptions& options, const Log& log);
 
 /// Whether `prepare` should rerun the program once for each of `gpus`.
 bool should_auto_launch(const Job& job, int gpus, const Environment& environment);

@@ -38,7 +38,8 @@ struct Traits {
   std::optional<std::int64_t> batch_size = {};  ///< Unset without a loader; 0 if that has none.
   std::string spread_obstacle = {};             ///< To DDP and FSDP alike.
   std::string checkpoint_obstacle = {};
-  bool running_statistics = false;  ///< As batch norm keeps, in the type of its weights.
+  /// Whether FSDP could gather it in another type: not in C++, nor beside running statistics.
+  bool casts_shards = false;
 };
 
 /// What the user asked for. The members are those of `prepare`.

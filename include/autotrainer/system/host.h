@@ -28,4 +28,8 @@ std::string find_program(const std::string& name,
 /// The C++ compiler that torch.compile would call ($CXX, else g++); empty if there is none.
 std::string find_compiler(const Environment& environment = Environment::current());
 
+/// Has malloc hand large blocks back to the system when they are freed, now and from now on. It
+/// otherwise keeps them, and what sharding saves would not leave the process.
+void return_freed_memory();
+
 }  // namespace autotrainer

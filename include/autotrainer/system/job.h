@@ -24,7 +24,7 @@ struct Allocation {
   int nodes = 1;
   int tasks_on_node = 1;  ///< That a plain `srun` would start.
   int gpus_on_node = 0;
-  bool gpus_per_task = false;  ///< Whether each task sees GPUs of its own.
+  int gpus_per_task = 0;
 };
 
 /// This process's place in the job that started it.
@@ -35,8 +35,9 @@ struct Job {
   int local_rank = 0;
   int world_size = 1;
   int nodes = 1;
-  int procs_per_node = 1;  ///< On this node.
-  bool own_cores = false;  ///< Whether our launcher bound it to cores that no other rank has.
+  int procs_per_node = 1;      ///< On this node.
+  bool own_cores = false;      ///< Whether our launcher bound it to cores that no other rank has.
+  bool own_gpu_first = false;  ///< Whether our launcher made its GPU the first that it sees.
   std::string master_addr = "127.0.0.1";
   int master_port = 29500;
   bool agent_store = false;    ///< Whether torchrun listens at the master's address, or rank 0.

@@ -86,6 +86,7 @@ TEST_CASE("ranks that are told only a master's name may be on other hosts") {
   CHECK(gpu_of(pod, 8) == 0);
   const auto by_hand = job_of({{"RANK", "1"}, {"WORLD_SIZE", "2"}});
   CHECK(by_hand.on_loopback());
+  CHECK_FALSE(Job{.nodes = 2, .master_addr = "localhost", .agent_store = true}.on_loopback());
   CHECK(gpu_of(by_hand, 8) == 1);
 }
 
@@ -94,6 +95,8 @@ TEST_CASE("ranks may not outnumber the GPUs that they share") {
   CHECK_THROWS_WITH(gpu_of(job, 2), has("3 ranks and 2 GPUs"));
   CHECK(gpu_of(job, 1) == 0);
   CHECK_FALSE(gpu_of(job, 0));
+  // --gpus-per-task=1 --gpu-bind=none
+  CHECK(gpu_of({.local_rank = 1, .allocation = {.gpus_per_task = 1}}, 4) == 1);
 }
 
 TEST_CASE("host lists") {

@@ -55,7 +55,17 @@ TEST_CASE("each worker of a launch finds itself in the planned job") {
   CHECK(job.own_cores);
   CHECK(gpu_of(job, 4) == 3);
   CHECK(plan.workers[3].variables.at("NCCL_SOCKET_IFNAME") == "lo");
-  CHECK_THROWS_WITH(plan_launch(server({0}), {}, 2, {}), has("cannot share 1 GPU"));
+  CHECK_THROWS_WITH(plan_launch(server({0}), {}, {.nproc = 2}, {}), has("cannot share 1 GPU"));
+}
+
+TEST_CASE("for a script that says cuda:0, each worker sees its own GPU first") {
+  const Environment chosen(Variables{{"CUDA_VISIBLE_DEVICES", "5, GPU-aa,2"}});
+  const auto plan = plan_launch(server({0, 0, 1}), {}, {.own_gpu_first = true}, chosen);
+  CHECK(plan.workers.at(1).variables.at("CUDA_VISIBLE_DEVICES") == "GPU-aa,2,5");
+  CHECK(gpu_of(detect_job(Environment(plan.workers.at(1).variables)), 3) == 0);
+  const Job task{.starter = Starter::srun, .local_rank = 1, .world_size = 4, .procs_per_node = 2};
+  const auto worker = plan_launch(server({0, 1}), task, {.own_gpu_first = true}, {}).workers.at(0);
+  CHECK(worker.variables.at("CUDA_VISIBLE_DEVICES") == "1,0");
 }
 
 TEST_CASE("a task of srun stays that task") {
@@ -64,7 +74,7 @@ TEST_CASE("a task of srun stays that task") {
                  .world_size = 4,
                  .nodes = 2,
                  .master_addr = "node01"};
-  const auto plan = plan_launch(server({0, 1}), task, 8, {});
+  const auto plan = plan_launch(server({0, 1}), task, {.nproc = 8}, {});
   REQUIRE(plan.workers.size() == 1);
   CHECK(plan.workers[0].variables.at("MASTER_ADDR") == "node01");
   CHECK_FALSE(plan.workers[0].variables.contains("NCCL_SOCKET_IFNAME"));

@@ -10,10 +10,9 @@ namespace {
 
 /// A rank of two nodes with four GPUs each.
 Plan plan_for(const Request& request, int capability = 90, bool batch_norm = false) {
-  return plan(
-      gpu_machine(capability), {.world_size = 8, .nodes = 2, .procs_per_node = 4},
-      {.current = {.threads = 8}, .gpu = 0, .batch_size = 32, .running_statistics = batch_norm},
-      request);
+  return plan(gpu_machine(capability), {.world_size = 8, .nodes = 2, .procs_per_node = 4},
+              {.current = {.threads = 8}, .gpu = 0, .batch_size = 32, .casts_shards = !batch_norm},
+              request);
 }
 
 /// An embedding, a list of four blocks with a matrix each, and a head.
@@ -41,7 +40,8 @@ TEST_CASE("several ranks plan DDP, within their share of the cores") {
 }
 
 TEST_CASE("FSDP gathers in bf16 only where that is safe") {
-  const auto result = plan_for({.fsdp = true,
+  const auto result = plan_for({.amp = true,
+                                .fsdp = true,
                                 .cpu_offload = true,
                                 .find_unused_parameters = true,
                                 .activation_offload = true});
@@ -49,9 +49,10 @@ TEST_CASE("FSDP gathers in bf16 only where that is safe") {
   CHECK((result.wrapping.bf16_parameters && result.wrapping.cpu_offload &&
          result.wrapping.activation_offload));
   CHECK_THAT(to_text(result.notes), has("find_unused_parameters is ignored"));
-  CHECK_FALSE(plan_for({.amp = false, .fsdp = true}).wrapping.bf16_parameters);
-  CHECK_FALSE(plan_for({.fsdp = true}, 75).wrapping.bf16_parameters);
-  CHECK_FALSE(plan_for({.fsdp = true}, 90, /*batch_norm=*/true).wrapping.bf16_parameters);
+  CHECK_FALSE(plan_for({.fsdp = true}).wrapping.bf16_parameters);
+  CHECK_FALSE(plan_for({.amp = true, .fsdp = true}, 75).wrapping.bf16_parameters);
+  CHECK_FALSE(
+      plan_for({.amp = true, .fsdp = true}, 90, /*batch_norm=*/true).wrapping.bf16_parameters);
 }
 
 TEST_CASE("a search leaves out what the wrapping cannot carry") {

@@ -235,6 +235,47 @@ TEST_CASE_METHOD(Sandbox, "one loss may come from several forward passes", "[ran
   check_matches(spread, alone);
 }
 
+TEST_CASE_METHOD(Sandbox, "DDP averages what goes around it, and what is unfrozen later",
+                 "[ranks]") {
+  Run alone(4);
+  Run spread(4);
+  spread.spread({});
+  const auto prepared = std::exchange(spread.model, spread.net);
+  for (auto* run : {&alone, &spread}) {
+    run->train();
+    run->accumulate(3);
+    run->net->shift.requires_grad_();
+  }
+  spread.model = prepared;
+  alone.train();
+  spread.train();
+  check_matches(spread, alone);
+  spread.net->to(torch::kDouble);
+  CHECK_THROWS_WITH(spread.train(), has("changed its type or device"));
+}
+
+TEST_CASE_METHOD(Sandbox, "a sharded model may keep a second output, but not take other branches",
+                 "[ranks]") {
+  nn::Sequential heads(nn::Linear(3, 3), nn::Linear(3, 3), nn::Linear(3, 3));
+  optim::SGD plain(heads->parameters(), 1);
+  const auto weight = heads->parameters()[2].detach().clone();
+  torch::Tensor second;
+  std::size_t branch = 1;
+  const Model both(heads.ptr(), [&](const torch::Tensor& input) {
+    auto first = heads->at<nn::LinearImpl>(0).forward(input);
+    second = heads->at<nn::LinearImpl>(branch).forward(first);
+    return first;
+  });
+  const auto model = prepare(both, Batch{}, plain, {.fsdp = true}).model;
+  const auto first = model(torch::ones({1, 3}));
+  (first + second).sum().backward();
+  CHECK(heads->parameters()[1].grad()[0].item<double>() ==
+        Approx(1 + weight.sum(0)[rank() * ((2 + world_size()) / world_size())].item<double>()));
+  branch = rank() == 0 ? 1 : 2;
+  model(torch::ones({1, 3}));
+  CHECK_THROWS_WITH(second.sum().backward(), has("used different parameters"));
+}
+
 TEST_CASE_METHOD(Sandbox, "few of a sharded model's weights are in memory at once", "[ranks]") {
   Run run(1);
   run.spread({.fsdp = true});
@@ -328,7 +369,11 @@ TEST_CASE_METHOD(Sandbox, "DDP's buffers follow rank 0's", "[ranks]") {
   const auto batch = images(4);
   const auto [model, optimizer] = prepare(net, batch, plain);
   net->buffers().front().fill_(rank());
-  train_step(model, {}, batch, optimizer);
+  (model(batch.data) + model(batch.data + rank())).sum().backward();
+  optimizer.step();
+  const torch::NoGradGuard no_grad;
+  const auto evaluating = eval_mode(model);
+  model(batch.data);
   CHECK(is_same_everywhere(c10::str(net->buffers().front())));
 }
 

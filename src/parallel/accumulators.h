@@ -1,0 +1,26 @@
+#pragma once
+
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/utils/lambda_post_hook.h>
+
+#include <functional>
+
+namespace autotrainer {
+
+/// The node that adds to a parameter's gradient; null for a frozen one. A parameter gets another
+/// when its type or device changes.
+inline auto gradient_node(const at::Tensor& parameter) {
+  return torch::autograd::impl::grad_accumulator(parameter);
+}
+
+using GradientNode = decltype(gradient_node({}));
+
+inline void after_gradient(const GradientNode& node, std::function<void()> work) {
+  node->add_post_hook(std::make_unique<torch::autograd::utils::LambdaPostHook>(
+      [work = std::move(work)](const auto& outputs, const auto& /*inputs*/) {
+        work();
+        return outputs;
+      }));
+}
+
+}  // namespace autotrainer
