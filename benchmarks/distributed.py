@@ -19,7 +19,8 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 BUILD = HERE.parent / "build"
-TURN_SECONDS = 0.15
+TURN_SECONDS = 0.1
+STARTS = 4
 
 Command = list[str | Path]
 Turn = Callable[[int], tuple[float, float]]
@@ -52,7 +53,7 @@ def job(command: Command) -> Iterator[Turn]:
     """Yields a function from a number of steps to the seconds for one, and the peak MiB."""
     launch = [sys.executable, "-m", "autotrainer", "run", "--nproc", "2", *command]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    quiet = {**os.environ, "AUTOTRAINER_LOG_LEVEL": "warning"}
+    quiet = {**os.environ, "AUTOTRAINER_LOG_LEVEL": "warning", "PYTHONWARNINGS": "ignore"}
     with subprocess.Popen(launch, **pipes, text=True, env=quiet) as process:
 
         def turn(steps: int) -> tuple[float, float]:
@@ -66,16 +67,18 @@ def job(command: Command) -> Iterator[Turn]:
 
 
 def time_steps(commands: dict[str, Command], rounds: int) -> dict[str, list[float]]:
+    """The jobs start afresh several times, as one start can be a few percent luckier."""
     times: dict[str, list[float]] = {label: [] for label in commands}
-    with ExitStack() as stack:
-        turns = {label: stack.enter_context(job(command)) for label, command in commands.items()}
-        for turn in turns.values():
-            turn(10)
-        steps = max(2, round(TURN_SECONDS / turns["by hand"](10)[0]))
-        order = random.Random(0)
-        for _ in range(rounds):
-            for label in order.sample(list(turns), len(turns)):
-                times[label].append(turns[label](steps)[0])
+    order = random.Random(0)
+    for _ in range(STARTS):
+        with ExitStack() as stack:
+            turns = {label: stack.enter_context(job(words)) for label, words in commands.items()}
+            for turn in turns.values():
+                turn(5)
+            steps = max(2, round(TURN_SECONDS / turns["by hand"](5)[0]))
+            for _ in range(rounds // STARTS):
+                for label in order.sample(list(turns), len(turns)):
+                    times[label].append(turns[label](steps)[0])
     return times
 
 
@@ -119,7 +122,7 @@ def compare_memory(language: str, program: Path) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["steps", "memory"])
-    parser.add_argument("--rounds", type=int, default=80)
+    parser.add_argument("--rounds", type=int, default=160)
     arguments = parser.parse_args()
     program, met = cpp_program(), []
     if arguments.only != "memory":

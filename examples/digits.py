@@ -29,8 +29,10 @@ def run(accelerate: bool) -> tuple[float, float]:
     loader = DataLoader(train, batch_size=64, shuffle=True)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
 
-    if accelerate:
-        model, loader, optimizer = autotrainer.prepare(model, loader, optimizer, autotune=True)
+    if accelerate:  # On one GPU, like the stock loop.
+        model, loader, optimizer = autotrainer.prepare(
+            model, loader, optimizer, autotune=True, auto_launch=False
+        )
 
     began = time.perf_counter()
     for _ in range(EPOCHS):

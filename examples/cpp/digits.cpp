@@ -67,7 +67,9 @@ std::string train_prepared(const Digits& data, const Digits& test) {
                                           {.batch_size = kBatchSize, .shuffle = true});
   torch::optim::AdamW adamw(net->parameters(), 1e-3);
 
-  auto [model, loader, optimizer] = autotrainer::prepare(net, batches, adamw, {.autotune = true});
+  // On one GPU, like the stock loop.
+  auto [model, loader, optimizer] =
+      autotrainer::prepare(net, batches, adamw, {.autotune = true, .auto_launch = false});
 
   return train(model, loader, optimizer, test);
 }

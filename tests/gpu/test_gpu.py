@@ -108,3 +108,19 @@ def test_auto_bs_stops_short_of_real_out_of_memory(small_memory):
     )
     assert 2 < loader.batch_size < 4096
     assert autotrainer.train_step(model, loss_fn, *next(iter(loader)), optimizer).isfinite()
+
+
+def test_offloaded_activations_leave_the_gpu_and_give_the_same_gradients():
+    def run(**options):
+        torch.manual_seed(0)
+        layers = (layer for _ in range(8) for layer in (nn.Linear(256, 256), nn.Tanh()))
+        model = autotrainer.prepare(nn.Sequential(*layers), optimize=False, **options)
+        inputs, before = torch.randn(8192, 256, device="cuda"), torch.cuda.memory_allocated()
+        loss = model(inputs).square().mean()
+        held = torch.cuda.memory_allocated() - before
+        loss.backward()
+        return held, model[0].weight.grad
+
+    (plain, expected), (offloaded, gradient) = run(), run(activation_offload=True)
+    assert offloaded < plain / 2
+    torch.testing.assert_close(gradient, expected)
