@@ -17,7 +17,7 @@ using PlainAliases = at::AutoDispatchBelowADInplaceOrView;
 
 /// Newer releases take a further list, of sizes for single buckets.
 template <typename Reducer, typename... Arguments>
-std::shared_ptr<Reducer> construct(Arguments... arguments) {
+std::shared_ptr<Reducer> construct(const Arguments&... arguments) {
   const PlainAliases aliases;
   if constexpr (requires { new Reducer(arguments...); }) {
     return std::make_shared<Reducer>(arguments...);

@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 #include <ATen/record_function.h>
+#include <c10/core/GradMode.h>
 
 #include "autotrainer/base/errors.h"
 
@@ -98,7 +99,7 @@ void ShardUnit::allocate() const {
 }
 
 void ShardUnit::gather() {
-  const at::NoGradGuard no_grad;
+  const c10::NoGradGuard no_grad;
   std::vector<at::Tensor> parts;
   allocate();
   for (const auto& piece : pieces_) {

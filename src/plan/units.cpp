@@ -53,7 +53,7 @@ class Tree {
     std::vector<int> found;
     for (const int child : children_[top]) {
       auto inside = outermost(child, passes, is_coarse);
-      if (passes(child) && !(is_coarse(child) && 2 * bytes(inside) > bytes(child))) {
+      if (passes(child) && (!is_coarse(child) || 2 * bytes(inside) <= bytes(child))) {
         inside = {child};
       }
       found.insert(found.end(), inside.begin(), inside.end());

@@ -23,8 +23,9 @@ using Addresses = std::unique_ptr<addrinfo, decltype(&::freeaddrinfo)>;
 Addresses resolve(const std::string& host, int port) {
   const addrinfo hints{.ai_socktype = SOCK_STREAM};
   addrinfo* found = nullptr;
-  ::getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &found);
-  return {found, ::freeaddrinfo};
+  const bool failed =
+      ::getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &found) != 0;
+  return {failed ? nullptr : found, ::freeaddrinfo};
 }
 
 template <typename Value>

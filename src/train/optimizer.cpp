@@ -1,5 +1,7 @@
 #include "autotrainer/train/optimizer.h"
 
+#include <ATen/ops/zeros.h>
+#include <c10/core/GradMode.h>
 #include <torch/optim/optimizer.h>
 
 #include "autotrainer/base/errors.h"
@@ -29,7 +31,7 @@ at::Tensor Optimizer::clip_grad_norm(double max_norm) const {
   if (parallel_) {
     parallel_->finish_reduction();
   }
-  const at::NoGradGuard no_grad;
+  const c10::NoGradGuard no_grad;
   const auto all = parameters();
   auto squares =
       at::zeros({}, at::dtype(at::kDouble).device(all.empty() ? at::kCPU : all[0].device()));

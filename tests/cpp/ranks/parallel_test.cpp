@@ -21,7 +21,7 @@ struct Net : nn::Module {
     shift = register_parameter("shift", torch::randn({}), /*requires_grad=*/false);
     recurrent = register_module("recurrent", nn::GRU(nn::GRUOptions(7, 7).batch_first(true)));
     for (int i = 0; i < 8; ++i) {
-      blocks.push_back(
+      blocks.emplace_back(
           register_module("block" + std::to_string(i),
                           nn::Sequential(nn::LayerNorm(nn::LayerNormOptions({7})),
                                          nn::Linear(7, 13), nn::Tanh(), nn::Linear(13, 7))));
@@ -144,10 +144,10 @@ TEST_CASE_METHOD(Sandbox, "an optimizer's groups and state are sharded with the 
   };
   const std::vector<MakeOptimizer> makers = {
       adamw, sgd,
-      [](auto all) {
+      [](const auto& all) {
         return std::make_unique<optim::Adagrad>(all, optim::AdagradOptions(0.01).eps(1e-4));
       },
-      [](auto all) {
+      [](const auto& all) {
         return std::make_unique<optim::RMSprop>(
             all, optim::RMSpropOptions(1e-3).eps(1e-4).momentum(0.5));
       }};
@@ -270,7 +270,8 @@ TEST_CASE_METHOD(Sandbox, "a sharded model may keep a second output, but not tak
   const auto first = model(torch::ones({1, 3}));
   (first + second).sum().backward();
   CHECK(heads->parameters()[1].grad()[0].item<double>() ==
-        Approx(1 + weight.sum(0)[rank() * ((2 + world_size()) / world_size())].item<double>()));
+        Approx(1 + weight.sum(0)[std::int64_t{rank()} * ((2 + world_size()) / world_size())]
+                       .item<double>()));
   branch = rank() == 0 ? 1 : 2;
   model(torch::ones({1, 3}));
   CHECK_THROWS_WITH(second.sum().backward(), has("used different parameters"));
