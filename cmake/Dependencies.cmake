@@ -8,6 +8,19 @@ function(autotrainer_need found what debian conda)
 endfunction()
 
 find_package(Threads REQUIRED)
+
+# The core's libraries come from where spdlog is, if they are there. A conda environment may have
+# others, and with their headers a fmt that the system's spdlog cannot use.
+find_path(SPDLOG_INCLUDE_DIR spdlog/spdlog.h)
+get_filename_component(core_prefix "${SPDLOG_INCLUDE_DIR}" DIRECTORY)
+foreach(package spdlog fmt nlohmann_json)
+  if(NOT DEFINED ${package}_ROOT)
+    set(${package}_ROOT "${core_prefix}")
+  endif()
+endforeach()
+find_path(HWLOC_INCLUDE_DIR hwloc.h PATHS "${core_prefix}/include" NO_DEFAULT_PATH)
+find_library(HWLOC_LIBRARY hwloc PATHS "${core_prefix}/lib" "${core_prefix}/lib64" NO_DEFAULT_PATH)
+
 find_package(spdlog QUIET)
 autotrainer_need(spdlog_FOUND spdlog libspdlog-dev spdlog)
 find_package(nlohmann_json 3.9 QUIET)

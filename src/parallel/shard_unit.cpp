@@ -101,6 +101,7 @@ void ShardUnit::allocate() const {
 void ShardUnit::gather() {
   const c10::NoGradGuard no_grad;
   std::vector<at::Tensor> parts;
+  parts.reserve(pieces_.size());
   allocate();
   for (const auto& piece : pieces_) {
     parts.push_back(piece.part.defined() ? piece.part : piece.parameter);

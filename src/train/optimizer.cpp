@@ -1,6 +1,6 @@
 #include "autotrainer/train/optimizer.h"
 
-#include <ATen/ops/zeros.h>
+#include <ATen/ATen.h>
 #include <c10/core/GradMode.h>
 #include <torch/optim/optimizer.h>
 
