@@ -29,6 +29,10 @@ function(autotrainer_find_libtorch)
     # Conda keeps the headers and libraries in its prefix, four folders above the package.
     get_filename_component(prefix "${root}/../../../.." ABSOLUTE)
     set(where PATHS "${root}" "${prefix}" NO_DEFAULT_PATH)
+    if(IS_SYMLINK "${root}/lib/libtorch_cpu.so")
+      # Through such a link it would not find the prefix's libraries, nor we its newer libstdc++.
+      list(INSERT where 1 "${prefix}")
+    endif()
   endif()
   set(api torch/csrc/api/include)
   find_path(headers ${api}/torch/version.h ${where} PATH_SUFFIXES include NO_CACHE)

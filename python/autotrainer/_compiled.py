@@ -38,6 +38,12 @@ def _is_shorter(rows: Rows, full: Rows) -> bool:
     return len(rows) == len(full) and rows != full and all(map(operator.le, rows, full))
 
 
+def _backward_compiled_now() -> Any:
+    """Or it would be in the user's `backward()`, where we cannot fall back. torch 2.9 cannot."""
+    config, option = torch._functorch.config, "force_non_lazy_backward_lowering"
+    return config.patch({option: True} if hasattr(config, option) else {})
+
+
 def _summary(error: BaseException) -> str:
     cause = getattr(error, "inner_exception", error)
     return _core.first_line(f"{type(cause).__name__}: {cause}")
@@ -74,8 +80,7 @@ class CompiledCall:
             return self._eager(*args, **kwargs)
         compiled = self._compiled
         try:
-            # Or backward would be compiled in the user's `backward()`, where we cannot fall back.
-            with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
+            with _backward_compiled_now():
                 return compiled(*args, **kwargs)
         except torch._dynamo.exc.TorchDynamoException as error:
             reason = _summary(error)

@@ -44,7 +44,7 @@ def test_on_a_cpu_the_same_objects_come_back_in_order():
     ],
 )
 def test_an_ignored_option_is_named(option, capsys):
-    autotrainer.prepare(conv_net(), **{option: True})
+    autotrainer.prepare(torch.nn.Linear(2, 2), **{option: True})
     out, err = capsys.readouterr()
     assert err.startswith(f"[autotrainer] warning: {option} is ignored: ")
     assert out.endswith("(hyperparameters untouched)\n")

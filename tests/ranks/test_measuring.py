@@ -11,6 +11,7 @@ from autotrainer._batch_size import with_grown_batch
 from autotrainer._feed import Feed
 from autotrainer._group import all_gather
 from autotrainer._log import make_log
+from autotrainer._native import native
 from support import conv_net, image_loader, images, plain_step, trial_with
 
 RANK, WORLD = autotrainer.rank(), autotrainer.world_size()
@@ -39,9 +40,10 @@ def test_the_ranks_share_one_report_and_then_train_as_without_it(fsdp):
             plain_step(model, optimizer, x, y)
         return autotrainer.state_dict(model)
 
-    plain = trained()
+    plain, backend = trained(), native.current_backend()
     torch.testing.assert_close(trained(autotune=6), plain, rtol=0, atol=1e-4)
     assert is_same_everywhere(autotrainer.last_report().to_json())
+    native.apply_backend(backend)
     trained(autotune=6)  # Only rank 0's cache has it.
     assert autotrainer.last_report().cached
 
