@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import autotrainer
+from autotrainer._native import native
 from support import assert_same_weights, conv_net, image_loader, images, plain_step, trial_with
 
 pytestmark = pytest.mark.usefixtures("no_compiler")
@@ -92,10 +93,15 @@ def test_verbose_and_the_log_level_silence_it(capsys, monkeypatch):
     assert capsys.readouterr() == ("", "")
 
 
-def test_the_cache_key_covers_the_workload(tmp_path):
-    def cached(model=conv_net, size=8, **options):
-        return autotrainer.autotune(model(), images(size), budget=0.1, **options).report.cached
+def cached(model=conv_net, size=8, **options):
+    """As in a process of its own: a winner's process-wide settings are the next baseline."""
+    backend = native.current_backend()
+    report = autotrainer.autotune(model(), images(size), budget=0.1, **options).report
+    native.apply_backend(backend)
+    return report.cached
 
+
+def test_the_cache_key_covers_the_workload(tmp_path):
     assert not cached(cache=False)
     assert not (tmp_path / "cache").exists()
     assert [cached(), cached(lr=0.5), cached(cache="refresh")] == [False, True, False]
@@ -108,10 +114,10 @@ def test_the_cache_key_covers_the_workload(tmp_path):
 
 
 def test_a_corrupt_cache_is_measured_again(tmp_path, capsys):
-    autotrainer.autotune(conv_net(), images(8), budget=0.1)
+    cached()
     (entry,) = (tmp_path / "cache").iterdir()
     entry.write_bytes(entry.read_bytes()[:40])
-    assert not autotrainer.autotune(conv_net(), images(8), budget=0.1).report.cached
+    assert not cached()
     assert "measuring again" in capsys.readouterr().err
 
 
