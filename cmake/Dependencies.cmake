@@ -23,6 +23,14 @@ find_library(HWLOC_LIBRARY hwloc PATHS "${core_prefix}/lib" "${core_prefix}/lib6
 
 find_package(spdlog QUIET)
 autotrainer_need(spdlog_FOUND spdlog libspdlog-dev spdlog)
+add_library(autotrainer_spdlog INTERFACE IMPORTED)
+if(EXISTS "${core_prefix}/conda-meta")
+  # Conda's libraries need a newer libstdc++ than the system's, which torch may have loaded first.
+  target_include_directories(autotrainer_spdlog INTERFACE "${SPDLOG_INCLUDE_DIR}")
+  target_compile_definitions(autotrainer_spdlog INTERFACE SPDLOG_FMT_EXTERNAL FMT_HEADER_ONLY)
+else()
+  target_link_libraries(autotrainer_spdlog INTERFACE spdlog::spdlog)
+endif()
 find_package(nlohmann_json 3.9 QUIET)
 autotrainer_need(nlohmann_json_FOUND nlohmann-json nlohmann-json3-dev nlohmann_json)
 find_path(HWLOC_INCLUDE_DIR hwloc.h)

@@ -8,7 +8,7 @@ target_compile_features(autotrainer_core PUBLIC cxx_std_20)
 target_include_directories(autotrainer_core PUBLIC ${public_headers} PRIVATE .)
 target_include_directories(autotrainer_core SYSTEM PRIVATE ${HWLOC_INCLUDE_DIR})
 target_link_libraries(autotrainer_core PRIVATE
-  spdlog::spdlog nlohmann_json::nlohmann_json ${HWLOC_LIBRARY} ${CMAKE_DL_LIBS} Threads::Threads)
+  autotrainer_spdlog nlohmann_json::nlohmann_json ${HWLOC_LIBRARY} ${CMAKE_DL_LIBS} Threads::Threads)
 set_property(SOURCE base/build.cpp PROPERTY COMPILE_DEFINITIONS
   AUTOTRAINER_VERSION="${PROJECT_VERSION}"
   AUTOTRAINER_TORCH_VERSION="${LIBTORCH_VERSION}"
