@@ -4,6 +4,8 @@ autotrainer_need(Catch2_FOUND Catch2 catch2 catch2)
 add_library(test_main STATIC cpp/main.cpp)
 target_include_directories(test_main PUBLIC cpp ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(test_main PUBLIC Catch2::Catch2)
+# Conda's Catch2 needs the newer libstdc++ that lies beside it.
+target_link_directories(test_main PUBLIC ${Catch2_DIR}/../..)
 add_compile_options(-O0)
 
 # Under NVML's own name, so that LD_LIBRARY_PATH can put it before a real driver.
