@@ -6,7 +6,14 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, Subset
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    Subset,
+    TensorDataset,
+)
 
 from autotrainer import _core, _group
 from autotrainer._loader import Loader, PreparedLoader, rebuild, settings_of
@@ -51,17 +58,21 @@ def _length(sized: Any) -> int:
         return -1
 
 
+def _is_array(value: Any) -> bool:
+    """Of torch or NumPy, and dense."""
+    is_dense = not isinstance(value, torch.Tensor) or value.layout == torch.strided
+    return is_dense and hasattr(type(value), "reshape") and hasattr(type(value), "tolist")
+
+
+def _is_plain(rows: Any) -> bool:
+    """Whether it is a sequence that can be read without side effects."""
+    return _is_array(rows) or isinstance(rows, list | tuple | range)
+
+
 def _glimpse(rows: Any) -> str:
-    """Some of a long sequence, if it is plain data that can be read without side effects."""
-    is_array = hasattr(rows, "reshape") and getattr(rows, "layout", torch.strided) == torch.strided
-    if not (is_array or isinstance(rows, list | tuple | range)):
-        return ""
-    some = [rows[i] for i in range(0, len(rows), 1 + len(rows) // 32)]
-    plain = (
-        row.reshape(-1)[:512].tolist() if is_array and hasattr(row, "reshape") else row
-        for row in some
-    )
-    return re.sub(r"0x[0-9a-f]+|cuda:\d+", "", repr(list(plain)))  # Where it lies differs anyway.
+    some = (rows[i] for i in range(0, len(rows), 1 + len(rows) // 32))
+    values = [row.reshape(-1)[:512].tolist() if _is_array(row) else row for row in some]
+    return re.sub(r"0x[0-9a-f]+|cuda:\d+", "", repr(values))  # Where it lies differs anyway.
 
 
 def _selection(loader: Loader) -> str:
@@ -69,10 +80,12 @@ def _selection(loader: Loader) -> str:
     parts, dataset = [getattr(loader.sampler, "indices", None)], loader.dataset
     while isinstance(dataset, Subset):
         parts, dataset = [*parts, dataset.indices], dataset.dataset
-    held = (dataset, *getattr(dataset, "tensors", ()), *getattr(dataset, "__dict__", {}).values())
-    parts += [part for part in held if _length(part) == _length(dataset)]
+    held = [dataset, *getattr(dataset, "__dict__", {}).values()]
+    held += dataset.tensors if isinstance(dataset, TensorDataset) else ()
+    parts += [part for part in filter(_is_plain, held) if _length(part) == _length(dataset) > 0]
+    glimpses = map(_glimpse, filter(_is_plain, parts))
     # HuggingFace's data sets keep a hash of how they were made.
-    return _core.digest(repr([*map(_glimpse, parts), getattr(dataset, "_fingerprint", None)]))
+    return _core.digest(repr([*glimpses, getattr(dataset, "_fingerprint", None)]))
 
 
 def _shared_seed(loader: Loader) -> int:

@@ -186,5 +186,5 @@ def test_ranks_with_different_data_are_told(capsys):
     for own in (data.random_split(rows, [40, 20])[0], data.TensorDataset(rows[RANK::WORLD])):
         prepared(own)
         assert ("Seed the split alike" in capsys.readouterr().err) == (RANK == 0)
-    prepared([object() for _ in range(5)])
+    prepared([object(), torch.eye(2).to_sparse(), np.eye(2)])
     assert capsys.readouterr().err == ""
