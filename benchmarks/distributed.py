@@ -7,7 +7,6 @@ missed.
 """
 
 import argparse
-import importlib.metadata
 import os
 import random
 import statistics
@@ -17,26 +16,13 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-HERE = Path(__file__).parent
-BUILD = HERE.parent / "build"
+from peers import BUILD, HERE, QUIET, call, peers_python
+
 TURN_SECONDS = 0.1
 STARTS = 4
 
 Command = list[str | Path]
 Turn = Callable[[int], tuple[float, float]]
-
-
-def call(*command: str | Path) -> None:
-    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-
-
-def accelerates_python() -> Path:
-    python = BUILD / "peers/accelerate/bin/python"
-    if not python.exists():
-        call(sys.executable, "-m", "venv", python.parents[1])
-    torch = f"torch=={importlib.metadata.version('torch')}"
-    call(python, "-m", "pip", "install", "-q", "--disable-pip-version-check", torch, "accelerate")
-    return python
 
 
 def cpp_program() -> Path:
@@ -53,7 +39,7 @@ def job(command: Command) -> Iterator[Turn]:
     """Yields a function from a number of steps to the seconds for one, and the peak MiB."""
     launch = [sys.executable, "-m", "autotrainer", "run", "--nproc", "2", *command]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    quiet = {**os.environ, "AUTOTRAINER_LOG_LEVEL": "warning", "PYTHONWARNINGS": "ignore"}
+    quiet = {**os.environ, **QUIET}
     with subprocess.Popen(launch, **pipes, text=True, env=quiet) as process:
 
         def turn(steps: int) -> tuple[float, float]:
@@ -126,7 +112,7 @@ def main() -> int:
     arguments = parser.parse_args()
     program, met = cpp_program(), []
     if arguments.only != "memory":
-        peer = accelerates_python()
+        peer = peers_python("accelerate")
         for name in ("mlp", "wide_mlp", "cnn"):
             met += compare_steps(name, peer, program, arguments.rounds)
     if arguments.only != "steps":

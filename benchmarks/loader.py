@@ -7,7 +7,7 @@ import time
 from torch.utils.data import DataLoader
 
 import autotrainer
-from speed import ratios, spread
+from ratios import ratios, spread
 from workloads import labelled
 
 ROUNDS = 21

@@ -16,6 +16,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from contestants import Script, Stock, grid, screen_grid
+from ratios import ratios, spread
 from workloads import WORKLOADS
 
 FINALISTS = 3
@@ -60,15 +61,6 @@ def take_turns(players: dict[str, Callable[[str], Any]], rounds: int) -> dict[st
         for label in list(players)[:: -1 if number % 2 else 1]:
             times[label].append(players[label]("epoch"))
     return times
-
-
-def ratios(reference: list[float], other: list[float]) -> list[float]:
-    return [slow / fast for slow, fast in zip(reference, other, strict=True)]
-
-
-def spread(values: list[float]) -> str:
-    low, middle, high = statistics.quantiles(values, n=4)
-    return f"{middle:.2f}x ({low:.2f}-{high:.2f})"
 
 
 def measure(name: str, rounds: int, use_grid: bool) -> dict[str, bool]:

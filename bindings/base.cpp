@@ -67,6 +67,7 @@ void bind_base(py::module_& module) {
   module.def("first_line", first_line);
   module.def("is_out_of_memory", is_out_of_memory);
   module.def("replace_file", replace_file);
+  module.def("write_file", write_file);
 }
 
 }  // namespace autotrainer::bindings

@@ -8,4 +8,5 @@ PYBIND11_MODULE(_core, module) {
   bindings::bind_plan(module);
   bindings::bind_launch(module);
   bindings::bind_search(module);
+  bindings::bind_loader_search(module);
 }

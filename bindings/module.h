@@ -30,9 +30,11 @@ void bind_system(py::module_& module);
 void bind_plan(py::module_& module);
 void bind_launch(py::module_& module);
 void bind_search(py::module_& module);
+void bind_loader_search(py::module_& module);
 
 void bind_device(py::module_& module);
 void bind_data(py::module_& module);
+void bind_image(py::module_& module);
 void bind_parallel(py::module_& module);
 void bind_train(py::module_& module);
 

@@ -34,6 +34,8 @@ void bind_settings(py::module_& module) {
       .def_readwrite("prefetch", &LoaderSettings::prefetch)
       .def_readwrite("persistent", &LoaderSettings::persistent)
       .def_readwrite("pin_memory", &LoaderSettings::pin_memory)
+      .def_readwrite("non_blocking", &LoaderSettings::non_blocking)
+      .def_readwrite("batch_size", &LoaderSettings::batch_size)
       .def("__eq__", &LoaderSettings::operator==, py::is_operator());
   auto settings = plain_struct<Settings>(module, "Settings");
   settings.def_readwrite("threads", &Settings::threads)
@@ -159,7 +161,7 @@ void bind_plan(py::module_& module) {
       .def_readonly("wrapping", &Plan::wrapping)
       .def_readonly("grow_batch", &Plan::grow_batch);
   py::class_<SearchSpace>(module, "SearchSpace").def_readonly("baseline", &SearchSpace::baseline);
-  module.def("validate", validate);
+  module.def("validate", py::overload_cast<const Request&>(validate));
   module.def("plan", plan);
   module.def("announce", announce);
   module.def("search_space", search_space);

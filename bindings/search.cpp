@@ -1,46 +1,9 @@
 #include "autotrainer/search/batch_search.h"
 #include "autotrainer/search/joint_search.h"
-#include "module.h"
+#include "python_subject.h"
 
 namespace autotrainer::bindings {
 namespace {
-
-/// Any Python object with a Subject's methods.
-class PythonSubject final : public Subject {
- public:
-  explicit PythonSubject(py::object subject) : subject_(std::move(subject)) {}
-
-  void apply(const Settings& settings, double seconds) override {
-    subject_.attr("apply")(Settings(settings), seconds);
-  }
-  Fingerprint probe(const Probe& probe) override {
-    return subject_.attr("probe")(probe.without_dropout, probe.weight_noise).cast<Fingerprint>();
-  }
-  double advance(int steps) override { return subject_.attr("advance")(steps).cast<double>(); }
-  void undo() override { subject_.attr("undo")(); }
-
-  TrialError explain(const std::exception_ptr& thrown) override {
-    try {
-      std::rethrow_exception(thrown);
-    } catch (const py::error_already_set& error) {
-      if (error.matches(PyExc_KeyboardInterrupt)) {
-        return TrialError::interrupted();
-      }
-      if (error.matches(subject_.attr("OutOfTime"))) {
-        return TrialError::out_of_time();
-      }
-      if (!error.matches(PyExc_Exception)) {
-        throw;  // SystemExit, as from a SIGTERM handler, ends the program and not just the trial.
-      }
-      return TrialError::from_message(error.what());
-    } catch (const std::exception&) {
-      return Subject::explain(thrown);
-    }
-  }
-
- private:
-  py::object subject_;
-};
 
 void bind_report(py::module_& module) {
   py::class_<Trial>(module, "Trial")
@@ -75,7 +38,7 @@ void bind_search(py::module_& module) {
   module.def("search", [](const Peers& peers, py::object subject, const SearchSpace& space,
                           const Budget& budget, bool cache, bool refresh,
                           const std::string& workload, const Log& log) {
-    PythonSubject adapter(std::move(subject));
+    PythonSubject<> adapter(std::move(subject));
     const auto use = refresh ? Cache::refresh : Cache::use;
     return search_jointly(
         peers, adapter, space,

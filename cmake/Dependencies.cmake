@@ -56,9 +56,11 @@ elseif(LIBTORCH_VERSION VERSION_LESS 2.9)
   message(FATAL_ERROR "torch ${LIBTORCH_VERSION} is too old. Run pip install 'torch>=2.9'.")
 else()
   include(${CMAKE_CURRENT_LIST_DIR}/Cuda.cmake)
+  include(${CMAKE_CURRENT_LIST_DIR}/Codecs.cmake)
   message(STATUS "autotrainer: torch ${LIBTORCH_VERSION} in ${LIBTORCH_LIBRARY_DIR}")
 endif()
 
 # Named outright, as CMake's own list would leave out a .venv or conda prefix in the source tree.
 get_filename_component(hwloc_folder "${HWLOC_LIBRARY}" DIRECTORY)
-set(CMAKE_INSTALL_RPATH "$ORIGIN" ${LIBTORCH_LIBRARY_DIR} "${hwloc_folder}" "${spdlog_DIR}/../..")
+set(CMAKE_INSTALL_RPATH "$ORIGIN" ${LIBTORCH_LIBRARY_DIR} "${hwloc_folder}" "${spdlog_DIR}/../.."
+                        ${codec_folders})

@@ -21,4 +21,6 @@ def requirements(extras: dict[str, list[str]], name: str) -> Iterator[str]:
 
 
 project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
-print("\n".join(requirements(project["optional-dependencies"], sys.argv[1])))
+print(
+    *project["dependencies"], *requirements(project["optional-dependencies"], sys.argv[1]), sep="\n"
+)

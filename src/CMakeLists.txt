@@ -18,11 +18,22 @@ if(NOT TARGET autotrainer::torch)
   return()
 endif()
 
+# The image pipeline includes nothing of torch's, so the tests can build it with sanitizers too.
+function(autotrainer_image_library name)
+  file(GLOB sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/image/*.cpp)
+  add_library(${name} OBJECT ${sources})
+  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/src)
+  target_link_libraries(${name} PUBLIC autotrainer_core autotrainer_codecs Threads::Threads)
+  target_compile_options(${name} PRIVATE -ffp-contract=off)  # The same bits on every CPU.
+endfunction()
+autotrainer_image_library(autotrainer_image)
+
 file(GLOB torch_sources CONFIGURE_DEPENDS device/*.cpp data/*.cpp parallel/*.cpp train/*.cpp)
 add_library(autotrainer SHARED ${torch_sources})
 add_library(autotrainer::autotrainer ALIAS autotrainer)
 target_include_directories(autotrainer PRIVATE .)
-target_link_libraries(autotrainer PUBLIC autotrainer_core autotrainer::torch PRIVATE Threads::Threads)
+target_link_libraries(autotrainer PUBLIC autotrainer_core autotrainer::torch
+                      PRIVATE autotrainer_image Threads::Threads)
 target_precompile_headers(autotrainer PRIVATE <ATen/ATen.h> <torch/nn/module.h>)
 
 # torch's Gloo back end includes these headers of Gloo's, which torch does not ship.

@@ -20,7 +20,25 @@ target_compile_definitions(core_tests PRIVATE NVML_STAND_IN="$<TARGET_FILE:nvml_
 add_dependencies(core_tests nvml_stand_in)
 add_test(NAME core COMMAND core_tests)
 
+function(autotrainer_sanitized_tests name sanitizers)
+  autotrainer_image_library(${name}_pipeline)
+  set(flags -fsanitize=${sanitizers} -fno-sanitize-recover=all)
+  target_compile_options(${name}_pipeline PUBLIC ${flags} -g1 -D_GLIBCXX_ASSERTIONS)
+  file(GLOB sources CONFIGURE_DEPENDS cpp/image/*.cpp)
+  add_executable(${name}_tests ${sources})
+  target_link_libraries(${name}_tests PRIVATE test_main ${name}_pipeline ${flags})
+  # Older sanitizers cannot start where the kernel scatters addresses as widely as newer ones do.
+  execute_process(COMMAND setarch -R true RESULT_VARIABLE refused OUTPUT_QUIET ERROR_QUIET)
+  if(NOT refused)
+    set(unscattered setarch -R)
+  endif()
+  add_test(NAME ${name} COMMAND ${unscattered} $<TARGET_FILE:${name}_tests>)
+endfunction()
+
 if(TARGET autotrainer)
+  autotrainer_sanitized_tests(image_memory address,undefined,float-cast-overflow)
+  autotrainer_sanitized_tests(image_threads thread)
+
   file(GLOB torch_tests CONFIGURE_DEPENDS cpp/torch/*.cpp cpp/ranks/*.cpp gpu/*.cpp)
   add_executable(torch_tests ${torch_tests})
   target_link_libraries(torch_tests PRIVATE test_main autotrainer)

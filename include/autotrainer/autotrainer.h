@@ -2,6 +2,7 @@
 
 // Everything that a training program needs. Include torch's own headers beside it.
 
+#include "autotrainer/data/image_loader.h"
 #include "autotrainer/data/tensor_loader.h"
 #include "autotrainer/device/autocast.h"
 #include "autotrainer/device/scaler.h"

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from autotrainer._autotune import autotune, quick_optimize
     from autotrainer._batch_size import find_batch_size
     from autotrainer._evaluate import evaluate
+    from autotrainer._from_hf import from_hf_trainer
+    from autotrainer._from_lightning import from_lightning
     from autotrainer._loader import fast_loader, set_epoch
     from autotrainer._modules import eval_mode, state_dict, train_mode, unwrap
     from autotrainer._node import configure_nccl, configure_scratch, node_scratch
@@ -20,11 +22,15 @@ if TYPE_CHECKING:
     from autotrainer._ranks import barrier, is_main, print0, rank, save0, world_size
     from autotrainer._setup import last_report
     from autotrainer._step import accumulate, train_step, zero_grad
+    from autotrainer._tune_loader import Knobs, profile, tune_loader
+    from autotrainer._workload import Workload, load_workload
 
 __version__ = _core.this_build().version
 
 __all__ = [
     "GradScaler",
+    "Knobs",
+    "Workload",
     "__version__",
     "accumulate",
     "autocast_context",
@@ -36,11 +42,15 @@ __all__ = [
     "evaluate",
     "fast_loader",
     "find_batch_size",
+    "from_hf_trainer",
+    "from_lightning",
     "is_main",
     "last_report",
+    "load_workload",
     "node_scratch",
     "prepare",
     "print0",
+    "profile",
     "quick_optimize",
     "rank",
     "save0",
@@ -48,6 +58,7 @@ __all__ = [
     "state_dict",
     "train_mode",
     "train_step",
+    "tune_loader",
     "unwrap",
     "world_size",
     "zero_grad",
@@ -58,6 +69,8 @@ _HOMES = {
     "_autotune": ("autotune", "quick_optimize"),
     "_batch_size": ("find_batch_size",),
     "_evaluate": ("evaluate",),
+    "_from_hf": ("from_hf_trainer",),
+    "_from_lightning": ("from_lightning",),
     "_loader": ("fast_loader", "set_epoch"),
     "_modules": ("eval_mode", "state_dict", "train_mode", "unwrap"),
     "_node": ("configure_nccl", "configure_scratch", "node_scratch"),
@@ -65,6 +78,8 @@ _HOMES = {
     "_ranks": ("barrier", "is_main", "print0", "rank", "save0", "world_size"),
     "_setup": ("last_report",),
     "_step": ("accumulate", "train_step", "zero_grad"),
+    "_tune_loader": ("Knobs", "profile", "tune_loader"),
+    "_workload": ("Workload", "load_workload"),
 }
 
 

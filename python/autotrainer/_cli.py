@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from autotrainer import __version__, _core, _sbatch
+from autotrainer import __version__, _core, _loader_commands, _sbatch
 
 
 def _info(arguments: argparse.Namespace) -> int:
@@ -60,6 +60,18 @@ def _parser() -> argparse.ArgumentParser:
         ("sbatch", _sbatch.submit, _sbatch.add_options, "write a SLURM batch script and submit it"),
         ("info", _info, _add_json, "show the job and the hardware that this process may use"),
         ("doctor", _doctor, _add_json, "check the installation, and say how to fix each fault"),
+        (
+            "profile",
+            _loader_commands.profile,
+            _loader_commands.add_profile_options,
+            "time a workload's steps, and say whether they wait for data",
+        ),
+        (
+            "tune-loader",
+            _loader_commands.tune_loader,
+            _loader_commands.add_tune_options,
+            "find the fastest loader settings for a workload",
+        ),
     ):
         command = commands.add_parser(name, help=purpose, description=purpose)
         add_options(command)
@@ -79,7 +91,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parse(list(sys.argv[1:] if argv is None else argv))
     try:
         return int(arguments.run(arguments))
-    except (ValueError, RuntimeError, OSError) as error:
+    except (ValueError, RuntimeError, OSError, ImportError) as error:
         print(f"[autotrainer] {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

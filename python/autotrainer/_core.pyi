@@ -40,6 +40,7 @@ def digest(text: str, /) -> str: ...
 def first_line(text: str, /) -> str: ...
 def is_out_of_memory(message: str, /) -> bool: ...
 def replace_file(path: str | os.PathLike[str], write: Callable[[Path], None], /) -> None: ...
+def write_file(path: str | os.PathLike[str], text: str, /) -> None: ...
 
 class Gpu(_Struct):
     name: str
@@ -74,6 +75,8 @@ class LoaderSettings(_Struct):
     prefetch: int
     persistent: bool
     pin_memory: bool
+    non_blocking: bool
+    batch_size: int
 
 class Settings(_Struct):
     threads: int
@@ -249,3 +252,76 @@ def largest_batch(fits: Callable[[int], bool], start: int, most: int, /) -> int:
 def grow_batch(
     fits: Callable[[int], bool], current: int, most: int, samples: int, peers: Peers, /
 ) -> BatchGrowth: ...
+
+class Knobs:
+    num_workers: int
+    prefetch_factor: int | None
+    persistent_workers: bool
+    pin_memory: bool
+    non_blocking: bool
+    num_threads: int | None
+    batch_size: int | None
+    native: bool
+    def __init__(
+        self,
+        num_workers: int = 0,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory: bool = False,
+        non_blocking: bool = False,
+        num_threads: int | None = None,
+        batch_size: int | None = None,
+        native: bool = False,
+    ) -> None: ...
+    def label(self) -> str: ...
+
+class Profile:
+    knobs: Knobs
+    throughput: float
+    data_wait_frac: float
+    step_p50_ms: float
+    step_p90_ms: float
+    startup_ms: float
+    cpu_cores: float
+    peak_memory_bytes: int
+    peak_device_bytes: int
+    input_bound: bool
+    diagnosis: str
+    def to_json(self) -> str: ...
+
+class LoaderTrial(Profile):
+    status: str
+    speedup: float
+    reason: str
+
+class LoaderReport:
+    name: str
+    baseline: LoaderTrial
+    trials: list[LoaderTrial]
+    skipped: list[tuple[str, str]]
+    search_seconds: float
+    interrupted: bool
+    best: LoaderTrial
+    speedup: float
+    diagnosis: str
+    def to_markdown(self) -> str: ...
+    def to_html(self) -> str: ...
+    def to_json(self) -> str: ...
+
+class StepTime:
+    def __init__(self, wait: float, compute: float, loading: float, begins: bool, /) -> None: ...
+
+class WorkloadTraits(_Struct): ...
+
+class LoaderSearchOptions(_Struct):
+    def validate(self) -> None: ...
+
+def profile(subject: object, knobs: Knobs, steps: int, warmup: int, /) -> Profile: ...
+def search_loader_here(
+    subject: object, options: LoaderSearchOptions, log: Log, /
+) -> LoaderReport: ...
+def search_loader_apart(
+    command: list[bytes], folder: str, options: LoaderSearchOptions, log: Log, /
+) -> LoaderReport: ...
+def serve(make_subject: Callable[[], object], folder: Path, /) -> None: ...

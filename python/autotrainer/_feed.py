@@ -11,9 +11,9 @@ from torch.utils.data import IterableDataset
 
 from autotrainer import _core
 from autotrainer._batches import tensors_in
+from autotrainer._indices import has_stock_order
 from autotrainer._loader import Loader, is_foreign, rebuild, settings_of, why_not_native
 from autotrainer._streams import RandomState, holds_stream
-from autotrainer._tensor_data import has_stock_order
 
 _NO_BATCH = "The loader yields no batch to measure on. Give it more samples, or drop_last=False."
 _ONE_SHOT = "its sampler cannot be copied for measuring"

@@ -11,10 +11,11 @@ from torch.utils.data import BatchSampler, DataLoader
 
 from autotrainer import _core
 from autotrainer._batches import to_device
+from autotrainer._indices import NotNative, has_stock_order, read_ahead
 from autotrainer._log import make_log
+from autotrainer._native_loader import bound_for, native_source, uploaded
 from autotrainer._shard_order import EpochCounter, samplers_of
 from autotrainer._shard_stream import ShardedStream
-from autotrainer._tensor_data import gather_batches, native_obstacle, read_ahead
 
 Loader = DataLoader[Any]
 
@@ -32,6 +33,7 @@ class PreparedLoader(DataLoader[Any]):
     _ahead = 0
     _seeds_once = False
     _seeded = False
+    _seed = 0  # Of this epoch's random transforms.
     _open_pass: "weakref.ref[Any] | None" = None
     # On several ranks: the loader that this is a share of, and what takes the share of a stream.
     _whole: Loader | None = None
@@ -43,12 +45,23 @@ class PreparedLoader(DataLoader[Any]):
 
     def _batches(self) -> Iterator[Any]:
         if self._native:
-            order = iter(self._index_sampler)
-            self._draw_seed()
-            return gather_batches(self, read_ahead(order, self._ahead), self._device)
+            try:
+                return self._native_batches()
+            except NotNative as cause:
+                make_log().warn(f"the data set has changed, and is no longer native: {cause}")
+                self._native = False
         stream, device = self._stream, self._device
         batches = stream.for_training(self._stock_batches) if stream else self._stock_batches()
         return batches if device is None else (to_device(batch, device) for batch in batches)
+
+    def _native_batches(self) -> Iterator[Any]:
+        source = native_source(self)  # Anew in every epoch, as programs change their transforms.
+        order, device = iter(self._index_sampler), self._device
+        self._draw_seed()
+        batches = source.batches(
+            read_ahead(order, self._ahead), self._seed, bound_for(self, device)
+        )
+        return batches if device is None else uploaded(batches, device, has_stock_order(self))
 
     def _stock_batches(self) -> Iterator[Any]:
         begun, self._begun = self._begun, None
@@ -81,8 +94,10 @@ class PreparedLoader(DataLoader[Any]):
     def _draw_seed(self) -> None:
         """A DataLoader draws a seed for its workers, even if it has none. Without that draw,
         every later shuffle and dropout mask would change."""
-        if not (self._seeds_once and self._seeded):
-            torch.empty((), dtype=torch.int64).random_(generator=self.generator)
+        if self._seeds_once and self._seeded:
+            self._seed = _core.epoch_seed(self._seed, 1)
+        else:
+            self._seed = int(torch.empty((), dtype=torch.int64).random_(generator=self.generator))
         self._seeded = True
 
     def __len__(self) -> int:
@@ -167,6 +182,7 @@ def rebuild(
             _ahead=loader.num_workers * (loader.prefetch_factor or 0),
             _seeds_once=loader.persistent_workers,
             _seeded=loader._iterator is not None,
+            _seed=getattr(loader._iterator, "_base_seed", 0),
         )
     if batch_size is not None:
         sampler = BatchSampler(loader.sampler, batch_size, loader.drop_last)
@@ -179,12 +195,17 @@ def rebuild(
 def why_not_native(loader: Loader) -> str:
     if is_foreign(loader):
         return "the loader is of a class with behaviour of its own"
-    return native_obstacle(loader)
+    try:
+        native_source(loader)
+    except NotNative as cause:
+        return str(cause)
+    return ""
 
 
 def fast_loader(dataloader: Loader, *, device: torch.device | str | None = None) -> Loader:
-    """The native equivalent of this loader: the same batches in the same order, each gathered at
-    once. Where there is none, it says why and returns the loader itself.
+    """The native equivalent of this loader: the same samples in the same order, from tensors that
+    are gathered a batch at a time or images that are decoded and transformed on threads. Where
+    there is none, it says why and returns the loader itself.
 
     With a GPU as `device`, batches are pinned and copied there ahead of their use.
     """
@@ -196,7 +217,7 @@ def fast_loader(dataloader: Loader, *, device: torch.device | str | None = None)
     if obstacle:
         make_log().info(f"fast_loader keeps this loader: {obstacle}")
     else:
-        make_log().info("fast_loader: whole batches are gathered natively, without workers")
+        make_log().info(f"fast_loader: {native_source(dataloader).method}")
     return dataloader if obstacle and target is None else rebuild(dataloader, settings, target)
 
 

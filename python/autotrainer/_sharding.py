@@ -16,11 +16,11 @@ from torch.utils.data import (
 )
 
 from autotrainer import _core, _group
+from autotrainer._indices import has_stock_order
 from autotrainer._loader import Loader, PreparedLoader, rebuild, settings_of
 from autotrainer._shard_order import EpochCounter, ShardedOrder, samplers_of
 from autotrainer._shard_stream import ShardedStream
 from autotrainer._streams import seed_behind
-from autotrainer._tensor_data import has_stock_order
 
 
 def whole_of(loader: Loader) -> Loader:

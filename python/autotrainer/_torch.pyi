@@ -34,6 +34,47 @@ class Gather:
     ) -> None: ...
     def __call__(self, indices: list[int], /) -> list[Tensor]: ...
 
+class ImageTransform:
+    @staticmethod
+    def resize(size: list[int], shorter: int, longest: int, filter: str, /) -> ImageTransform: ...
+    @staticmethod
+    def center_crop(size: list[int], /) -> ImageTransform: ...
+    @staticmethod
+    def random_crop(
+        size: list[int], padding: list[int], pad_if_needed: bool, fill: list[int], mode: str, /
+    ) -> ImageTransform: ...
+    @staticmethod
+    def random_resized_crop(
+        size: list[int], scale: list[float], ratio: list[float], filter: str, /
+    ) -> ImageTransform: ...
+    @staticmethod
+    def horizontal_flip(p: float, /) -> ImageTransform: ...
+    @staticmethod
+    def vertical_flip(p: float, /) -> ImageTransform: ...
+
+class ImageOptions:
+    threads: int | None
+    def __init__(
+        self,
+        transforms: list[ImageTransform],
+        values: str,
+        mean: list[float],
+        std: list[float],
+        pixel_limit: int,
+        decoder: Callable[[bytes], tuple[int, int, bytes]],
+        /,
+    ) -> None: ...
+
+def validate_images(pixels: Tensor | None, options: ImageOptions, /) -> None: ...
+
+class ImageQueue:
+    def __init__(
+        self, pixels: Tensor | None, options: ImageOptions, seed: int, bound_for: device, /
+    ) -> None: ...
+    def has_room(self) -> bool: ...
+    def submit(self, indices: list[int], files: list[Any], /) -> None: ...
+    def take(self) -> Tensor: ...
+
 class Meeting:
     host: str
     port: int

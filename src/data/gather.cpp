@@ -10,19 +10,19 @@
 namespace autotrainer {
 namespace {
 
-std::int64_t checked(std::int64_t index, std::int64_t size) {
+bool is_raw_host_memory(const at::Tensor& column) {
+  return column.is_cpu() && column.is_contiguous() && !column.is_conj() && !column.is_neg();
+}
+
+}  // namespace
+
+std::int64_t checked_index(std::int64_t index, std::int64_t size) {
   if (index < -size || index >= size) {
     throw std::out_of_range(
         c10::str("Index ", index, " is out of range for ", size, " samples. Check the sampler."));
   }
   return index < 0 ? index + size : index;
 }
-
-bool is_raw_host_memory(const at::Tensor& column) {
-  return column.is_cpu() && column.is_contiguous() && !column.is_conj() && !column.is_neg();
-}
-
-}  // namespace
 
 Gather::Gather(std::vector<at::Tensor> columns, std::vector<Indices> subsets, bool pinned)
     : columns_(std::move(columns)), subsets_(std::move(subsets)), pinned_(pinned) {
@@ -44,9 +44,9 @@ std::int64_t Gather::size() const {
 std::vector<at::Tensor> Gather::operator()(Indices indices) const {
   for (auto& index : indices) {
     for (const auto& subset : subsets_) {
-      index = subset[checked(index, std::ssize(subset))];
+      index = subset[checked_index(index, std::ssize(subset))];
     }
-    index = checked(index, columns_.front().size(0));
+    index = checked_index(index, columns_.front().size(0));
   }
   std::vector<at::Tensor> batch;
   batch.reserve(columns_.size());

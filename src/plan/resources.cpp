@@ -42,13 +42,16 @@ int threads_of(const Share& share, const Job& job, const Traits& traits) {
   return may_limit ? std::min(traits.current.threads, share.threads) : traits.current.threads;
 }
 
+std::int64_t batches_in_shared_memory(const Share& share, std::int64_t batch_bytes) {
+  const auto usable = share.shared_memory_bytes * 3 / 4;  // A quarter stays free.
+  return (usable / std::max<std::int64_t>(1, batch_bytes)) - 1;
+}
+
 WorkerPlan plan_workers(const Share& share, std::int64_t batch_bytes) {
   constexpr int kMostWorkers = 8;  // Each is a copy of the process; more rarely pay unmeasured.
   constexpr int kPrefetch = 2;
   const int workers = std::min(kMostWorkers, share.cores - 1);  // One core runs the loop.
-  // Every prefetched batch lives in /dev/shm, as does the one in use. A quarter stays free.
-  const auto room =
-      (share.shared_memory_bytes * 3 / 4 / std::max<std::int64_t>(1, batch_bytes)) - 1;
+  const auto room = batches_in_shared_memory(share, batch_bytes);
   if (workers == 0 || room >= std::int64_t{workers} * kPrefetch) {
     return {.workers = workers,
             .prefetch = workers > 0 ? kPrefetch : 0,

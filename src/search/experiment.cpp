@@ -17,7 +17,6 @@ constexpr int kLeastRounds = 3;
 constexpr int kCheapRounds = 8;
 constexpr double kCheapSeconds = 2;
 constexpr int kMostRounds = 16;
-constexpr int kMostSteps = 4096;
 
 }  // namespace
 
@@ -87,7 +86,7 @@ Timing Experiment::time_steps(int steps) {
   const double begin = clock_();
   const double waited = subject_.advance(steps);
   const double seconds = std::max(clock_() - begin, 1e-9);
-  return {.seconds_per_step = seconds / steps, .data_share = waited / seconds};
+  return subject_.assess({.seconds_per_step = seconds / steps, .data_share = waited / seconds});
 }
 
 Timing Experiment::time(const Settings& settings, const Block& block) {
@@ -112,15 +111,15 @@ Experiment::Block Experiment::block_for(const Settings& a, const Settings& b) co
   return block;
 }
 
-Timing Experiment::calibrate(const Settings& settings, double block_seconds) {
+Timing Experiment::calibrate(const Settings& settings, double block_seconds, int most_steps) {
   Timing timing;
   const double begin = clock_();
   run(settings, [&] {
     subject_.advance(block_for(settings, settings).warmup);
     timing = time_steps(steps_);
-    while (timing.seconds_per_step * steps_ < block_seconds / 2 && steps_ < kMostSteps) {
+    while (timing.seconds_per_step * steps_ < block_seconds / 2 && steps_ < most_steps) {
       const double fitting = std::ceil(block_seconds / timing.seconds_per_step);
-      steps_ = static_cast<int>(std::min({fitting, 8.0 * steps_, double{kMostSteps}}));
+      steps_ = static_cast<int>(std::min({fitting, 8.0 * steps_, 1.0 * most_steps}));
       timing = time_steps(steps_);
     }
   });

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <limits>
 
+#include "base/format.h"
+
 namespace autotrainer {
 
 double median(std::vector<double> values) {
@@ -41,6 +43,12 @@ double Comparison::noise() const {
 }
 
 bool Comparison::wins() const { return speedup() > std::max(kLeastSpeedup, 1 + noise()); }
+
+std::string Comparison::describe() const {
+  const auto change = fmt::format("{:+.1f}%", 100 * (speedup() - 1));
+  return std::isinf(noise()) ? change
+                             : fmt::format("{} with {:.1f}% of noise", change, 100 * noise());
+}
 
 Verdict Comparison::verdict() const {
   if (log_ratios_.empty()) {

@@ -163,7 +163,7 @@ class StepSearch {
       leaders_.push_back(report_.trials.size() - 1);
       data_share_ = duel.candidate_data_share;
     } else if (duel.comparison.verdict() == Verdict::undecided) {
-      trial.reason = within_noise(duel.comparison);
+      trial.reason = duel.comparison.describe();
       inconclusive_ = true;
     }
   }
@@ -173,11 +173,6 @@ class StepSearch {
       return entry.turn != Turn::retry && reason_to_skip(*entry.candidate).empty();
     });
     return time_for_candidates() / static_cast<double>(1 + waiting);
-  }
-
-  static std::string within_noise(const Comparison& comparison) {
-    return fmt::format("{:+.1f}% with {:.1f}% of noise", 100 * (comparison.speedup() - 1),
-                       100 * comparison.noise());
   }
 
   Experiment::Duel compare(const Settings& reference, const Settings& candidate, double seconds) {
@@ -200,7 +195,7 @@ class StepSearch {
         const auto duel = compare(space_.baseline, trial.config, budget_ - experiment_.elapsed());
         trial.speedup = duel.comparison.speedup();
         if (!duel.comparison.wins()) {
-          throw TrialError(Status::unconfirmed, "measured again: " + within_noise(duel.comparison));
+          throw TrialError(Status::unconfirmed, "measured again: " + duel.comparison.describe());
         }
       });
       if (trial.status == Status::faster) {

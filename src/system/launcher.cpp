@@ -4,8 +4,10 @@
 #include <chrono>
 #include <cstring>
 #include <deque>
+#include <thread>
 
 #include "autotrainer/base/text.h"
+#include "autotrainer/system/interrupt.h"
 #include "base/format.h"
 #include "system/process.h"
 
@@ -22,16 +24,6 @@ constexpr int kInterruptsToKill = 3;
 constexpr auto kInterruptsApart = 5s;
 
 Time now() { return std::chrono::steady_clock::now(); }
-
-std::string describe(int status) {
-  constexpr int kBySignal = 128;
-  const int number = status - kBySignal;
-  if (number < 1 || number >= SIGRTMIN) {
-    return fmt::format("failed with exit status {}", status);
-  }
-  return fmt::format("was ended by signal {} ({}){}", number, ::strsignal(number),
-                     number == SIGKILL ? ", as the kernel does when memory runs out" : "");
-}
 
 class Supervisor {
  public:
@@ -138,7 +130,7 @@ class Supervisor {
       if (status != 0 && !first->ended_by_us) {
         const auto rank = std::ranges::find(ranks_, first, [](auto& each) { return &each; });
         log.error(fmt::format("rank {} of {} {}. It was the first to fail; the job has ended.",
-                              rank - ranks_.begin(), ranks_.size(), describe(status)));
+                              rank - ranks_.begin(), ranks_.size(), describe_exit(status)));
         return status;
       }
     }
@@ -157,6 +149,26 @@ class Supervisor {
 };
 
 }  // namespace
+
+std::string describe_exit(int status) {
+  constexpr int kBySignal = 128;
+  const int number = status - kBySignal;
+  if (number < 1 || number >= SIGRTMIN) {
+    return fmt::format("failed with exit status {}", status);
+  }
+  return fmt::format("was ended by signal {} ({}){}", number, ::strsignal(number),
+                     number == SIGKILL ? ", as the kernel does when memory runs out" : "");
+}
+
+std::optional<int> run_within(const Command& command, double seconds) {
+  const Process process(command, {});
+  const Process watchdog(std::vector{process.id()});
+  const auto deadline = now() + std::chrono::duration<double>(seconds);
+  while (!process.status() && now() < deadline && !InterruptGuard::interrupted()) {
+    std::this_thread::sleep_for(20ms);
+  }
+  return process.status();
+}
 
 int supervise(const Command& command, const std::vector<Worker>& workers, const Log& log) {
   return Supervisor(command, workers).wait(log);

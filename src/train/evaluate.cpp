@@ -6,7 +6,7 @@
 
 namespace autotrainer {
 
-double evaluate(const Model& model, const TensorLoader& loader, Metric metric, const Loss& loss) {
+double evaluate(const Model& model, const Loader& loader, Metric metric, const Loss& loss) {
   const auto group = model.parallel() ? model.parallel()->group() : Group();
   if (model.parallel()) {
     model.parallel()->broadcast_buffers();
@@ -17,12 +17,19 @@ double evaluate(const Model& model, const TensorLoader& loader, Metric metric, c
                                   .drop_last = loader.options().drop_last,
                                   .device = model.device()});
   const Shard shard{.rank = group.rank(), .world = group.size()};
-  Meter meter(metric);
+  Indices own;
+  bool ends_in_a_repeat = false;
   for (std::int64_t first = 0; first < whole.size(); first += shard.world) {
     const auto count = std::min<std::int64_t>(shard.world, whole.size() - first);
-    const auto [data, target] = whole.batch(first + shard.positions(count).front());
+    own.push_back(first + shard.positions(count).front());
+    ends_in_a_repeat = shard.repeats(count);
+  }
+  Meter meter(metric);
+  auto left = own.size();
+  for (auto batches = whole.batches(own); batches != Loader::end(); ++batches) {
+    const auto& [data, target] = *batches;
     const auto output = model.forward(data);  // Also of a repeat, as it may be a collective.
-    if (shard.repeats(count)) {
+    if (--left == 0 && ends_in_a_repeat) {
       continue;
     }
     if (metric == Metric::loss) {

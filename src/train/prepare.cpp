@@ -35,8 +35,7 @@ FitsInMemory memory_probe(const Model& model, const TrySize& try_size) {
 }
 
 /// It probes in fp32, since a loop need not use autocast.
-TensorLoader with_grown_batch(const Setup& setup, const TensorLoader& loader,
-                              const PrepareOptions& options) {
+Loader with_grown_batch(const Setup& setup, const Loader& loader, const PrepareOptions& options) {
   const auto& model = setup.model();
   const auto try_size = [&](std::int64_t size) {
     const auto ballast = room_for_optimizer(model.parameters());
@@ -71,7 +70,7 @@ PreparedStep apply_rules(Setup& setup) {
   return {.model = setup.model(), .optimizer = setup.optimizer().with(settings)};
 }
 
-PreparedStep apply_search(Setup& setup, const Batch& example, const TensorLoader* loader,
+PreparedStep apply_search(Setup& setup, const Batch& example, const Loader* loader,
                           const PrepareOptions& options) {
   auto report = setup.search(options.loss, example, loader,
                              {.budget = options.budget, .cache = options.cache});
@@ -83,7 +82,7 @@ PreparedStep apply_search(Setup& setup, const Batch& example, const TensorLoader
 
 }  // namespace
 
-Prepared prepare(const Model& model, const TensorLoader& loader, const Optimizer& optimizer,
+Prepared prepare(const Model& model, const Loader& loader, const Optimizer& optimizer,
                  const PrepareOptions& options) {
   auto setup = set_up(model, optimizer, options);
   auto batches = setup.add_loader(loader);

@@ -118,14 +118,14 @@ void Setup::place() const {
   }
 }
 
-TensorLoader Setup::add_loader(const TensorLoader& loader) {
+Loader Setup::add_loader(const Loader& loader) {
   auto options = loader.options();
   options.device = device_;
   if (group_.size() > 1) {
     const auto peers = group_.peers();
     require_same_length(peers, loader.samples());
     // Drawn as a single process draws its order, so that two loaders differ.
-    const bool draws = options.shuffle && options.seed == 0;
+    const bool draws = loader.is_random() && options.seed == 0;
     const auto seed = draws
                           ? std::to_string(at::empty({}, at::kLong).random_().item<std::int64_t>())
                           : std::to_string(options.seed);
@@ -169,7 +169,7 @@ void Setup::spread(const Settings& settings) {
   optimizer_ = optimizer_.with(parallel);
 }
 
-Report Setup::search(const Loss& loss, const Batch& example, const TensorLoader* loader,
+Report Setup::search(const Loss& loss, const Batch& example, const Loader* loader,
                      SearchOptions options) const {
   require(example.data.defined(), "The example batch is empty. Give one of the training batches.");
   options.workload = workload_key(model_, optimizer_, loss, example);

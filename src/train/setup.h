@@ -22,11 +22,11 @@ class Setup {
   const Optimizer& optimizer() const { return optimizer_; }
 
   /// This rank's share of `loader`, on its device. The plan then counts on it.
-  TensorLoader add_loader(const TensorLoader& loader);
+  Loader add_loader(const Loader& loader);
   Plan plan() const;
 
   /// Searches on the batches of `loader`, or without one on `example` alone.
-  Report search(const Loss& loss, const Batch& example, const TensorLoader* loader,
+  Report search(const Loss& loss, const Batch& example, const Loader* loader,
                 SearchOptions options) const;
 
   /// Spreads `model()` and `optimizer()` over the ranks as planned, ready for `settings`.

@@ -94,7 +94,7 @@ struct StepSubject::Saved {
 };
 
 StepSubject::StepSubject(const Model& model, Optimizer optimizer, Loss loss, const Batch& example,
-                         const TensorLoader* loader)
+                         const Loader* loader)
     : model_(model.without_fallback()),
       optimizer_(std::move(optimizer)),
       loss_(std::move(loss)),
@@ -164,8 +164,9 @@ Batch StepSubject::next_batch() {
   if (loader_ == nullptr) {
     return example_;
   }
-  if (!epoch_ || ++*epoch_ == TensorLoader::end()) {
-    epoch_.emplace(*loader_);
+  if (!epoch_ || ++*epoch_ == Loader::end()) {
+    epoch_.reset();  // First, so that two epochs never hold their queues at once.
+    epoch_ = loader_->begin();
   }
   return **epoch_;
 }

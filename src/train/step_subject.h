@@ -13,7 +13,7 @@ class StepSubject final : public Subject {
  public:
   /// Steps take the batches of `loader`; without one, `example` each time.
   StepSubject(const Model& model, Optimizer optimizer, Loss loss, const Batch& example,
-              const TensorLoader* loader);
+              const Loader* loader);
   StepSubject(const StepSubject&) = delete;
   StepSubject& operator=(const StepSubject&) = delete;
   ~StepSubject() override;
@@ -33,10 +33,10 @@ class StepSubject final : public Subject {
   Optimizer optimizer_;
   Loss loss_;
   Batch example_;
-  const TensorLoader* loader_;
+  const Loader* loader_;
   std::unique_ptr<Saved> saved_;  ///< Taken at the first trial, so that a cached search is free.
   std::unique_ptr<Tuned> tuned_;
-  std::optional<TensorLoader::Epoch> epoch_;
+  std::optional<Loader::Epoch> epoch_;
 };
 
 }  // namespace autotrainer

@@ -4,9 +4,11 @@ import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
+from torchvision import transforms
 
 import autotrainer
 from autotrainer._native import native
+from pictures import cifar, epoch
 from support import (
     assert_same_weights,
     conv_net,
@@ -124,3 +126,20 @@ def test_offloaded_activations_leave_the_gpu_and_give_the_same_gradients():
     (plain, expected), (offloaded, gradient) = run(), run(activation_offload=True)
     assert offloaded < plain / 2
     torch.testing.assert_close(gradient, expected)
+
+
+def test_images_are_pinned_and_copied_ahead():
+    dataset = cifar(transforms.ToTensor(), 100)
+    images, targets = epoch(autotrainer.fast_loader(DataLoader(dataset, 8), device="cuda"))
+    assert (images.is_cuda, targets.is_cuda) == (True, True)
+    torch.testing.assert_close((images.cpu(), targets.cpu()), epoch(DataLoader(dataset, 8)))
+    assert next(iter(autotrainer.fast_loader(DataLoader(dataset, pin_memory=True))))[0].is_pinned()
+
+
+def test_the_loader_search_tries_pinning_and_keeps_within_the_gpus_memory():
+    dataset = TensorDataset(torch.randn(4096, 3, 6, 6), torch.randint(5, (4096,)))
+    workload = autotrainer.Workload("gpu", lambda: dataset, conv_net, None, torch.optim.AdamW)
+    report = autotrainer.tune_loader(workload, auto_batch=True, fast=True)
+    assert any(trial.knobs.non_blocking and trial.speedup > 0 for trial in report.trials)
+    assert report.best.knobs.batch_size > 32
+    assert 0 < report.best.peak_device_bytes < 0.8 * torch.cuda.mem_get_info()[1]

@@ -8,9 +8,11 @@ import torch
 from torch import nn
 from torch.utils import data
 from torch.utils.data import DataLoader
+from torchvision import transforms
 
 import autotrainer
 from autotrainer._group import all_gather
+from pictures import cifar
 
 RANK, WORLD = autotrainer.rank(), autotrainer.world_size()
 
@@ -188,3 +190,16 @@ def test_ranks_with_different_data_are_told(capsys):
         assert ("Seed the split alike" in capsys.readouterr().err) == (RANK == 0)
     prepared([object(), torch.eye(2).to_sparse(), np.eye(2)])
     assert capsys.readouterr().err == ""
+
+
+def test_the_native_image_loader_is_sharded_and_reshuffled():
+    steps = transforms.Compose([transforms.RandomCrop(8), transforms.ToTensor()])
+    whole = autotrainer.fast_loader(DataLoader(cifar(steps, 6 * WORLD), 3, shuffle=True))
+    loader = autotrainer.prepare(nn.Linear(1, 1), whole)[1]
+    assert loader._native
+    epochs = [
+        {int(y): x for batch in loader for x, y in zip(*batch, strict=True)} for _ in range(2)
+    ]
+    shares = all_gather(list(epochs[0]))
+    assert sorted(label for share in shares for label in share) == list(range(6 * WORLD))
+    assert list(epochs[0]) != list(epochs[1])

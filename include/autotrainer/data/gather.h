@@ -9,6 +9,9 @@ namespace autotrainer {
 
 using Indices = std::vector<std::int64_t>;
 
+/// A negative index counts from the end. One that is out of range throws std::out_of_range.
+std::int64_t checked_index(std::int64_t index, std::int64_t size);
+
 /// Makes a whole batch from in-memory tensors at once, instead of slicing and stacking each sample.
 class Gather {
  public:
@@ -17,8 +20,7 @@ class Gather {
   explicit Gather(std::vector<at::Tensor> columns, std::vector<Indices> subsets = {},
                   bool pinned = false);
 
-  /// One new contiguous tensor for each column. Negative indices count from the end; one that is
-  /// out of range throws std::out_of_range.
+  /// One new contiguous tensor for each column. Indices are taken as by `checked_index`.
   std::vector<at::Tensor> operator()(Indices indices) const;
 
   std::int64_t size() const;

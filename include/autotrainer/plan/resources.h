@@ -23,6 +23,9 @@ Share share_of(const Machine& machine, const Job& job);
 /// The compute threads that a rank starts from. Left to torch, each would take the whole node.
 int threads_of(const Share& share, const Job& job, const Traits& traits);
 
+/// How many batches workers may have queued. Each lives in /dev/shm, as does the one in use.
+std::int64_t batches_in_shared_memory(const Share& share, std::int64_t batch_bytes);
+
 struct WorkerPlan {
   int workers = 0;
   int prefetch = 0;

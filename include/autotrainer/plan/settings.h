@@ -29,6 +29,9 @@ struct LoaderSettings {
   int prefetch = 0;  ///< Batches for each worker; 0 without workers.
   bool persistent = false;
   bool pin_memory = false;
+  // Only the search of the input pipeline varies these two.
+  bool non_blocking = false;    ///< The loader copies each batch to the device, without waiting.
+  std::int64_t batch_size = 0;  ///< 0 for the user's.
 
   bool operator==(const LoaderSettings&) const = default;
 };

@@ -33,6 +33,11 @@ struct Probe {
   double weight_noise = 0;  ///< Scale each weight by up to this much, either way.
 };
 
+struct Timing {
+  double seconds_per_step = 0;
+  double data_share = 0;  ///< The part of it spent waiting for data.
+};
+
 /// A training step that a front end offers for measuring. Every `apply` starts from the same
 /// weights, random numbers and batches, and is followed by `undo`, also after an error.
 class Subject {
@@ -45,15 +50,12 @@ class Subject {
   virtual Fingerprint probe(const Probe& probe) = 0;
   /// Runs whole steps and waits for the device. Returns the seconds spent waiting for data.
   virtual double advance(int steps) = 0;
+  /// What the steps of the last `advance` cost, for a subject that knows more than the clock.
+  virtual Timing assess(const Timing& clocked) { return clocked; }
   virtual void undo() = 0;
 
   /// What an error from the calls above means. Rethrows one that must end the search.
   virtual TrialError explain(const std::exception_ptr& error);
-};
-
-struct Timing {
-  double seconds_per_step = 0;
-  double data_share = 0;  ///< The part of it spent waiting for data.
 };
 
 /// Seconds since some fixed moment.
@@ -64,6 +66,11 @@ double steady_seconds();
 /// The measuring engine: it owns warm-up, timing, the deadline, Ctrl-C and clean-up.
 class Experiment {
  public:
+  struct Block {
+    int warmup;
+    int steps;
+  };
+
   struct Duel {
     Comparison comparison = {};
     std::vector<double> reference_seconds = {};
@@ -81,8 +88,10 @@ class Experiment {
 
   Fingerprint probe(const Settings& settings, const Probe& probe = {});
 
+  Timing time(const Settings& settings, const Block& block);
+
   /// Finds how many steps last `block_seconds`. Every later timing takes that many.
-  Timing calibrate(const Settings& settings, double block_seconds);
+  Timing calibrate(const Settings& settings, double block_seconds, int most_steps = 4096);
 
   /// Runs the batches that will be timed, so that each of their shapes is compiled.
   void rehearse(const Settings& reference, const Settings& candidate);
@@ -94,15 +103,9 @@ class Experiment {
   double shortest_comparison() const;
 
  private:
-  struct Block {
-    int warmup;
-    int steps;
-  };
-
   Block block_for(const Settings& a, const Settings& b) const;
   void run(const Settings& settings, const std::function<void()>& work);
   Timing time_steps(int steps);
-  Timing time(const Settings& settings, const Block& block);
 
   Subject& subject_;
   Clock clock_;

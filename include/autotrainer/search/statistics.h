@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <vector>
 
 namespace autotrainer {
@@ -26,6 +27,8 @@ class Comparison {
   bool wins() const;
   /// Whether more rounds are worth their time.
   Verdict verdict() const;
+  /// "+2.1% with 4.0% of noise".
+  std::string describe() const;
 
  private:
   std::vector<double> log_ratios_;

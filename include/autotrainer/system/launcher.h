@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -24,6 +25,13 @@ struct Worker {
 /// - The first failure ends the rest, and its status is returned: 128 + the number for a signal.
 /// - No worker, and nothing in a worker's process group, outlives the caller, however that ends.
 int supervise(const Command& command, const std::vector<Worker>& workers, const Log& log);
+
+/// Runs one program, and returns its status; nothing if its time ran out or an InterruptGuard saw
+/// Ctrl-C. Nothing in its process group outlives the call.
+std::optional<int> run_within(const Command& command, double seconds);
+
+/// "failed with exit status 3", "was ended by signal 9 ...".
+std::string describe_exit(int status);
 
 /// Replaces this process with `command`.
 [[noreturn]] void become(const Command& command, const Worker& worker);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "autotrainer/data/tensor_loader.h"
+#include "autotrainer/data/loader.h"
 #include "autotrainer/train/loss.h"
 #include "autotrainer/train/metrics.h"
 #include "autotrainer/train/model.h"
@@ -10,7 +10,7 @@ namespace autotrainer {
 /// Scores the model in evaluation mode on all of the loader's data, whether or not it is sharded.
 /// The ranks of a prepared model split the work, count each sample once, and get the same value;
 /// all of them must call it. An empty `loss` is `default_loss`.
-double evaluate(const Model& model, const TensorLoader& loader, Metric metric = Metric::loss,
+double evaluate(const Model& model, const Loader& loader, Metric metric = Metric::loss,
                 const Loss& loss = {});
 
 }  // namespace autotrainer

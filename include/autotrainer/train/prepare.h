@@ -26,7 +26,7 @@ struct PrepareOptions {
 /// Each is used as the one that was given: `auto [model, loader, optimizer] = prepare(...)`.
 struct Prepared {
   Model model;
-  TensorLoader loader;
+  Loader loader;
   Optimizer optimizer;
 };
 
@@ -38,7 +38,7 @@ struct PreparedStep {
 /// Moves the model to the GPU if there is one, applies fixed rules or measured settings, and says
 /// what it did. The recipe is not touched. In a job of several ranks it joins the others,
 /// spreads the model over them, and gives the loader this rank's share of each epoch.
-Prepared prepare(const Model& model, const TensorLoader& loader, const Optimizer& optimizer,
+Prepared prepare(const Model& model, const Loader& loader, const Optimizer& optimizer,
                  const PrepareOptions& options = {});
 
 /// For a program with a loader of its own; `example` is one of its batches.

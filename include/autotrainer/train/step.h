@@ -4,7 +4,7 @@
 
 #include <optional>
 
-#include "autotrainer/data/tensor_loader.h"
+#include "autotrainer/data/loader.h"
 #include "autotrainer/train/loss.h"
 #include "autotrainer/train/model.h"
 #include "autotrainer/train/optimizer.h"

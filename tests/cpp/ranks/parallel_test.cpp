@@ -94,7 +94,7 @@ struct Run {
   std::shared_ptr<Net> net;
   std::unique_ptr<optim::Optimizer> plain;
   Model model;
-  TensorLoader loader;
+  Loader loader;
   Optimizer optimizer;
 };
 

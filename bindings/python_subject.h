@@ -1,0 +1,49 @@
+#pragma once
+
+#include "autotrainer/search/experiment.h"
+#include "module.h"
+
+namespace autotrainer::bindings {
+
+/// Any Python object with a Subject's methods.
+template <typename Base = Subject>
+class PythonSubject : public Base {
+ public:
+  explicit PythonSubject(py::object subject) : subject_(std::move(subject)) {}
+
+  void apply(const Settings& settings, double seconds) override {
+    subject_.attr("apply")(Settings(settings), seconds);
+  }
+  Fingerprint probe(const Probe& probe) override {
+    return subject_.attr("probe")(probe.without_dropout, probe.weight_noise)
+        .template cast<Fingerprint>();
+  }
+  double advance(int steps) override {
+    return subject_.attr("advance")(steps).template cast<double>();
+  }
+  void undo() override { subject_.attr("undo")(); }
+
+  TrialError explain(const std::exception_ptr& thrown) override {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const py::error_already_set& error) {
+      if (error.matches(PyExc_KeyboardInterrupt)) {
+        return TrialError::interrupted();
+      }
+      if (error.matches(subject_.attr("OutOfTime"))) {
+        return TrialError::out_of_time();
+      }
+      if (!error.matches(PyExc_Exception)) {
+        throw;  // SystemExit, as from a SIGTERM handler, ends the program and not just the trial.
+      }
+      return TrialError::from_message(error.what());
+    } catch (const std::exception&) {
+      return Subject::explain(thrown);
+    }
+  }
+
+ protected:
+  py::object subject_;
+};
+
+}  // namespace autotrainer::bindings

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+
+#include "autotrainer/plan/settings.h"
+
+namespace autotrainer {
+
+/// The settings that bear on the input pipeline.
+struct Knobs {
+  LoaderSettings loader = {};
+  int threads = 0;  ///< Of the main process; 0 for torch's own choice.
+
+  bool operator==(const Knobs&) const = default;
+
+  Settings settings() const { return {.threads = threads, .loader = loader}; }
+  /// "workers=4, prefetch=2, persistent, threads=1".
+  std::string label() const;
+};
+
+/// Throws std::invalid_argument if no loader could have them.
+void validate(const Knobs& knobs);
+
+/// In seconds. On a GPU the first two are the device's, so a wait that it hides does not count.
+struct StepTime {
+  double wait = 0;
+  double compute = 0;
+  double loading = 0;  ///< The main thread's CPU time while it fetched the batch.
+  bool begins_epoch = false;
+};
+
+/// From this share of waiting, a job is input-bound.
+inline constexpr double kInputBound = 0.1;
+
+struct Profile {
+  Knobs knobs = {};
+  double throughput = 0;  ///< Samples a second over whole epochs, with their start.
+  double data_wait_frac = 0;
+  double step_p50_ms = 0;
+  double step_p90_ms = 0;
+  double startup_ms = 0;               ///< Until the first batch of the first epoch.
+  double loading_share = 0;            ///< The part of the wait in which the main thread computed.
+  double cpu_cores = 0;                ///< Kept busy on average, workers included.
+  std::int64_t peak_memory_bytes = 0;  ///< Of the host, workers included.
+  std::int64_t peak_device_bytes = 0;
+  std::int64_t resting_device_bytes = 0;  ///< Between two steps.
+
+  bool input_bound() const { return data_wait_frac >= kInputBound; }
+  /// "input-bound: ..." or "compute-bound: ...", and why.
+  std::string diagnosis() const;
+  std::string to_text() const;
+  std::string to_json() const;
+};
+
+/// The times of a profile. `steps` run from the loader's start, and the last `timed` count. What
+/// an epoch's start costs is spread over `steps_per_epoch`, which is 0 for an endless stream.
+Profile summarize(const Knobs& knobs, std::span<const StepTime> steps, std::size_t timed,
+                  std::int64_t steps_per_epoch);
+
+}  // namespace autotrainer

@@ -1,0 +1,136 @@
+"""A LightningModule as a Workload."""
+
+import copy
+import importlib
+import inspect
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from autotrainer._optimizers import needs_closure
+from autotrainer._workload import Workload
+
+
+def package_of(module: object) -> Any:
+    """`lightning.pytorch` or `pytorch_lightning`, whose classes do not mix."""
+    for kind in type(module).__mro__:
+        if kind.__name__ == "LightningModule":
+            return importlib.import_module(kind.__module__.split(".core")[0])
+    raise TypeError(f"Expected a LightningModule, not {type(module).__name__}.")
+
+
+def training_loader(source: Any) -> DataLoader[Any]:
+    """Of a module or a data module, prepared as a Trainer would."""
+    try:
+        source.prepare_data()
+        source.setup("fit")
+        loader = source.train_dataloader()
+    except Exception as error:
+        if type(error).__name__ != "MisconfigurationException":
+            raise
+        raise ValueError(
+            f"{type(source).__name__} has no train_dataloader(). Define it, or pass a datamodule."
+        ) from error
+    if not isinstance(loader, DataLoader):
+        raise TypeError(f"train_dataloader() gave {type(loader).__name__}. Return one DataLoader.")
+    return loader
+
+
+def detached_copy(module: Any) -> Any:
+    """Without the trainer that it may belong to."""
+    return copy.deepcopy(module, {id(module._trainer): None})
+
+
+def _ignore(*_: Any, **__: Any) -> None:
+    pass
+
+
+def _quiet_trainer(package: Any) -> Any:
+    before = logging.root.manager.disable
+    logging.disable(max(before, logging.INFO))  # It would announce hardware that it never uses.
+    try:
+        alone = importlib.import_module(f"{package.__name__}.plugins.environments")
+        return package.Trainer(
+            accelerator="cpu",
+            devices=1,
+            max_epochs=1,
+            barebones=True,
+            plugins=[alone.LightningEnvironment()],
+        )
+    finally:
+        logging.disable(before)
+
+
+class LightningSteps:
+    """Runs a copy of a module as a Trainer would, without its callbacks and loggers."""
+
+    def __init__(self, module: Any, loader: DataLoader[Any], datamodule: Any = None) -> None:
+        self._module, self._loader, self._datamodule = detached_copy(module), loader, datamodule
+        self._steps = 0
+
+    def make_dataset(self) -> Any:
+        return self._loader.dataset
+
+    def make_model(self) -> Any:
+        model = detached_copy(self._module)
+        model.log = model.log_dict = _ignore
+        model.trainer = trainer = _quiet_trainer(package_of(model))
+        trainer.strategy.connect(model)
+        trainer.state.fn = "fit"
+        trainer.training = True
+        trainer._data_connector.attach_data(model, train_dataloaders=self._loader)
+        trainer.datamodule = self._datamodule
+        model.configure_model()
+        return model
+
+    def make_optimizer(self, model: Any) -> Any:
+        model.trainer.strategy.setup_optimizers(model.trainer)
+        return model.trainer.optimizers[0]
+
+    def loss(self, model: Any, batch: Any, device: Any) -> Any:
+        hooks = model if self._datamodule is None else self._datamodule
+        batch = hooks.transfer_batch_to_device(hooks.on_before_batch_transfer(batch, 0), device, 0)
+        takes_number = len(inspect.signature(model.training_step).parameters) > 1
+        number = [self._steps] if takes_number else []
+        self._steps += 1
+        output = model.training_step(hooks.on_after_batch_transfer(batch, 0), *number)
+        return output.get("loss") if isinstance(output, Mapping) else output
+
+    def train_step(self, model: Any, optimizer: Any, batch: Any, device: Any) -> Any:
+        if not model.automatic_optimization:
+            return self.loss(model, batch, device)
+
+        def closure() -> Any:
+            optimizer.zero_grad()
+            if (loss := self.loss(model, batch, device)) is not None:
+                loss.backward()
+            return loss
+
+        if needs_closure(optimizer):
+            return optimizer.step(closure)
+        loss = closure()
+        optimizer.step()
+        return loss
+
+
+def from_lightning(module: Any, datamodule: Any = None, batch_size: int = 32) -> Workload:
+    """A workload that runs `training_step` on a copy of the module, which is left as it is."""
+    package_of(module)
+    source = detached_copy(module)
+    if datamodule is not None:
+        loader = training_loader(datamodule)
+        source.setup("fit")
+    else:
+        loader = training_loader(source)
+    steps = LightningSteps(source, loader, datamodule)
+    return Workload(
+        name=type(module).__name__,
+        make_dataset=steps.make_dataset,
+        make_model=steps.make_model,
+        train_step=steps.train_step,
+        make_optimizer=steps.make_optimizer,
+        default_batch_size=batch_size,
+        collate_fn=loader.collate_fn,
+    )

@@ -1,0 +1,54 @@
+"""Carries a workload to a trial's fresh process, and is that process's program."""
+
+import os
+import pickle
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from autotrainer import _core
+from autotrainer._workload import Workload, file_of, load_workload
+
+_PARCEL = "workload.pickle"
+
+
+def send(workload: Workload, folder: Path) -> str:
+    """Returns why it cannot be sent, or nothing."""
+    # A workload file that no import would find has to travel with what was taken from it.
+    nameless = [m for name, m in sys.modules.items() if name.startswith("autotrainer_workload_")]
+    with (folder / _PARCEL).open("wb") as parcel, ExitStack() as registered:
+        for module in nameless:
+            cloudpickle.register_pickle_by_value(module)
+            registered.callback(cloudpickle.unregister_pickle_by_value, module)
+        pickle.dump((sys.path, sys.argv), parcel)
+        try:
+            cloudpickle.dump(file_of(workload) or workload, parcel)
+        except Exception as error:
+            return _core.first_line(f"{type(error).__name__}: {error}")
+    return ""
+
+
+def _receive(folder: Path) -> Workload:
+    with (folder / _PARCEL).open("rb") as parcel:
+        sys.path[:], sys.argv[:] = pickle.load(parcel)
+        sent: Workload | Path = pickle.load(parcel)
+    return load_workload(sent) if isinstance(sent, Path) else sent
+
+
+def _main(folder: Path) -> None:
+    from autotrainer._workload_subject import WorkloadSubject
+
+    def make_subject() -> Any:
+        return WorkloadSubject(_receive(folder), ExitStack())
+
+    _core.serve(make_subject, folder)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(0)  # A thread that the workload left running would hold up an ordinary exit.
+
+
+if __name__ == "__main__":
+    _main(Path(sys.argv[1]))

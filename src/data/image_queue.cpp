@@ -1,0 +1,151 @@
+#include "autotrainer/data/image_queue.h"
+
+#include <ATen/ATen.h>
+#include <c10/core/CPUAllocator.h>
+#include <c10/core/DeviceGuard.h>
+
+#include <algorithm>
+#include <atomic>
+#include <deque>
+
+#include "autotrainer/base/errors.h"
+#include "autotrainer/plan/resources.h"
+#include "image/pipeline.h"
+
+namespace autotrainer {
+namespace {
+
+using Memory = std::shared_ptr<std::byte>;
+
+/// Holds the tensor behind a batch's memory.
+struct Owner {
+  at::Tensor bytes;
+
+  void operator()(std::byte* /*data*/) { bytes.reset(); }
+};
+
+Memory memory_of(at::Tensor bytes) {
+  auto* data = static_cast<std::byte*>(bytes.mutable_data_ptr());
+  return {data, Owner{.bytes = std::move(bytes)}};
+}
+
+/// Uses a batch's memory again once the program has let go of it. Fresh memory costs a page fault
+/// for every 4 KiB, which is as much as resizing the image.
+class Recycler {
+ public:
+  Memory operator()(std::size_t bytes) {
+    constexpr std::size_t kRemembered = 8;
+    const auto free = std::ranges::find_if(
+        recent_, [&](auto& kept) { return kept.bytes == bytes && kept.memory.use_count() == 1; });
+    if (free != recent_.end()) {
+      std::atomic_thread_fence(std::memory_order_acquire);  // After the last user's reads.
+      return free->memory;
+    }
+    if (recent_.size() == kRemembered) {
+      recent_.pop_front();
+    }
+    const auto memory = memory_of(at::empty({static_cast<std::int64_t>(bytes)}, at::kByte));
+    recent_.push_back({.memory = memory, .bytes = bytes});
+    return memory;
+  }
+
+ private:
+  struct Kept {
+    Memory memory;
+    std::size_t bytes;
+  };
+
+  std::deque<Kept> recent_;
+};
+
+/// torch recycles pinned memory itself, and alone knows when a copy from it is over.
+image::Allocate allocator_for(c10::Device device) {
+  if (!device.is_cuda()) {
+    return Recycler();
+  }
+  return [device](std::size_t bytes) {
+    const c10::DeviceGuard guard(device);  // Or each thread would make a context on the first GPU.
+    return memory_of(at::empty({static_cast<std::int64_t>(bytes)},
+                               at::TensorOptions(at::kByte).pinned_memory(true)));
+  };
+}
+
+int channels_of(const at::Tensor& pixels) {
+  if (!pixels.defined()) {
+    return 3;
+  }
+  return pixels.dim() == 3 ? 1 : static_cast<int>(pixels.size(3));
+}
+
+image::Array array_at(const at::Tensor& pixels, std::int64_t row) {
+  return {.data = pixels.const_data_ptr<std::uint8_t>() + (row * pixels.stride(0)),
+          .size = {.height = static_cast<int>(pixels.size(1)),
+                   .width = static_cast<int>(pixels.size(2))},
+          .channels = channels_of(pixels),
+          .row_stride = pixels.stride(1),
+          .column_stride = pixels.stride(2),
+          .channel_stride = pixels.stride(-1)};
+}
+
+int spare_cores() {
+  constexpr int kMostThreads = 32;  // They feed any one GPU, and each adds to the queue.
+  static const int cores = share_of(detect(), detect_job()).cores;
+  return std::min(kMostThreads, cores - 1);
+}
+
+}  // namespace
+
+void validate_images(const at::Tensor& pixels, const image::Options& options) {
+  require(!pixels.defined() || (pixels.is_cpu() && pixels.scalar_type() == at::kByte &&
+                                (pixels.dim() == 3 || pixels.dim() == 4)),
+          "Images in memory must be bytes on the host, as (sample, height, width) or (sample, "
+          "height, width, channel). For other tensors, use a TensorLoader.");
+  image::validate(options, channels_of(pixels));
+}
+
+ImageQueue::ImageQueue(const at::Tensor& pixels, image::Options options, std::uint64_t seed,
+                       c10::Device bound_for)
+    : pixels_(pixels),
+      type_(options.values == image::Values::bytes ? at::kByte : at::kFloat),
+      pinned_(bound_for.is_cuda()) {
+  validate_images(pixels, options);
+  options.threads = options.threads ? *options.threads : spare_cores();
+  pipeline_ = std::make_unique<image::Pipeline>(std::move(options), channels_of(pixels), seed,
+                                                allocator_for(bound_for));
+}
+
+ImageQueue::~ImageQueue() = default;
+
+bool ImageQueue::has_room() const { return pipeline_->has_room(); }
+
+void ImageQueue::submit(const Indices& indices, std::vector<std::filesystem::path> files) {
+  require(files.size() == (pixels_.defined() ? 0 : indices.size()),
+          "Give a file for each index, or none for images in memory.");
+  std::vector<image::Sample> samples(indices.size());
+  for (std::size_t i = 0; i < indices.size(); ++i) {
+    if (pixels_.defined()) {
+      const auto row = checked_index(indices[i], pixels_.size(0));
+      samples[i] = {.source = array_at(pixels_, row), .index = row};
+    } else {
+      samples[i] = {.source = std::move(files[i]), .index = indices[i]};
+    }
+  }
+  pipeline_->submit(std::move(samples));
+}
+
+at::Tensor ImageQueue::take() {
+  const auto batch = pipeline_->take();
+  const std::array<std::int64_t, 4> shape = {batch.count, channels_of(pixels_), batch.size.height,
+                                             batch.size.width};
+  if (pinned_) {
+    return std::get_deleter<Owner>(batch.memory)->bytes.view(type_).view(shape);
+  }
+  return at::for_blob(batch.memory.get(), shape)
+      .deleter([memory = batch.memory](void* /*data*/) {})
+      .options(type_)
+      .allocator(c10::GetDefaultCPUAllocator())
+      .resizeable_storage()
+      .make_tensor();
+}
+
+}  // namespace autotrainer

@@ -1,0 +1,38 @@
+#pragma once
+
+// What the transforms do to one image, worked out before any pixel is decoded.
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "image/picture.h"
+
+namespace autotrainer::image {
+
+/// For each position along an axis, the input's position; or -1 - n for the n-th fill.
+using AxisMap = std::vector<int>;
+
+/// Any run of crops, pads and flips, and the resize that follows it.
+struct Stage {
+  AxisMap rows = {};
+  AxisMap columns = {};
+  Size resized = {};  ///< Empty in the last stage, and only there.
+  Filter filter = Filter::bilinear;
+
+  Size mapped() const {
+    return {.height = static_cast<int>(rows.size()), .width = static_cast<int>(columns.size())};
+  }
+};
+
+struct Geometry {
+  std::vector<Stage> stages = {};
+  std::vector<Pixel> fills = {};  ///< Where two meet, the later one covers the earlier.
+};
+
+/// Draws the random parameters from `seed` alone. Throws if the image is too small for a crop, or
+/// is or becomes larger than `pixel_limit`.
+Geometry draw_geometry(Size source, std::span<const Transform> transforms, std::uint64_t seed,
+                       std::int64_t pixel_limit);
+
+}  // namespace autotrainer::image

@@ -1,0 +1,85 @@
+#include <png.h>
+
+#include <algorithm>
+#include <array>
+#include <new>
+
+#include "image/decode.h"
+
+namespace autotrainer::image {
+namespace {
+
+using Bytes = std::span<const std::uint8_t>;
+
+/// It unwinds through the library, whose memory all hangs on the reader.
+[[noreturn]] void fail(png_structp /*state*/, png_const_charp message) {
+  throw Undecodable(message);
+}
+
+void ignore(png_structp /*state*/, png_const_charp /*message*/) {}
+
+void supply(png_structp state, png_bytep out, std::size_t count) {
+  auto& rest = *static_cast<Bytes*>(png_get_io_ptr(state));
+  if (count > rest.size()) {
+    throw Undecodable("it is truncated");
+  }
+  std::ranges::copy(rest.first(count), out);
+  rest = rest.subspan(count);
+}
+
+struct Reader {
+  Reader() = default;
+  Reader(const Reader&) = delete;
+  Reader& operator=(const Reader&) = delete;
+  ~Reader() { png_destroy_read_struct(&state, &info, nullptr); }
+
+  png_structp state = png_create_read_struct(PNG_LIBPNG_VER_STRING, nullptr, fail, ignore);
+  png_infop info = png_create_info_struct(state);
+};
+
+/// Alpha is dropped, not blended, and gamma is ignored. Returns the passes over the rows.
+int ask_for_pixels(const Reader& reader) {
+  if (png_get_bit_depth(reader.state, reader.info) == 16 &&
+      png_get_color_type(reader.state, reader.info) == PNG_COLOR_TYPE_GRAY) {
+    throw Undecodable("it is a 16-bit grey PNG, whose range of levels is unknown");
+  }
+  png_set_expand(reader.state);
+  png_set_strip_16(reader.state);
+  png_set_gray_to_rgb(reader.state);
+  png_set_filler(reader.state, 0, PNG_FILLER_AFTER);
+  const int passes = png_set_interlace_handling(reader.state);
+  png_read_update_info(reader.state, reader.info);
+  return passes;
+}
+
+bool has_end_marker(Bytes file) {
+  constexpr std::array<std::uint8_t, 4> kEnd = {'I', 'E', 'N', 'D'};
+  return std::ranges::equal(file.last(8).first(4), kEnd);
+}
+
+}  // namespace
+
+Picture decode_png(Bytes file, const WindowFor& window_for, Scratch& scratch) {
+  const Reader reader;
+  if (reader.info == nullptr) {
+    throw std::bad_alloc();
+  }
+  auto rest = file;
+  png_set_read_fn(reader.state, &rest, supply);
+  png_read_info(reader.state, reader.info);
+  const auto height = static_cast<int>(png_get_image_height(reader.state, reader.info));
+  const auto width = static_cast<int>(png_get_image_width(reader.state, reader.info));
+  const auto rows = window_for({.height = height, .width = width}).rows;
+  const int passes = ask_for_pixels(reader);
+  const auto picture = scratch.take({.rows = rows, .columns = {.end = width}});
+  const int last = passes == 1 && has_end_marker(file) ? rows.end : height;
+  for (int pass = 0; pass < passes; ++pass) {
+    for (int row = 0; row < last; ++row) {
+      Pixel* pixels = row >= rows.begin && row < rows.end ? picture.row(row) : nullptr;
+      png_read_row(reader.state, reinterpret_cast<png_bytep>(pixels), nullptr);
+    }
+  }
+  return picture;
+}
+
+}  // namespace autotrainer::image

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "image/picture.h"
+
+namespace autotrainer::image {
+
+/// How some of the positions along a resized axis are blended from the input's.
+class Taps {
+ public:
+  Taps(int input_length, int output_length, Span wanted, Filter filter);
+
+  Span output() const { return output_; }
+  /// What the wanted positions read.
+  Span input() const { return input_; }
+  /// By how many positions the whole axis gets shorter.
+  int shrinkage() const { return shrinkage_; }
+
+  int first(int position) const { return reads_[position - output_.begin].begin; }
+  std::span<const std::int32_t> weights(int position) const {
+    const std::size_t index = position - output_.begin;
+    return std::span(weights_).subspan(index * pitch_, reads_[index].length());
+  }
+
+ private:
+  void pick_nearest(double scale, int input_length);
+  void weigh(double scale, int input_length, Filter filter);
+
+  Span output_;
+  Span input_;
+  int shrinkage_;
+  std::size_t pitch_ = 1;
+  std::vector<Span> reads_;
+  std::vector<std::int32_t> weights_;
+};
+
+/// One axis after the other, rounding to bytes after each, in the order of Pillow 13.
+Picture resample(const Picture& input, const Taps& rows, const Taps& columns, Scratch& scratch);
+
+}  // namespace autotrainer::image

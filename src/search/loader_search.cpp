@@ -1,0 +1,317 @@
+#include "autotrainer/search/loader_search.h"
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+
+#include "autotrainer/base/errors.h"
+#include "autotrainer/base/text.h"
+#include "base/format.h"
+
+namespace autotrainer {
+namespace {
+
+constexpr double kWorthHiding = 1 - (1 / kLeastSpeedup);  // A shorter wait cannot make a winner.
+constexpr double kBatchMemoryShare = 0.8;
+constexpr int kPrefetch = 2;
+
+std::int64_t part_of(std::int64_t bytes, double share) {
+  return static_cast<std::int64_t>(static_cast<double>(bytes) * share);
+}
+
+class LoaderSearch {
+ public:
+  LoaderSearch(const Bench& bench, const Share& share, const LoaderSearchOptions& options,
+               const Log& log)
+      : bench_(bench), share_(share), options_(options), log_(log) {
+    report_.name = options.name;
+    report_.description = options.description;
+  }
+
+  LoaderReport run() && {
+    const double begin = steady_seconds();
+    measure_baseline();
+    try_native();
+    try_workers();
+    try_pinning();
+    try_batch_sizes();
+    try_threads();
+    try_prefetch();
+    confirm();
+    report_.winner = leaders_.empty() ? std::nullopt : std::optional(leaders_.back());
+    report_.search_seconds = steady_seconds() - begin;
+    return std::move(report_);
+  }
+
+ private:
+  const LoaderTrial& leader() const {
+    return leaders_.empty() ? report_.baseline : report_.trials[leaders_.back()];
+  }
+  bool on_gpu() const { return traits_.device_bytes > 0; }
+
+  Assignment assignment(const Knobs& knobs) const {
+    return {.knobs = knobs,
+            .steps = options_.steps,
+            .warmup = options_.warmup,
+            .seconds = std::min(options_.timeout_s, 1e9)};
+  }
+
+  void measure_baseline() {
+    const auto outcome = bench_(assignment({}));
+    if (outcome.status == Status::interrupted) {
+      throw TrialError::interrupted();
+    }
+    if (outcome.status != Status::baseline) {
+      throw std::runtime_error("The workload does not run with a plain loader: " + outcome.reason);
+    }
+    traits_ = outcome.traits;
+    report_.baseline = {outcome.profile, Status::baseline, 1};
+    log_.info(outcome.profile.diagnosis());
+  }
+
+  Outcome duel(const Knobs& knobs, const Knobs& reference) {
+    auto given = assignment(knobs);
+    given.reference = reference;
+    given.memory_limit = memory_limit(knobs);
+    given.device_limit = is_grown(knobs) ? part_of(traits_.device_bytes, kBatchMemoryShare) : 0;
+    auto outcome = bench_(given);
+    report_.interrupted = outcome.status == Status::interrupted;
+    return outcome;
+  }
+
+  bool is_grown(const Knobs& knobs) const {
+    return knobs.loader.batch_size > report_.baseline.knobs.loader.batch_size;
+  }
+
+  std::int64_t memory_limit(const Knobs& knobs) const {
+    const double share = is_grown(knobs) && !on_gpu() ? kBatchMemoryShare : 0.9;
+    return options_.memory_limit.value_or(part_of(share_.memory_bytes, share));
+  }
+
+  /// Lists what is not tried. Returns whether there is a reason.
+  bool skips(const std::string& what, const std::string& reason) {
+    if (!reason.empty()) {
+      report_.skipped.emplace_back(what, reason);
+    }
+    return !reason.empty();
+  }
+
+  std::string too_little_wait(double least) const {
+    const double wait = leader().data_wait_frac;
+    return wait >= least ? "" : fmt::format("only {:.1f}% of the time waits for data", 100 * wait);
+  }
+
+  std::string reason_to_stop() const {
+    const bool spent = std::ssize(report_.trials) >= options_.max_trials;
+    return report_.interrupted ? "Ctrl-C" : (spent ? "max_trials is reached" : "");
+  }
+
+  Status attempt(const Knobs& knobs) {
+    if (knobs == leader().knobs || std::ranges::count(report_.trials, knobs, &Profile::knobs) > 0 ||
+        skips(knobs.label(), reason_to_stop())) {
+      return Status::skipped;
+    }
+    log_.info(fmt::format("trial {}: {}", report_.trials.size() + 1, knobs.label()));
+    const auto outcome = duel(knobs, leader().knobs);
+    LoaderTrial trial{outcome.profile, outcome.status, 0, first_line(outcome.reason)};
+    set_speedup(trial, leader().speedup * outcome.speedup);
+    report_.trials.push_back(std::move(trial));
+    if (outcome.status == Status::faster) {
+      leaders_.push_back(report_.trials.size() - 1);
+    }
+    return outcome.status;
+  }
+
+  /// From the paired timings, so that the machine's drift does not show as a gain.
+  void set_speedup(LoaderTrial& trial, double speedup) const {
+    trial.speedup = speedup;
+    trial.throughput = report_.baseline.throughput * speedup;
+  }
+
+  void try_native() {
+    if (!skips("native loader", traits_.loader.native_obstacle) &&
+        !skips("native loader", too_little_wait(kWorthHiding))) {
+      auto knobs = leader().knobs;
+      knobs.loader.native = true;
+      knobs.loader.pin_memory = knobs.loader.non_blocking = on_gpu();
+      attempt(knobs);
+    }
+  }
+
+  /// Workers that mostly wait for a disk need no core of their own.
+  double cores_per_worker() const { return std::clamp(report_.baseline.loading_share, 0.125, 1.0); }
+
+  std::int64_t room_in_queues(const Knobs& knobs) const {
+    return batches_in_shared_memory(
+        share_, traits_.loader.batch_bytes * knobs.loader.batch_size / traits_.batch_size);
+  }
+
+  int most_workers() const {
+    constexpr std::int64_t kMostWorkers = 64;
+    const auto& plain = report_.baseline.knobs;
+    const auto steps = traits_.samples / plain.loader.batch_size;
+    return static_cast<int>(
+        std::min({std::int64_t{std::lround(share_.cores / cores_per_worker())},
+                  room_in_queues(plain), steps > 0 ? steps : kMostWorkers, kMostWorkers}));
+  }
+
+  Knobs with_workers(int count) const {
+    auto knobs = leader().knobs;
+    knobs.loader.workers = count;
+    knobs.loader.prefetch =
+        room_in_queues(knobs) >= std::int64_t{count} * kPrefetch ? kPrefetch : 1;
+    knobs.loader.persistent = traits_.loader.can_persist;
+    if (!on_gpu() && !traits_.threads_set_by_user) {  // Threads that share a core stall them all.
+      const int free = share_.cores - static_cast<int>(std::lround(count * cores_per_worker()));
+      knobs.threads = std::clamp(free, 1, traits_.threads);
+    }
+    return knobs;
+  }
+
+  /// Starts with enough of them to hide the wait. Then more while it remains, or fewer after a
+  /// loss.
+  void try_workers() {
+    const int most = most_workers();
+    if (skips("workers", leader().knobs.loader.native ? "the native loader needs none" : "") ||
+        skips("workers", too_little_wait(kInputBound)) ||
+        skips("workers", traits_.loader.worker_obstacle) ||
+        skips("workers", most < 1 ? "shared memory is too small for their batches" : "")) {
+      return;
+    }
+    const double wait = leader().data_wait_frac;
+    const double enough = std::ceil(1.25 * wait / std::max(1 - wait, 1e-3));
+    int count = static_cast<int>(std::min<double>(enough, most));
+    int too_many = most + 1;
+    while (count > leader().knobs.loader.workers && count < too_many) {
+      const auto status = attempt(with_workers(count));
+      if (status == Status::skipped || (status == Status::faster && !leader().input_bound())) {
+        return;
+      }
+      too_many = status == Status::faster ? too_many : count;
+      const int halfway = (leader().knobs.loader.workers + too_many) / 2;
+      count = too_many > most ? std::min(2 * count, most) : halfway;
+    }
+  }
+
+  void try_pinning() {
+    if (!skips("pin_memory, non_blocking", on_gpu() ? "" : "there is no GPU to copy to") &&
+        traits_.loader.pinnable) {
+      auto knobs = leader().knobs;
+      knobs.loader.pin_memory = knobs.loader.non_blocking = true;
+      attempt(knobs);
+    }
+  }
+
+  /// A GPU's is foreseen from the memory that a sample takes. The host's grows by steps, as
+  /// running out of its memory may end any process.
+  std::int64_t next_batch_size() const {
+    constexpr std::int64_t kMostBatch = 4096;
+    constexpr std::int64_t kLeastSteps = 4;
+    const auto& best = leader();
+    const auto current = best.knobs.loader.batch_size;
+    auto size = current *
+                std::min<std::int64_t>(4, memory_limit(best.knobs) / (1 + best.peak_memory_bytes));
+    if (on_gpu()) {
+      const auto room =
+          part_of(traits_.device_bytes, kBatchMemoryShare) - best.resting_device_bytes;
+      size =
+          part_of(room, 0.95) * current / (1 + best.peak_device_bytes - best.resting_device_bytes);
+    }
+    if (const auto queued = best.knobs.loader.workers * best.knobs.loader.prefetch; queued > 0) {
+      size = std::min(size, current * room_in_queues(best.knobs) / queued);
+    }
+    size = std::min({size, kMostBatch, traits_.samples > 0 ? traits_.samples / kLeastSteps : size});
+    return size > 8 ? size / 8 * 8 : size;
+  }
+
+  void try_batch_sizes() {
+    if (!options_.auto_batch) {
+      return;
+    }
+    auto knobs = leader().knobs;
+    auto& size = knobs.loader.batch_size = next_batch_size();
+    const auto is_larger = [&] { return size > leader().knobs.loader.batch_size; };
+    skips("a larger batch", is_larger() ? "" : "memory or the data set leaves no room for one");
+    while (is_larger()) {
+      const auto status = attempt(knobs);
+      if (status != Status::out_of_memory && (status != Status::faster || on_gpu())) {
+        return;
+      }
+      size = status == Status::faster ? next_batch_size() : size / 2;
+    }
+  }
+
+  void try_threads() {
+    if (skips("threads", traits_.threads_set_by_user ? "OMP_NUM_THREADS is set" : "")) {
+      return;
+    }
+    std::set<int, std::greater<>> counts = {1};
+    if (!on_gpu()) {
+      counts.insert({share_.threads, std::max(1, share_.threads / 2)});
+    }
+    for (const int count : counts) {
+      auto knobs = leader().knobs;
+      const bool fewer = count < std::exchange(knobs.threads, count);
+      if (attempt(knobs) == Status::not_faster && fewer) {
+        return;
+      }
+    }
+  }
+
+  /// A deeper queue evens out batches of uneven cost, and cannot help workers that are too slow.
+  void try_prefetch() {
+    auto knobs = leader().knobs;
+    knobs.loader.prefetch *= 2;
+    const bool fits =
+        room_in_queues(knobs) >= std::int64_t{knobs.loader.workers} * knobs.loader.prefetch;
+    if (knobs.loader.workers > 0 && !skips("more prefetch", too_little_wait(kWorthHiding)) &&
+        !skips("more prefetch", fits ? "" : "shared memory is too small")) {
+      attempt(knobs);
+    }
+  }
+
+  /// The first win was picked from several tries, so it may be luck.
+  void confirm() {
+    while (!leaders_.empty() && !report_.interrupted) {
+      auto& trial = report_.trials[leaders_.back()];
+      log_.info("timing the leader against the baseline again");
+      const auto outcome = duel(trial.knobs, report_.baseline.knobs);
+      if (outcome.speedup > 0) {
+        set_speedup(trial, outcome.speedup);
+      }
+      if (outcome.status == Status::faster || report_.interrupted) {
+        return;
+      }
+      trial.status = Status::unconfirmed;
+      trial.reason = "measured again: " + first_line(outcome.reason);
+      leaders_.pop_back();
+    }
+  }
+
+  const Bench& bench_;
+  const Share& share_;
+  const LoaderSearchOptions& options_;
+  const Log& log_;
+  WorkloadTraits traits_;
+  LoaderReport report_;
+  std::vector<std::size_t> leaders_;
+};
+
+}  // namespace
+
+void validate(const LoaderSearchOptions& options) {
+  check_steps(options.steps, options.warmup);
+  require(options.max_trials >= 0,
+          fmt::format("max_trials is {}. Give 0 or more.", options.max_trials));
+  require(options.timeout_s > 0,
+          fmt::format("timeout_s is {}. Give a positive number of seconds.", options.timeout_s));
+  require(options.memory_limit.value_or(1) > 0, "memory_limit is not positive. Give it in bytes.");
+}
+
+LoaderReport search_loader(const Bench& bench, const Share& share,
+                           const LoaderSearchOptions& options, const Log& log) {
+  validate(options);
+  return LoaderSearch(bench, share, options, log).run();
+}
+
+}  // namespace autotrainer

@@ -1,0 +1,186 @@
+#include "autotrainer/search/loader_trial.h"
+
+#include <algorithm>
+
+#include "autotrainer/base/errors.h"
+#include "autotrainer/base/text.h"
+#include "autotrainer/system/usage.h"
+#include "base/format.h"
+#include "search/referee.h"
+
+namespace autotrainer {
+namespace {
+
+/// Turns each timing into a profile, and gives the engine the cost of a sample over whole epochs.
+class Gauge final : public Subject {
+ public:
+  Gauge(WorkloadSubject& subject, const Assignment& assignment, Clock clock)
+      : subject_(subject), assignment_(assignment), clock_(std::move(clock)) {}
+
+  const WorkloadTraits& traits() { return traits_ ? *traits_ : traits_.emplace(subject_.traits()); }
+
+  Settings settings_of(Knobs knobs) {
+    knobs.threads = knobs.threads > 0 ? knobs.threads : traits().threads;
+    auto& batch_size = knobs.loader.batch_size;
+    batch_size = batch_size > 0 ? batch_size : traits().batch_size;
+    batch_size = traits().samples > 0 ? std::min(batch_size, traits().samples) : batch_size;
+    return knobs.settings();
+  }
+
+  void apply(const Settings& settings, double seconds) override {
+    knobs_ = {.loader = settings.loader, .threads = settings.threads};
+    subject_.apply(settings, seconds);
+    usage_ = family_usage();
+    peak_bytes_ = 0;
+  }
+
+  double advance(int steps) override {
+    const double begin = clock_();
+    const double waited = subject_.advance(steps);
+    const double seconds = std::max(clock_() - begin, 1e-9);
+    const auto before = std::exchange(usage_, family_usage());
+    timed_ = steps;
+    cpu_cores_ = std::max(0.0, usage_.cpu_seconds - before.cpu_seconds) / seconds;
+    peak_bytes_ = std::max(peak_bytes_, usage_.memory_bytes + unseen_bytes());
+    if (is_candidate()) {
+      enforce_limits();
+    }
+    return waited;
+  }
+
+  Timing assess(const Timing& /*clocked*/) override {
+    auto turn = summarize(knobs_, subject_.step_times(), timed_,
+                          traits().samples / knobs_.loader.batch_size);
+    const auto device = subject_.device_memory();
+    turn.cpu_cores = cpu_cores_;
+    turn.peak_memory_bytes = peak_bytes_;
+    turn.peak_device_bytes = device.peak_bytes;
+    turn.resting_device_bytes = device.resting_bytes;
+    if (is_candidate()) {
+      turns_.push_back(turn);
+    }
+    return {.seconds_per_step = static_cast<double>(traits().batch_size) / turn.throughput,
+            .data_share = turn.data_wait_frac};
+  }
+
+  Fingerprint probe(const Probe& probe) override { return subject_.probe(probe); }
+  void undo() override { subject_.undo(); }
+  TrialError explain(const std::exception_ptr& error) override { return subject_.explain(error); }
+
+  /// The candidate's middle turn, with the most memory of any.
+  Profile typical() {
+    if (turns_.empty()) {
+      return {.knobs = assignment_.knobs};
+    }
+    std::ranges::sort(turns_, {}, &Profile::throughput);
+    auto middle = turns_[turns_.size() / 2];
+    middle.peak_memory_bytes =
+        std::ranges::max(turns_, {}, &Profile::peak_memory_bytes).peak_memory_bytes;
+    return middle;
+  }
+
+ private:
+  bool is_candidate() { return knobs_.settings() == settings_of(assignment_.knobs); }
+
+  /// Activations are gone between steps, and a batch in a worker's queue belongs to no process.
+  std::int64_t unseen_bytes() {
+    const auto now = resident_memory();
+    const auto queued = std::int64_t{knobs_.loader.workers} * knobs_.loader.prefetch *
+                        knobs_.loader.batch_size / traits().batch_size;
+    return (now.peak_bytes > earlier_peak_ ? now.peak_bytes - now.bytes : 0) +
+           (queued * traits().loader.batch_bytes);
+  }
+
+  void enforce_limits() {
+    const auto enforce = [](const char* kind, std::int64_t needed, std::int64_t limit) {
+      if (limit > 0 && needed > limit) {
+        throw TrialError(Status::out_of_memory,
+                         fmt::format("it takes {} of {} memory, and the limit is {}",
+                                     format_bytes(needed), kind, format_bytes(limit)));
+      }
+    };
+    enforce("host", peak_bytes_, assignment_.memory_limit);
+    enforce("device", subject_.device_memory().peak_bytes, assignment_.device_limit);
+  }
+
+  WorkloadSubject& subject_;
+  const Assignment& assignment_;
+  Clock clock_;
+  std::int64_t earlier_peak_ = resident_memory().peak_bytes;
+  std::optional<WorkloadTraits> traits_;
+  Knobs knobs_;
+  Usage usage_;
+  std::size_t timed_ = 0;
+  double cpu_cores_ = 0;
+  std::int64_t peak_bytes_ = 0;
+  std::vector<Profile> turns_;
+};
+
+/// Workers only move the work. Another batch size is another recipe, which the user asked for.
+void check_parity(Experiment& experiment, const WorkloadTraits& traits, const Settings& candidate) {
+  const auto& loader = candidate.loader;
+  if (!loader.native && !loader.non_blocking && candidate.threads == traits.threads) {
+    return;
+  }
+  // One level of a pixel is as much as bf16's rounding.
+  const SearchSpace space{
+      .baseline = {.threads = traits.threads, .loader = {.batch_size = loader.batch_size}},
+      .weights = loader.native && traits.images ? Precision::bf16 : Precision::fp32,
+      .tf32_convolutions = traits.device_bytes > 0};
+  Referee(experiment, space).check(candidate, experiment.probe(candidate));
+}
+
+Comparison compare(Experiment& experiment, const Settings& reference, const Settings& candidate,
+                   const Assignment& assignment) {
+  constexpr double kTurnSeconds = 0.5;
+  constexpr double kSeconds = 10;
+  constexpr int kTurnsInAProfile = 4;
+  experiment.calibrate(reference, kTurnSeconds, std::max(2, assignment.steps / kTurnsInAProfile));
+  return experiment.compare(reference, candidate, kSeconds).comparison;
+}
+
+}  // namespace
+
+void check_steps(int steps, int warmup) {
+  require(steps >= 1, fmt::format("steps is {}. Give 1 or more.", steps));
+  require(warmup >= 0, fmt::format("warmup is {}. Give 0 or more.", warmup));
+}
+
+Profile profile(WorkloadSubject& subject, const Knobs& knobs, int steps, int warmup,
+                const Clock& clock) {
+  check_steps(steps, warmup);
+  constexpr double kNoLimit = std::numeric_limits<double>::infinity();
+  const Assignment assignment{
+      .knobs = knobs, .steps = steps, .warmup = warmup, .seconds = kNoLimit};
+  return carry_out(subject, assignment, clock).profile;
+}
+
+Outcome carry_out(WorkloadSubject& subject, const Assignment& assignment, const Clock& clock) {
+  Gauge gauge(subject, assignment, clock);
+  Experiment experiment(gauge, clock);
+  experiment.set_deadline(assignment.seconds);
+  Outcome outcome{.traits = gauge.traits()};
+  const auto settings = gauge.settings_of(assignment.knobs);
+  if (!assignment.reference) {
+    experiment.time(settings, {.warmup = assignment.warmup, .steps = assignment.steps});
+  } else if (const auto error = experiment.attempt([&] {
+               check_parity(experiment, outcome.traits, settings);
+               const auto comparison = compare(experiment, gauge.settings_of(*assignment.reference),
+                                               settings, assignment);
+               outcome.speedup = comparison.speedup();
+               outcome.status = comparison.wins() ? Status::faster : Status::not_faster;
+               outcome.reason = comparison.wins() ? "" : comparison.describe();
+             })) {
+    const bool late = error->status() == Status::skipped;
+    outcome.status = late ? Status::failed : error->status();
+    outcome.reason = late ? out_of_time_after(assignment.seconds) : error->what();
+  }
+  outcome.profile = gauge.typical();
+  return outcome;
+}
+
+std::string out_of_time_after(double seconds) {
+  return fmt::format("it did not finish in {:g} s; raise timeout_s if it is only slow", seconds);
+}
+
+}  // namespace autotrainer
