@@ -19,6 +19,7 @@ import image_data
 from peers import serve
 
 KNOBS = ("num_workers", "prefetch_factor", "persistent_workers", "pin_memory", "batch_size")
+KNOBS += ("num_threads", "native", "compile", "amp")
 
 
 class Recordings(Dataset):
@@ -74,9 +75,9 @@ def get_workload() -> Any:
     )
 
 
-class Tuner:
+class Contestant:
     def tune(self) -> dict[str, Any]:
-        """With its defaults. What it picks is then what `epoch` runs."""
+        """With the tuner's defaults."""
         began = time.perf_counter()
         if os.environ["PIPELINE"].startswith("loadtune"):
             from loadtune import tune
@@ -85,23 +86,27 @@ class Tuner:
             from autotrainer import load_workload
             from autotrainer import tune_loader as tune
         result = tune(load_workload(__file__))
-        seconds = time.perf_counter() - began
-        self.use(result.best.knobs)
-        return {"seconds": seconds, "label": result.best.knobs.label(), "why": result.diagnosis}
+        picked = (result.best or result.baseline).knobs
+        return {
+            "seconds": time.perf_counter() - began,
+            "knobs": {name: value for name in KNOBS if (value := getattr(picked, name, None))},
+            "why": result.diagnosis,
+        }
 
-    def use(self, knobs: Any = None) -> None:
+    def use(self, knobs: dict[str, Any]) -> None:
         workload = get_workload()
-        options = {name: value for name in KNOBS if (value := getattr(knobs, name, None))}
-        self.loader = DataLoader(
-            workload.make_dataset(), **{"batch_size": 32, **options}, shuffle=True
+        native, compiles, self.amp = (
+            knobs.pop(name, False) for name in ("native", "compile", "amp")
         )
-        if getattr(knobs, "native", False):
+        torch.set_num_threads(knobs.pop("num_threads", torch.get_num_threads()))
+        self.loader = DataLoader(
+            workload.make_dataset(), **{"batch_size": 32, **knobs}, shuffle=True
+        )
+        if native:
             self.loader = sys.modules["autotrainer"].fast_loader(self.loader)
-        torch.set_num_threads(getattr(knobs, "num_threads", None) or torch.get_num_threads())
         model = workload.make_model()
-        self.model = torch.compile(model) if getattr(knobs, "compile", False) else model
+        self.model = torch.compile(model) if compiles else model
         self.optimizer = workload.make_optimizer(model)
-        self.amp = getattr(knobs, "amp", False)
 
     def epoch(self) -> float:
         began = time.perf_counter()
@@ -113,5 +118,5 @@ class Tuner:
 
 if __name__ == "__main__":
     os.environ["PIPELINE"] = " ".join(sys.argv[1:])
-    tuner = Tuner()
-    serve(lambda method: getattr(tuner, method)())
+    contestant = Contestant()
+    serve(lambda method, *arguments: getattr(contestant, method)(*arguments))

@@ -74,7 +74,8 @@ TEST_CASE("a damaged file gives an image or an error that names it") {
       }
       const auto file = shelf.add(bytes);
       try {
-        REQUIRE(render({file, file}, options, random()).size() == sizeof(float) * 2 * 3 * 81);
+        const auto images = render({file, file}, options, random());
+        REQUIRE(images.size() == sizeof(float) * 2 * 3 * 81);
       } catch (const std::runtime_error& error) {
         REQUIRE_THAT(error.what(), has("/" + std::to_string(file.index) + ".jpg: "));
         ++refused;
