@@ -19,7 +19,7 @@ import image_data
 from peers import serve
 
 KNOBS = ("num_workers", "prefetch_factor", "persistent_workers", "pin_memory", "batch_size")
-KNOBS += ("num_threads", "native", "compile", "amp")
+KNOBS += ("num_threads", "native", "memory_pool", "compile", "amp")
 
 
 class Recordings(Dataset):
@@ -98,6 +98,7 @@ class Contestant:
         native, compiles, self.amp = (
             knobs.pop(name, False) for name in ("native", "compile", "amp")
         )
+        sys.modules["autotrainer"].use_memory_pool(knobs.pop("memory_pool", False))
         torch.set_num_threads(knobs.pop("num_threads", torch.get_num_threads()))
         self.loader = DataLoader(
             workload.make_dataset(), **{"batch_size": 32, **knobs}, shuffle=True

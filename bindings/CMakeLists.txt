@@ -19,12 +19,13 @@ function(autotrainer_module name)
 endfunction()
 
 autotrainer_module(_core core_module.cpp base.cpp system.cpp plan.cpp launch.cpp search.cpp
-                   loader_search.cpp)
+                   loader_search.cpp recipe.cpp epoch_loop.cpp)
 target_link_libraries(_core PRIVATE autotrainer_core)
 target_precompile_headers(_core PRIVATE module.h)
 
 if(TARGET autotrainer)
-  autotrainer_module(_torch torch_module.cpp device.cpp data.cpp image.cpp parallel.cpp train.cpp)
+  autotrainer_module(_torch torch_module.cpp device.cpp data.cpp image.cpp parallel.cpp train.cpp
+                     monitor.cpp)
   find_library(torch_python torch_python PATHS "${LIBTORCH_ROOT}/lib" "${LIBTORCH_LIBRARY_DIR}"
                NO_DEFAULT_PATH NO_CACHE REQUIRED)
   target_link_libraries(_torch PRIVATE autotrainer "${torch_python}")

@@ -56,7 +56,12 @@ void bind_base(py::module_& module) {
       .def("warn", &Log::warn)
       .def("tell", &Log::tell);
 
-  py::class_<Peers>(module, "Peers").def(py::init()).def(py::init(&make_peers));
+  py::class_<Peers>(module, "Peers")
+      .def_readonly("rank", &Peers::rank)
+      .def_readonly("size", &Peers::size)
+      .def(py::init())
+      .def(py::init(&make_peers));
+  module.def("least_of", least_of);
   module.def("require_same_model", require_same_model);
 
   module.def("choose", [](std::string_view what, std::string_view value,

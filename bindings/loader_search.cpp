@@ -36,7 +36,7 @@ std::optional<Number> unless_zero(Number value) {
 
 Knobs make_knobs(int workers, std::optional<int> prefetch, bool persistent, bool pin_memory,
                  bool non_blocking, std::optional<int> threads,
-                 std::optional<std::int64_t> batch_size, bool native) {
+                 std::optional<std::int64_t> batch_size, bool native, bool memory_pool) {
   const auto depth = prefetch || workers <= 0 ? prefetch : 2;  // DataLoader's default.
   const Knobs knobs{.loader = {.native = native,
                                .workers = workers,
@@ -45,7 +45,8 @@ Knobs make_knobs(int workers, std::optional<int> prefetch, bool persistent, bool
                                .pin_memory = pin_memory,
                                .non_blocking = non_blocking,
                                .batch_size = positive_or_zero("batch_size", batch_size)},
-                    .threads = positive_or_zero("num_threads", threads)};
+                    .threads = positive_or_zero("num_threads", threads),
+                    .memory_pool = memory_pool};
   validate(knobs);
   return knobs;
 }
@@ -55,7 +56,7 @@ void bind_knobs(py::module_& module) {
       .def(py::init(&make_knobs), "num_workers"_a = 0, py::kw_only(),
            "prefetch_factor"_a = py::none(), "persistent_workers"_a = false, "pin_memory"_a = false,
            "non_blocking"_a = false, "num_threads"_a = py::none(), "batch_size"_a = py::none(),
-           "native"_a = false)
+           "native"_a = false, "memory_pool"_a = false)
       .def_property_readonly("num_workers", [](const Knobs& k) { return k.loader.workers; })
       .def_property_readonly("prefetch_factor",
                              [](const Knobs& k) { return unless_zero(k.loader.prefetch); })
@@ -67,6 +68,7 @@ void bind_knobs(py::module_& module) {
       .def_property_readonly("batch_size",
                              [](const Knobs& k) { return unless_zero(k.loader.batch_size); })
       .def_property_readonly("native", [](const Knobs& k) { return k.loader.native; })
+      .def_readonly("memory_pool", &Knobs::memory_pool)
       .def("label", &Knobs::label)
       .def("__eq__", &Knobs::operator==, py::is_operator())
       .def("__repr__", [](const Knobs& knobs) { return "Knobs(" + knobs.label() + ")"; });

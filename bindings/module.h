@@ -31,11 +31,14 @@ void bind_plan(py::module_& module);
 void bind_launch(py::module_& module);
 void bind_search(py::module_& module);
 void bind_loader_search(py::module_& module);
+void bind_recipe(py::module_& module);
+void bind_epoch_loop(py::module_& module);
 
 void bind_device(py::module_& module);
 void bind_data(py::module_& module);
 void bind_image(py::module_& module);
 void bind_parallel(py::module_& module);
 void bind_train(py::module_& module);
+void bind_monitor(py::module_& module);
 
 }  // namespace autotrainer::bindings

@@ -1,8 +1,10 @@
+#include "autotrainer/plan/resources.h"
 #include "autotrainer/system/host.h"
 #include "autotrainer/system/hostlist.h"
 #include "autotrainer/system/job.h"
 #include "autotrainer/system/machine.h"
 #include "autotrainer/system/network.h"
+#include "autotrainer/system/tf_config.h"
 #include "module.h"
 
 namespace autotrainer::bindings {
@@ -13,14 +15,17 @@ void bind_system(py::module_& module) {
       .def_readwrite("capability", &Gpu::capability)
       .def_readwrite("memory_bytes", &Gpu::memory_bytes);
   py::class_<Machine>(module, "Machine").def_readwrite("gpus", &Machine::gpus);
+  module.def("usable_cores", [](const Job& job) { return share_of(detect(), job).cores; });
   module.def("detect", detect, py::call_guard<py::gil_scoped_release>());
 
   py::class_<Job>(module, "Job")
       .def_readonly("rank", &Job::rank)
       .def_readonly("world_size", &Job::world_size)
+      .def_readonly("procs_per_node", &Job::procs_per_node)
       .def_readonly("timeout_seconds", &Job::timeout_seconds);
   module.def("detect_job", [] { return detect_job(); });
   module.def("job_in_group", job_in_group);
+  module.def("tf_config", [](const Job& job) { return tf_config(job); });
   module.def("gpu_of", gpu_of);
   module.def("expand_hosts", expand_hosts);
   // Python keeps a copy of the environment, so it sets them itself.

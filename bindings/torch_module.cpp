@@ -9,4 +9,5 @@ PYBIND11_MODULE(_torch, module) {
   bindings::bind_image(module);
   bindings::bind_parallel(module);
   bindings::bind_train(module);
+  bindings::bind_monitor(module);
 }

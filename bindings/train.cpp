@@ -1,5 +1,7 @@
 #include "autotrainer/train/loss.h"
 #include "autotrainer/train/metrics.h"
+#include "autotrainer/train/objective.h"
+#include "autotrainer/train/pins.h"
 #include "autotrainer/train/probe.h"
 #include "autotrainer/train/snapshot.h"
 #include "autotrainer/train/step.h"
@@ -16,6 +18,27 @@ void bind_train(py::module_& module) {
       },
       without_gil);
   module.def("check_accumulation", check_accumulation);
+
+  py::class_<Objective>(module, "Objective")
+      .def(py::init([](std::string_view name, bool probabilities, double delta, double smoothing) {
+        return Objective{.kind = parse_loss(name),
+                         .probabilities = probabilities,
+                         .delta = delta,
+                         .label_smoothing = smoothing};
+      }))
+      .def_property_readonly("name", [](const Objective& self) { return name_of(self.kind); })
+      .def_property_readonly("classifies", &Objective::classifies)
+      .def_readonly("probabilities", &Objective::probabilities)
+      .def_readonly("delta", &Objective::delta)
+      .def_readonly("label_smoothing", &Objective::label_smoothing)
+      .def_readonly("reason", &Objective::reason)
+      .def("__call__", &Objective::operator(), without_gil);
+  module.def("infer_objective", [](const at::Tensor& output, const at::Tensor& target,
+                                   const at::Tensor& targets, std::optional<std::string> name) {
+    return infer_objective(output, target, targets,
+                           name ? std::optional(parse_loss(*name)) : std::nullopt);
+  });
+  module.def("within_memory_of", within_memory_of);
 
   py::class_<Meter>(module, "Meter")
       .def(py::init([](std::string_view name) { return Meter(parse_metric(name)); }))

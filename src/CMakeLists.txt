@@ -1,6 +1,7 @@
 set(public_headers $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
 
-file(GLOB core_sources CONFIGURE_DEPENDS base/*.cpp system/*.cpp plan/*.cpp search/*.cpp)
+file(GLOB core_sources CONFIGURE_DEPENDS base/*.cpp system/*.cpp plan/*.cpp search/*.cpp
+                                         monitor/*.cpp recipe/*.cpp)
 add_library(autotrainer_core SHARED ${core_sources})
 add_library(autotrainer::core ALIAS autotrainer_core)
 set_target_properties(autotrainer_core PROPERTIES EXPORT_NAME core)
@@ -8,7 +9,8 @@ target_compile_features(autotrainer_core PUBLIC cxx_std_20)
 target_include_directories(autotrainer_core PUBLIC ${public_headers} PRIVATE .)
 target_include_directories(autotrainer_core SYSTEM PRIVATE ${HWLOC_INCLUDE_DIR})
 target_link_libraries(autotrainer_core PRIVATE
-  autotrainer_spdlog nlohmann_json::nlohmann_json ${HWLOC_LIBRARY} ${CMAKE_DL_LIBS} Threads::Threads)
+  autotrainer_spdlog nlohmann_json::nlohmann_json ${HWLOC_LIBRARY} ZLIB::ZLIB yaml-cpp::yaml-cpp
+  ${CMAKE_DL_LIBS} Threads::Threads)
 set_property(SOURCE base/build.cpp PROPERTY COMPILE_DEFINITIONS
   AUTOTRAINER_VERSION="${PROJECT_VERSION}"
   AUTOTRAINER_TORCH_VERSION="${LIBTORCH_VERSION}"

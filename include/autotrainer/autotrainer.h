@@ -2,6 +2,8 @@
 
 // Everything that a training program needs. Include torch's own headers beside it.
 
+#include "autotrainer/data/augment.h"
+#include "autotrainer/data/checks.h"
 #include "autotrainer/data/image_loader.h"
 #include "autotrainer/data/tensor_loader.h"
 #include "autotrainer/device/autocast.h"
@@ -14,6 +16,11 @@
 #include "autotrainer/train/autotune.h"
 #include "autotrainer/train/doctor.h"
 #include "autotrainer/train/evaluate.h"
+#include "autotrainer/train/fit.h"
+#include "autotrainer/train/monitor.h"
+#include "autotrainer/train/objective.h"
+#include "autotrainer/train/pins.h"
 #include "autotrainer/train/prepare.h"
 #include "autotrainer/train/ranks.h"
 #include "autotrainer/train/step.h"
+#include "autotrainer/train/timers.h"

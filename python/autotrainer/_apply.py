@@ -30,3 +30,10 @@ def apply_settings(
         _optimizers.match_layouts(optimizer)
     if settings.fused_optimizer or settings.channels_last:
         _optimizers.save_as_plain(optimizer)
+
+
+def use_memory_pool(on: bool = True) -> None:
+    """Keep freed host tensors for the next step, instead of faulting their pages in again."""
+    backend = native.current_backend()
+    backend.memory_pool = bool(on)
+    native.apply_backend(backend)

@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 
 WORKLOAD = {name!a}
 NUM_THREADS = {knobs.num_threads!r}
+MEMORY_POOL = {knobs.memory_pool!r}
 NATIVE = {knobs.native!r}
 NON_BLOCKING = {knobs.non_blocking!r}
 LOADER_OPTIONS = {{
@@ -29,11 +30,16 @@ LOADER_OPTIONS = {{
 
 
 def make_loader(dataset, *, device=None, **options):
-    """A loader with the measured settings, which `options` override. Also sets torch's threads.
+    """A loader with the measured settings, which `options` override.
 
-    With NON_BLOCKING, give `device`, and the batches arrive there.
+    It also sets torch's threads and the memory pool. With NON_BLOCKING, give `device`, and the
+    batches arrive there.
     """
     torch.set_num_threads(NUM_THREADS)
+    if MEMORY_POOL:
+        import autotrainer
+
+        autotrainer.use_memory_pool()
     options = {{**LOADER_OPTIONS, **options}}
     if not options["num_workers"]:
         options.update(prefetch_factor=None, persistent_workers=False)

@@ -18,7 +18,7 @@ from autotrainer._signals import uninterrupted
 from autotrainer._step import compute_gradients
 
 
-def _memory_probe(
+def memory_probe(
     model: nn.Module, try_size: Callable[[int], object], loss_fn: LossFn | None = None
 ) -> Callable[[int], bool]:
     require_initialized(model)
@@ -51,10 +51,10 @@ def find_batch_size(
     Its other errors pass through. The model and the random streams are left as they were.
     """
     require_module(model)
-    return _core.largest_batch(_memory_probe(model, sample_batch_fn), start, max_bs)
+    return _core.largest_batch(memory_probe(model, sample_batch_fn), start, max_bs)
 
 
-def _resized(batch: Any, rows: int, size: int) -> Any:
+def resized(batch: Any, rows: int, size: int) -> Any:
     def resize(tensor: Tensor) -> Tensor:
         is_batched = tensor.dim() > 0 and len(tensor) == rows
         return tensor[torch.arange(size) % rows] if is_batched else tensor
@@ -72,7 +72,7 @@ def with_grown_batch(
 
     def try_size(size: int) -> None:
         _ballast = native.room_for_optimizer(list(model.parameters()))
-        inputs, targets = split_batch(_resized(feed.example, current, size))
+        inputs, targets = split_batch(resized(feed.example, current, size))
         if not model.training:
             model.train()
         if loss_fn is None:
@@ -80,7 +80,7 @@ def with_grown_batch(
         else:
             compute_gradients(model, loss_fn, inputs, targets)
 
-    fits, share = _memory_probe(model, try_size, loss_fn), samples // _group.shard().world
+    fits, share = memory_probe(model, try_size, loss_fn), samples // _group.shard().world
     growth = _core.grow_batch(fits, current, max_bs, share, _group.peers())
     log.info(growth.message)
     return rebuild(loader, settings_of(loader), batch_size=growth.size)

@@ -85,7 +85,7 @@ def to_device(value: Any, device: torch.device) -> Any:
     return map_tensors(lambda tensor: tensor.to(device, non_blocking=non_blocking), value)
 
 
-def _target_key(batch: Mapping[Any, Any]) -> str | None:
+def target_key(batch: Mapping[Any, Any]) -> str | None:
     return next((key for key in _TARGET_KEYS if key in batch), None)
 
 
@@ -125,7 +125,7 @@ def call_model(model: nn.Module, inputs: Any, targets: Any) -> tuple[Any, Any]:
     """(output, targets)."""
     if isinstance(inputs, Mapping):
         keywords = dict(inputs)
-        if key := _target_key(inputs):
+        if key := target_key(inputs):
             targets = inputs[key] if targets is None else targets
             if not _takes_target(model, key):
                 del keywords[key]
@@ -167,8 +167,24 @@ def predictions_in(output: Any) -> Tensor:
     return found[0]
 
 
+def own_loss(output: Any) -> Tensor | None:
+    loss = _part(output, "loss")
+    return loss if isinstance(loss, Tensor) else None
+
+
+class OwnLoss:
+    """The loss that a model computes itself, as a loss function."""
+
+    def __call__(self, output: Any, _target: Any = None) -> Tensor:
+        if (loss := own_loss(output)) is None:
+            raise TypeError(
+                "This loss is the model's own. Pass its whole output, made with labels."
+            )
+        return loss
+
+
 def compute_loss(output: Any, targets: Any, loss_fn: LossFn | None) -> Tensor:
-    if loss_fn is None and isinstance(own := _part(output, "loss"), Tensor):
+    if isinstance(loss_fn, OwnLoss | None) and (own := own_loss(output)) is not None:
         return own
     if (logits := _part(output, "logits")) is not None:
         output = logits

@@ -1,7 +1,7 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, overload
+from typing import Any, NoReturn, TypeAlias, overload
 
 class _Struct:
     def __init__(self, **members: Any) -> None: ...
@@ -25,6 +25,8 @@ class Log:
     def tell(self, finding: Finding, /) -> None: ...
 
 class Peers:
+    rank: int
+    size: int
     @overload
     def __init__(self) -> None: ...
     @overload
@@ -39,7 +41,7 @@ def choose(what: str, value: str, valid: list[str], /) -> str: ...
 def digest(text: str, /) -> str: ...
 def first_line(text: str, /) -> str: ...
 def is_out_of_memory(message: str, /) -> bool: ...
-def replace_file(path: str | os.PathLike[str], write: Callable[[Path], None], /) -> None: ...
+def replace_file(path: str | os.PathLike[str], write: Callable[[Path], object], /) -> None: ...
 def write_file(path: str | os.PathLike[str], text: str, /) -> None: ...
 
 class Gpu(_Struct):
@@ -53,6 +55,7 @@ class Machine:
 class Job:
     rank: int
     world_size: int
+    procs_per_node: int
     timeout_seconds: int
 
 class Scratch:
@@ -262,6 +265,7 @@ class Knobs:
     num_threads: int | None
     batch_size: int | None
     native: bool
+    memory_pool: bool
     def __init__(
         self,
         num_workers: int = 0,
@@ -273,6 +277,7 @@ class Knobs:
         num_threads: int | None = None,
         batch_size: int | None = None,
         native: bool = False,
+        memory_pool: bool = False,
     ) -> None: ...
     def label(self) -> str: ...
 
@@ -325,3 +330,126 @@ def search_loader_apart(
     command: list[bytes], folder: str, options: LoaderSearchOptions, log: Log, /
 ) -> LoaderReport: ...
 def serve(make_subject: Callable[[], object], folder: Path, /) -> None: ...
+
+Params: TypeAlias = dict[str, int | float | str]
+_Space: TypeAlias = dict[str, Dimension]
+_Write: TypeAlias = Callable[[Path], None]
+
+SGD_MOMENTUM: float
+RUNGS: int
+
+class Preempted(SystemExit): ...
+class NotFinite(RuntimeError): ...
+
+class Recipe(_Struct):
+    optimizer: str
+    lr: float
+    weight_decay: float
+    batch_size: int
+    grad_clip: float
+    epochs: int
+    label_smoothing: float
+    aug_strength: float
+    def lr_factor(self, step: int, steps: int, /) -> float: ...
+
+class Problem(_Struct):
+    samples: int
+    batch_size: int
+    resizable: bool
+    classifies: bool
+    images: bool
+    scales_lr: bool
+
+class Dimension:
+    kind: str
+    low: float
+    high: float
+    choices: list[int | float | str]
+    def __init__(self, kind: str, low: float, high: float, choices: list[Any], /) -> None: ...
+
+class FoundRate:
+    lr: float
+    reason: str
+
+class Position(_Struct):
+    epoch: int
+    step: int
+    losses: list[float]
+    scores: list[float]
+    best_epoch: int
+
+class Saved:
+    params: Params
+    position: Position
+    file: Path
+    payload_bytes: int
+    shards: Path | None
+
+class Checkpoints:
+    def __init__(self, path: Path, identity: dict[str, str], peers: Peers, log: Log, /) -> None: ...
+    def load(self) -> Saved | None: ...
+    def save(self, params: Params, at: Position, collect: Callable[[Path], _Write], /) -> None: ...
+
+class LoopOptions(_Struct):
+    recipe: Recipe
+    params: Params
+    steps_per_epoch: int
+    metric: str
+    direction: str
+    patience: int | None
+    min_delta: float
+    save_every_epochs: int
+    progress_bar: bool
+    def validate(self) -> None: ...
+
+def standard_recipe() -> Recipe: ...
+def recipe_from(params: Params, problem: Problem, ranks: int, /) -> Recipe: ...
+def params_text(params: Params, /) -> str: ...
+def note_applied(settings: Settings, before: Settings, wrapping: Wrapping, /) -> None: ...
+def validate_dimension(name: str, dimension: Dimension, /) -> None: ...
+def validate_space(space: _Space, problem: Problem, /) -> None: ...
+def space_text(space: _Space, /) -> str: ...
+def default_space(problem: Problem, /) -> _Space: ...
+def plain_params(problem: Problem, /) -> Params: ...
+def standard_params(problem: Problem, found_lr: float, /) -> Params: ...
+def widened(space: _Space, best: Params, /) -> _Space: ...
+def check_search(trials: int, epochs_per_trial: int, /) -> None: ...
+def direction_of(metric: str, direction: str, /) -> str: ...
+def worst(direction: str, /) -> float: ...
+def is_better(value: float, than: float, direction: str, min_delta: float, /) -> bool: ...
+def range_test(
+    step: Callable[[float], float], least: float, most: float, count: int, /
+) -> FoundRate: ...
+def pin_batch_size(
+    fits: Callable[[int], bool],
+    effective: int,
+    devices: int,
+    path: bytes,
+    retune: bool,
+    peers: Peers,
+    log: Log,
+    /,
+) -> tuple[int, int]: ...
+def pin_learning_rate(
+    find: Callable[[], FoundRate], path: bytes, retune: bool, peers: Peers, log: Log, /
+) -> float: ...
+def within_host_memory(fits: Callable[[int], bool], limit: int, /) -> Callable[[int], bool]: ...
+def require_same(stored: dict[str, str], now: dict[str, str], file: str, /) -> None: ...
+def watch_signals(numbers: list[int], /) -> list[int]: ...
+def restore_signals(numbers: list[int] = ..., /) -> None: ...
+def preempted() -> bool: ...
+def reset_preempted() -> None: ...
+def stop_preempted(where: str, peers: Peers, log: Log, /) -> NoReturn: ...
+def run_epochs(
+    learner: object,
+    options: LoopOptions,
+    checkpoints: Checkpoints | None,
+    start: Position,
+    peers: Peers,
+    log: Log,
+    /,
+) -> Position: ...
+def diverged(message: str, lr: float, /) -> str: ...
+def least_of(peers: Peers, work: Callable[[], int], /) -> int: ...
+def usable_cores(job: Job, /) -> int: ...
+def tf_config(job: Job, /) -> str: ...

@@ -37,6 +37,23 @@ class _BegunEpoch:
         return itertools.chain(self.first, self._rest)
 
 
+def epoch_order(loader: Loader, most_batches: int) -> list[Any] | None:
+    """The start of an epoch, from a copy of the sampler; None if it cannot be drawn again."""
+    if is_foreign(loader) or isinstance(loader.dataset, IterableDataset):
+        return None
+    random_state = RandomState([loader])
+    try:
+        sampler = loader._index_sampler
+        if not has_stock_order(loader):  # It may count epochs.
+            sampler = copy.deepcopy(sampler, {id(loader.dataset): loader.dataset})
+    except Exception:  # A generator, or a sampler that holds a file or a lock.
+        return None
+    try:
+        return [copy.copy(indices) for indices in itertools.islice(sampler, most_batches)]
+    finally:
+        random_state.restore()
+
+
 class Feed:
     def __init__(self, loader: Loader) -> None:
         self.loader = loader
@@ -44,22 +61,7 @@ class Feed:
 
     @functools.cached_property
     def _order(self) -> list[Any] | None:
-        """The start of an epoch, from a copy of the sampler; None if it cannot be drawn again."""
-        most_batches = 512
-        loader = self.loader
-        if is_foreign(loader) or isinstance(loader.dataset, IterableDataset):
-            return None
-        random_state = RandomState([loader])
-        try:
-            sampler = loader._index_sampler
-            if not has_stock_order(loader):  # It may count epochs.
-                sampler = copy.deepcopy(sampler, {id(loader.dataset): loader.dataset})
-        except Exception:  # A generator, or a sampler that holds a file or a lock.
-            return None
-        try:
-            return [copy.copy(indices) for indices in itertools.islice(sampler, most_batches)]
-        finally:
-            random_state.restore()
+        return epoch_order(self.loader, 512)
 
     @property
     def repeatable(self) -> bool:

@@ -67,11 +67,11 @@ class LightningSteps:
     """Runs a copy of a module as a Trainer would, without its callbacks and loggers."""
 
     def __init__(self, module: Any, loader: DataLoader[Any], datamodule: Any = None) -> None:
-        self._module, self._loader, self._datamodule = detached_copy(module), loader, datamodule
+        self._module, self.loader, self._datamodule = detached_copy(module), loader, datamodule
         self._steps = 0
 
     def make_dataset(self) -> Any:
-        return self._loader.dataset
+        return self.loader.dataset
 
     def make_model(self) -> Any:
         model = detached_copy(self._module)
@@ -80,7 +80,7 @@ class LightningSteps:
         trainer.strategy.connect(model)
         trainer.state.fn = "fit"
         trainer.training = True
-        trainer._data_connector.attach_data(model, train_dataloaders=self._loader)
+        trainer._data_connector.attach_data(model, train_dataloaders=self.loader)
         trainer.datamodule = self._datamodule
         model.configure_model()
         return model
@@ -115,16 +115,19 @@ class LightningSteps:
         return loss
 
 
-def from_lightning(module: Any, datamodule: Any = None, batch_size: int = 32) -> Workload:
-    """A workload that runs `training_step` on a copy of the module, which is left as it is."""
+def steps_of(module: Any, datamodule: Any) -> LightningSteps:
     package_of(module)
     source = detached_copy(module)
-    if datamodule is not None:
-        loader = training_loader(datamodule)
-        source.setup("fit")
-    else:
-        loader = training_loader(source)
-    steps = LightningSteps(source, loader, datamodule)
+    if datamodule is None:
+        return LightningSteps(source, training_loader(source))
+    loader = training_loader(datamodule)
+    source.setup("fit")
+    return LightningSteps(source, loader, datamodule)
+
+
+def from_lightning(module: Any, datamodule: Any = None, batch_size: int = 32) -> Workload:
+    """A workload that runs `training_step` on a copy of the module, which is left as it is."""
+    steps = steps_of(module, datamodule)
     return Workload(
         name=type(module).__name__,
         make_dataset=steps.make_dataset,
@@ -132,5 +135,5 @@ def from_lightning(module: Any, datamodule: Any = None, batch_size: int = 32) ->
         train_step=steps.train_step,
         make_optimizer=steps.make_optimizer,
         default_batch_size=batch_size,
-        collate_fn=loader.collate_fn,
+        collate_fn=steps.loader.collate_fn,
     )

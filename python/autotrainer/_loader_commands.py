@@ -30,7 +30,13 @@ def add_profile_options(command: argparse.ArgumentParser) -> None:
     command.add_argument("--num-workers", type=int, default=0, metavar="N")
     for flag in ("--prefetch-factor", "--num-threads", "--batch-size"):
         command.add_argument(flag, type=int, metavar="N")
-    for flag in ("--persistent-workers", "--pin-memory", "--non-blocking", "--native"):
+    for flag in (
+        "--persistent-workers",
+        "--pin-memory",
+        "--non-blocking",
+        "--native",
+        "--memory-pool",
+    ):
         command.add_argument(flag, action="store_true")
     command.add_argument("--json", action="store_true", help="print JSON")
 

@@ -1,9 +1,14 @@
 """The core's log, written through Python's streams so that notebooks and redirection see it."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from autotrainer import _core
 from autotrainer._ranks import rank
+
+_verbose = ContextVar("verbose", default=True)
 
 
 def _write(is_warning: bool, line: bytes) -> None:
@@ -12,7 +17,17 @@ def _write(is_warning: bool, line: bytes) -> None:
 
 def make_log(verbose: bool = True) -> _core.Log:
     """For what every rank would say alike: only rank 0 does."""
-    return _core.Log(rank(), bool(verbose), _write)
+    return _core.Log(rank(), bool(verbose) and _verbose.get(), _write)
+
+
+@contextmanager
+def quiet_unless(verbose: bool) -> Iterator[None]:
+    """For calls that have no `verbose` of their own."""
+    token = _verbose.set(bool(verbose))
+    try:
+        yield
+    finally:
+        _verbose.reset(token)
 
 
 def warn_here(message: str) -> None:

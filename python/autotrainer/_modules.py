@@ -9,18 +9,16 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from autotrainer._frameworks import unrecognized
+
 Model = TypeVar("Model", bound=nn.Module)
 
 _COMPILED = "_orig_mod"
 
 
 def require_module(model: object) -> None:
-    if isinstance(model, nn.Module):
-        return
-    kind = type(model)
-    if any(base.__module__.split(".")[0] in ("keras", "tf_keras") for base in kind.__mro__):
-        raise TypeError("A Keras model is not prepared: build it inside a strategy's scope().")
-    raise TypeError(f"Unrecognized model type {kind.__qualname__}. Pass a torch.nn.Module.")
+    if not isinstance(model, nn.Module):
+        raise unrecognized(model)
 
 
 def require_initialized(model: nn.Module) -> None:
@@ -50,6 +48,15 @@ def is_spread(model: nn.Module) -> bool:
     if fsdp := sys.modules.get("torch.distributed.fsdp"):
         wrappers += (fsdp.FSDPModule, fsdp.FullyShardedDataParallel)  # type: ignore[assignment]
     return any(isinstance(module, wrappers) for module in model.modules())
+
+
+def local_part(tensor: Any) -> Any:
+    """This rank's part of a sharded tensor; any other as it is."""
+    return (
+        tensor
+        if type(tensor) is torch.Tensor or not hasattr(tensor, "to_local")
+        else tensor.to_local()
+    )
 
 
 def gathered(tensor: Any) -> Any:

@@ -53,6 +53,18 @@ def print0(*values: Any, **options: Any) -> None:
         print(*values, **options)
 
 
+def require_writable(path: str | os.PathLike[str] | None) -> None:
+    """Before the work whose result is to go there."""
+    if path is None or not is_main():
+        return
+    target = Path(path).absolute()
+    folder = next((parent for parent in target.parents if parent.exists()), target)
+    if target.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise ValueError(
+            f"No file can be written at {path}. Give a file's path in a writable folder."
+        )
+
+
 def save0(obj: Any, path: str | os.PathLike[str]) -> None:
     """`torch.save`, on rank 0 only. The file is replaced whole or not at all.
 

@@ -173,7 +173,9 @@ class Setup:
             else:
                 native.apply_backend(settings)
 
-        return wrap(model, self.device, wrapping, speed_up, self.log)
+        wrapped = wrap(model, self.device, wrapping, speed_up, self.log)
+        _core.note_applied(settings, self._traits.current, wrapping)
+        return wrapped
 
     def _warn_of_strays(self) -> None:
         own = set(self._model.parameters())

@@ -13,6 +13,7 @@ from autotrainer import _ddp
 from autotrainer._amp import GradScaler, autocast_in, widened
 from autotrainer._batches import LossFn, call_model, compute_loss, map_tensors, to_device
 from autotrainer._modules import device_of
+from autotrainer._monitors import TrainingMonitor
 from autotrainer._native import native
 
 Scaler = torch.amp.GradScaler
@@ -100,12 +101,37 @@ def train_step(
     The forward pass runs in the precision that `prepare` chose. Returns the detached loss without
     waiting for the device.
     """
-    precision = native.prepared_precision() if autocast else "fp32"
-    if precision != "fp32" and device_of(model).type != "cuda":
-        precision = "fp32"
+    return take_step(model, loss_fn, inputs, targets, optimizer, scaler, autocast)
+
+
+def _precision_for(model: nn.Module) -> str:
+    precision = native.prepared_precision()
+    return precision if precision == "fp32" or device_of(model).type == "cuda" else "fp32"
+
+
+def scaler_of(optimizer: Optimizer) -> Scaler | None:
+    """The one that its steps use when they are given none."""
+    on_gpu = any(parameter.is_cuda for parameter in parameters_of(optimizer))
+    return _scaler_for(optimizer, None, native.prepared_precision() if on_gpu else "fp32")
+
+
+def take_step(
+    model: nn.Module,
+    loss_fn: LossFn | None,
+    inputs: Any,
+    targets: Any,
+    optimizer: Optimizer,
+    scaler: Scaler | None,
+    autocast: bool,
+    max_grad_norm: float | None = None,
+    monitor: TrainingMonitor | None = None,
+) -> Tensor:
+    precision = _precision_for(model) if autocast else "fp32"
     scaler = _scaler_for(optimizer, scaler, precision)
     loss = compute_gradients(model, loss_fn, inputs, targets, scaler, precision)
-    _apply_gradients(optimizer, scaler)
+    if monitor is not None:
+        monitor.step(loss, model=model, scaler=scaler)
+    _apply_gradients(optimizer, scaler, max_grad_norm)
     return loss
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import io
+import json
 import pickle
 import random
 import sys
@@ -12,6 +13,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from autotrainer import _core
 
 
 class _Stream(NamedTuple):
@@ -99,6 +102,54 @@ class RandomState:
 
     def is_current(self) -> bool:
         return all(_comparable(s.read()) == _comparable(state) for s, state in self._states)
+
+
+def _as_tuples(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _as_tuples(item) for key, item in value.items()}
+    return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
+
+
+class Streams:
+    """The global streams, those that `holders` keep, and a GPU's."""
+
+    def __init__(self, holders: Iterable[object], device: torch.device | None = None) -> None:
+        self._streams = _with_global_streams(holders)
+        if device is not None and device.type == "cuda":
+            torch.cuda.init()
+            self._streams += _streams_of([torch.cuda.default_generators[device.index]])
+
+    def seed(self, seed: int) -> None:
+        for number, stream in enumerate(self._streams):
+            stream.seed(_core.epoch_seed(seed, number))
+
+    def save(self) -> list[Tensor | str]:
+        """In types that a checkpoint may hold."""
+        states = [stream.read() for stream in self._streams]
+        return [
+            s if isinstance(s, Tensor) else json.dumps(s, default=lambda a: a.tolist())
+            for s in states
+        ]
+
+    def load(self, states: list[Tensor | str]) -> None:
+        if len(states) == len(self._streams):  # Or they are of another device or script.
+            for stream, state in zip(self._streams, states, strict=True):
+                stream.write(_as_tuples(json.loads(state)) if isinstance(state, str) else state)
+
+
+@contextmanager
+def seeded(seed: int, *holders: object) -> Iterator[None]:
+    """Inside, every stream follows from the seed. Afterwards each is where it was."""
+    before, gpus = (
+        RandomState(holders),
+        [torch.cuda.current_device()] if torch.cuda.is_initialized() else [],
+    )
+    with torch.random.fork_rng(gpus):
+        Streams(holders, torch.device("cuda", *gpus) if gpus else None).seed(seed)
+        try:
+            yield
+        finally:
+            before.restore()
 
 
 def seed_behind(sampler: object, dataset: object) -> int:

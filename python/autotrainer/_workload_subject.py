@@ -25,7 +25,6 @@ from autotrainer._native import native
 from autotrainer._optimizers import stand_in
 from autotrainer._saved_state import SavedState
 from autotrainer._step import parameters_of
-from autotrainer._stopwatch import Stopwatch
 from autotrainer._streams import RandomState
 from autotrainer._workload import Workload
 
@@ -124,7 +123,10 @@ class WorkloadSubject:
         self._trial.callback(self._saved.restore)
         self._trial.callback(self._drop_trial)
         self._saved.tensors.set_gradients_aside()
-        torch.set_num_threads(settings.threads)
+        backend = native.current_backend()
+        backend.threads = settings.threads
+        backend.memory_pool |= settings.memory_pool
+        native.apply_backend(backend)
         if not built.model.training:
             built.model.train()
         is_plain = isinstance(built.optimizer, Optimizer)
@@ -158,17 +160,17 @@ class WorkloadSubject:
         if self._batches is None:
             self._batches = _endless(loader := self._make_loader())
             self._trial.callback(self._stop_workers, loader, self._batches)
-        watch = Stopwatch(self._built.device)
-        marks, notes = [watch.mark()], []
+        mark = functools.partial(native.Mark, self._built.device)
+        marks, notes = [mark()], []
         with self._running():
             for _ in range(steps):
                 began = time.thread_time()
                 batch, begins_epoch = next(self._batches)
                 notes.append((time.thread_time() - began, begins_epoch))
-                marks.append(watch.mark())
+                marks.append(mark())
                 self._built.step(self._twin, batch)
-                marks.append(watch.mark())
-            spans = [watch.seconds(*pair) for pair in itertools.pairwise(marks)]
+                marks.append(mark())
+            spans = [later.seconds_since(earlier) for earlier, later in itertools.pairwise(marks)]
         for wait, compute, note in zip(spans[::2], spans[1::2], notes, strict=True):
             self._times.append(_core.StepTime(wait, compute, *note))
         return sum(spans[::2])

@@ -10,7 +10,7 @@ namespace autotrainer {
 
 std::size_t choose(std::string_view what, std::string_view value,
                    std::span<const std::string_view> valid) {
-  const auto found = std::ranges::find(valid, lowercase(trim(value)));
+  const auto found = std::ranges::find(valid, lowercase(trim(value)), lowercase);
   if (found == valid.end()) {
     throw std::invalid_argument(fmt::format("Unknown {} '{}'. Use one of: {}.", what, value,
                                             join({valid.begin(), valid.end()}, ", ")));

@@ -8,6 +8,7 @@
 #include <random>
 #include <sstream>
 
+#include "autotrainer/base/text.h"
 #include "base/format.h"
 
 namespace autotrainer {
@@ -29,10 +30,15 @@ int sync_to_disk(const fs::path& path) {
   return error;
 }
 
+std::string temporary_prefix(const fs::path& path) {
+  return fmt::format(".autotrainer-{}-", digest(path.filename().string()));
+}
+
 // Random, since process ids repeat across the nodes that share a file system.
 fs::path temporary_beside(const fs::path& path) {
   std::random_device random;
-  return path.parent_path() / fmt::format(".autotrainer-{:08x}{:08x}.tmp", random(), random());
+  return path.parent_path() /
+         fmt::format("{}{:08x}{:08x}.tmp", temporary_prefix(path), random(), random());
 }
 
 }  // namespace
@@ -75,6 +81,15 @@ void replace_file(const fs::path& path, const std::function<void(const fs::path&
     throw;
   }
   sync_to_disk(target.parent_path());  // Best effort: not every file system syncs folders.
+}
+
+void remove_leftovers(const fs::path& path) {
+  std::error_code ignored;
+  for (const auto& entry : fs::directory_iterator(path.parent_path(), ignored)) {
+    if (entry.path().filename().string().starts_with(temporary_prefix(path))) {
+      fs::remove(entry.path(), ignored);
+    }
+  }
 }
 
 void write_file(const fs::path& path, const std::string& content) {

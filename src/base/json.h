@@ -12,4 +12,12 @@ inline std::string dump(const Json& json) {
   return json.dump(2, ' ', false, Json::error_handler_t::replace);
 }
 
+/// For a function that calls `visit(name, member)` with each member of a struct.
+inline auto writing_to(Json& json) {
+  return [&json](const char* name, const auto& member) { json[name] = member; };
+}
+inline auto reading_from(const Json& json) {
+  return [&json](const char* name, auto& member) { json.at(name).get_to(member); };
+}
+
 }  // namespace autotrainer

@@ -23,6 +23,16 @@ double GradScaler::get_scale() const {
   return scale_.defined() ? scale_.item<double>() : options_.init_scale;
 }
 
+at::Tensor GradScaler::state() const {
+  return scale_.defined() ? at::stack({scale_, good_steps_.to(at::kFloat)})
+                          : at::tensor({options_.init_scale, 0.0});
+}
+
+void GradScaler::load_state(const at::Tensor& state, c10::Device device) {
+  scale_ = state[0].to(device, at::kFloat, false, /*copy=*/true);
+  good_steps_ = state[1].to(device, at::kInt);
+}
+
 at::Tensor GradScaler::scale(const at::Tensor& loss) {
   if (!is_enabled()) {
     return loss;

@@ -35,6 +35,7 @@ class LoaderSearch {
     try_workers();
     try_pinning();
     try_batch_sizes();
+    try_memory_pool();
     try_threads();
     try_prefetch();
     confirm();
@@ -239,6 +240,13 @@ class LoaderSearch {
       }
       size = status == Status::faster ? next_batch_size() : size / 2;
     }
+  }
+
+  /// Without it, page faults turn on how batches happen to lie in the heap, and can cost a third.
+  void try_memory_pool() {
+    auto knobs = leader().knobs;
+    knobs.memory_pool = !on_gpu();
+    attempt(knobs);
   }
 
   void try_threads() {

@@ -28,7 +28,9 @@ class Gauge final : public Subject {
   }
 
   void apply(const Settings& settings, double seconds) override {
-    knobs_ = {.loader = settings.loader, .threads = settings.threads};
+    knobs_ = {.loader = settings.loader,
+              .threads = settings.threads,
+              .memory_pool = settings.memory_pool};
     subject_.apply(settings, seconds);
     usage_ = family_usage();
     peak_bytes_ = 0;

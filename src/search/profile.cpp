@@ -57,6 +57,7 @@ std::string Knobs::label() const {
   add(loader.persistent, "persistent");
   add(loader.pin_memory, "pin_memory");
   add(loader.non_blocking, "non_blocking");
+  add(memory_pool, "memory pool");
   add(threads > 0, fmt::format("threads={}", threads));
   add(loader.batch_size > 0, fmt::format("batch={}", loader.batch_size));
   return join(parts, ", ");

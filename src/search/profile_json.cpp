@@ -12,6 +12,7 @@ void visit_knobs(auto& knobs, auto visit) {
   visit("num_threads", knobs.threads);
   visit("batch_size", knobs.loader.batch_size);
   visit("native", knobs.loader.native);
+  visit("memory_pool", knobs.memory_pool);
 }
 
 void visit_profile(auto& profile, auto visit) {

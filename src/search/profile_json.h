@@ -12,12 +12,4 @@ Knobs read_knobs(const Json& json);
 Json write_profile(const Profile& profile);
 Profile read_profile(const Json& json);
 
-/// For a function that calls `visit(name, member)` with each member of a struct.
-inline auto writing_to(Json& json) {
-  return [&json](const char* name, const auto& member) { json[name] = member; };
-}
-inline auto reading_from(const Json& json) {
-  return [&json](const char* name, auto& member) { json.at(name).get_to(member); };
-}
-
 }  // namespace autotrainer

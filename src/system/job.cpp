@@ -8,13 +8,10 @@
 #include "autotrainer/system/hostlist.h"
 #include "autotrainer/system/network.h"
 #include "base/format.h"
+#include "system/job_counts.h"
 
 namespace autotrainer {
-namespace {
 
-constexpr int kHighestPort = 65535;
-
-/// The entry for `node` in a list such as "2(x3),1".
 std::optional<int> count_on_node(const std::string& counts, std::int64_t node) {
   for (const auto& entry : split(counts, ',')) {
     const auto open = entry.find("(x");
@@ -32,6 +29,10 @@ std::optional<int> count_on_node(const std::string& counts, std::int64_t node) {
   }
   return std::nullopt;
 }
+
+namespace {
+
+constexpr int kHighestPort = 65535;
 
 Allocation read_allocation(const Environment& env) {
   constexpr std::int64_t kMebibyte = 1 << 20;

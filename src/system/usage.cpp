@@ -84,6 +84,19 @@ Usage family_usage() {
   return usage;
 }
 
+MemoryWatch::MemoryWatch()
+    : watcher_([this](const std::stop_token& stop) {
+        while (!stop.stop_requested()) {
+          seen_ = std::max(seen_.load(), resident_memory().bytes);
+          std::this_thread::sleep_for(std::chrono::milliseconds(1));
+        }
+      }) {}
+
+std::int64_t MemoryWatch::peak_bytes() const {
+  const auto now = resident_memory();
+  return now.peak_bytes > before_.peak_bytes ? now.peak_bytes : std::max(seen_.load(), now.bytes);
+}
+
 Residence resident_memory() {
   const auto status = proc_file(::getpid(), "status");
   return {.bytes = bytes_in(status, "VmRSS"), .peak_bytes = bytes_in(status, "VmHWM")};

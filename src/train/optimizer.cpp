@@ -76,6 +76,12 @@ std::string Optimizer::fusion_obstacle() const {
   return autotrainer::fusion_obstacle(parameters());
 }
 
+Optimizer Optimizer::fused_if_possible() const {
+  auto changed = *this;
+  changed.fused_ = fusion_obstacle().empty();
+  return changed;
+}
+
 Optimizer Optimizer::with(const Settings& settings) const {
   if (settings.fused_optimizer) {
     const auto obstacle = fusion_obstacle();

@@ -34,18 +34,11 @@ FitsInMemory memory_probe(const Model& model, const TrySize& try_size) {
   };
 }
 
-/// It probes in fp32, since a loop need not use autocast.
 Loader with_grown_batch(const Setup& setup, const Loader& loader, const PrepareOptions& options) {
-  const auto& model = setup.model();
-  const auto try_size = [&](std::int64_t size) {
-    const auto ballast = room_for_optimizer(model.parameters());
-    const ModeGuard training(model, true);
-    GradScaler none({.enabled = false});
-    compute_gradients(model, options.loss, loader.example(size), none);
-  };
   auto grown = loader.options();
-  const auto growth = grow_batch(memory_probe(model, try_size), grown.batch_size, options.max_bs,
-                                 loader.samples() / grown.shard.world, setup.group().peers());
+  const auto growth =
+      grow_batch(step_probe(setup.model(), loader, options.loss), grown.batch_size, options.max_bs,
+                 loader.samples() / grown.shard.world, setup.group().peers());
   setup.log().info(growth.message);
   grown.batch_size = growth.size;
   return loader.with(grown);
@@ -81,6 +74,15 @@ PreparedStep apply_search(Setup& setup, const Batch& example, const Loader* load
 }
 
 }  // namespace
+
+FitsInMemory step_probe(const Model& model, const Loader& loader, const Loss& loss) {
+  return memory_probe(model, [=](std::int64_t size) {
+    const auto ballast = room_for_optimizer(model.parameters());
+    const ModeGuard training(model, true);
+    GradScaler none({.enabled = false});
+    compute_gradients(model, loss, loader.example(size), none);
+  });
+}
 
 Prepared prepare(const Model& model, const Loader& loader, const Optimizer& optimizer,
                  const PrepareOptions& options) {

@@ -38,7 +38,7 @@ std::vector<at::Tensor> room_for_optimizer(const std::vector<at::Tensor>& parame
   std::vector<at::Tensor> room;
   for (const auto& parameter : parameters) {
     if (parameter.requires_grad()) {
-      room.push_back(at::empty({2, parameter.numel()}, parameter.options()));
+      room.push_back(at::zeros({2, parameter.numel()}, parameter.options()));
     }
   }
   return room;

@@ -11,6 +11,7 @@
 #include "autotrainer/base/errors.h"
 #include "autotrainer/device/accelerator.h"
 #include "autotrainer/device/graph.h"
+#include "autotrainer/monitor/summary.h"
 #include "autotrainer/parallel/data_parallel.h"
 #include "autotrainer/parallel/sharded.h"
 #include "autotrainer/plan/launch.h"
@@ -75,6 +76,16 @@ std::string workload_key(const Model& model, const Optimizer& optimizer, const L
 }
 
 }  // namespace
+
+Group join_and_place(const Model& model) {
+  require(!model.parallel(), "The model is prepared already. Pass the plain module.");
+  auto group = join_ranks(model, {}, true, true);
+  const auto device = training_device(model.named_parameters(), current_job());
+  if (must_move(model.state(), device)) {
+    model.ptr()->to(device);
+  }
+  return group;
+}
 
 Setup::Setup(const Model& model, const Optimizer& optimizer, const Request& request, bool verbose,
              bool auto_launch)
@@ -142,6 +153,7 @@ Plan Setup::plan() const { return autotrainer::plan(machine_, job_, traits_, req
 
 void Setup::spread(const Settings& settings) {
   const auto wrapping = plan().wrapping;
+  note_applied(settings, traits_.current, wrapping);
   if (wrapping.strategy == Strategy::alone) {
     return;
   }

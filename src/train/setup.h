@@ -2,10 +2,17 @@
 
 #include "autotrainer/parallel/group.h"
 #include "autotrainer/plan/plan.h"
+#include "autotrainer/search/batch_search.h"
 #include "autotrainer/search/store.h"
 #include "autotrainer/train/step.h"
 
 namespace autotrainer {
+
+/// For what comes before `prepare`: auto-launches, joins the other ranks, and moves the model.
+Group join_and_place(const Model& model);
+
+/// Whether a step in fp32, which a loop without autocast takes, fits beside Adam's state.
+FitsInMemory step_probe(const Model& model, const Loader& loader, const Loss& loss);
 
 /// What `prepare`, `autotune` and `quick_optimize` share: joining the other ranks, placing the
 /// model, probing, planning and spreading.

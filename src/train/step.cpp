@@ -2,6 +2,7 @@
 
 #include "autotrainer/base/errors.h"
 #include "autotrainer/parallel/parallel.h"
+#include "autotrainer/train/monitor.h"
 
 namespace autotrainer {
 namespace {
@@ -51,7 +52,11 @@ at::Tensor train_step(const Model& model, const Loss& loss, const Batch& batch,
   require(precision != Precision::fp16 || options.scaler != nullptr || scaler.is_enabled(),
           "fp16 needs a scaler. Pass the optimizer that prepare returned, or a GradScaler.");
   auto value = compute_gradients(model, loss, batch, scaler, precision);
-  apply_gradients(model.parallel() ? optimizer.with(model.parallel()) : optimizer, scaler);
+  if (options.monitor != nullptr) {
+    options.monitor->step(value, model, &scaler);
+  }
+  apply_gradients(model.parallel() ? optimizer.with(model.parallel()) : optimizer, scaler,
+                  options.max_grad_norm);
   return value;
 }
 

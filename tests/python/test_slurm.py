@@ -238,3 +238,44 @@ def test_host_lists_expand_as_scontrol_expands_them():
         assert _core.expand_hosts(hosts) == expected
 
     agree()
+
+
+def test_a_warned_job_saves_requeues_itself_and_finishes(tmp_path):
+    code = f"""
+        import os, sys, time
+        sys.path.insert(0, {str(ROOT / "tests")!r})
+        import courses
+
+        def slowly(self, x, forward=courses.Tripwire.forward):
+            if not os.environ.get("SLURM_RESTART_COUNT") and self.passes > 30:
+                time.sleep(1)
+            return forward(self, x)
+
+        courses.Tripwire.forward = slowly
+        courses.stoppable_fit("run.ckpt", trials=1, epochs_per_trial=1, epochs=40, verbose=True)
+    """
+    job = submit(script(tmp_path, code), "--nodes", 2, "--gpus-per-node", 0, "--time", "2m")
+    assert eventually(lambda: "Restarts=1" in description(job), seconds=200)
+    assert eventually(lambda: "JobState=PENDING" in description(job))
+    run("scontrol", "update", f"job={job}", "StartTime=now")
+    log = finished(job, tmp_path / f"slurm-{job}.out")
+    assert re.search("stopped by a signal.*requeued.*resuming in epoch.*epoch 40/40", log, re.S)
+    assert log.count("epoch 1/40") == 1
+
+
+def test_a_cancelled_job_is_not_requeued(tmp_path):
+    code = """
+        import pathlib, time
+        from autotrainer import _core, _log, preempt
+        preempt.watch()
+        pathlib.Path("ready").touch()
+        while not preempt.preempted():
+            time.sleep(0.01)
+        _core.stop_preempted("here", _core.Peers(), _log.make_log())
+    """
+    job = submit(script(tmp_path, code), "--gpus-per-node", 0, "--time", "10m")
+    assert eventually((tmp_path / "ready").exists)
+    run("scancel", job, check=True)
+    assert eventually(lambda: "JobState=CANCELLED" in description(job))
+    log = (tmp_path / f"slurm-{job}.out").read_text()
+    assert ("stopped by a signal" in log, "requeued" in log) == (True, False)

@@ -115,7 +115,7 @@ def test_a_knob_that_changes_the_loss_cannot_win():
         return sleepy_step(model, optimizer, batch, device) * torch.get_num_threads()
 
     report = autotrainer.tune_loader(workload(step=step), **QUICK, fast=True)
-    assert {t.status for t in report.trials if not t.knobs.native} == {"mismatch"}
+    assert {t.status for t in report.trials if t.knobs.num_threads == 1} == {"mismatch"}
     assert report.best.knobs.num_threads == torch.get_num_threads()
 
 

@@ -12,6 +12,7 @@ from autotrainer._feed import Feed
 from autotrainer._group import all_gather
 from autotrainer._log import make_log
 from autotrainer._native import native
+from courses import blobs, mlp
 from support import conv_net, image_loader, images, plain_step, trial_with
 
 RANK, WORLD = autotrainer.rank(), autotrainer.world_size()
@@ -110,3 +111,20 @@ def test_a_stream_that_was_measured_on_loses_no_batch():
         assert torch.cat([y for _, y in loader]).equal(
             data[1].view(-1, WORLD, 4)[:, RANK].flatten()
         )
+
+
+def test_a_search_is_shared_and_ends_alike_on_every_rank():
+    torch.manual_seed(autotrainer.rank())
+    for search in (autotrainer.tune, autotrainer.fit):
+        model, params, study = search(mlp(), *blobs(), trials=8)
+        points = [str(trial.params) for trial in study.trials]
+        assert len(set(points)) == len(points) == 8
+        assert len(set(all_gather(str((params, model[0].weight.tolist()))))) == 1
+
+
+def test_train_gives_every_rank_the_same_model():
+    torch.manual_seed(autotrainer.rank())
+    train, val = blobs(640)
+    model = autotrainer.train(mlp(), train)
+    (accuracy,) = set(all_gather(autotrainer.evaluate(model, val, "accuracy")))
+    assert accuracy > 0.85

@@ -16,6 +16,9 @@ std::optional<std::string> read_file(const std::filesystem::path& path);
 void replace_file(const std::filesystem::path& path,
                   const std::function<void(const std::filesystem::path&)>& write);
 
+/// Removes the temporary files that killed runs of `replace_file` left for `path`.
+void remove_leftovers(const std::filesystem::path& path);
+
 /// `replace_file` for text.
 void write_file(const std::filesystem::path& path, const std::string& content);
 

@@ -29,6 +29,10 @@ class GradScaler {
   bool is_enabled() const { return options_.enabled; }
   double get_scale() const;
 
+  /// The scale and the good steps since it changed, on the scale's device.
+  at::Tensor state() const;
+  void load_state(const at::Tensor& state, c10::Device device);
+
   at::Tensor scale(const at::Tensor& loss);
 
   /// Divides the gradients by the scale, once between updates. Call it before clipping.

@@ -12,10 +12,13 @@ namespace autotrainer {
 struct Knobs {
   LoaderSettings loader = {};
   int threads = 0;  ///< Of the main process; 0 for torch's own choice.
+  bool memory_pool = false;
 
   bool operator==(const Knobs&) const = default;
 
-  Settings settings() const { return {.threads = threads, .loader = loader}; }
+  Settings settings() const {
+    return {.threads = threads, .memory_pool = memory_pool, .loader = loader};
+  }
   /// "workers=4, prefetch=2, persistent, threads=1".
   std::string label() const;
 };

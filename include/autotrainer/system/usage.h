@@ -1,6 +1,8 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
+#include <thread>
 
 namespace autotrainer {
 
@@ -20,5 +22,19 @@ struct Residence {
 
 /// Of this process alone.
 Residence resident_memory();
+
+/// The most that this process holds while the watch lives. The kernel's own peak is exact, but
+/// tells only once it passes an earlier one; so a thread also looks every millisecond.
+class MemoryWatch {
+ public:
+  MemoryWatch();
+
+  std::int64_t peak_bytes() const;
+
+ private:
+  Residence before_ = resident_memory();
+  std::atomic<std::int64_t> seen_ = before_.bytes;
+  std::jthread watcher_;
+};
 
 }  // namespace autotrainer

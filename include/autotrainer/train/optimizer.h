@@ -37,6 +37,7 @@ class Optimizer {
   std::string fusion_obstacle() const;
   bool is_fused() const { return fused_; }
 
+  Optimizer fused_if_possible() const;
   /// The same optimizer under `settings`. For fp16 it gets a scaler.
   Optimizer with(const Settings& settings) const;
   /// The same optimizer, for a model that is trained on several ranks in this way.

@@ -11,9 +11,13 @@
 
 namespace autotrainer {
 
+class TrainingMonitor;
+
 struct StepOptions {
   GradScaler* scaler = nullptr;  ///< By default, the one of a prepared optimizer.
   bool autocast = true;          ///< In the precision that `prepare` chose.
+  std::optional<double> max_grad_norm = {};
+  TrainingMonitor* monitor = nullptr;  ///< It is shown the loss and the gradients.
 };
 
 /// Moves the batch to the model, runs forward and backward, steps, and drops the gradients.

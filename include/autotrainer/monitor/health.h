@@ -1,0 +1,78 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "autotrainer/base/finding.h"
+
+namespace autotrainer {
+
+struct HealthOptions {
+  int warmup = 20;
+  int window = 50;
+  double divergence_factor = 3;
+  double spike_factor = 20;
+  int plateau_patience = 200;
+  int overflow_patience = 3;
+  double vanish_threshold = 1e-7;
+};
+
+struct LayerNorm {
+  std::string layer;
+  double norm;
+};
+
+/// What is known of one step.
+struct Vitals {
+  double loss = 0;
+  std::vector<LayerNorm> gradients = {};  ///< From the input on; empty if they were not looked at.
+  std::optional<double> scale = {};       ///< Of an enabled scaler. The gradients may carry it.
+};
+
+/// Finds what is wrong with a run. Each finding starts "triage:", comes once, and names its fix.
+class Health {
+ public:
+  explicit Health(const HealthOptions& options = {});
+
+  void add(const Vitals& vitals);
+
+  const std::vector<Finding>& findings() const { return findings_; }
+  /// Nothing before the first step.
+  std::optional<std::string> summary() const;
+
+ private:
+  bool has(const char* code) const;
+  void flag(const char* code, const std::string& message, const char* remedy);
+  bool is_warm() const { return steps_ > options_.warmup; }
+  double yardstick() const;
+
+  void check_loss(double loss);
+  void check_trend();
+  void check_scale(const Vitals& vitals, bool overflowed);
+  void check_norm(std::span<const LayerNorm> layers, double norm);
+  void check_vanishing(const Vitals& vitals, double norm);
+
+  HealthOptions options_;
+  std::vector<Finding> findings_;
+  std::int64_t steps_ = 0;
+
+  std::deque<double> losses_;
+  std::optional<double> first_loss_;
+  double best_level_ = 0;  ///< The lowest median of a few steps in a row.
+  double best_mean_ = 0;   ///< The lowest mean of a window, as of `improved_at_`.
+  std::int64_t improved_at_ = 0;
+
+  std::deque<double> norms_;
+  double largest_early_norm_ = 0;
+  int vanishing_checks_ = 0;
+
+  std::optional<double> scale_;
+  int overflows_ = 0;
+  bool scale_has_held_ = false;
+};
+
+}  // namespace autotrainer

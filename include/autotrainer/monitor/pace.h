@@ -1,0 +1,64 @@
+#pragma once
+
+// Where a loop's time goes: numbers in, findings out.
+
+#include <cstdint>
+#include <deque>
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace autotrainer {
+
+struct WindowOptions {
+  int warmup = 10;  ///< Steps that are left out.
+  int window = 50;  ///< The latest steps, which the figures are of.
+  int report_every = 100;
+};
+
+/// One turn of a loop, in seconds.
+struct Lap {
+  double wait = 0;  ///< From the end of the turn before to the start of the step.
+  double step = 0;
+  double total = 0;
+  std::int64_t samples = 0;
+};
+
+struct BottleneckStats {
+  double data_time = 0;  ///< Seconds a step.
+  double step_time = 0;
+  double data_fraction = 0;
+
+  std::string to_text() const;
+};
+
+struct ThroughputStats {
+  double samples_per_sec = 0;
+  double peak_mem_gib = 0;
+  std::optional<double> mfu = {};
+
+  std::string to_text() const;
+};
+
+class Pace {
+ public:
+  explicit Pace(const WindowOptions& options);
+
+  void add(const Lap& lap);
+  bool is_empty() const { return laps_.empty(); }
+  /// Whether a report is due after this many steps.
+  bool is_due(std::int64_t steps) const;
+
+  BottleneckStats bottleneck() const;
+  double samples_per_second() const;
+
+ private:
+  WindowOptions options_;
+  std::int64_t seen_ = 0;
+  std::deque<Lap> laps_;
+};
+
+/// Dense half-precision operations a second, from the maker's data sheet; nothing if unknown.
+std::optional<double> peak_flops(std::string_view gpu_name);
+
+}  // namespace autotrainer

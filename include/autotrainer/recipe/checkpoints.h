@@ -1,0 +1,82 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "autotrainer/base/log.h"
+#include "autotrainer/base/peers.h"
+#include "autotrainer/recipe/recipe.h"
+
+namespace autotrainer {
+
+/// What a run is of: for "model", "metric" and the like, a description in lines.
+using Identity = std::map<std::string, std::string>;
+
+/// Throws, naming the first line that differs. What only one of them has is not compared.
+void require_same(const Identity& stored, const Identity& now, const std::string& file);
+
+/// How far a run has come.
+struct Position {
+  int epoch = 0;
+  std::int64_t step = 0;  ///< Within the epoch.
+  std::int64_t steps_per_epoch = 0;
+  int ranks = 1;
+  double loss_sum = 0;              ///< Of this epoch's steps.
+  std::vector<double> losses = {};  ///< For each finished epoch, the mean training loss.
+  std::vector<double> scores = {};  ///< And what it is judged by.
+  int best_epoch = -1;
+  bool finished = false;
+};
+
+struct Saved {
+  Params params = {};  ///< Empty while the recipe is still being searched for.
+  Position position = {};
+  std::filesystem::path file = {};
+  std::uint64_t payload_bytes = 0;    ///< At the start of `file`.
+  std::filesystem::path shards = {};  ///< A folder; empty unless the run was sharded.
+};
+
+/// A run's checkpoint, and the one before it at `<path>.previous`. All ranks make the same calls.
+class Checkpoints {
+ public:
+  static constexpr std::uint32_t kFormat = 1;
+
+  /// Called on every rank, with an empty folder for the shards if it has any. What it returns is
+  /// then called on rank 0, to write the payload.
+  using Write = std::function<void(const std::filesystem::path& file)>;
+  using Collect = std::function<Write(const std::filesystem::path& shards)>;
+
+  Checkpoints(const std::filesystem::path& path, Identity identity, Peers peers, Log log);
+
+  const std::filesystem::path& path() const { return path_; }
+
+  /// The newest that is whole; nothing if there is no file. Throws if none is whole, or if it is of
+  /// another run or a newer format.
+  std::optional<Saved> load();
+
+  /// After an error or a crash, the earlier ones are as they were.
+  void save(const Params& params, const Position& position, const Collect& collect);
+
+ private:
+  std::filesystem::path beside(const char* ending) const;
+  std::optional<Saved> load_here();
+  Saved read(const std::filesystem::path& file);
+  void write(const Params& params, const Position& position, const Write& payload) const;
+  void keep_previous() const;
+  void remove_other_shards(std::int64_t previous) const;
+  std::filesystem::path shards_of(std::int64_t serial) const;
+
+  std::filesystem::path path_;
+  Identity identity_;
+  Peers peers_;
+  Log log_;
+  std::int64_t serial_ = 0;
+  bool is_whole_ = false;  ///< Whether the file at `path_` is worth keeping.
+};
+
+}  // namespace autotrainer

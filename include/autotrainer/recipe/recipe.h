@@ -1,0 +1,66 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <variant>
+
+namespace autotrainer {
+
+using Value = std::variant<std::int64_t, double, std::string>;
+/// A point of a search space, by the names of Recipe's members.
+using Params = std::map<std::string, Value>;
+
+std::string to_text(const Value& value);
+std::string to_text(const Params& params);
+/// Throws unless it is a number.
+double number_in(const std::string& name, const Value& value);
+
+enum class OptimizerKind : std::uint8_t { adamw, adam, sgd };
+enum class Schedule : std::uint8_t { constant, cosine, onecycle };
+
+OptimizerKind parse_optimizer(std::string_view name);
+std::string_view name_of(OptimizerKind kind);
+
+inline constexpr double kSgdMomentum = 0.9;
+
+/// How a model is trained. The defaults are the plain recipe.
+struct Recipe {
+  OptimizerKind optimizer = OptimizerKind::adamw;
+  double lr = 1e-3;
+  double weight_decay = 0.01;   ///< Norms and biases get none.
+  std::int64_t batch_size = 0;  ///< 0 for the loader's own.
+  Schedule scheduler = Schedule::constant;
+  double warmup_frac = 0;
+  double grad_clip = 0;  ///< 0 for none.
+  int epochs = 0;        ///< 0 for the caller's.
+  double label_smoothing = 0;
+  double aug_strength = 0;
+
+  /// What `lr` is multiplied by in a step, of `steps` in all.
+  double lr_factor(std::int64_t step, std::int64_t steps) const;
+};
+
+/// AdamW with a warm-up over 5% of the steps, and then a cosine.
+Recipe standard_recipe();
+
+/// What the search needs to know of a model and its data.
+struct Problem {
+  std::int64_t samples = 0;     ///< 0 if that is unknown.
+  std::int64_t batch_size = 0;  ///< The loader's; 0 if it has none.
+  bool resizable = true;        ///< Whether the loader can be given another batch size.
+  bool classifies = false;      ///< With a loss of ours, which can smooth the labels.
+  bool images = false;          ///< A convolutional model on batches of images.
+  bool scales_lr = true;
+};
+
+/// What `lr_scaling` multiplies a searched rate by: the batch over 32, or for Adam its root.
+double lr_scale(const Problem& problem, OptimizerKind optimizer, std::int64_t batch_size);
+
+/// The plain recipe with `params` in place, and its rate scaled for the batch of all `ranks`.
+/// Throws for an unknown name, or a value that is out of range.
+Recipe recipe_from(const Params& params, const Problem& problem, int ranks = 1);
+
+}  // namespace autotrainer

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace autotrainer {
+
+enum class LossKind : std::uint8_t { cross_entropy, bce, mse, huber };
+
+LossKind parse_loss(std::string_view name);
+std::string_view name_of(LossKind kind);
+
+/// A loss that brings the targets to the outputs' shape and type, so that nothing broadcasts.
+struct Objective {
+  LossKind kind = LossKind::cross_entropy;
+  bool probabilities = false;  ///< Whether the model ends in a sigmoid or a softmax.
+  double delta = 1;            ///< Huber's.
+  double label_smoothing = 0;
+  std::string reason = {};
+
+  bool classifies() const { return kind == LossKind::cross_entropy || kind == LossKind::bce; }
+  at::Tensor operator()(const at::Tensor& output, const at::Tensor& target) const;
+};
+
+/// From one batch's `output`, with its autograd history, and its `target`; and from `targets`, a
+/// sample of all. With `named`, it only checks that this loss fits. Throws if none does.
+Objective infer_objective(const at::Tensor& output, const at::Tensor& target,
+                          const at::Tensor& targets, std::optional<LossKind> named = {});
+
+}  // namespace autotrainer

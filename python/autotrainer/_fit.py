@@ -1,0 +1,206 @@
+"""`fit`: search, then train the winner, and survive being stopped at any point."""
+
+import copy
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from autotrainer import _core, _state_file, metrics, preempt
+from autotrainer._course import fastest
+from autotrainer._journal import optuna
+from autotrainer._learner import Learner
+from autotrainer._loader import Loader, require_loader
+from autotrainer._log import quiet_unless
+from autotrainer._modules import state_dict
+from autotrainer._monitors import TrainingMonitor
+from autotrainer._native import native
+from autotrainer._prepare import prepare
+from autotrainer._ranks import require_writable, save0
+from autotrainer._recipe_optimizer import fused, make_optimizer
+from autotrainer._recipe_search import RecipeSearch, SearchOptions, start_afresh_each_epoch
+from autotrainer._search import Params
+from autotrainer._streams import seeded
+
+PathLike = str | os.PathLike[str]
+
+
+@contextmanager
+def _own_world(seed: int, *loaders: object) -> Iterator[None]:
+    """The run follows from its seed alone, and the program's random streams go on afterwards."""
+    with seeded(int(seed) % 2**64, *loaders), torch.enable_grad():
+        yield
+
+
+def _training_loader(search: RecipeSearch, recipe: _core.Recipe) -> Loader:
+    """Batch norm cannot train on the one sample that a short last round may leave a rank."""
+    loader, ranks = search.course.loader, search.peers.size
+    size = recipe.batch_size or search.problem.batch_size
+    has_norm = any(
+        isinstance(m, nn.modules.batchnorm._BatchNorm) for m in search.course.model.modules()
+    )
+    rest = search.problem.samples % (size * ranks) if search.problem.resizable else 0
+    if has_norm and 0 < rest < 2 * ranks < search.problem.samples and not loader.drop_last:
+        search.log.info(f"each epoch leaves out its last {rest} samples, too few for batch norm")
+        loader = copy.copy(loader)
+        batches = torch.utils.data.BatchSampler(loader.sampler, search.problem.batch_size, True)
+        vars(loader).update(drop_last=True, batch_sampler=batches)
+    return fastest(loader, search.device, size)
+
+
+def _final_learner(
+    search: RecipeSearch, recipe: _core.Recipe, exact: bool, **preparing: Any
+) -> Learner:
+    model, loss_fn = search.fresh_model(), search.course.training_loss(recipe)
+    given = model, _training_loader(search, recipe), make_optimizer(model, recipe)
+    with seeded(search.seed, given[1]), quiet_unless(search.options.verbose):
+        model, loader, optimizer = prepare(*given, loss_fn=loss_fn, **preparing)
+    loader = start_afresh_each_epoch(loader) if exact else loader
+    learner = Learner(model, loader, fused(model, optimizer), loss_fn, recipe, search.seed)
+    learner.monitor = TrainingMonitor()
+    return learner
+
+
+def _open_checkpoints(
+    search: RecipeSearch, path: PathLike
+) -> tuple[_core.Checkpoints, _core.Saved | None, _state_file.State]:
+    """The first one holds the initial weights, since the script may draw others next time."""
+    checkpoints = _core.Checkpoints(
+        Path(path).expanduser(), search.identity, search.peers, search.log
+    )
+    model, saved = search.course.model, checkpoints.load()
+    if saved is None:
+        initial = {"model": model.state_dict()}
+        checkpoints.save(
+            {}, _core.Position(), lambda shards: _state_file.writer_of(initial, shards)
+        )
+        return checkpoints, None, {}
+    state = _state_file.read(saved)
+    model.load_state_dict(state["model"])
+    return checkpoints, saved if saved.params else None, state
+
+
+def _train_winner(
+    search: RecipeSearch,
+    loop: _core.LoopOptions,
+    checkpoint: PathLike | None,
+    storage: Any,
+    **preparing: Any,
+) -> tuple[nn.Module, Params, optuna.Study]:
+    checkpoints, saved, state = (
+        _open_checkpoints(search, checkpoint) if checkpoint else (None, None, {})
+    )
+    trials = 0 if saved else search.options.trials
+    study = search.run(storage, None, True, None, keeps=False, trials=trials)
+    loop.params = params = saved.params if saved else study.best_params
+    recipe = _core.recipe_from(params, search.problem, search.peers.size)
+    recipe.epochs = recipe.epochs or loop.recipe.epochs
+    loop.recipe = recipe
+    search.log.info(
+        f"training the winner for up to {recipe.epochs} epochs, at a rate of {recipe.lr:.3g}"
+    )
+    backend = native.current_backend()
+    try:
+        learner = _final_learner(search, recipe, bool(checkpoint), **preparing)
+        if saved:
+            learner.resume(state)
+        del state
+        start = saved.position if saved else _core.Position()
+        search.learn(learner, loop, checkpoints, start, search.peers, search.log)
+    finally:
+        native.apply_backend(backend)  # Or the next search would round otherwise than this one.
+    model = search.fresh_model()
+    model.load_state_dict(learner.best)
+    return model, params, study
+
+
+def _score_on_test(
+    search: RecipeSearch, model: nn.Module, loader: Loader, study: optuna.Study
+) -> None:
+    score, name = search.score(model, loader), metrics.name_of(search.options.metric)
+    for key in ("test_score", "test_loss") if name == "loss" else ("test_score",):
+        study.set_user_attr(key, score)
+    search.log.info(f"test {name}: {score:.4g}")
+
+
+def fit(
+    model: nn.Module,
+    train_loader: Loader,
+    val_loader: Loader,
+    *,
+    test_loader: Loader | None = None,
+    trials: int = 20,
+    epochs: int = 20,
+    epochs_per_trial: int = 3,
+    space: dict[str, Any] | None = None,
+    loss: Any = None,
+    patience: int | None = 5,
+    min_delta: float = 0.0,
+    save_path: PathLike | None = None,
+    checkpoint: PathLike | None = None,
+    study_storage: Any = None,
+    seed: int = 0,
+    verbose: bool = True,
+    lr_scaling: str = "auto",
+    metric: metrics.Metric = "loss",
+    direction: str = "auto",
+    sanity: bool = True,
+    autotune: bool | str | float = False,
+    fsdp: bool = False,
+) -> tuple[nn.Module, Params, optuna.Study]:
+    """Search for a recipe, train it from the model's present weights, and stop early.
+
+    Returns a copy of the model with the best epoch's weights, the winning parameters and the
+    study. With `checkpoint`, SIGUSR1, SIGUSR2 and SIGTERM save the run and raise Preempted; after
+    that or a crash, the same call resumes it.
+    """
+    loop = _core.LoopOptions(
+        recipe=_core.Recipe(epochs=epochs),
+        patience=patience,
+        min_delta=min_delta,
+        progress_bar=bool(verbose),
+    )
+    loop.validate()
+    if test_loader is not None:
+        require_loader(test_loader)
+    require_writable(save_path)
+    if study_storage is None and checkpoint:
+        study_storage = f"{os.fspath(checkpoint)}.study"
+    options = SearchOptions(
+        trials, epochs_per_trial, space, loss, seed, verbose, lr_scaling, metric, direction, sanity
+    )
+    with (
+        preempt._watching(bool(checkpoint)),
+        _own_world(seed, train_loader, val_loader, test_loader),
+    ):
+        search = RecipeSearch(model, train_loader, val_loader, options)
+        trained, params, study = _train_winner(
+            search, loop, checkpoint, study_storage, autotune=autotune, fsdp=fsdp
+        )
+        if save_path is not None:
+            save0(state_dict(trained), save_path)
+        if test_loader is not None:
+            _score_on_test(search, trained, test_loader, study)
+    return trained, params, study
+
+
+def tune_module(
+    model: nn.Module,
+    train: Loader,
+    val: Loader,
+    options: SearchOptions,
+    save_path: PathLike | None,
+    storage: Any,
+    *journal: Any,
+) -> tuple[nn.Module, Params, optuna.Study]:
+    with preempt._watching(storage is not None), _own_world(options.seed, train, val):
+        search = RecipeSearch(model, train, val, options)
+        study = search.run(storage, *journal, keeps=True, trials=options.trials)
+        best = search.best_model(study)
+    if save_path is not None:
+        save0(state_dict(best), save_path)
+    return best, study.best_params, study

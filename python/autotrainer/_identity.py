@@ -1,0 +1,75 @@
+"""Describes a model, data and loss in lines that stay the same when a run is merely started again:
+with other initial weights, on another machine, or after an upgrade."""
+
+import functools
+import itertools
+from typing import Any
+
+import torch
+from torch import nn
+
+from autotrainer import _core
+from autotrainer._batches import tensors_in
+from autotrainer._built import length_of
+from autotrainer._loader import Loader
+from autotrainer._losses import InferredLoss, Reshaping
+from autotrainer._native import native
+from autotrainer._sampling import sample_batches
+
+_SETTINGS = ("p", "stride", "padding", "dilation", "kernel_size", "negative_slope", "num_heads")
+_LIBRARIES = ("torch", "torchvision", "transformers", "timm")
+
+
+def _operators(function: Any) -> list[str]:
+    """Those that it calls by name, such as relu. Its other code may be edited freely."""
+    names = getattr(getattr(function, "__code__", None), "co_names", ())
+    return [n for n in names if n != "torch" and callable(getattr(nn.functional, n, None))]
+
+
+def _layer(name: str, module: nn.Module) -> str:
+    kind, own = type(module), vars(module)
+    settings = [
+        f"{key}={own[key]}" for key in _SETTINGS if isinstance(own.get(key), int | float | tuple)
+    ]
+    functions = [v.__name__ for k, v in own.items() if k[0] != "_" and hasattr(v, "__name__")]
+    if kind.__module__.split(".")[0] not in _LIBRARIES:
+        functions += _operators(kind.forward)
+    shapes = [
+        f"{key}{list(parameter.shape)}{'' if parameter.requires_grad else ' frozen'}"
+        for key, parameter in module.named_parameters(recurse=False)
+    ]
+    return " ".join([name or "model", kind.__name__, *settings, *functions, *shapes])
+
+
+def of_model(model: nn.Module) -> str:
+    return "\n".join(itertools.starmap(_layer, model.named_modules()))
+
+
+def _columns(loader: Loader, seed: int) -> list[str]:
+    batches = map(tensors_in, sample_batches(loader, 64, seed))
+    columns = itertools.zip_longest(*batches, fillvalue=torch.empty(0))
+    return [_core.digest("".join(map(native.describe_values, column))) for column in columns]
+
+
+def of_data(loader: Loader) -> str:
+    """Of some rows. What random transforms change is left out."""
+    pairs = enumerate(zip(_columns(loader, 0), _columns(loader, 1), strict=False))
+    values = [f"values {a if a == b else 'that vary'} in tensor {i}" for i, (a, b) in pairs]
+    size = f"{length_of(loader.dataset)} samples in {length_of(loader)} batches"
+    return "\n".join([size, *values])
+
+
+def of_function(function: Any) -> str:
+    if isinstance(function, Reshaping):
+        return of_function(function.loss_fn)
+    if isinstance(function, InferredLoss):
+        return function.objective.name
+    if isinstance(function, functools.partial):
+        given = [*function.args, *function.keywords.values()]
+        plain = [repr(value) for value in given if isinstance(value, str | int | float)]
+        return " ".join([of_function(function.func), *plain])
+    if isinstance(function, nn.Module):
+        weights = (native.describe_values(buffer) for buffer in function.buffers())
+        return " ".join([type(function).__name__, *(f"weights {_core.digest(w)}" for w in weights)])
+    name = getattr(function, "__name__", type(function).__name__)
+    return function if isinstance(function, str) else str(name)

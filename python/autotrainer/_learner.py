@@ -1,0 +1,126 @@
+"""A model, its optimizer and its data, as the core's epoch loop drives them."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from autotrainer import _core, _group, _state_file
+from autotrainer._batches import LossFn, split_batch
+from autotrainer._built import length_of
+from autotrainer._loader import Loader, set_epoch
+from autotrainer._modules import device_of, is_spread, local_part, state_dict, unwrap
+from autotrainer._monitors import TrainingMonitor
+from autotrainer._native import native
+from autotrainer._step import scaler_of, take_step
+from autotrainer._streams import Streams
+
+
+class Learner:
+    """Every random stream is seeded anew for each epoch. So an epoch can be begun again, and only
+    a checkpoint from within one needs the streams' state."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loader: Loader,
+        optimizer: Optimizer,
+        loss_fn: LossFn,
+        recipe: _core.Recipe,
+        seed: int,
+    ) -> None:
+        self.model, self.best = model, dict[str, Any]()
+        self.score: Callable[[nn.Module], float] | None = None
+        self.monitor: TrainingMonitor | None = None
+        self.autocast = True
+        self._loader, self._optimizer, self._loss_fn = loader, optimizer, loss_fn
+        self._clip, self._strength = recipe.grad_clip or None, recipe.aug_strength
+        self._rates = [float(group["lr"]) for group in optimizer.param_groups]
+        self._seed = seed
+        self._shard = _group.shard() if is_spread(model) else _core.Shard()
+        self._streams = Streams([loader, *model.modules()], device_of(model))
+        self._resumed_streams: list[Any] = []
+        self._batches: Iterator[Any] = iter(())
+        self._losses: list[Tensor] = []
+
+    def steps_per_epoch(self) -> int:
+        """A stream has to be counted, since its length may be unknown or a guess."""
+        if not isinstance(self._loader.dataset, torch.utils.data.IterableDataset):
+            return length_of(self._loader) or self._count()
+        return self._count()
+
+    def _count(self) -> int:
+        self.begin_epoch(0, 0)
+        return max(1, sum(1 for _ in self._batches))
+
+    def begin_epoch(self, epoch: int, skip: int) -> None:
+        self.model.train()
+        self._streams.seed(_core.epoch_seed(_core.epoch_seed(self._seed, epoch), self._shard.rank))
+        set_epoch(self._loader, epoch)
+        self._batches = iter(self._loader)
+        for _ in itertools.islice(self._batches, skip):
+            pass
+        if skip and len(self._resumed_streams) == self._shard.world:
+            self._streams.load(self._resumed_streams[self._shard.rank])
+
+    def set_rates(self, factor: float) -> None:
+        for group, rate in zip(self._optimizer.param_groups, self._rates, strict=True):
+            group["lr"] = rate * factor
+
+    def step(self, lr_factor: float) -> bool:
+        if (batch := next(self._batches, None)) is None:
+            return False
+        inputs, targets = split_batch(batch)
+        if self._strength:
+            inputs = native.augment_batch(inputs, self._strength)
+        self.set_rates(lr_factor)
+        step = self.model, self._loss_fn, inputs, targets, self._optimizer
+        self._losses.append(take_step(*step, None, self.autocast, self._clip, self.monitor))
+        return True
+
+    def take_losses(self) -> list[float]:
+        losses, self._losses = self._losses, []
+        return torch.stack(losses).flatten().tolist() if losses else []
+
+    def has_finite_weights(self) -> bool:
+        weights = (local_part(parameter.detach()) for parameter in self.model.parameters())
+        return all(bool(weight.isfinite().all()) for weight in weights)
+
+    def validate(self) -> float | None:
+        return None if self.score is None else self.score(self.model)
+
+    def keep_best(self) -> None:
+        self.best = _state_file.on_host(state_dict(self.model))
+
+    def _names(self) -> list[str]:
+        names = {parameter: name for name, parameter in unwrap(self.model).named_parameters()}
+        return [names[p] for group in self._optimizer.param_groups for p in group["params"]]
+
+    def collect(self, shards: Path) -> Callable[[Path], None]:
+        names, scaler = self._names(), scaler_of(self._optimizer)
+        states = self._optimizer.state_dict()["state"]
+        streams = self._streams.save()
+        state = {
+            "model": unwrap(self.model).state_dict(),
+            "best": self.best,
+            "optimizer": {f"{names[i]}/{k}": v for i in states for k, v in states[i].items()},
+            "scaler": scaler.state_dict() if scaler else {},
+            "random": {"ranks": _group.all_gather(streams) if self._shard.world > 1 else [streams]},
+        }
+        return _state_file.writer_of(state, shards)
+
+    def resume(self, state: dict[str, dict[str, Any]]) -> None:
+        unwrap(self.model).load_state_dict(state["model"])
+        self.best, self._resumed_streams = state["best"], state["random"]["ranks"]
+        numbers = {name: number for number, name in enumerate(self._names())}
+        states: dict[int, dict[str, Any]] = {}
+        for key, value in state["optimizer"].items():
+            name, _, member = key.rpartition("/")
+            states.setdefault(numbers[name], {})[member] = value
+        self._optimizer.load_state_dict({**self._optimizer.state_dict(), "state": states})
+        if state["scaler"] and (scaler := scaler_of(self._optimizer)):
+            scaler.load_state_dict(state["scaler"])

@@ -1,0 +1,85 @@
+"""`prepare` for a torch model."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from autotrainer import _core, _launch
+from autotrainer._batch_size import with_grown_batch
+from autotrainer._batches import LossFn
+from autotrainer._loader import Loader, require_loader
+from autotrainer._modules import require_module
+from autotrainer._native import native
+from autotrainer._ranks import world_size
+from autotrainer._setup import Setup, make_request, parse_budget
+from autotrainer._sharding import split_for_training, whole_of
+
+
+def _check_arguments(dataloader: object, optimizer: object, measures: bool) -> None:
+    if dataloader is not None:
+        require_loader(dataloader)
+    elif measures:
+        raise ValueError(
+            "autotune measures on real batches. Pass the dataloader, or call "
+            "autotrainer.autotune(model, example_batch)."
+        )
+    if optimizer is not None and not isinstance(optimizer, Optimizer):
+        raise TypeError(f"Expected a torch.optim.Optimizer, not {type(optimizer).__name__}.")
+
+
+def launch_for(model: nn.Module) -> None:
+    """Auto-launch; not for a model that the script has split, or has put on a GPU of its choice."""
+    require_module(model)
+    is_unplaced = all(p.is_cpu or p.device == torch.device("cuda", 0) for p in model.parameters())
+    if is_unplaced and not isinstance(model, nn.DataParallel):
+        _launch.auto_launch(torch.cuda.device_count() if torch.cuda.is_available() else 0)
+
+
+def _apply_rules(setup: Setup, settings: _core.Settings) -> nn.Module:
+    """Rules leave lower precision to `train_step` and `autocast_context`, which have a scaler."""
+    precision, settings.precision = settings.precision, "fp32"
+    native.set_prepared_precision(precision)
+    return setup.apply(settings)
+
+
+def prepare_module(
+    model: nn.Module,
+    dataloader: Loader | None,
+    optimizer: Optimizer | None,
+    switches: dict[str, Any],
+    loss_fn: LossFn | None,
+    max_bs: int,
+    auto_launch: bool,
+    autotune: bool | str | float,
+) -> Any:
+    if isinstance(dataloader, Optimizer) and optimizer is None:
+        dataloader, optimizer = None, dataloader
+    measures = autotune is not False and autotune is not None
+    budget = parse_budget(autotune if measures and autotune is not True else "fast")
+    request = make_request(**switches, autotune=measures)
+    _check_arguments(dataloader, optimizer, measures)
+    if auto_launch:
+        launch_for(model)
+    setup = Setup(model, loss_fn, request)
+    setup.add_optimizer(optimizer)
+    feed = None if dataloader is None else setup.add_loader(whole_of(dataloader))
+    plan = setup.plan()
+    if feed and plan.grow_batch:
+        grown = with_grown_batch(model, feed, loss_fn, max_bs, setup.log)
+        feed = setup.add_loader(grown)
+        plan = setup.plan()  # Larger batches fit fewer workers.
+    _core.announce(plan, setup.log)
+    settings = plan.settings
+    if feed and measures:
+        settings = setup.search(feed.example, feed, budget, cache=True).config
+        model = setup.apply(settings)
+        native.set_prepared_precision(settings.precision if setup.device.type == "cuda" else "fp32")
+    else:
+        model = _apply_rules(setup, settings)
+    loader = feed.prepared(settings.loader, setup.device) if feed else None
+    if loader is not None and world_size() > 1:
+        loader = split_for_training(loader, setup.log)
+    given = tuple(part for part in (model, loader, optimizer) if part is not None)
+    return given if len(given) > 1 else model

@@ -1,0 +1,125 @@
+"""The two finders for a Lightning trainer. They probe a copy, and set the module's attributes."""
+
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from autotrainer import _core, _group, _pins
+from autotrainer._auto import next_seed
+from autotrainer._course import endless
+from autotrainer._from_lightning import LightningSteps, package_of, steps_of
+from autotrainer._optimizers import stand_in
+from autotrainer._pins import BatchPin, LRPin, PathLike
+from autotrainer._ranks import process_group
+from autotrainer._streams import seeded
+
+__all__ = ["tune_batch_size", "tune_learning_rate"]
+
+
+def _holders(name: str, *owners: Any) -> list[Any]:
+    """Where the attribute is: on an owner itself, or among its hparams."""
+    places = [p for owner in owners if owner is not None for p in (owner, owner.hparams)]
+    if holders := [place for place in places if hasattr(place, name)]:
+        return holders
+    raise AttributeError(
+        f"Neither the module nor the datamodule has {name!r}, as an attribute or in hparams. "
+        "Add it, or name the one that they use."
+    )
+
+
+def _pin_path(trainer: Any, given: PathLike | None, name: str) -> PathLike:
+    _pins.require_path_in_multirun(given)
+    return Path(trainer.default_root_dir, name) if given is None else given
+
+
+def _peers() -> _core.Peers:
+    """Lightning makes its group only in `fit`. Until then the ranks agree through the pin."""
+    return _group.peers() if process_group() else _core.Peers()
+
+
+class _Probe:
+    def __init__(self, trainer: Any, module: Any, datamodule: Any) -> None:
+        self._trainer, self._device = trainer, trainer.strategy.root_device
+        self.steps: LightningSteps = steps_of(module, datamodule)
+        self.model = self.steps.make_model().to(self._device).train()
+        self.optimizer = self.steps.make_optimizer(self.model)
+
+    def step(self, optimizer: Any, batch: Any) -> Any:
+        with self._trainer.precision_plugin.forward_context():
+            return self.steps.train_step(self.model, optimizer, batch, self._device)
+
+
+def tune_batch_size(
+    trainer: Any,
+    module: Any,
+    datamodule: Any = None,
+    *,
+    effective_batch_size: int,
+    batch_arg: str = "batch_size",
+    pin_path: PathLike | None = None,
+    num_devices: int | None = None,
+    retune: bool = False,
+) -> BatchPin:
+    """Set `batch_arg` and `trainer.accumulate_grad_batches` for exactly this effective batch."""
+    package_of(module)
+    holders = _holders(batch_arg, module, datamodule)
+    path = _pin_path(trainer, pin_path, "batch_size_pin.yaml")
+    devices = trainer.num_devices * trainer.num_nodes if num_devices is None else num_devices
+    with seeded(next_seed()):
+        probe = _Probe(trainer, module, datamodule)
+        batch_of = _pins.resizer(probe.steps.loader)
+
+        def try_size(size: int) -> None:
+            twin = stand_in(probe.optimizer, probe.model.modules())
+            for _ in range(2):
+                probe.step(twin, batch_of(size))
+
+        pin = _pins.pin_batch(
+            probe.model, try_size, effective_batch_size, devices, path, retune, _peers()
+        )
+    if pin.accumulate_grad_batches > 1 and not module.automatic_optimization:
+        raise ValueError(
+            f"Only {pin.device_batch} samples fit, and Lightning does not accumulate under manual "
+            "optimization. Accumulate in training_step, with autotrainer.tune_batch_size's result."
+        )
+    for holder in holders:
+        setattr(holder, batch_arg, pin.device_batch)
+    trainer.accumulate_grad_batches = pin.accumulate_grad_batches
+    return pin
+
+
+def _rate_step(probe: _Probe, batches: Iterator[Any], lr: float) -> float:
+    for optimizer in probe.model.trainer.optimizers:
+        for group in optimizer.param_groups:
+            group["lr"] = lr
+    if (loss := probe.step(probe.optimizer, next(batches))) is None:
+        raise ValueError("training_step gave no loss, so no rate can be judged. Return the loss.")
+    return float(loss.detach())
+
+
+def tune_learning_rate(
+    trainer: Any,
+    module: Any,
+    datamodule: Any = None,
+    *,
+    lr_attr: str = "lr",
+    pin_path: PathLike | None = None,
+    retune: bool = False,
+) -> LRPin:
+    """Set `lr_attr` to what the range test finds with the module's own optimizer, or to the pin."""
+    package_of(module)
+    holders = _holders(lr_attr, module)
+
+    def find() -> _core.FoundRate:
+        with seeded(next_seed()), torch.enable_grad():
+            probe = _Probe(trainer, module, datamodule)
+            step = functools.partial(_rate_step, probe, endless(probe.steps.loader))
+            return _core.range_test(step, 1e-7, 1.0, 100)
+
+    pin = _pins.pin_rate(find, _pin_path(trainer, pin_path, "lr_pin.yaml"), retune, _peers())
+    for holder in holders:
+        setattr(holder, lr_attr, pin.learning_rate)
+    return pin

@@ -1,0 +1,51 @@
+"""A scheduler's warning as a flag, for a loop to act on at a point of its choosing."""
+
+import signal
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from autotrainer import _core
+
+__all__ = ["preempted", "reset", "restore", "watch"]
+
+_SIGNALS = ("SIGUSR1", "SIGUSR2", "SIGTERM")
+
+
+def _number(given: str | int) -> int:
+    names = list(signal.Signals.__members__)
+    if isinstance(given, str):
+        return signal.Signals[_core.choose("signal", given, names)]
+    return signal.Signals(given)
+
+
+def watch(signals: Iterable[str | int] = _SIGNALS) -> list[str]:
+    """Have these signals only set the flag. Returns the names of those not watched before."""
+    wanted = [signals] if isinstance(signals, str | int) else signals
+    return [signal.Signals(n).name for n in _core.watch_signals(list(map(_number, wanted)))]
+
+
+def preempted() -> bool:
+    """Whether a watched signal has come since the last `reset`."""
+    return _core.preempted()
+
+
+def reset() -> None:
+    """Clear the flag."""
+    _core.reset_preempted()
+
+
+def restore() -> None:
+    """Give every watched signal the handler that it had."""
+    _core.restore_signals()
+
+
+@contextmanager
+def _watching(wanted: bool) -> Iterator[None]:
+    """For one run, which leaves neither a handler nor the flag to the next."""
+    added = watch() if wanted else []
+    try:
+        yield
+    finally:
+        _core.restore_signals(list(map(_number, added)))
+        if wanted:
+            reset()

@@ -1,0 +1,61 @@
+"""Checks of the data. Each finding is a string that starts `data check:`."""
+
+from typing import Any
+
+import torch
+from torch.utils.data import TensorDataset
+
+from autotrainer._indices import NotNative, as_rows, unwrap_subsets
+from autotrainer._loader import Loader, require_loader
+from autotrainer._native import native
+from autotrainer._sampling import parts_of, sample_batches
+
+__all__ = ["overlap", "report"]
+
+
+def report(x: Any, targets: Any, loss_name: str | None) -> list[str]:
+    """Non-finite, constant, raw or unstandardized inputs; non-finite or constant targets; and for
+    "cross_entropy" and "bce", a single class or class imbalance."""
+    inputs, truth = (None if part is None else torch.as_tensor(part) for part in (x, targets))
+    return native.check_data(inputs, truth, str(loss_name).lower())
+
+
+def _picked(loader: Loader) -> tuple[Any, list[int]]:
+    """The innermost data set, and the rows of it that the loader draws from."""
+    dataset, subsets = unwrap_subsets(loader.dataset)
+    rows = as_rows(getattr(loader.sampler, "indices", None))
+    if rows is None and not type(loader.sampler).__name__.startswith(("Sequential", "Random")):
+        raise NotNative("its sampler may leave some out")
+    rows = list(range(len(loader.dataset))) if rows is None else rows  # type: ignore[arg-type]
+    for subset in subsets:
+        rows = [subset[row] for row in rows]
+    return dataset, [row % len(dataset) for row in rows]
+
+
+def _shared_rows(train_loader: Loader, val_loader: Loader) -> list[str]:
+    """Exact, for two parts of one data set, whose random transforms would hide equal samples."""
+    try:
+        (first, training), (second, validation) = _picked(train_loader), _picked(val_loader)
+    except (NotNative, TypeError):
+        return []
+    return native.check_overlap(list(set(training)), validation) if first is second else []
+
+
+def _hashes(loader: Loader, rows: int) -> list[int]:
+    parts = (parts_of(batch)[0] for batch in sample_batches(loader, rows))
+    return [value for inputs in parts for value in native.hash_rows(inputs)]
+
+
+def overlap(train_loader: Loader, val_loader: Loader, sample: int = 512) -> list[str]:
+    """Whether `sample` validation inputs are also among as many training inputs; or among up to
+    200 times as many, where those are tensors in memory."""
+    require_loader(train_loader)
+    require_loader(val_loader)
+    if sample < 1:
+        raise ValueError(f"sample is {sample}. Give 1 or more.")
+    if findings := _shared_rows(train_loader, val_loader):
+        return findings
+    dataset = train_loader.dataset
+    is_small = isinstance(dataset, TensorDataset) and dataset.tensors[0].numel() < 2**25
+    training = _hashes(train_loader, sample * (200 if is_small else 1))
+    return native.check_overlap(training, _hashes(val_loader, sample))

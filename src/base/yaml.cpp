@@ -1,0 +1,170 @@
+#include "base/yaml.h"
+
+#include <yaml-cpp/eventhandler.h>
+#include <yaml-cpp/yaml.h>
+
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+#include <sstream>
+#include <vector>
+
+#include "autotrainer/base/errors.h"
+#include "autotrainer/base/files.h"
+#include "autotrainer/base/text.h"
+#include "base/format.h"
+
+namespace autotrainer {
+namespace {
+
+constexpr std::uintmax_t kMostBytes = 64 << 10;
+constexpr std::size_t kMostDepth = 4;
+constexpr int kMostAliases = 32;
+
+using Entries = std::map<std::string, YamlValue>;
+
+/// From the parser's events, so that the limits hold before any tree is built.
+class Collector final : public YAML::EventHandler {
+ public:
+  explicit Collector(std::string file) : file_(std::move(file)) {}
+
+  Entries entries;
+
+  void OnDocumentStart(const YAML::Mark& /*mark*/) override {}
+  void OnDocumentEnd() override {}
+  void OnSequenceEnd() override {}
+  void OnMapEnd() override { sections_.pop_back(); }
+
+  void OnNull(const YAML::Mark& mark, YAML::anchor_t anchor) override {
+    if (!sections_.empty()) {
+      OnScalar(mark, "", anchor, "");
+    }
+  }
+
+  void OnSequenceStart(const YAML::Mark& mark, const std::string& /*tag*/,
+                       YAML::anchor_t /*anchor*/, YAML::EmitterStyle::value /*style*/) override {
+    at(mark).refuse("a list has no meaning here. Write key: value");
+  }
+
+  void OnMapStart(const YAML::Mark& mark, const std::string& /*tag*/, YAML::anchor_t /*anchor*/,
+                  YAML::EmitterStyle::value /*style*/) override {
+    if (sections_.size() >= kMostDepth || (!sections_.empty() && !key_)) {
+      at(mark).refuse(
+          fmt::format("this is nested in a key, or more than {} deep. Flatten it", kMostDepth));
+    }
+    sections_.push_back(key_ ? *key_ + "." : "");
+    key_.reset();
+  }
+
+  void OnAlias(const YAML::Mark& mark, YAML::anchor_t anchor) override {
+    if (++aliases_ > kMostAliases || !anchors_.contains(anchor)) {
+      at(mark).refuse(fmt::format("at most {} aliases are read, each of one value. Write it out",
+                                  kMostAliases));
+    }
+    OnScalar(mark, "", YAML::NullAnchor, std::string(anchors_.at(anchor)));
+  }
+
+  void OnScalar(const YAML::Mark& mark, const std::string& /*tag*/, YAML::anchor_t anchor,
+                const std::string& text) override {
+    if (sections_.empty()) {
+      at(mark).refuse("this is no 'key: value'. Put a colon and a space after the key");
+    }
+    if (anchor != YAML::NullAnchor) {
+      anchors_[anchor] = text;
+    }
+    if (key_) {
+      entries.at(*key_).text = trim(text);
+      key_.reset();
+      return;
+    }
+    key_ = sections_.back() + text;
+    if (!entries.emplace(*key_, at(mark)).second) {
+      at(mark).refuse(fmt::format("{} is repeated from {}. Keep one", first_line(*key_),
+                                  entries.at(*key_).where));
+    }
+  }
+
+  YamlValue at(const YAML::Mark& mark) const {
+    return {.where = fmt::format("{}, line {}", file_, mark.line + 1)};
+  }
+
+ private:
+  std::string file_;
+  std::vector<std::string> sections_;
+  std::optional<std::string> key_;
+  std::map<YAML::anchor_t, std::string> anchors_;
+  int aliases_ = 0;
+};
+
+/// The parser would take some of these for a syntax error on another line, and some for a key.
+void refuse_tabs(const std::string& text, const std::string& file) {
+  int number = 0;
+  for (const auto& line : split(text, '\n')) {
+    ++number;
+    const auto content = line.find_first_not_of(" \t\r");
+    require(content == std::string::npos || line[content] == '#' || line.find('\t') > content,
+            fmt::format("{}, line {}: it is indented with a tab. Use spaces.", file, number));
+  }
+}
+
+}  // namespace
+
+void YamlValue::refuse(const std::string& why) const {
+  throw std::invalid_argument(fmt::format("{}: {}{}", where, why, why.ends_with('.') ? "" : "."));
+}
+
+double YamlValue::number(const std::string& key) const {
+  auto digits = text.substr(text.starts_with('+') ? 1 : 0);
+  std::erase(digits, '_');
+  double value = 0;
+  const auto* last = digits.data() + digits.size();
+  const auto [end, error] = std::from_chars(digits.data(), last, value);
+  if (error != std::errc() || end != last || !std::isfinite(value)) {
+    refuse(fmt::format("{} is '{}'. Give a number", key, first_line(text)));
+  }
+  return value;
+}
+
+std::int64_t YamlValue::whole(const std::string& key) const {
+  const double value = number(key);
+  if (value != std::floor(value) || std::abs(value) > 1e9) {
+    refuse(fmt::format("{} is {}. Give a whole number of at most 1e9", key, first_line(text)));
+  }
+  return static_cast<std::int64_t>(value);
+}
+
+bool YamlValue::truth(const std::string& key) const {
+  const auto is_one_of = [&](std::initializer_list<const char*> words) {
+    return std::ranges::count(words, lowercase(text)) > 0;
+  };
+  const bool yes = is_one_of({"true", "yes", "on", "y", "1"});
+  if (!yes && !is_one_of({"false", "no", "off", "n", "0"})) {
+    refuse(fmt::format("{} is '{}'. Give true or false", key, first_line(text)));
+  }
+  return yes;
+}
+
+Entries read_yaml(const std::filesystem::path& path) {
+  std::error_code error;
+  const auto size = std::filesystem::file_size(path, error);
+  require(error || size <= kMostBytes, fmt::format("{} is larger than {}. Give the right file.",
+                                                   path.string(), format_bytes(kMostBytes)));
+  const auto text = read_file(path);
+  require(text.has_value(),
+          fmt::format("{} is no file that can be read. Check the path.", path.string()));
+  refuse_tabs(text.value_or(""), path.string());
+  Collector collector(path.string());
+  try {
+    std::istringstream stream(text.value_or(""));
+    YAML::Parser parser(stream);
+    // Two at most: a stray comma makes it report empty documents for ever.
+    for (int i = 0; i < 2 && parser.HandleNextDocument(collector); ++i) {
+    }
+    require(!parser, path.string() + " goes on after its settings. Keep one YAML document.");
+  } catch (const YAML::Exception& fault) {
+    collector.at(fault.mark).refuse(fault.msg + ". Check the indentation, colons and quotes");
+  }
+  return std::move(collector.entries);
+}
+
+}  // namespace autotrainer

@@ -1,0 +1,172 @@
+#include "autotrainer/data/checks.h"
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+#include <iomanip>
+#include <sstream>
+#include <unordered_set>
+
+#include "autotrainer/base/text.h"
+
+namespace autotrainer {
+namespace {
+
+using Findings = std::vector<std::string>;
+
+constexpr double kImbalance = 10;
+
+double number(const at::Tensor& tensor) { return tensor.item<double>(); }
+
+void add(Findings& findings, const auto&... parts) {
+  std::ostringstream text;
+  ((text << std::setprecision(4) << "data check: ") << ... << parts);
+  findings.push_back(text.str());
+}
+
+/// The finite values, after a finding about the others.
+at::Tensor finite_part(Findings& findings, const at::Tensor& tensor, const char* what) {
+  const auto values = tensor.detach().to(at::kCPU, at::kDouble).flatten();
+  auto finite = values.index({values.isfinite()});
+  if (const auto odd = values.numel() - finite.numel(); odd > 0) {
+    add(findings, "the ", what, " hold ", count_of(odd, "non-finite value"),
+        " (NaN or Inf). Drop or fill them");
+  }
+  return finite;
+}
+
+bool is_constant(const at::Tensor& values) {
+  return values.numel() > 1 && number(values.min()) == number(values.max());
+}
+
+void check_inputs(Findings& findings, const at::Tensor& inputs) {
+  constexpr double kLarge = 10;
+  const auto values = finite_part(findings, inputs, "inputs");
+  if (values.numel() < 2) {
+    return;
+  }
+  const double most = number(values.max());
+  const double mean = number(values.mean());
+  const double spread = number(values.std());
+  const bool are_ids = !inputs.is_floating_point() && inputs.scalar_type() != at::kByte;
+  const bool are_levels = number(values.min()) >= 0 && most > 100 && most <= 255 &&
+                          (inputs.dim() > 2 || values.equal(values.round()));
+  if (is_constant(values) || (inputs.size(0) > 1 && (inputs == inputs[0]).all().item<bool>())) {
+    add(findings, "the inputs are constant, so nothing can be learnt. Check the preprocessing");
+  } else if (!are_ids && are_levels) {
+    add(findings, "the inputs look like raw 0-255 pixels. Divide them by 255");
+  } else if (!are_ids && std::max(std::abs(mean), spread) > kLarge) {
+    add(findings, "the inputs are not standardized (mean ", mean, ", std ", spread,
+        "). Subtract each feature's mean and divide by its std");
+  }
+}
+
+void check_classes(Findings& findings, const at::Tensor& labels) {
+  constexpr std::int64_t kIgnored = -100;
+  const auto counts =
+      std::get<2>(at::_unique2(labels.index({labels != kIgnored}), false, false, true));
+  if (counts.numel() == 1 && labels.numel() > 1) {
+    add(findings, "the targets are of a single class. Check the labels and the split");
+  }
+  // With few samples for each class, or thousands of tokens, the rarest says nothing.
+  if (counts.numel() > 1 && labels.numel() >= 5 * counts.numel() * counts.numel() / 2 &&
+      number(counts.max()) >= kImbalance * number(counts.min())) {
+    add(findings, "class imbalance of ", std::lround(number(counts.max()) / number(counts.min())),
+        ":1, at which accuracy misleads. Judge by metric f1, or weight the classes");
+  }
+}
+
+void check_targets(Findings& findings, const at::Tensor& targets, std::string_view loss) {
+  const auto values = finite_part(findings, targets, "targets");
+  const bool has_columns = targets.dim() == 2 && targets.size(1) > 1;
+  if (loss == "cross_entropy" && has_columns && targets.is_floating_point()) {
+    check_classes(findings, targets.argmax(1).cpu());
+  } else if (loss == "cross_entropy" || loss == "bce") {
+    check_classes(findings, values.round());
+  } else if (is_constant(values)) {
+    add(findings, "the targets are constant, so there is nothing to predict. Check their column");
+  }
+}
+
+at::Tensor as_rows(const at::Tensor& tensor) {
+  return tensor.detach().reshape({tensor.dim() > 0 ? tensor.size(0) : 1, -1});
+}
+
+}  // namespace
+
+Findings check_data(const at::Tensor& inputs, const at::Tensor& targets, std::string_view loss) {
+  Findings findings;
+  if (inputs.defined() && inputs.dim() > 0 && inputs.layout() == at::kStrided) {
+    check_inputs(findings, inputs);
+  }
+  if (targets.defined()) {
+    check_targets(findings, targets, loss);
+  }
+  return findings;
+}
+
+std::vector<std::uint64_t> hash_rows(const std::vector<at::Tensor>& columns) {
+  std::vector<std::uint64_t> hashes;
+  for (const auto& column : columns) {
+    if (column.numel() == 0 || column.dim() == 0 || column.layout() != at::kStrided) {
+      continue;
+    }
+    const auto rows = as_rows(column).cpu().contiguous();
+    const auto* bytes = static_cast<const char*>(rows.const_data_ptr());
+    const auto width = rows.nbytes() / rows.size(0);
+    hashes.resize(std::max<std::size_t>(hashes.size(), rows.size(0)));
+    for (std::int64_t i = 0; i < rows.size(0); ++i) {
+      hashes[i] = (31 * hashes[i]) + std::hash<std::string_view>()({bytes + (i * width), width});
+    }
+  }
+  return hashes;
+}
+
+Findings check_overlap(const std::vector<std::uint64_t>& training,
+                       const std::vector<std::uint64_t>& validation) {
+  const std::unordered_set seen(training.begin(), training.end());
+  const auto shared =
+      std::ranges::count_if(validation, [&](auto row) { return seen.contains(row); });
+  // Where rows repeat within the training data, as many repeat across a clean split.
+  const double natural =
+      1 - (static_cast<double>(seen.size()) / (static_cast<double>(training.size()) + 1e-9));
+  Findings findings;
+  if (static_cast<double>(shared) >
+          std::min(0.99, 3 * natural) * static_cast<double>(validation.size()) &&
+      shared > 0) {
+    add(findings, "train/validation overlap: ", shared, " of ", validation.size(),
+        " validation samples that were looked at are also training samples, so scores will be too "
+        "good. Split the data again");
+  }
+  return findings;
+}
+
+std::int64_t rows_to_check(std::int64_t elements_in_a_row) {
+  constexpr std::int64_t kElements = 1 << 23;
+  return std::clamp<std::int64_t>(kElements / std::max<std::int64_t>(1, elements_in_a_row), 32,
+                                  2048);
+}
+
+std::int64_t first_non_finite_row(const at::Tensor& tensor) {
+  if (!tensor.defined() || !tensor.is_floating_point() || tensor.numel() == 0 ||
+      tensor.layout() != at::kStrided) {
+    return -1;
+  }
+  const auto rows = as_rows(tensor).isfinite().all(1).logical_not().nonzero();
+  return rows.numel() > 0 ? rows[0].item<std::int64_t>() : -1;
+}
+
+std::string describe_values(const at::Tensor& rows) {
+  std::ostringstream text;
+  if (rows.defined() && rows.numel() > 0 && rows.layout() == at::kStrided) {
+    const auto values = as_rows(rows).to(at::kCPU, at::kDouble).abs();
+    const auto weights = at::linspace(1, 2, values.size(1), at::kDouble);  // So that order counts.
+    const auto sums = (values * weights).mean(1);
+    for (std::int64_t i = 0; i < sums.size(0); ++i) {
+      text << std::setprecision(3) << number(sums[i]) << ' ';
+    }
+  }
+  return text.str();
+}
+
+}  // namespace autotrainer

@@ -1,0 +1,62 @@
+#include "autotrainer/device/stopwatch.h"
+
+#include <ATen/Context.h>
+#include <ATen/DeviceAccelerator.h>
+#include <c10/core/CachingDeviceAllocator.h>
+#include <c10/core/Event.h>
+
+#include "autotrainer/device/accelerator.h"
+#include "autotrainer/search/experiment.h"
+#include "autotrainer/system/usage.h"
+
+namespace autotrainer {
+namespace {
+
+/// torch has renamed it.
+template <typename Flag>
+constexpr Flag timing_flag() {
+  if constexpr (requires { Flag::TIMING; }) {
+    return Flag::TIMING;
+  } else {
+    return Flag::BACKEND_DEFAULT;
+  }
+}
+
+}  // namespace
+
+Mark::Mark(c10::Device device) : host_seconds_(steady_seconds()) {
+  if (device.is_cuda()) {
+    event_ = std::make_shared<c10::Event>(device.type(), timing_flag<c10::EventFlag>());
+    event_->record(at::accelerator::getCurrentStream(device.index()));
+  }
+}
+
+bool Mark::has_passed() const { return !event_ || event_->query(); }
+
+double Mark::seconds_since(const Mark& earlier) const {
+  if (!event_ || !earlier.event_) {
+    return host_seconds_ - earlier.host_seconds_;
+  }
+  event_->synchronize();
+  return earlier.event_->elapsedTime(*event_) / 1000;
+}
+
+c10::Device device_in_use() {
+  static const int gpus = usable_gpus();
+  if (gpus == 0) {
+    return at::kCPU;
+  }
+  const auto index = at::accelerator::getDeviceIndex();
+  return at::detail::getCUDAHooks().hasPrimaryContext(index) ? c10::Device(at::kCUDA, index)
+                                                             : at::kCPU;
+}
+
+std::int64_t peak_memory_bytes(c10::Device device) {
+  if (!device.is_cuda()) {
+    return resident_memory().peak_bytes;
+  }
+  at::globalContext().lazyInitDevice(device.type());
+  return at::accelerator::getDeviceStats(device.index()).allocated_bytes.front().peak;
+}
+
+}  // namespace autotrainer

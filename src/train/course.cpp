@@ -1,0 +1,189 @@
+#include "train/course.h"
+
+#include <ATen/ATen.h>
+#include <torch/nn/module.h>
+
+#include <array>
+#include <sstream>
+
+#include "autotrainer/base/errors.h"
+#include "autotrainer/base/text.h"
+#include "autotrainer/data/checks.h"
+#include "autotrainer/train/snapshot.h"
+#include "autotrainer/train/step.h"
+
+namespace autotrainer {
+namespace {
+
+constexpr std::array kMetrics = {"loss", "accuracy", "f1", "auc", "r2"};
+
+/// Rows from all over the data, which may be sorted by class. It is the same in every run.
+Batch sample_of(const Loader& loader, std::int64_t rows) {
+  require(loader.samples() > 0, "A loader has no samples. Give it at least one.");
+  const Snapshot random_streams({});
+  at::manual_seed(0);
+  const auto count = std::min(rows, loader.samples());
+  Indices numbers(count);
+  for (std::int64_t i = 0; i < count; ++i) {
+    numbers[i] = i * loader.samples() / count;
+  }
+  std::vector<at::Tensor> data;
+  std::vector<at::Tensor> targets;
+  for (auto one = loader.with({}).batches(numbers); one != Loader::end(); ++one) {
+    data.push_back(one->data);
+    targets.push_back(one->target);
+  }
+  random_streams.restore();
+  return {.data = at::cat(data), .target = targets[0].defined() ? at::cat(targets) : at::Tensor()};
+}
+
+std::string describe(const Loader& loader) {
+  constexpr std::int64_t kRows = 64;
+  const auto [data, target] = sample_of(loader, kRows);
+  return c10::str(loader.samples(), " samples of shape ", data[0].sizes(), "\nvalues ",
+                  digest(describe_values(data)), "\ntargets ", digest(describe_values(target)));
+}
+
+std::string describe(const Model& model) {
+  std::ostringstream text;
+  for (const auto& module : model.ptr()->modules()) {
+    text << module->name() << '\n';
+  }
+  for (const auto& [name, parameter] : model.named_parameters()) {
+    text << name << ' ' << parameter.sizes() << (parameter.requires_grad() ? "\n" : " frozen\n");
+  }
+  return text.str();
+}
+
+}  // namespace
+
+Course::Course(Model model, const Loader& training, const Loader& validation, TuneOptions options,
+               Log log)
+    : model_(std::move(model)),
+      training_(training.with({.batch_size = training.options().batch_size,
+                               .shuffle = training.options().shuffle,
+                               .drop_last = training.options().drop_last,
+                               .device = model_.device()})),
+      validation_(validation),
+      options_(std::move(options)),
+      log_(std::move(log)) {
+  const auto example = training_.example(2);
+  const auto sample = sample_of(training_, rows_to_check(example.data[0].numel()));
+  if (!options_.loss) {
+    const auto evaluating = eval_mode(model_);
+    objective_ = infer_objective(model_.forward(example.data), example.target, sample.target);
+    log_.info(c10::str("loss: ", name_of(objective_->kind), " (", objective_->reason, ")"));
+  }
+  if (options_.sanity) {
+    auto findings =
+        check_data(sample.data, sample.target, objective_ ? name_of(objective_->kind) : "");
+    const auto held_out = sample_of(validation_, sample.data.size(0)).data;
+    std::ranges::copy(check_overlap(hash_rows({sample.data}), hash_rows({held_out})),
+                      std::back_inserter(findings));
+    std::ranges::for_each(findings, [&](auto& finding) { log_.warn(finding); });
+  }
+  const auto is_kernel = [](const at::Tensor& parameter) { return parameter.dim() == 4; };
+  problem_ = {
+      .samples = training_.samples(),
+      .batch_size = training_.options().batch_size,
+      .classifies = objective_ && objective_->classifies(),
+      .images = example.data.dim() == 4 && std::ranges::any_of(model_.parameters(), is_kernel),
+      .scales_lr = options_.lr_scaling};
+}
+
+Identity Course::identity() const {
+  return {{"language", "C++"},
+          {"model", describe(model_)},
+          {"training data set", describe(training_)},
+          {"validation data set", describe(validation_)},
+          {"loss", std::string(objective_ ? name_of(objective_->kind) : "a function")},
+          {"metric", kMetrics.at(static_cast<std::size_t>(options_.metric))},
+          {"seed", std::to_string(options_.seed)},
+          {"search", c10::str(options_.epochs_per_trial, " epochs a trial\nlr_scaling ",
+                              options_.lr_scaling, "\nbatch ", problem_.batch_size, "\n",
+                              options_.space ? to_text(*options_.space) : "the default space")}};
+}
+
+double Course::score(const Model& model, const Loader& loader) const {
+  return evaluate(model, loader, options_.metric, objective_ ? Loss(*objective_) : options_.loss);
+}
+
+Loader Course::training(const Recipe& recipe) const {
+  auto options = training_.options();
+  options.batch_size = recipe.batch_size > 0 ? recipe.batch_size : options.batch_size;
+  options.seed = epoch_seed(options_.seed, -1);
+  return training_.with(options);
+}
+
+Lesson Course::lesson(const Recipe& recipe) const {
+  auto smoothed = objective_.value_or(Objective());
+  smoothed.label_smoothing = recipe.label_smoothing;
+  return {.recipe = recipe,
+          .loss = objective_ ? Loss(smoothed) : options_.loss,
+          .seed = options_.seed,
+          .score = [this](const Model& model) { return score(model, validation_); }};
+}
+
+LoopOptions Course::loop(const Recipe& recipe, const Loader& loader) const {
+  const auto* metric = kMetrics.at(static_cast<std::size_t>(options_.metric));
+  return {.recipe = recipe,
+          .steps_per_epoch = loader.size(),
+          .metric = metric,
+          .direction = direction_of(metric)};
+}
+
+void Course::require_finite_data() const {
+  constexpr std::int64_t kBatch = 64;
+  for (const auto* loader : {&training_, &validation_}) {
+    std::int64_t first = 0;
+    for (const auto& [data, target] : loader->with({.batch_size = kBatch})) {
+      const auto row = std::max(first_non_finite_row(data), first_non_finite_row(target));
+      require(row < 0, c10::str("Sample ", first + row, " of the ",
+                                loader == &training_ ? "training" : "validation",
+                                " data holds NaN or Inf. Drop or fill it."));
+      first += kBatch;
+    }
+  }
+}
+
+Position Course::run(Learner& learner, const LoopOptions& loop, const Position& start,
+                     const Peers& peers, const Log& log) const {
+  try {
+    return run_epochs(learner, loop, start, peers, log);
+  } catch (const NotFinite& error) {
+    require_finite_data();
+    throw NotFinite(diverged(error.what(), loop.recipe.lr));
+  }
+}
+
+FoundRate Course::find_lr(OptimizerKind optimizer, const RangeOptions& range) const {
+  const Snapshot before(model_.state());
+  const ModeGuard modes(model_);
+  before.set_gradients_aside();
+  const Recipe recipe{.optimizer = optimizer, .lr = 1};
+  const RecipeOptimizer owner(model_, recipe);
+  ModuleLearner learner({.model = model_, .loader = training(recipe), .optimizer = owner.handle()},
+                        owner, lesson(recipe));
+  int epoch = 0;
+  const auto step = [&](double lr) {
+    if (!learner.step(lr)) {
+      learner.begin_epoch(epoch++, 0);
+      require(learner.step(lr), "The loader yields no batch. Give it more samples.");
+    }
+    const double loss = learner.take_losses().front();
+    if (!std::isfinite(loss)) {
+      require_finite_data();
+    }
+    return loss;
+  };
+  try {
+    auto found = range_test(step, range);
+    before.restore();
+    return found;
+  } catch (const std::exception&) {
+    before.restore();
+    throw;
+  }
+}
+
+}  // namespace autotrainer

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <optional>
+
+#include "autotrainer/recipe/epoch_loop.h"
+#include "autotrainer/train/evaluate.h"
+#include "autotrainer/train/prepare.h"
+#include "autotrainer/train/step.h"
+#include "train/recipe_optimizer.h"
+
+namespace autotrainer {
+
+/// Copies in host memory, under `prefix` and their names.
+TensorsByName weights_of(const Model& model, const std::string& prefix);
+void load_weights(const Model& model, const TensorsByName& tensors, const std::string& prefix);
+
+/// Tensors alone, so that reading them runs no code.
+Checkpoints::Write writer_of(TensorsByName tensors);
+TensorsByName read_tensors(const Saved& saved);
+
+struct Lesson {
+  Recipe recipe;
+  Loss loss;
+  std::uint64_t seed;
+  std::function<double(const Model&)> score;
+  TrainingMonitor* monitor = nullptr;
+};
+
+/// torch's generators are seeded anew for each step, from the seed, the rank and the position. So a
+/// checkpoint needs none of their state.
+class ModuleLearner final : public Learner {
+ public:
+  ModuleLearner(Prepared prepared, RecipeOptimizer owner, Lesson lesson);
+
+  void begin_epoch(int epoch, std::int64_t skip) override;
+  bool step(double lr_factor) override;
+  std::vector<double> take_losses() override;
+  bool has_finite_weights() override;
+  std::optional<double> validate() override { return lesson_.score(parts_.model); }
+  void keep_best() override { best_ = weights_of(parts_.model, "best/"); }
+  Checkpoints::Write collect(const std::filesystem::path& shards) override;
+
+  void resume(const TensorsByName& tensors);
+  const TensorsByName& best() const { return best_; }
+
+ private:
+  Prepared parts_;
+  RecipeOptimizer owner_;
+  Lesson lesson_;
+  std::optional<Loader::Epoch> batches_;
+  std::uint64_t epoch_seed_ = 0;
+  std::int64_t step_ = 0;
+  std::vector<at::Tensor> losses_;
+  TensorsByName best_;
+};
+
+}  // namespace autotrainer
