@@ -61,6 +61,10 @@ void bind_goal(py::module_& module) {
   });
   module.def("worst",
              [](std::string_view direction) { return worst(direction_of("", direction)); });
+  module.def("is_in_best_third",
+             [](double score, const std::vector<double>& rivals, std::string_view direction) {
+               return is_in_best_third(score, rivals, direction_of("", direction));
+             });
   module.def("is_better", [](double value, double than, std::string_view direction, double delta) {
     return is_better(value, than, direction_of("", direction), delta);
   });

@@ -9,13 +9,14 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import DataLoader, TensorDataset
 
-from autotrainer import _core, _group, _state_file
+from autotrainer import _core, _group
 from autotrainer._built import length_of
 from autotrainer._course import Course, fastest, join_job, place
+from autotrainer._ddp import wrapper_of
 from autotrainer._learner import Learner
 from autotrainer._loader import Loader
 from autotrainer._log import make_log
-from autotrainer._modules import require_module, state_dict, train_mode, unwrap
+from autotrainer._modules import is_spread, require_module, state_dict, train_mode, unwrap
 from autotrainer._monitors import TrainingMonitor
 from autotrainer._native import native
 from autotrainer._prepare import prepare
@@ -47,11 +48,12 @@ def find_lr(
     num_iters: int = 100,
 ) -> float:
     """Train at ever higher rates, and return a fifth of the one where the loss bottomed out. The
-    model and the random streams are left as they were."""
+    model and the random streams are left as they were. Under DDP all ranks get rank 0's."""
     require_module(model)
     recipe = _core.Recipe(optimizer=str(optimizer_name))
     course = Course(unwrap(model), dataloader, loss_fn, make_log(False))
-    return course.find_lr(recipe, next_seed(), (min_lr, max_lr, num_iters)).lr
+    lr = course.find_lr(recipe, next_seed(), (min_lr, max_lr, num_iters)).lr
+    return float(_group.all_gather(lr)[0]) if is_spread(wrapper_of(model)) else lr
 
 
 def _choose_optimizer(
@@ -121,7 +123,7 @@ def auto(
     recipe = _core.standard_recipe()
     recipe.epochs, recipe.weight_decay = epochs, weight_decay
     course, chosen = _set_up(model, dataloader, loss, recipe, optimizer, lr, sanity)
-    model, loader, chosen = prepare(model, dataloader, chosen, loss_fn=course.loss_fn)
+    model, loader, chosen = prepare(model, dataloader, chosen, **course.preparing())
     steps = epochs * length_of(loader) if schedule else 0
     if steps:
         course.log.info(f"schedule: 5% warm-up, then a cosine, over {steps} steps")
@@ -168,23 +170,26 @@ def train_module(
     recipe.epochs = loop.recipe.epochs
     course, chosen = _set_up(model, _loader_of(data, y), loss, recipe, optimizer, lr)
     course.log.info("schedule: 5% warm-up, then a cosine")
-    prepared, loader, chosen = prepare(model, fastest(course.loader, course.device), chosen)
+    prepared, loader, chosen = prepare(
+        model, fastest(course.loader, course.device), chosen, **course.preparing()
+    )
     if chosen is not optimizer:
         fused(prepared, chosen)
     seed = int(torch.empty((), dtype=torch.int64).random_())
     learner = Learner(prepared, loader, chosen, course.loss_fn, recipe, seed)
-    learner.monitor, learner.best = TrainingMonitor(), _state_file.on_host(model.state_dict())
+    learner.monitor = TrainingMonitor()
+    learner.keep_best()
     loop.recipe, loop.progress_bar = recipe, True
     with seeded(seed, loader), train_mode(model), torch.enable_grad():
         loop.steps_per_epoch = learner.steps_per_epoch()
         try:
             _core.run_epochs(learner, loop, None, _core.Position(), _group.peers(), course.log)
         except _core.NotFinite as error:
-            model.load_state_dict(learner.best)
+            unwrap(model).load_state_dict(learner.best)
             raise course.explain(error, recipe.lr) from None
         finally:
             learner.set_rates(1)
-    model.load_state_dict(learner.best)
+    unwrap(model).load_state_dict(learner.best)
     if save_path is not None:
         save0(state_dict(model), save_path)
     return model

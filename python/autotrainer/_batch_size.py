@@ -1,7 +1,7 @@
 """Finds how large a batch the device's memory holds."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -19,10 +19,13 @@ from autotrainer._step import compute_gradients
 
 
 def memory_probe(
-    model: nn.Module, try_size: Callable[[int], object], loss_fn: LossFn | None = None
+    model: nn.Module,
+    try_size: Callable[[int], object],
+    loss_fn: LossFn | None = None,
+    trained: Iterable[Tensor] = (),
 ) -> Callable[[int], bool]:
     require_initialized(model)
-    device, saved = device_of(model), SavedState([model, loss_fn])
+    device, saved = device_of(model), SavedState([model, loss_fn], trained)
 
     def fits(size: int) -> bool:
         try:

@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from autotrainer import _core, _group
+from autotrainer import _core, _ddp, _group
 from autotrainer import sanity as checks
 from autotrainer._batches import split_batch, tensors_in
 from autotrainer._built import length_of
@@ -26,12 +27,13 @@ from autotrainer._modules import device_of, is_spread, require_module
 from autotrainer._native import native
 from autotrainer._optimizers import stand_in
 from autotrainer._prepare_module import launch_for
+from autotrainer._ranks import world_size
 from autotrainer._recipe_optimizer import fused, make_optimizer
 from autotrainer._sampling import joined, parts_of, require_finite, sample_batches
 from autotrainer._saved_state import SavedState
 from autotrainer._sharding import whole_of
 from autotrainer._signals import uninterrupted
-from autotrainer._step import parameters_of, train_step
+from autotrainer._step import compute_gradients, parameters_of, train_step
 from autotrainer._streams import seeded
 
 
@@ -73,6 +75,7 @@ class Course:
         self.model, self.loader, self.log = model, whole_of(loader), log
         self.device = device_of(model)
         batches = sample_batches(self.loader)
+        self._example = batches[0]
         parts = [parts_of(batch) for batch in batches]
         self._inputs = joined(inputs[0] for inputs, _ in parts if inputs)
         self._targets = joined(targets for _, targets in parts)
@@ -147,11 +150,25 @@ class Course:
                 require_finite(self.loader, "training")
             return float(loss)
 
+        with self._undone(saved, seed):
+            return _core.range_test(step, *span)
+
+    @contextmanager
+    def _undone(self, saved: SavedState, seed: int) -> Iterator[None]:
         try:
             saved.tensors.set_gradients_aside()
-            model.train()
-            with seeded(seed, self.loader), torch.enable_grad():
-                return _core.range_test(step, *span)
+            self.model.train()
+            with seeded(seed, self.loader), torch.enable_grad(), _ddp.alone(self.model):
+                yield
         finally:
             with uninterrupted():
                 saved.restore()
+
+    def preparing(self) -> dict[str, Any]:
+        """Options for `prepare`. DDP must be told of parameters that a step leaves out."""
+        if world_size() == 1:
+            return {"loss_fn": self.loss_fn}
+        with self._undone(SavedState((self.model, self.loss_fn)), 0):
+            compute_gradients(self.model, self.loss_fn, *split_batch(self._example))
+            unused = any(p.requires_grad and p.grad is None for p in self.model.parameters())
+        return {"loss_fn": self.loss_fn, "find_unused_parameters": bool(_group.count_ranks(unused))}

@@ -4,6 +4,7 @@ import copy
 import inspect
 import weakref
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -39,6 +40,18 @@ def wrapper_of(model: nn.Module) -> nn.Module:
     """The DDP that we have put around it; itself if there is none."""
     owner: _Owner | None = vars(model).get(_OWNER)
     return model if owner is None else owner.wrapper
+
+
+@contextmanager
+def alone(model: nn.Module) -> Iterator[None]:
+    """Backward passes through the plain module reach no other rank."""
+    wrapper, names = wrapper_of(model), ("require_backward_grad_sync", "require_forward_param_sync")
+    before = {name: vars(wrapper)[name] for name in names if name in vars(wrapper)}
+    vars(wrapper).update(dict.fromkeys(before, False))
+    try:
+        yield
+    finally:
+        vars(wrapper).update(before)
 
 
 def _average_gradients(wrapper: DistributedDataParallel) -> None:

@@ -22,7 +22,8 @@ from autotrainer._native import native
 from autotrainer._prepare import prepare
 from autotrainer._ranks import require_writable, save0
 from autotrainer._recipe_optimizer import fused, make_optimizer
-from autotrainer._recipe_search import RecipeSearch, SearchOptions, start_afresh_each_epoch
+from autotrainer._recipe_search import RecipeSearch, SearchOptions
+from autotrainer._resumable import make_resumable
 from autotrainer._search import Params
 from autotrainer._streams import seeded
 
@@ -56,10 +57,11 @@ def _final_learner(
     search: RecipeSearch, recipe: _core.Recipe, exact: bool, **preparing: Any
 ) -> Learner:
     model, loss_fn = search.fresh_model(), search.course.training_loss(recipe)
-    given = model, _training_loader(search, recipe), make_optimizer(model, recipe)
-    with seeded(search.seed, given[1]), quiet_unless(search.options.verbose):
-        model, loader, optimizer = prepare(*given, loss_fn=loss_fn, **preparing)
-    loader = start_afresh_each_epoch(loader) if exact else loader
+    loader, optimizer = _training_loader(search, recipe), make_optimizer(model, recipe)
+    preparing.update(search.course.preparing())
+    with seeded(search.seed, loader), quiet_unless(search.options.verbose):
+        model, loader, optimizer = prepare(model, loader, optimizer, **preparing)
+    loader = make_resumable(loader) if exact else loader
     learner = Learner(model, loader, fused(model, optimizer), loss_fn, recipe, search.seed)
     learner.monitor = TrainingMonitor()
     return learner
@@ -111,6 +113,10 @@ def _train_winner(
         del state
         start = saved.position if saved else _core.Position()
         search.learn(learner, loop, checkpoints, start, search.peers, search.log)
+    except _core.NotFinite as error:
+        if not learner.best:
+            raise
+        search.log.warn(f"{error} The best epoch before that is returned")
     finally:
         native.apply_backend(backend)  # Or the next search would round otherwise than this one.
     model = search.fresh_model()

@@ -1,6 +1,7 @@
 """A LightningModule as a Workload."""
 
 import copy
+import functools
 import importlib
 import inspect
 import logging
@@ -21,11 +22,13 @@ def package_of(module: object) -> Any:
     raise TypeError(f"Expected a LightningModule, not {type(module).__name__}.")
 
 
-def training_loader(source: Any) -> DataLoader[Any]:
-    """Of a module or a data module, prepared as a Trainer would."""
+def _training_loader(module: Any, datamodule: Any) -> DataLoader[Any]:
+    """With both set up in a Trainer's order."""
+    source = module if datamodule is None else datamodule
     try:
-        source.prepare_data()
-        source.setup("fit")
+        for hook, arguments in (("prepare_data", ()), ("setup", ("fit",))):
+            for owner in filter(lambda each: each is not None, (datamodule, module)):
+                getattr(owner, hook)(*arguments)
         loader = source.train_dataloader()
     except Exception as error:
         if type(error).__name__ != "MisconfigurationException":
@@ -63,11 +66,35 @@ def _quiet_trainer(package: Any) -> Any:
         logging.disable(before)
 
 
+def _attach(module: Any, datamodule: Any) -> Any:
+    """Gives the module, and a shallow copy of the data module, a trainer to ask."""
+    module.trainer = trainer = _quiet_trainer(package_of(module))
+    trainer.strategy.connect(module)
+    trainer.state.fn = "fit"
+    trainer.training = True
+    trainer.datamodule = copy.copy(datamodule)
+    if datamodule is not None:
+        trainer.datamodule.trainer = trainer
+    return trainer
+
+
+def _batch_hook(module: Any, name: str) -> Any:
+    """The data module's if it has one of its own."""
+    data = module.trainer.datamodule
+    stock = getattr(package_of(module).LightningDataModule, name)
+    return getattr(data if getattr(type(data), name, stock) is not stock else module, name)
+
+
 class LightningSteps:
     """Runs a copy of a module as a Trainer would, without its callbacks and loggers."""
 
-    def __init__(self, module: Any, loader: DataLoader[Any], datamodule: Any = None) -> None:
-        self._module, self.loader, self._datamodule = detached_copy(module), loader, datamodule
+    def __init__(self, module: Any, datamodule: Any = None) -> None:
+        package_of(module)
+        self._module = detached_copy(module)
+        self._datamodule = _attach(self._module, datamodule).datamodule
+        self.loader = _training_loader(self._module, self._datamodule)
+        for owner in filter(lambda each: each is not None, (self._module, self._datamodule)):
+            owner.trainer = None  # So that they can be pickled.
         self._steps = 0
 
     def make_dataset(self) -> Any:
@@ -76,12 +103,7 @@ class LightningSteps:
     def make_model(self) -> Any:
         model = detached_copy(self._module)
         model.log = model.log_dict = _ignore
-        model.trainer = trainer = _quiet_trainer(package_of(model))
-        trainer.strategy.connect(model)
-        trainer.state.fn = "fit"
-        trainer.training = True
-        trainer._data_connector.attach_data(model, train_dataloaders=self.loader)
-        trainer.datamodule = self._datamodule
+        _attach(model, self._datamodule).fit_loop._data_source.instance = self.loader
         model.configure_model()
         return model
 
@@ -90,12 +112,14 @@ class LightningSteps:
         return model.trainer.optimizers[0]
 
     def loss(self, model: Any, batch: Any, device: Any) -> Any:
-        hooks = model if self._datamodule is None else self._datamodule
-        batch = hooks.transfer_batch_to_device(hooks.on_before_batch_transfer(batch, 0), device, 0)
+        hook = functools.partial(_batch_hook, model)
+        batch = hook("transfer_batch_to_device")(
+            hook("on_before_batch_transfer")(batch, 0), device, 0
+        )
         takes_number = len(inspect.signature(model.training_step).parameters) > 1
         number = [self._steps] if takes_number else []
         self._steps += 1
-        output = model.training_step(hooks.on_after_batch_transfer(batch, 0), *number)
+        output = model.training_step(hook("on_after_batch_transfer")(batch, 0), *number)
         return output.get("loss") if isinstance(output, Mapping) else output
 
     def train_step(self, model: Any, optimizer: Any, batch: Any, device: Any) -> Any:
@@ -115,19 +139,9 @@ class LightningSteps:
         return loss
 
 
-def steps_of(module: Any, datamodule: Any) -> LightningSteps:
-    package_of(module)
-    source = detached_copy(module)
-    if datamodule is None:
-        return LightningSteps(source, training_loader(source))
-    loader = training_loader(datamodule)
-    source.setup("fit")
-    return LightningSteps(source, loader, datamodule)
-
-
 def from_lightning(module: Any, datamodule: Any = None, batch_size: int = 32) -> Workload:
     """A workload that runs `training_step` on a copy of the module, which is left as it is."""
-    steps = steps_of(module, datamodule)
+    steps = LightningSteps(module, datamodule)
     return Workload(
         name=type(module).__name__,
         make_dataset=steps.make_dataset,

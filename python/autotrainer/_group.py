@@ -91,11 +91,11 @@ def count_ranks(condition: bool) -> int:
     return int(count)
 
 
-def broadcast(tensors: Iterable[torch.Tensor]) -> None:
-    """Give every rank rank 0's values, one tensor at a time."""
+def broadcast(tensors: Iterable[torch.Tensor], source: int = 0) -> None:
+    """Give every rank one rank's values, one tensor at a time."""
     for tensor in tensors:
         sent = tensor.data.to(_carrier(tensor.device)).contiguous()
-        dist.broadcast(sent, 0)
+        dist.broadcast(sent, source)
         tensor.data.copy_(sent)
 
 

@@ -108,6 +108,15 @@ def _check(study: optuna.Study, identity: dict[str, str], resume: bool, place: s
         study.set_user_attr(_ATTRIBUTE, {"format": _FORMAT, "identity": identity})
 
 
+def _forget_if_all_failed(storage: Any, name: str) -> None:
+    """Whatever failed them may have been put right."""
+    if storage is not None and name in optuna.get_all_study_names(storage):
+        study = optuna.load_study(study_name=name, storage=storage)
+        states = {trial.state.name for trial in study.trials}
+        if states == {"FAIL"} and _ATTRIBUTE in study.user_attrs:
+            optuna.delete_study(study_name=name, storage=storage)
+
+
 def open_study(
     storage: Any,
     name: str | None,
@@ -128,6 +137,7 @@ def open_study(
     def create() -> int:
         if board.peers.rank == 0:
             kept = _storage_of(storage, board)
+            _forget_if_all_failed(kept, name)
             opened.append(
                 optuna.create_study(storage=kept, study_name=name, load_if_exists=True, **options)
             )

@@ -13,7 +13,7 @@ from autotrainer import _core, _group, _state_file
 from autotrainer._batches import LossFn, split_batch
 from autotrainer._built import length_of
 from autotrainer._loader import Loader, set_epoch
-from autotrainer._modules import device_of, is_spread, local_part, state_dict, unwrap
+from autotrainer._modules import device_of, gathered, is_spread, local_part, unwrap
 from autotrainer._monitors import TrainingMonitor
 from autotrainer._native import native
 from autotrainer._step import scaler_of, take_step
@@ -94,7 +94,9 @@ class Learner:
         return None if self.score is None else self.score(self.model)
 
     def keep_best(self) -> None:
-        self.best = _state_file.on_host(state_dict(self.model))
+        weights = unwrap(self.model).state_dict()
+        weights.update({name: gathered(value) for name, value in weights.items()})
+        self.best = _state_file.on_host(weights)
 
     def _names(self) -> list[str]:
         names = {parameter: name for name, parameter in unwrap(self.model).named_parameters()}

@@ -23,7 +23,7 @@ from autotrainer._optimizers import needs_closure, stand_in
 from autotrainer._recipe_optimizer import make_optimizer
 from autotrainer._sampling import sample_batches
 from autotrainer._sharding import whole_of
-from autotrainer._step import train_step
+from autotrainer._step import parameters_of, train_step
 
 PathLike = str | os.PathLike[str]
 
@@ -73,9 +73,13 @@ def pin_batch(
     pin_path: PathLike | None,
     retune: bool,
     peers: _core.Peers,
+    loss_fn: LossFn | None = None,
+    optimizer: Optimizer | None = None,
 ) -> BatchPin:
     has_norm = any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in model.modules())
-    probe = memory_probe(model, lambda size: try_size(max(size, 1 + has_norm)))
+    probe = memory_probe(
+        model, lambda size: try_size(max(size, 1 + has_norm)), loss_fn, parameters_of(optimizer)
+    )
     fits = native.within_memory_of(device_of(model), probe)
     with torch.enable_grad():
         batch, steps = _core.pin_batch_size(
@@ -108,7 +112,10 @@ def tune_batch_size(
     """
     require_path_in_multirun(pin_path)
     require_loader(dataloader)
-    place(model, join_job(model))
+    device = join_job(model)
+    for part in (model, loss_fn):
+        if isinstance(part, nn.Module):
+            place(part, device)
     batch_of, peers = resizer(whole_of(dataloader)), _group.peers()
 
     def try_size(size: int) -> None:
@@ -123,7 +130,9 @@ def tune_batch_size(
             train_step(model, loss_fn, *split_batch(batch_of(size)), twin, autocast=False)
 
     devices = peers.size if num_devices is None else num_devices
-    return pin_batch(model, try_size, effective_batch_size, devices, pin_path, retune, peers)
+    return pin_batch(
+        model, try_size, effective_batch_size, devices, pin_path, retune, peers, loss_fn, optimizer
+    )
 
 
 def tune_learning_rate(

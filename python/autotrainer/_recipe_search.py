@@ -14,14 +14,15 @@ from autotrainer._course import Course, fastest, join_job, place
 from autotrainer._evaluate import evaluate
 from autotrainer._journal import in_memory, open_study, optuna, quiet_optuna
 from autotrainer._learner import Learner
-from autotrainer._loader import Loader, PreparedLoader, require_loader
+from autotrainer._loader import Loader, require_loader
 from autotrainer._log import make_log
 from autotrainer._modules import unwrap
 from autotrainer._native import native
 from autotrainer._recipe_optimizer import fused, make_optimizer
+from autotrainer._resumable import make_resumable
 from autotrainer._sampling import BadData
 from autotrainer._search import Params, Search
-from autotrainer._sharding import whole_of
+from autotrainer._sharding import unsplit
 
 
 @dataclass
@@ -48,11 +49,33 @@ def _copy_of(model: nn.Module) -> nn.Module:
         ) from error
 
 
-def start_afresh_each_epoch(loader: Loader) -> Loader:
-    """Persistent workers carry their random streams on, where no checkpoint can reach them."""
-    if isinstance(loader, PreparedLoader):
-        vars(loader).update(persistent_workers=False, _seeds_once=False)
-    return loader
+class SyncBatchNorm(nn.modules.batchnorm._BatchNorm):
+    """Stands for torch's in trials, where each rank trains another model."""
+
+    def _check_input_dim(self, _: Any) -> None:
+        pass
+
+
+def _retype(model: nn.Module, old: type, new: type) -> nn.Module:
+    for module in model.modules():
+        if type(module) is old:
+            module.__class__ = new
+    return model
+
+
+class Halving(optuna.pruners.BasePruner):
+    """Optuna's own notes each verdict in the journal, and so judges a rerun trial otherwise."""
+
+    def prune(self, study: optuna.Study, trial: optuna.trial.FrozenTrial) -> bool:
+        if (rung := trial.last_step) is None or rung == _core.RUNGS:
+            return False
+        others = (
+            t.intermediate_values for t in study.get_trials(False) if t.number != trial.number
+        )
+        rivals = [scores[rung] for scores in others if rung in scores]
+        return not _core.is_in_best_third(
+            trial.intermediate_values[rung], rivals, study.direction.name
+        )
 
 
 class RecipeSearch:
@@ -68,11 +91,12 @@ class RecipeSearch:
         self._space = None if options.space is None else _space.recipe_space(options.space)
         model = model if not isinstance(model, nn.Module) else _copy_of(unwrap(model))
         self.device = join_job(model)
+        _retype(model, nn.SyncBatchNorm, SyncBatchNorm)
         self.log, self.peers = make_log(options.verbose), _group.peers()
-        self.course = Course(place(model, self.device), train, options.loss, self.log)
+        self.course = Course(place(model, self.device), unsplit(train), options.loss, self.log)
         if self.peers.size > 1:
             _group.broadcast([*model.parameters(), *model.buffers()])
-        self.problem, self._given_val = self.course.problem(scales), whole_of(val)
+        self.problem, self._given_val = self.course.problem(scales), unsplit(val)
         if self._space is not None:
             _core.validate_space(self._space, self.problem)
         if options.sanity:
@@ -97,7 +121,7 @@ class RecipeSearch:
         }
 
     def fresh_model(self) -> nn.Module:
-        return _copy_of(self.course.model)
+        return _retype(_copy_of(self.course.model), SyncBatchNorm, nn.SyncBatchNorm)
 
     def score(self, model: nn.Module, loader: Loader | None = None) -> float:
         """With the plain loss, on data that no recipe has touched."""
@@ -118,11 +142,11 @@ class RecipeSearch:
         recipe = _core.recipe_from(params, self.problem, 1)
         recipe.epochs = recipe.epochs or self.options.epochs_per_trial
         model, loader = (
-            self.fresh_model(),
+            _copy_of(self.course.model),
             fastest(self.course.loader, self.device, recipe.batch_size),
         )
         if self._is_exact:
-            start_afresh_each_epoch(loader)
+            make_resumable(loader)
         optimizer = fused(model, make_optimizer(model, recipe))
         learner = Learner(
             model, loader, optimizer, self.course.training_loss(recipe), recipe, self.seed
@@ -176,8 +200,8 @@ class RecipeSearch:
         board = Board(self.peers)
         board.watches = self._is_exact = storage is not None
         if self._is_exact:
-            start_afresh_each_epoch(self._val)
-        pruner = pruner or optuna.pruners.SuccessiveHalvingPruner(1, 2)
+            make_resumable(self._val)
+        pruner = pruner or Halving()
         identity = self.identity if storage is not None else {}
         with quiet_optuna():
             study = open_study(
@@ -196,13 +220,14 @@ class RecipeSearch:
             return in_memory(study) if board.store is not None and storage is None else study
 
     def best_model(self, study: optuna.Study) -> nn.Module:
-        """A trial that another rank or an earlier run trained is trained again, to the same end."""
-        model = self.fresh_model()
-        if self._kept and self._kept[0] == study.best_trial.number:
-            model.load_state_dict(self._kept[2])
-        else:
-            learner, _ = self._train(study.best_params, at_rung=lambda *_: True)
-            model.load_state_dict(learner.model.state_dict())
+        """A trial of an earlier run is trained again, to the same end."""
+        model, kept = self.fresh_model(), self._kept
+        weights = kept[2] if kept and kept[0] == study.best_trial.number else None
+        owners = _group.all_gather(bool(weights)) if self.peers.size > 1 else [bool(weights)]
+        if not any(owners):
+            weights = self._train(study.best_params, at_rung=lambda *_: True)[0].model.state_dict()
+        if weights:
+            model.load_state_dict(weights)
         if self.peers.size > 1:
-            _group.broadcast([*model.parameters(), *model.buffers()])
+            _group.broadcast([*model.parameters(), *model.buffers()], owners.index(max(owners)))
         return model

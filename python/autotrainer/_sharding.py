@@ -1,5 +1,6 @@
 """Splits a user's DataLoader among the ranks, for training or for evaluation."""
 
+import copy
 import itertools
 import re
 from collections.abc import Iterator
@@ -11,6 +12,8 @@ from torch.utils.data import (
     DataLoader,
     DistributedSampler,
     IterableDataset,
+    RandomSampler,
+    SequentialSampler,
     Subset,
     TensorDataset,
 )
@@ -27,6 +30,23 @@ def whole_of(loader: Loader) -> Loader:
     """The loader as it was before we split it."""
     whole = loader._whole if isinstance(loader, PreparedLoader) else None
     return loader if whole is None else whole
+
+
+def unsplit(loader: Loader) -> Loader:
+    """Also without a DistributedSampler of the user's, for work that a rank does by itself."""
+    loader = whole_of(loader)
+    if (sampler := _splitting_sampler(loader)) is None:
+        return loader
+    if type(sampler) is not DistributedSampler or sampler is not loader.sampler:
+        raise ValueError(
+            f"Each rank runs whole trials, and this loader's {type(sampler).__name__} gives it "
+            "only a share. Pass a loader of all the data, which is split where that is needed."
+        )
+    whole, rows = copy.copy(loader), range(len(sampler.dataset))  # type: ignore[arg-type]
+    order = RandomSampler(rows) if sampler.shuffle else SequentialSampler(rows)
+    batches = loader.batch_size and BatchSampler(order, loader.batch_size, loader.drop_last)
+    vars(whole).update(sampler=order, batch_sampler=batches, _iterator=None)
+    return whole
 
 
 def is_split(loader: Loader) -> bool:

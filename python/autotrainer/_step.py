@@ -83,7 +83,11 @@ def _apply_gradients(
 
 def zero_grad(optimizer: Optimizer) -> None:
     """Set the gradients to None."""
-    optimizer.zero_grad(set_to_none=True)
+    if type(optimizer).zero_grad is not Optimizer.zero_grad:
+        optimizer.zero_grad(set_to_none=True)
+        return
+    for parameter in parameters_of(optimizer):  # torch's own takes a tenth of a small model's step.
+        parameter.grad = None
 
 
 def train_step(

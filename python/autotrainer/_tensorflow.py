@@ -71,10 +71,10 @@ def _compile(model: Any, keras: Any, lr: float | None, loss: Any, optimizer: Any
         if (loss := loss or getattr(model, "loss", None)) is None:
             raise ValueError("The Keras model has no loss. Compile it, or pass loss_fn.")
         strategy = getattr(model, "distribute_strategy", None) or _strategy()
-        with strategy.scope():
-            model.compile(
-                keras.optimizers.get(optimizer or getattr(model, "optimizer", None) or "adam"), loss
-            )
+        with strategy.scope():  # The rest of an earlier compile stays, such as its loss_weights.
+            options = keras.saving.deserialize_keras_object(model.get_compile_config() or {})
+            chosen = keras.optimizers.get(optimizer or options.get("optimizer") or "adam")
+            model.compile(**{**options, "optimizer": chosen, "loss": loss})
     if lr is not None:
         model.optimizer.learning_rate = lr
 

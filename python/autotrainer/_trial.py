@@ -8,11 +8,24 @@ from pathlib import Path
 from typing import Any
 
 import cloudpickle
+import torch
 
 from autotrainer import _core
+from autotrainer._native import native
 from autotrainer._workload import Workload, file_of, load_workload
 
 _PARCEL = "workload.pickle"
+_BACKEND = ("threads", "tf32", "cudnn_benchmark", "memory_pool", "small_conv")
+
+
+def _torch_flags() -> tuple[torch.dtype, dict[str, Any]]:
+    backend = native.current_backend()
+    return torch.get_default_dtype(), {name: getattr(backend, name) for name in _BACKEND}
+
+
+def _set_torch_flags(dtype: torch.dtype, backend: dict[str, Any]) -> None:
+    torch.set_default_dtype(dtype)
+    native.apply_backend(_core.Settings(**backend))
 
 
 def send(workload: Workload, folder: Path) -> str:
@@ -23,7 +36,7 @@ def send(workload: Workload, folder: Path) -> str:
         for module in nameless:
             cloudpickle.register_pickle_by_value(module)
             registered.callback(cloudpickle.unregister_pickle_by_value, module)
-        pickle.dump((sys.path, sys.argv), parcel)
+        pickle.dump((sys.path, sys.argv, _torch_flags()), parcel)
         try:
             cloudpickle.dump(file_of(workload) or workload, parcel)
         except Exception as error:
@@ -33,7 +46,8 @@ def send(workload: Workload, folder: Path) -> str:
 
 def _receive(folder: Path) -> Workload:
     with (folder / _PARCEL).open("rb") as parcel:
-        sys.path[:], sys.argv[:] = pickle.load(parcel)
+        sys.path[:], sys.argv[:], flags = pickle.load(parcel)
+        _set_torch_flags(*flags)
         sent: Workload | Path = pickle.load(parcel)
     return load_workload(sent) if isinstance(sent, Path) else sent
 

@@ -1,6 +1,7 @@
 """The two finders for a Lightning trainer. They probe a copy, and set the module's attributes."""
 
 import functools
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from autotrainer import _core, _group, _pins
 from autotrainer._auto import next_seed
 from autotrainer._course import endless
-from autotrainer._from_lightning import LightningSteps, package_of, steps_of
+from autotrainer._from_lightning import LightningSteps, package_of
 from autotrainer._optimizers import stand_in
 from autotrainer._pins import BatchPin, LRPin, PathLike
 from autotrainer._ranks import process_group
@@ -35,19 +36,24 @@ def _pin_path(trainer: Any, given: PathLike | None, name: str) -> PathLike:
     return Path(trainer.default_root_dir, name) if given is None else given
 
 
-def _peers() -> _core.Peers:
-    """Lightning makes its group only in `fit`. Until then the ranks agree through the pin."""
-    return _group.peers() if process_group() else _core.Peers()
+def _agreement(retune: bool) -> tuple[bool, _core.Peers]:
+    """Ranks that start together agree in a process group, which Lightning then takes over. Those
+    that Lightning starts itself come later, and read the pin that the first has just written."""
+    if process_group() or "RANK" in os.environ or "SLURM_STEP_NUM_TASKS" in os.environ:
+        return retune, _group.peers()
+    return retune and os.environ.get("LOCAL_RANK", "0") == "0", _core.Peers()
 
 
 class _Probe:
     def __init__(self, trainer: Any, module: Any, datamodule: Any) -> None:
         self._trainer, self._device = trainer, trainer.strategy.root_device
-        self.steps: LightningSteps = steps_of(module, datamodule)
-        self.model = self.steps.make_model().to(self._device).train()
+        self.steps = LightningSteps(module, datamodule)
+        model = trainer.precision_plugin.convert_module(self.steps.make_model())
+        self.model = model.to(self._device).train()
         self.optimizer = self.steps.make_optimizer(self.model)
 
     def step(self, optimizer: Any, batch: Any) -> Any:
+        batch = self._trainer.precision_plugin.convert_input(batch)
         with self._trainer.precision_plugin.forward_context():
             return self.steps.train_step(self.model, optimizer, batch, self._device)
 
@@ -78,7 +84,7 @@ def tune_batch_size(
                 probe.step(twin, batch_of(size))
 
         pin = _pins.pin_batch(
-            probe.model, try_size, effective_batch_size, devices, path, retune, _peers()
+            probe.model, try_size, effective_batch_size, devices, path, *_agreement(retune)
         )
     if pin.accumulate_grad_batches > 1 and not module.automatic_optimization:
         raise ValueError(
@@ -119,7 +125,7 @@ def tune_learning_rate(
             step = functools.partial(_rate_step, probe, endless(probe.steps.loader))
             return _core.range_test(step, 1e-7, 1.0, 100)
 
-    pin = _pins.pin_rate(find, _pin_path(trainer, pin_path, "lr_pin.yaml"), retune, _peers())
+    pin = _pins.pin_rate(find, _pin_path(trainer, pin_path, "lr_pin.yaml"), *_agreement(retune))
     for holder in holders:
         setattr(holder, lr_attr, pin.learning_rate)
     return pin

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numeric>
 #include <ranges>
+#include <utility>
 
 #include "autotrainer/base/errors.h"
 #include "autotrainer/search/statistics.h"
@@ -90,8 +91,12 @@ void Health::check_trend() {
   const double mean =
       std::reduce(losses_.begin(), losses_.end()) / static_cast<double>(losses_.size());
   const double too_high = best_level_ + ((options_.divergence_factor - 1) * yardstick());
-  // A few hard batches can lift the one, and a single spike the other.
-  if (is_warm() && level > too_high && mean > too_high && yardstick() > 0) {
+  // A few hard batches can lift the last steps, and a single spike the window's mean.
+  const auto count = static_cast<double>(losses_.size());
+  const auto without_spike = [&] {
+    return count > 1 ? ((mean * count) - std::ranges::max(losses_)) / (count - 1) : mean;
+  };
+  if (is_warm() && level > too_high && without_spike() > too_high && yardstick() > 0) {
     flag("diverging",
          fmt::format("the loss is diverging, from {:.3g} to {:.3g}", best_level_, level),
          "Lower the learning rate, warm it up, or clip the gradients");
@@ -119,7 +124,9 @@ void Health::check_scale(const Vitals& vitals, bool overflowed) {
   // A scaler starts high on purpose, and finds its level by overflowing.
   constexpr double kLowScale = 256;
   const double scale = vitals.scale.value_or(1);
-  const bool bad = overflowed || scale < scale_.value_or(0);
+  // The scale falls a step after the gradients show the overflow, and that is not a second one.
+  const bool was_counted = std::exchange(last_overflowed_, overflowed);
+  const bool bad = overflowed || (scale < scale_.value_or(0) && !was_counted);
   scale_has_held_ |= !bad && scale_.has_value();
   overflows_ = bad ? overflows_ + 1 : 0;
   scale_ = scale;
@@ -179,7 +186,8 @@ void Health::add(const Vitals& vitals) {
   const auto* broken = last_with(vitals.gradients, [](auto& l) { return !std::isfinite(l.norm); });
   if (vitals.scale) {
     check_scale(vitals, broken != nullptr);
-  } else if (broken != nullptr && std::isfinite(vitals.loss) && !has("diverging")) {
+  } else if (broken != nullptr && std::isfinite(vitals.loss) && !has("diverging") &&
+             !options_.may_be_scaled) {
     flag("gradients_not_finite", "the gradients are NaN or Inf, from " + broken->layer + " on",
          "Look after that layer for a sqrt, log or division at zero, or lower the learning rate");
   }

@@ -37,12 +37,16 @@ class EpochLoop {
       } catch (const Preempted&) {
         throw;
       } catch (const std::exception& error) {
-        // A scheduler's SIGTERM also kills the loader's workers, which fails the step.
+        // A scheduler's SIGTERM may also kill processes that the step needs.
+        if (options_.should_stop && options_.should_stop()) {
+          throw Preempted("stopped by a signal");
+        }
         if (!is_signalled()) {
           throw;
         }
         log_.warn(fmt::format("stopped by a signal, at the last checkpoint ({})",
                               first_line(error.what())));
+        preempt::requeue();
         throw Preempted("stopped by a signal");
       }
     }
@@ -64,9 +68,10 @@ class EpochLoop {
       if (at_.ranks != peers_.size) {
         log_.warn(fmt::format(
             "the checkpoint is of {}, and this run has {}: the joint batch and the random streams "
-            "change, and an epoch has {} steps instead of {}. The schedule goes on at the same "
-            "share",
-            count_of(at_.ranks, "rank"), peers_.size, steps, at_.steps_per_epoch));
+            "change, the rate is scaled to {:.3g}, and an epoch has {} steps instead of {}. The "
+            "schedule goes on at the same share",
+            count_of(at_.ranks, "rank"), peers_.size, options_.recipe.lr, steps,
+            at_.steps_per_epoch));
       }
       const auto step = at_.step * steps / at_.steps_per_epoch;
       if (step != at_.step) {
@@ -86,7 +91,7 @@ class EpochLoop {
       if (++since_meeting_ >= meet_every_ || (peers_.size == 1 && is_signalled())) {
         meet_in_epoch();
       }
-      if (is_trial() && rung_ + 1 < kRungs && steps_done() * kRungs >= (rung_ + 1) * all_steps()) {
+      if (is_trial() && rung_ + 1 < kRungs && steps_done() * (rung_ == 0 ? 9 : 3) >= all_steps()) {
         score_rung();
       }
     }
@@ -177,7 +182,11 @@ class EpochLoop {
 
   std::optional<double> checked_score() {
     require_finite_weights();
-    const auto score = learner_.validate();
+    auto score = learner_.validate();
+    if (score) {  // A metric of the user's may differ between the ranks, who must stop together.
+      const auto first = Json::parse(peers_.all_gather(Json(*score).dump()).front());
+      score = first.is_null() ? NAN : first.get<double>();
+    }
     require_finite(std::isfinite(score.value_or(0)), "The validation score");
     return score;
   }

@@ -126,15 +126,13 @@ class Halving {
   }
 
   bool goes_on(std::size_t rung, double score) const {
-    int others = 0;
-    int better = 0;
+    std::vector<double> rivals;
     for (const auto& trial : study_.trials) {
       if (trial.scores.size() > rung) {
-        ++others;
-        better += is_better(trial.scores[rung], score, options_.direction) ? 1 : 0;
+        rivals.push_back(trial.scores[rung]);
       }
     }
-    return 2 * better <= others;
+    return is_in_best_third(score, rivals, options_.direction);
   }
 
   /// Empty params stand for the standard recipe, whose rate only this rank need find.
@@ -193,6 +191,11 @@ class Halving {
 };
 
 }  // namespace
+
+bool is_in_best_third(double score, const std::vector<double>& rivals, Direction direction) {
+  const auto beats_it = [&](double rival) { return is_better(rival, score, direction); };
+  return 3 * std::ranges::count_if(rivals, beats_it) <= std::ssize(rivals);
+}
 
 void check_search(int trials, int epochs_per_trial) {
   require(trials >= 1, fmt::format("trials is {}. Give 1 or more.", trials));

@@ -31,12 +31,14 @@ std::map<std::string, YamlValue> read_pin(const PinOptions& options, const char*
   return entries;
 }
 
-void write_pin(const fs::path& path, const std::map<std::string, std::string>& values) {
+void write_pin(const fs::path& path, const std::map<std::string, std::string>& values,
+               const Log& log) {
   std::string text;
   for (const auto& line :
        split(read_file(path).value_or("# Commit this file. retune=True searches again."), '\n')) {
     const auto key = trim(line.substr(line.starts_with("\xEF\xBB\xBF") ? 3 : 0));
-    const bool is_ours = values.contains(trim(key.substr(0, key.find(':'))));
+    const bool is_ours =
+        !line.starts_with(' ') && values.contains(trim(key.substr(0, key.find(':'))));
     text += is_ours || key.empty() ? "" : line + '\n';
   }
   std::string added;
@@ -47,7 +49,9 @@ void write_pin(const fs::path& path, const std::map<std::string, std::string>& v
     write_file(temporary, text + added);
     try {
       read_yaml(temporary);
-    } catch (const std::invalid_argument&) {  // What was there stays, as comments.
+    } catch (const std::invalid_argument&) {
+      log.warn(
+          fmt::format("what else {} held cannot be read, and is kept as comments", path.string()));
       write_file(temporary, fmt::format("# {}\n{}", join(split(trim(text), '\n'), "\n# "), added));
     }
   });
@@ -57,7 +61,7 @@ void keep(const PinOptions& options, const std::map<std::string, std::string>& v
           const Peers& peers, const Log& log) {
   least_of(peers, [&] {
     if (peers.rank == 0 && !options.pin_path.empty()) {
-      write_pin(options.pin_path, values);
+      write_pin(options.pin_path, values, log);
       log.info("pinned in " + options.pin_path.string());
     }
     return 0;
@@ -115,7 +119,9 @@ BatchPin pin_batch_size(const FitsInMemory& fits, std::int64_t effective, int de
     });
   } else {
     // Up to the whole batch, so that the pin serves fewer devices too.
-    most = least_of(peers, [&] { return largest_batch(fits, 2, effective); });
+    most = least_of(peers, [&] {
+      return largest_batch(fits, std::min<std::int64_t>(2, effective), effective);
+    });
     keep(options, {{kBatchKey, std::to_string(most)}}, peers, log);
   }
   const auto pin = split_batch(effective, devices, most);

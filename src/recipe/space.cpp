@@ -36,17 +36,14 @@ std::vector<Value> extremes_of(const Dimension& dimension) {
              : std::vector{value_at(dimension, 0), value_at(dimension, 1)};
 }
 
-/// The user's, half of it, and twice it if enough steps are left.
+/// The user's, and two and four times that while enough steps are left.
 std::vector<Value> batch_sizes(const Problem& problem) {
-  constexpr std::int64_t kSmall = 16;
-  constexpr std::int64_t kLeastSteps = 16;
-  const auto own = problem.batch_size;
-  std::vector<Value> sizes = {own};
-  if (own / 2 >= kSmall) {
-    sizes.insert(sizes.begin(), own / 2);
-  }
-  if (problem.samples >= kLeastSteps * 2 * own) {
-    sizes.emplace_back(2 * own);
+  constexpr std::int64_t kLeastSteps = 8;
+  std::vector<Value> sizes = {problem.batch_size};
+  for (const auto size : {2 * problem.batch_size, 4 * problem.batch_size}) {
+    if (problem.samples >= kLeastSteps * size) {
+      sizes.emplace_back(size);
+    }
   }
   return sizes;
 }
@@ -113,13 +110,12 @@ void validate(const Space& space, const Problem& problem) {
 }
 
 Space default_space(const Problem& problem) {
-  // SGD is left out: its good rates lie elsewhere, and a short search cannot afford both.
-  Space space = {{"lr", loguniform(1e-4, 3e-2)},
-                 {"weight_decay", loguniform(1e-4, 0.3)},
-                 {"optimizer", categorical({"adamw"})},
-                 {"scheduler", categorical({"constant", "cosine", "onecycle"})},
-                 {"warmup_frac", uniform(0, 0.2)},
-                 {"grad_clip", categorical({0.0, 1.0})}};
+  // SGD is left out: its good rates lie elsewhere, and a short search cannot afford both. So are
+  // onecycle and long warm-ups, which are still climbing at the first rung.
+  Space space = {
+      {"lr", loguniform(1e-4, 3e-2)},        {"weight_decay", loguniform(1e-4, 0.3)},
+      {"optimizer", categorical({"adamw"})}, {"scheduler", categorical({"constant", "cosine"})},
+      {"warmup_frac", uniform(0, 0.1)},      {"grad_clip", categorical({0.0, 1.0})}};
   if (problem.resizable && problem.batch_size > 0) {
     space["batch_size"] = categorical(batch_sizes(problem));
   }

@@ -158,6 +158,7 @@ class LoaderSearch {
 
   Knobs with_workers(int count) const {
     auto knobs = leader().knobs;
+    knobs.loader.native = false;
     knobs.loader.workers = count;
     knobs.loader.prefetch =
         room_in_queues(knobs) >= std::int64_t{count} * kPrefetch ? kPrefetch : 1;
@@ -173,13 +174,15 @@ class LoaderSearch {
   /// loss.
   void try_workers() {
     const int most = most_workers();
-    if (skips("workers", leader().knobs.loader.native ? "the native loader needs none" : "") ||
+    if (skips("workers", leader().knobs.loader.native && most <= share_.cores
+                             ? "the native loader has a thread for each core"
+                             : "") ||
         skips("workers", too_little_wait(kInputBound)) ||
         skips("workers", traits_.loader.worker_obstacle) ||
         skips("workers", most < 1 ? "shared memory is too small for their batches" : "")) {
       return;
     }
-    const double wait = leader().data_wait_frac;
+    const double wait = report_.baseline.data_wait_frac;
     const double enough = std::ceil(1.25 * wait / std::max(1 - wait, 1e-3));
     int count = static_cast<int>(std::min<double>(enough, most));
     int too_many = most + 1;

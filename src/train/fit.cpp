@@ -58,10 +58,24 @@ Study search(const Model& model, const Course& course, const TuneOptions& option
                            peers, log);
 }
 
+/// Batch norm cannot train on the one sample that a short last round may leave a rank.
+Loader without_lone_samples(const Model& model, const Loader& loader, int ranks, const Log& log) {
+  auto options = loader.options();
+  const auto rest = loader.samples() % (options.batch_size * ranks);
+  const bool has_statistics = model.state().size() > model.parameters().size();
+  if (has_statistics && !options.drop_last && rest > 0 && rest / 2 < ranks &&
+      rest < loader.samples()) {
+    log.info(c10::str("each epoch leaves out its last ", rest, " samples, too few for batch norm"));
+    options.drop_last = true;
+  }
+  return loader.with(options);
+}
+
 /// Returns the best epoch's weights.
 TensorsByName train_winner(const Model& model, const Course& course, const FitOptions& options,
                            Checkpoints* checkpoints, const TensorsByName* resumed, Fitted& fitted) {
   const auto peers = Group::world().peers();
+  const auto log = log_of_rank(peers.rank, options.search.verbose);
   auto recipe = recipe_from(fitted.params, course.problem(), peers.size);
   recipe.epochs = recipe.epochs > 0 ? recipe.epochs : options.epochs;
   const RecipeOptimizer owner(model, recipe);
@@ -69,8 +83,11 @@ TensorsByName train_winner(const Model& model, const Course& course, const FitOp
   auto lesson = course.lesson(recipe);
   lesson.monitor = &monitor;
   auto prepared = prepare(
-      model, course.training(recipe), owner.handle(),
-      {.loss = lesson.loss, .autotune = options.autotune, .verbose = options.search.verbose});
+      model, without_lone_samples(model, course.training(recipe), peers.size, log), owner.handle(),
+      {.loss = lesson.loss,
+       .autotune = options.autotune,
+       .find_unused_parameters = options.find_unused_parameters,
+       .verbose = options.search.verbose});
   prepared.optimizer = prepared.optimizer.fused_if_possible();
   auto loop = course.loop(recipe, prepared.loader);
   loop.params = fitted.params;
@@ -82,8 +99,14 @@ TensorsByName train_winner(const Model& model, const Course& course, const FitOp
   if (resumed != nullptr) {
     learner.resume(*resumed);
   }
-  fitted.position = course.run(learner, loop, fitted.position, peers,
-                               log_of_rank(peers.rank, options.search.verbose));
+  try {
+    fitted.position = course.run(learner, loop, fitted.position, peers, log);
+  } catch (const NotFinite& error) {
+    if (learner.best().empty()) {
+      throw;
+    }
+    log.warn(c10::str(error.what(), " The best epoch before that is returned"));
+  }
   return learner.best();
 }
 

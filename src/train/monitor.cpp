@@ -43,11 +43,12 @@ at::Tensor norms_of(const std::vector<at::Tensor>& gradients) {
 TrainingMonitor::TrainingMonitor(const HealthOptions& options, Log log)
     : health_(options),
       log_(std::move(log)),
+      is_quiet_(options.may_be_scaled),
       free_looks_(std::int64_t{options.warmup} + options.window),
       began_at_(steady_seconds()) {}
 
 bool TrainingMonitor::is_worth_a_look(const at::Tensor& loss) {
-  constexpr double kShareOfTime = 0.005;
+  constexpr double kShareOfTime = 0.0025;
   constexpr double kJump = 10;
   const double before = last_loss_;
   last_loss_ = loss.is_cpu() ? std::abs(loss.item<double>()) : 0;
@@ -76,6 +77,7 @@ void TrainingMonitor::step(const at::Tensor& loss, const Model& model, const Gra
 void TrainingMonitor::step(const at::Tensor& loss, const Gradients& gradients,
                            const at::Tensor& scale) {
   constexpr std::size_t kInBulk = 16;
+  constexpr int kEmptyLooksToTell = 20;
   const at::NoGradGuard no_grad;
   // Copies, as the originals may be overwritten before they are read.
   Reading reading{.loss = loss.is_cpu() && loss.numel() == 1 ? loss : loss.mean(at::kFloat),
@@ -90,6 +92,12 @@ void TrainingMonitor::step(const at::Tensor& loss, const Gradients& gradients,
       }
     }
     reading.norms = present.empty() ? at::Tensor() : norms_of(present);
+    empty_looks_ = present.empty() && empty_looks_ >= 0 ? empty_looks_ + 1 : -1;
+    if (empty_looks_ == kEmptyLooksToTell && !is_quiet_) {
+      log_.warn(
+          "the monitor has seen no gradients, and checks only the loss. Call its step before "
+          "they are dropped, which train_step does at once");
+    }
     looking_seconds_ += steady_seconds() - begin;
   }
   unread_.push_back(std::move(reading));
@@ -130,7 +138,10 @@ std::optional<std::string> TrainingMonitor::report() {
 }
 
 SummaryTracker::SummaryTracker(Summary known, const Log& log)
-    : facts(std::move(known)), log_(log), health_({}, log), began_at_(steady_seconds()) {
+    : facts(std::move(known)),
+      log_(log),
+      health_({.may_be_scaled = true}, log),
+      began_at_(steady_seconds()) {
   require(facts.batch_size >= 0 && facts.total_samples >= 0,
           "batch_size or total_samples is negative. Give a count, or leave it out.");
 }

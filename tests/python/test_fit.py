@@ -88,7 +88,7 @@ def test_trials_of_different_lengths_are_scored_at_equal_fractions():
         steps.append(None)
         return nn.functional.cross_entropy(output, target)
 
-    for epochs, expected in ((1, [3, 6, 8]), (6, [16, 32, 48])):
+    for epochs, expected in ((1, [1, 3, 8]), (6, [6, 16, 48])):
         autotrainer.tune(mlp(), *blobs(), space=only(epochs=epochs), loss=loss, metric=count)
         assert seen == expected
         del steps[:], seen[:]
@@ -235,3 +235,15 @@ def test_the_metrics_module():
 def test_bad_options_are_explained(options, message):
     with pytest.raises(ValueError, match=message):
         autotrainer.tune(mlp(), *blobs(), **options)
+
+
+def test_a_late_divergence_returns_the_best_epoch_before_it(capsys):
+    steps = iter(range(10**6))
+
+    def loss(output, target):
+        is_late = torch.is_grad_enabled() and next(steps) > 45
+        return nn.functional.cross_entropy(output, target) * (math.nan if is_late else 1)
+
+    best = autotrainer.fit(mlp(), *blobs(), trials=1, loss=loss)[0]
+    assert all(parameter.isfinite().all() for parameter in best.parameters())
+    assert "The best epoch before that is returned" in capsys.readouterr().err

@@ -118,7 +118,7 @@ def transformer():
 
 
 def gaussian(output, target):
-    return functional.gaussian_nll_loss(output[:, 0], target, output[:, 1].exp())
+    return functional.gaussian_nll_loss(output[:, 0], target, 0.05 + output[:, 1].exp())
 
 
 LINEAR = X @ torch.linspace(-1, 1, 64)
@@ -252,3 +252,25 @@ def test_the_summary_lists_only_what_was_applied(tmp_path, capsys):
 def test_bad_values_are_refused(make):
     with pytest.raises(ValueError, match="Give"):
         make()
+
+
+def test_overflows_count_once_and_are_no_fault_to_the_summary():
+    model, scaler = mlp(64, 10), torch.amp.GradScaler("cpu", 1024.0)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    monitor, summary = autotrainer.TrainingMonitor(), autotrainer.SummaryTracker(model=model)
+    for step in range(12):
+        optimizer.zero_grad()
+        scaler.scale(loss := functional.cross_entropy(model(X), Y)).backward()
+        model[0].weight.grad *= math.inf if step in (5, 6) else 1
+        monitor.step(loss, model=model, scaler=scaler)
+        summary.step(loss)
+        scaler.step(optimizer)
+        scaler.update()
+    assert (monitor.diagnostics, "no issues" in summary.report()) == ([], True)
+
+
+def test_it_says_when_it_never_sees_a_gradient(capsys):
+    monitor, model = autotrainer.TrainingMonitor(), mlp()
+    for _ in range(100):
+        monitor.step(1.0, model=model)
+    assert capsys.readouterr().err.count("has seen no gradients") == 1

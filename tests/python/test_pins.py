@@ -221,3 +221,18 @@ def test_a_real_lightning_trainer_runs_with_what_was_pinned(tmp_path):
     assert autotrainer.evaluate(module.net.net, blobs()[1], "accuracy") > 0.8
     with pytest.raises(AttributeError, match="'rate'"):
         autotrainer.lightning.tune_learning_rate(trainer, module, data, lr_attr="rate")
+
+
+def test_a_losss_own_parameters_are_left_alone():
+    head = nn.Linear(3, 3)
+    model, before = mlp(), copy.deepcopy(head)
+    optimizer = torch.optim.SGD([*model.parameters(), *head.parameters()], 1.0)
+    options = {"optimizer": optimizer, "loss_fn": lambda output, _: head(output).sum()}
+    autotrainer.tune_batch_size(model, blobs()[0], effective_batch_size=1, **options)
+    assert_same_weights(head, before)
+
+
+def test_a_nested_key_of_the_same_name_is_kept(tmp_path):
+    (path := tmp_path / "pin.yaml").write_text("head:\n  learning_rate: 0.5\n")
+    autotrainer.tune_learning_rate(mlp(), blobs()[0], pin_path=path, retune=True)
+    assert yaml.safe_load(path.read_text())["head"] == {"learning_rate": 0.5}

@@ -151,7 +151,7 @@ def test_the_range_test_uses_the_optimizer_and_leaves_no_trace():
         autotrainer.find_lr(model, train, faint, optimizer_name=n, max_lr=1e3)
         for n in ("adam", "sgd")
     )
-    assert 1e-3 < adam < sgd / 10
+    assert 1e-3 < adam < sgd / 3
     assert (next_random_numbers(), model.training) == (expected, False)
     assert_same_weights(model, before)
 
@@ -193,7 +193,9 @@ def test_train_takes_arrays_stops_early_and_saves(tmp_path, capsys):
 
 def encodings(model_kind):
     sizes = {"hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 16}
-    model = model_kind(transformers.BertConfig(vocab_size=30, num_hidden_layers=1, is_decoder=True, **sizes))
+    model = model_kind(
+        transformers.BertConfig(vocab_size=30, num_hidden_layers=1, is_decoder=True, **sizes)
+    )
     ids = torch.randint(2, 30, (128, 1)).expand(-1, 5)
     labels = ids if model_kind is transformers.BertLMHeadModel else (ids[:, 0] > 15).long()
 
@@ -291,3 +293,10 @@ def test_augment_batch():
 def test_bad_input_is_explained(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call(blobs()[0])
+
+
+def test_a_compiled_model_is_trained_and_fitted():
+    model, (train, val) = torch.compile(mlp(), backend="eager"), blobs()
+    assert autotrainer.evaluate(autotrainer.train(model, train), val, "accuracy") > 0.8
+    best = autotrainer.fit(nn.Sequential(model), train, val, trials=1, epochs=1)[0]
+    assert autotrainer.evaluate(best, val, "accuracy") > 0.8

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import multiprocessing
 import os
 import pickle
 import random
@@ -17,7 +18,7 @@ import autotrainer
 from autotrainer import _core, preempt
 from autotrainer._log import make_log
 from courses import Tripwire, blobs, mlp, stoppable_fit
-from support import ROOT, assert_same_weights, autotrainer_command, python
+from support import ROOT, assert_same_weights, autotrainer_command, python, run
 
 SCRIPT = ROOT / "tests/courses.py"
 
@@ -87,8 +88,8 @@ def on_ranks(count, folder, *fault, **options):
     return autotrainer_command("run", "--nproc", count, SCRIPT, folder, *fault, variables=variables)
 
 
-def result_of(run, folder):
-    assert run.returncode == 0, run.stderr
+def result_of(job, folder):
+    assert job.returncode == 0, job.stderr
     return torch.load(folder / "result.pt")
 
 
@@ -115,7 +116,7 @@ def test_a_search_on_two_ranks_stops_together_and_keeps_its_trials(tmp_path):
     options = {"trials": 16, "epochs": 1}
     warned = on_ranks(2, tmp_path, "SIGTERM", 70, 0, **options)
     assert (warned.returncode, "stopped by a signal in the search" in warned.stderr) == (75, True)
-    assert on_ranks(2, tmp_path, "SIGKILL", 25, 1, **options).returncode == 137
+    assert on_ranks(2, tmp_path, "SIGKILL", 3, 1, **options).returncode == 137
     journal = (tmp_path / "run.ckpt.study").read_bytes()
     trials = result_of(on_ranks(2, tmp_path, **options), tmp_path)["trials"]
     assert (tmp_path / "run.ckpt.study").read_bytes().startswith(journal)
@@ -253,3 +254,41 @@ def test_the_preempt_module():
             preempt.watch(["SIGKILL"])
     finally:
         signal.signal(signal.SIGUSR2, before)
+
+
+def test_the_cpp_fit_resumes_after_kills_to_the_same_bits(tmp_path):
+    def fit(folder, at=0):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        program = ROOT / "build/dev/tests/torch_tests", "[killed]"
+        status = run(*program, variables={"KILL_AT": at}, cwd=tmp_path / folder).returncode
+        assert status == (-9 if at else 0)
+        return at or (tmp_path / folder / "result").read_text().split()
+
+    passes, expected = fit("whole")
+    chance = random.Random(0)
+    for at in (chance.randrange(1, 25), int(passes) - chance.randrange(25, 35), 7):
+        fit("cut", at)
+    left, weights = fit("cut")
+    assert (int(left) < 80, weights) == (True, expected)
+
+
+def test_a_search_whose_trials_all_failed_is_run_again(tmp_path):
+    def metric(*_):
+        return 1 / divisor
+
+    divisor = 0
+    with pytest.raises(ZeroDivisionError):
+        short_fit(tmp_path / "run.ckpt", metric=metric)
+    divisor = 1
+    assert isinstance(short_fit(tmp_path / "run.ckpt", metric=metric), nn.Sequential)
+
+
+def test_a_sigterm_to_the_workers_too_still_saves(tmp_path, monkeypatch, capsys):
+    def kill_all(process, number, kill=os.kill):
+        for each in (*(child.pid for child in multiprocessing.active_children()), process):
+            kill(each, number)
+
+    Tripwire.number = signal.SIGTERM
+    monkeypatch.setattr(os, "kill", kill_all)
+    stopped(tmp_path / "run.ckpt", 25, workers=1, trials=1, epochs_per_trial=1)
+    assert "stopped by a signal in epoch 2, step 5" in capsys.readouterr().err

@@ -16,6 +16,9 @@ class Classifier(lightning.LightningModule):
         super().__init__()
         self.net = conv_net()
 
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return batch[0].float(), batch[1]
+
     def training_step(self, batch, batch_idx):
         loss = nn.functional.cross_entropy(self.net(batch[0]), batch[1])
         self.log("loss", loss, prog_bar=True)
@@ -43,7 +46,12 @@ class Manual(Classifier):
 
 class Data(lightning.LightningDataModule):
     def setup(self, stage):
-        self.samples = TensorDataset(*images(32))
+        x, y = images(32 * self.trainer.world_size)
+        self.samples = TensorDataset(x.double(), y)
+
+    def on_before_batch_transfer(self, batch, dataloader_idx):
+        assert self.trainer.training
+        return batch
 
     def train_dataloader(self):
         return DataLoader(self.samples)

@@ -128,3 +128,28 @@ def test_train_gives_every_rank_the_same_model():
     model = autotrainer.train(mlp(), train)
     (accuracy,) = set(all_gather(autotrainer.evaluate(model, val, "accuracy")))
     assert accuracy > 0.85
+
+
+def test_fit_takes_a_model_and_loaders_that_were_written_for_ddp(shared_path):
+    model = mlp().insert(1, torch.nn.SyncBatchNorm(16))
+    model[0].unused = torch.nn.Parameter(torch.ones(1))
+    sets = [loader.dataset for loader in blobs()]
+    parts = (autotrainer.world_size(), autotrainer.rank())
+    samplers = [torch.utils.data.DistributedSampler(data, *parts) for data in sets]
+    split = [
+        torch.utils.data.DataLoader(d, 12, sampler=s) for d, s in zip(sets, samplers, strict=True)
+    ]
+    best, _, study = autotrainer.tune(model, *split, trials=3)
+    assert type(best[1]) is torch.nn.SyncBatchNorm
+    assert autotrainer.evaluate(best, blobs()[1]) == pytest.approx(study.best_value)
+    del model[1]  # It synchronizes only on GPUs.
+    for epochs in (1, 2):
+        options = {"metric": lambda *_: torch.rand(()).item(), "checkpoint": shared_path / "run"}
+        best = autotrainer.fit(model, *split, trials=2, epochs=4 * epochs, patience=1, **options)[0]
+    assert len(set(all_gather(str(best[0].weight.tolist())))) == 1
+
+
+def test_the_range_test_of_a_prepared_model_gives_one_rate():
+    torch.manual_seed(autotrainer.rank())
+    model, loader = autotrainer.prepare(mlp(), blobs()[0])
+    assert len(set(all_gather(autotrainer.find_lr(model, loader, None, max_lr=1e4)))) == 1

@@ -19,6 +19,7 @@ struct HealthOptions {
   int plateau_patience = 200;
   int overflow_patience = 3;
   double vanish_threshold = 1e-7;
+  bool may_be_scaled = false;  ///< By a scaler that is not shown, whose overflows are routine.
 };
 
 struct LayerNorm {
@@ -72,6 +73,7 @@ class Health {
 
   std::optional<double> scale_;
   int overflows_ = 0;
+  bool last_overflowed_ = false;
   bool scale_has_held_ = false;
 };
 

@@ -33,14 +33,14 @@ class Learner {
   /// Of the steps since the last call. Only this waits for the device.
   virtual std::vector<double> take_losses() = 0;
   virtual bool has_finite_weights() = 0;
-  /// The same on every rank; nothing without validation data.
+  /// Rank 0's counts. Nothing without validation data.
   virtual std::optional<double> validate() = 0;
   /// Remembers the weights as they are now.
   virtual void keep_best() = 0;
   virtual Checkpoints::Write collect(const std::filesystem::path& shards) = 0;
 };
 
-/// A trial is scored after each third of its steps, however many epochs those are.
+/// A trial is scored after a ninth, a third and all of its steps, however many epochs those are.
 inline constexpr int kRungs = 3;
 
 struct LoopOptions {

@@ -42,10 +42,12 @@ struct HalvingOptions {
 using RunTrial =
     std::function<void(const Params&, const std::function<bool(int, double)>& at_rung)>;
 
-/// Each rank runs one trial of each round. A trial goes on from a rung if it is in the better half
+/// Each rank runs one trial of each round. A trial goes on from a rung if it is in the best third
 /// there. If all fail, the first error is thrown. A trial's Preempted stops all ranks.
 Study search_by_halving(const RunTrial& run, const HalvingOptions& options, const Peers& peers,
                         const Log& log);
+
+bool is_in_best_third(double score, const std::vector<double>& rivals, Direction direction);
 
 void check_search(int trials, int epochs_per_trial);
 

@@ -35,6 +35,7 @@ struct FitOptions {
   std::filesystem::path save_path = {};
   std::filesystem::path checkpoint = {};
   bool autotune = false;
+  bool find_unused_parameters = false;  ///< As for `prepare`.
 };
 
 struct Fitted {

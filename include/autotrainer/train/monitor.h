@@ -13,7 +13,7 @@
 namespace autotrainer {
 
 /// Watches a run's health, and logs each finding. Call `step` while the gradients are there. It
-/// looks at them as often as half a percent of the time allows, and reads a GPU's numbers in bulk.
+/// looks at them as often as a 400th of the time allows, and reads a GPU's numbers in bulk.
 class TrainingMonitor {
  public:
   /// Gradients, by their parameters' names.
@@ -43,6 +43,8 @@ class TrainingMonitor {
 
   Health health_;
   Log log_;
+  bool is_quiet_;  ///< Of missing gradients, as under a summary, which was not asked to check them.
+  std::int64_t empty_looks_ = 0;  ///< -1 once it has seen any.
   std::int64_t free_looks_;
   double looking_seconds_ = 0;
   double began_at_;

@@ -3,6 +3,8 @@
 #include <autotrainer/autotrainer.h>
 #include <torch/torch.h>
 
+#include <csignal>
+
 #include "autotrainer/device/backend.h"
 
 // LibTorch's logging has a macro of the same name.
@@ -47,3 +49,33 @@ inline double distance(const autotrainer::Model& a, const autotrainer::Model& b)
   }
   return largest.item<double>();
 }
+
+/// A small task whose model signals its own process in one training pass.
+struct Stoppable {
+  explicit Stoppable(int seed = 0) {
+    namespace nn = torch::nn;
+    torch::manual_seed(seed);
+    net = nn::Sequential(nn::Linear(4, 16), nn::BatchNorm1d(16), nn::ReLU(), nn::Dropout(0.2),
+                         nn::Linear(16, 3));
+  }
+
+  autotrainer::Model model() {
+    return {net.ptr(), [this](const at::Tensor& input) {
+              if (net->is_training() && ++passes == signal_at) {
+                std::raise(signal);
+              }
+              return net->forward(input);
+            }};
+  }
+
+  at::Tensor inputs = torch::arange(640.0).square().sin().view({160, 4});
+  at::Tensor targets = inputs.slice(1, 0, 3).argmax(1);
+  autotrainer::TensorLoader training{
+      inputs.slice(0, 0, 120), targets.slice(0, 0, 120), {.batch_size = 12, .shuffle = true}};
+  autotrainer::TensorLoader validation{
+      inputs.slice(0, 120), targets.slice(0, 120), {.batch_size = 64}};
+  torch::nn::Sequential net;
+  int passes = 0;
+  int signal_at = 0;
+  int signal = SIGUSR1;
+};
