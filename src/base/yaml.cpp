@@ -149,13 +149,17 @@ Entries read_yaml(const std::filesystem::path& path) {
   const auto size = std::filesystem::file_size(path, error);
   require(error || size <= kMostBytes, fmt::format("{} is larger than {}. Give the right file.",
                                                    path.string(), format_bytes(kMostBytes)));
-  const auto text = read_file(path);
-  require(text.has_value(),
+  const auto bytes = read_file(path);
+  require(bytes.has_value(),
           fmt::format("{} is no file that can be read. Check the path.", path.string()));
-  refuse_tabs(text.value_or(""), path.string());
+  auto text = bytes.value_or("");
+  if (!contains(text, "\n")) {  // The parser ends no line at a carriage return alone.
+    std::ranges::replace(text, '\r', '\n');
+  }
+  refuse_tabs(text, path.string());
   Collector collector(path.string());
   try {
-    std::istringstream stream(text.value_or(""));
+    std::istringstream stream(text);
     YAML::Parser parser(stream);
     // Two at most: a stray comma makes it report empty documents for ever.
     for (int i = 0; i < 2 && parser.HandleNextDocument(collector); ++i) {

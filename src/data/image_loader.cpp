@@ -79,7 +79,7 @@ class Images final : public Samples, public std::enable_shared_from_this<Images>
   image::Options options_;
 };
 
-const at::Tensor& defined(const at::Tensor& pixels) {
+at::Tensor defined(const at::Tensor& pixels) {
   require(pixels.defined(), "The images are an undefined tensor. Give their bytes.");
   return pixels;
 }

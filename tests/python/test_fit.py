@@ -113,7 +113,10 @@ def test_a_search_over_the_batch_size_keeps_the_sampler():
 def test_one_failed_trial_is_survived_and_all_raise_the_first_error(capsys):
     model = mlp().insert(1, nn.BatchNorm1d(16))
     _, params, study = autotrainer.tune(
-        model, *blobs(), space={"batch_size": ("categorical", [7, 8])}
+        model,
+        *blobs(),
+        space={"batch_size": ("categorical", [7, 8])},
+        pruner=optuna.pruners.NopPruner(),
     )
     assert (params, sorted(states(study))) == ({"batch_size": 8}, ["COMPLETE", "FAIL"])
     assert "failed (ValueError: Expected more than 1 value" in capsys.readouterr().err

@@ -87,6 +87,7 @@ def test_on_a_cpu_the_probe_stays_within_the_limit():
     "text",
     [
         "found_max_device_batch: 12",
+        "# mine\rfound_max_device_batch: 12\r",
         "\ufeff# mine\r\nfound_max_device_batch:   '12'  # quoted\r\n",
         "---\nlearning_rate: 5e-1\nfound_max_device_batch: 12.0\nnote:\n",
         '{"found_max_device_batch": 12}',

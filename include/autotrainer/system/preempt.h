@@ -22,10 +22,8 @@ class Preempted : public std::runtime_error {
 
 namespace preempt {
 
-inline const std::vector<int> kSignals = {SIGUSR1, SIGUSR2, SIGTERM};
-
 /// Returns those that were not watched before.
-std::vector<int> watch(const std::vector<int>& signals = kSignals);
+std::vector<int> watch(const std::vector<int>& signals = {SIGUSR1, SIGUSR2, SIGTERM});
 bool preempted();
 void reset();
 /// Gives these signals, by default all, the handlers that they had.
