@@ -117,7 +117,14 @@ def train_keras(
         callbacks.append(
             keras.callbacks.EarlyStopping("loss", patience=patience, restore_best_weights=True)
         )
-    model.fit(x, y, epochs=epochs, callbacks=callbacks, verbose=0)
+    try:
+        model.fit(x, y, epochs=epochs, callbacks=callbacks, verbose=0)
+    except ValueError as error:
+        if "PerReplica" not in str(error):
+            raise
+        raise RuntimeError(
+            "Keras 3's fit fails across several workers. Step with strategy.run."
+        ) from error
     if save_path is not None:
         _save(model, save_path)
     return model

@@ -57,14 +57,13 @@ std::string describe(const Model& model) {
 
 }  // namespace
 
-Course::Course(Model model, const Loader& training, const Loader& validation, TuneOptions options,
-               Log log)
+Course::Course(Model model, const Loader& training, Loader validation, TuneOptions options, Log log)
     : model_(std::move(model)),
       training_(training.with({.batch_size = training.options().batch_size,
                                .shuffle = training.options().shuffle,
                                .drop_last = training.options().drop_last,
                                .device = model_.device()})),
-      validation_(validation),
+      validation_(std::move(validation)),
       options_(std::move(options)),
       log_(std::move(log)) {
   const auto example = training_.example(2);

@@ -9,8 +9,7 @@ namespace autotrainer {
 /// A model with its data and loss, looked over and ready for any recipe.
 class Course {
  public:
-  Course(Model model, const Loader& training, const Loader& validation, TuneOptions options,
-         Log log);
+  Course(Model model, const Loader& training, Loader validation, TuneOptions options, Log log);
 
   const Problem& problem() const { return problem_; }
   Identity identity() const;

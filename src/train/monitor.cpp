@@ -1,6 +1,7 @@
 #include "autotrainer/train/monitor.h"
 
 #include <ATen/ATen.h>
+#include <c10/core/GradMode.h>
 
 #include <cmath>
 
@@ -78,7 +79,7 @@ void TrainingMonitor::step(const at::Tensor& loss, const Gradients& gradients,
                            const at::Tensor& scale) {
   constexpr std::size_t kInBulk = 16;
   constexpr int kEmptyLooksToTell = 20;
-  const at::NoGradGuard no_grad;
+  const c10::NoGradGuard no_grad;
   // Copies, as the originals may be overwritten before they are read.
   Reading reading{.loss = loss.is_cpu() && loss.numel() == 1 ? loss : loss.mean(at::kFloat),
                   .scale = scale.defined() ? scale.clone() : scale};

@@ -60,7 +60,7 @@ TEST_CASE("a truncated file is refused with its path, however little of it the c
 
 TEST_CASE("a damaged file gives an image or an error that names it") {
   std::mt19937 random(GENERATE(1, 2, 3));
-  const Options options{.transforms = {RandomResizedCrop{{.height = 9, .width = 9}}},
+  const Options options{.transforms = {RandomResizedCrop{.size = {.height = 9, .width = 9}}},
                         .threads = 2,
                         .pixel_limit = 1 << 20};
   Shelf shelf;
@@ -101,7 +101,8 @@ TEST_CASE("other formats go to the program's decoder") {
   Shelf shelf;
   const auto other = shelf.add({'B', 'M'});
   const auto pixels = noise(kSize, 3, 7);
-  Options options{.transforms = {RandomResizedCrop{{.height = 8, .width = 8}}}, .threads = 2};
+  Options options{.transforms = {RandomResizedCrop{.size = {.height = 8, .width = 8}}},
+                  .threads = 2};
   CHECK_THROWS_WITH(render({other}, options), has("neither a JPEG nor a PNG"));
   CHECK_THROWS_WITH(render({{.source = shelf.folder.path}}, options), has("no regular file"));
   CHECK_THROWS_WITH(render({{.source = "absent.png"}}, options), has("absent.png: No such file"));

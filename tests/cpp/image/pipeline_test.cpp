@@ -43,9 +43,9 @@ TEST_CASE("an epoch depends on the seed, and not on the number of threads") {
     files.push_back(shelf.add(bytes));
   }
   const auto epoch = [&](int threads, std::uint64_t seed) {
-    const Options options{
-        .transforms = {RandomResizedCrop{{.height = 19, .width = 23}}, RandomHorizontalFlip{}},
-        .threads = threads};
+    const Options options{.transforms = {RandomResizedCrop{.size = {.height = 19, .width = 23}},
+                                         RandomHorizontalFlip{}},
+                          .threads = threads};
     Pipeline pipeline(options, 3, seed, allocate);
     std::vector<Bytes> batches;
     for (int submitted = 0; batches.size() < 12;) {

@@ -6,9 +6,11 @@ using namespace autotrainer;
 
 namespace {
 
-const image::Options kAugmented{
-    .transforms = {image::RandomCrop{.size = {.height = 6, .width = 6}, .padding = {2, 2, 2, 2}},
-                   image::RandomHorizontalFlip{}}};
+image::Options augmented() {
+  return {
+      .transforms = {image::RandomCrop{.size = {.height = 6, .width = 6}, .padding = {2, 2, 2, 2}},
+                     image::RandomHorizontalFlip{}}};
+}
 
 std::vector<at::Tensor> inputs_of(const Loader& loader) {
   std::vector<at::Tensor> all;
@@ -33,7 +35,7 @@ TEST_CASE_METHOD(Sandbox, "images in memory come normalized, in the tensor loade
 }
 
 TEST_CASE_METHOD(Sandbox, "random transforms follow torch's seed, and differ between epochs") {
-  const ImageLoader loader(torch::randint(256, {9, 6, 6}, torch::kByte), {}, kAugmented,
+  const ImageLoader loader(torch::randint(256, {9, 6, 6}, torch::kByte), {}, augmented(),
                            {.batch_size = 9});
   torch::manual_seed(1);
   const auto first = loader.begin()->data;
@@ -73,7 +75,7 @@ TEST_CASE_METHOD(Sandbox, "prepare and evaluate take an image loader") {
   torch::nn::Sequential net(torch::nn::Flatten(), torch::nn::Linear(108, 5));
   torch::optim::SGD sgd(net->parameters(), 0.1);
   auto [model, loader, optimizer] =
-      prepare(net, ImageLoader(pixels, targets, kAugmented, {.batch_size = 8}), sgd,
+      prepare(net, ImageLoader(pixels, targets, augmented(), {.batch_size = 8}), sgd,
               {.autotune = true, .budget = 2, .verbose = false});
   CHECK(inputs_of(loader).size() == 3);
   const TensorLoader floats(pixels.permute({0, 3, 1, 2}) / 255, targets, {.batch_size = 8});
