@@ -63,11 +63,11 @@ def test_doctor_passes_here_and_sees_a_busy_port():
     assert (checks["build"]["status"], checks["port"]["status"]) == ("ok", "warn")
 
 
-def test_without_torch_doctor_works_and_prepare_says_what_is_missing(alone):
+def test_without_torch_doctor_works_and_autotune_says_what_is_missing(alone):
     result = alone("-m", "autotrainer", "doctor")
     assert result.returncode == 0
     assert "[warn] torch is not installed" in result.stdout
-    assert "pip install torch" in alone("-c", "from autotrainer import prepare").stderr
+    assert "pip install torch" in alone("-c", "from autotrainer import autotune").stderr
 
 
 def test_a_broken_torch_is_a_failure_with_its_cause(alone):
@@ -97,4 +97,4 @@ def test_usage_and_user_errors():
 def test_every_public_name_loads():
     assert all(getattr(autotrainer, name) for name in autotrainer.__all__)
     homes = {name for names in autotrainer._HOMES.values() for name in names}
-    assert homes == set(autotrainer.__all__) - {"__version__"}
+    assert {*homes, *autotrainer._MODULES, "__version__"} == set(autotrainer.__all__)
