@@ -49,11 +49,9 @@ class Learner:
 
     def steps_per_epoch(self) -> int:
         """A stream has to be counted, since its length may be unknown or a guess."""
-        if not isinstance(self._loader.dataset, torch.utils.data.IterableDataset):
-            return length_of(self._loader) or self._count()
-        return self._count()
-
-    def _count(self) -> int:
+        is_stream = isinstance(self._loader.dataset, torch.utils.data.IterableDataset)
+        if not is_stream and (steps := length_of(self._loader)):
+            return steps
         self.begin_epoch(0, 0)
         return max(1, sum(1 for _ in self._batches))
 
