@@ -35,7 +35,8 @@ def peers_python(name: str, *packages: str) -> Path:
 def served(*command: str | Path) -> Iterator[Callable[..., Any]]:
     """Starts a script that calls `serve`, and yields a stand-in for the function that it serves."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(command, **pipes, text=True, env={**os.environ, **QUIET}) as process:
+    options = {"text": True, "env": {**os.environ, **QUIET}, "cwd": BUILD}  # Peers write logs.
+    with subprocess.Popen(command, **pipes, **options) as process:
 
         def ask(*arguments: Any) -> Any:
             print(json.dumps(arguments), file=process.stdin, flush=True)

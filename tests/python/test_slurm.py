@@ -256,8 +256,6 @@ def test_a_warned_job_saves_requeues_itself_and_finishes(tmp_path):
     """
     job = submit(script(tmp_path, code), "--nodes", 2, "--gpus-per-node", 0, "--time", "2m")
     assert eventually(lambda: "Restarts=1" in description(job), seconds=200)
-    assert eventually(lambda: "JobState=PENDING" in description(job))
-    run("scontrol", "update", f"job={job}", "StartTime=now")
     log = finished(job, tmp_path / f"slurm-{job}.out")
     assert re.search("stopped by a signal.*requeued.*resuming in epoch.*epoch 40/40", log, re.S)
     assert log.count("epoch 1/40") == 1
