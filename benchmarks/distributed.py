@@ -16,22 +16,13 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from peers import BUILD, HERE, QUIET, call, peers_python
+from peers import HERE, QUIET, cpp_program, peers_python
 
 TURN_SECONDS = 0.1
 STARTS = 4
 
 Command = list[str | Path]
 Turn = Callable[[int], tuple[float, float]]
-
-
-def cpp_program() -> Path:
-    prefix, folder = BUILD / "benchmarks/prefix", BUILD / "benchmarks/cpp"
-    call("cmake", "--install", BUILD / "dev", "--component", "cpp", "--prefix", prefix)
-    options = "-DCMAKE_BUILD_TYPE=Release", f"-DCMAKE_PREFIX_PATH={prefix}"
-    call("cmake", "-S", HERE / "cpp", "-B", folder, "-G", "Ninja", *options)
-    call("cmake", "--build", folder)
-    return folder / "rank"
 
 
 @contextmanager
@@ -110,7 +101,7 @@ def main() -> int:
     parser.add_argument("--only", choices=["steps", "memory"])
     parser.add_argument("--rounds", type=int, default=160)
     arguments = parser.parse_args()
-    program, met = cpp_program(), []
+    program, met = cpp_program("rank"), []
     if arguments.only != "memory":
         peer = peers_python("accelerate")
         for name in ("mlp", "wide_mlp", "cnn"):

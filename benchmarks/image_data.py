@@ -40,10 +40,13 @@ def photos() -> datasets.ImageFolder:
     return datasets.ImageFolder(PHOTOS, _normalized(transforms.RandomResizedCrop(224)))
 
 
-def arrays(count: int = ARRAY_COUNT) -> datasets.CIFAR10:
-    """torchvision's class, holding random bytes instead of a download."""
+def arrays(count: int = ARRAY_COUNT, seed: int = 0) -> datasets.CIFAR10:
+    """torchvision's class, holding random bytes instead of a download. Class 1 is redder."""
     dataset = datasets.CIFAR10.__new__(datasets.CIFAR10)
     datasets.VisionDataset.__init__(dataset, transform=_normalized(transforms.RandomCrop(32, 4)))
-    dataset.data = np.random.default_rng(0).integers(256, size=(count, 32, 32, 3), dtype=np.uint8)
+    dataset.data = np.random.default_rng(seed).integers(
+        240, size=(count, 32, 32, 3), dtype=np.uint8
+    )
+    dataset.data[1::2, ..., 0] += 16
     dataset.targets = [number % 2 for number in range(count)]
     return dataset

@@ -41,7 +41,7 @@ class Step:
     def __init__(self, name: str) -> None:
         workload = WORKLOADS[name]
         self.model, self.seconds = workload.make_model(), 0.0
-        self.batch = workload.make_dataset()[: workload.batch_size]
+        self.batch = workload.make_dataset(0)[: workload.batch_size]
         self.optimizer = torch.optim.AdamW(self.model.parameters(), 1e-5)
 
     def __call__(self) -> torch.Tensor:

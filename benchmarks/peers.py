@@ -1,10 +1,10 @@
 """Other packages as baselines: each in an environment of its own, and in a process of its own."""
 
-import importlib.metadata
 import json
 import os
 import subprocess
 import sys
+import sysconfig
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,22 +20,37 @@ def call(*command: str | Path) -> None:
 
 
 def peers_python(name: str, *packages: str) -> Path:
-    """The interpreter of an environment under build/ with the peer and our version of torch."""
-    python = BUILD / "peers" / name / "bin/python"
-    if not python.exists():
-        call(sys.executable, "-m", "venv", python.parents[1])
-    torch = f"torch=={importlib.metadata.version('torch')}"
-    call(
-        python, "-m", "pip", "install", "-q", "--disable-pip-version-check", torch, name, *packages
-    )
+    """The interpreter of an environment under build/ with the peer. It borrows our torch."""
+    folder = BUILD / "peers" / name
+    python = folder / "bin/python"
+    install = python, "-m", "pip", "install", "-q", "--disable-pip-version-check"
+    if not (folder / "ready").exists():
+        call(sys.executable, "-m", "venv", folder)
+        own = next(folder.glob("lib/*/site-packages"))
+        pinned = [package for package in packages if package.startswith(f"{name}=")] or [name]
+        call(*install, "--no-deps", *pinned)  # First, as ours may have a package of that name.
+        (own / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+        call(*install, name, *packages)
+        (folder / "ready").touch()
     return python
 
 
+def cpp_program(name: str) -> Path:
+    """One of cpp/, built against the installed package."""
+    prefix, folder = BUILD / "benchmarks/prefix", BUILD / "benchmarks/cpp"
+    call("cmake", "--install", BUILD / "dev", "--component", "cpp", "--prefix", prefix)
+    options = "-DCMAKE_BUILD_TYPE=Release", f"-DCMAKE_PREFIX_PATH={prefix}"
+    call("cmake", "-S", HERE / "cpp", "-B", folder, "-G", "Ninja", *options)
+    call("cmake", "--build", folder, "--target", name)
+    return folder / name
+
+
 @contextmanager
-def served(*command: str | Path) -> Iterator[Callable[..., Any]]:
+def served(*command: str | Path, **variables: str) -> Iterator[Callable[..., Any]]:
     """Starts a script that calls `serve`, and yields a stand-in for the function that it serves."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    options = {"text": True, "env": {**os.environ, **QUIET}, "cwd": BUILD}  # Peers write logs.
+    environment = {**os.environ, **QUIET, **variables}
+    options = {"text": True, "env": environment, "cwd": BUILD}  # Some peers write logs there.
     with subprocess.Popen(command, **pipes, **options) as process:
 
         def ask(*arguments: Any) -> Any:

@@ -1,59 +1,59 @@
-"""Whole epochs of the stock script, torch.compile, the best stock settings and autotrainer.
+"""The whole benchmark: epochs with their loader, for each contestant, on the CPU or a GPU.
 
 Each contestant lives in a process of its own, as some settings hold for a whole process. They
 take turns, one epoch at a time. Run it with nothing else running. It fails if a target is missed.
 """
 
 import argparse
-import multiprocessing
-import os
+import importlib.util
+import json
 import statistics
 import sys
 import tempfile
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
+from dataclasses import astuple, dataclass, field
+from pathlib import Path
 from typing import Any
 
-from contestants import Script, Stock, grid, screen_grid
+from contestants import Stock
+from peers import HERE, cpp_program, peers_python, served
 from ratios import ratios, spread
 from workloads import WORKLOADS
 
-FINALISTS = 3
+FINALISTS = 2
+OVER_STOCK, OVER_GRID, LEAST = 1.8, 1.2, 0.97
+ACCURACY_MARGIN = 0.03
+OURS = "autotrainer"
 
-_script: Script
-
-
-def _start(name: str, settings: Stock) -> None:
-    global _script
-    _script = Script(name, settings)
+Player = Callable[..., Any]
 
 
-def _call(method: str) -> Any:
-    return getattr(_script, method)()
+@dataclass
+class Result:
+    seconds: dict[str, list[float]]  # Each contestant's epochs.
+    accuracy: dict[str, float]
+    stock_settings: list[str]
+    search: dict[str, Any]
+    cpp: dict[str, Any] = field(default_factory=dict)
+
+    def gains(self, label: str, over: str = "stock") -> list[float]:
+        return ratios(self.seconds[over], self.seconds[label])
+
+    def gain(self, label: str, over: str = "stock") -> float:
+        return statistics.median(self.gains(label, over))
+
+    @property
+    def best(self) -> str:
+        return max(self.stock_settings, key=self.gain)
 
 
-def _process(**environment: str) -> ProcessPoolExecutor:
-    pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-    for variable, value in environment.items():
-        pool.submit(_set_variable, variable, value).result()
-    return pool
+def script(name: str, kind: str, settings: Stock | None = None) -> list[str | Path]:
+    python = peers_python(kind) if kind in ("accelerate", "lightning") else sys.executable
+    return [python, HERE / "contestants.py", name, kind, json.dumps(astuple(settings or Stock()))]
 
 
-def _set_variable(variable: str, value: str) -> None:
-    os.environ[variable] = value
-
-
-def contestant(
-    stack: ExitStack, name: str, settings: Stock, **environment: str
-) -> Callable[[str], Any]:
-    """Starts the script in a new process, and returns a way to call its methods."""
-    pool = stack.enter_context(_process(**environment))
-    pool.submit(_start, name, settings).result()
-    return lambda method: pool.submit(_call, method).result()
-
-
-def take_turns(players: dict[str, Callable[[str], Any]], rounds: int) -> dict[str, list[float]]:
+def take_turns(players: dict[str, Player], rounds: int) -> dict[str, list[float]]:
     for player in players.values():
         player("epoch")
     times: dict[str, list[float]] = {label: [] for label in players}
@@ -63,56 +63,110 @@ def take_turns(players: dict[str, Callable[[str], Any]], rounds: int) -> dict[st
     return times
 
 
-def measure(name: str, rounds: int, use_grid: bool) -> dict[str, bool]:
-    """Prints one workload's figures, and returns whether each target was met."""
-    with _process() as pool:
-        finalists = pool.submit(screen_grid, name, FINALISTS).result() if use_grid else []
-    with ExitStack() as stack:
-        # Empty caches, so that the search's cost includes its compiles.
-        folder = stack.enter_context(tempfile.TemporaryDirectory())
-        caches = {"AUTOTRAINER_CACHE_DIR": folder, "TORCHINDUCTOR_CACHE_DIR": folder}
-        ours = contestant(stack, name, Stock(), **caches)
-        search, search_memory = ours("prepare"), ours("peak_memory")
-        with ExitStack() as briefly:
-            again = contestant(briefly, name, Stock(), AUTOTRAINER_LOG_LEVEL="warning", **caches)
-            hit = again("prepare")
-        field = dict.fromkeys([Stock(), *([Stock(compile=True)] if use_grid else []), *finalists])
-        players = {str(settings): contestant(stack, name, settings) for settings in field}
-        times = take_turns({**players, "autotrainer": ours}, rounds)
-        memory = search_memory / players["stock"]("peak_memory")
+def start_ours(stack: ExitStack, name: str, budget: str | float) -> tuple[Player, dict[str, Any]]:
+    """With empty caches, so that the search's cost includes its compiles."""
+    folder = stack.enter_context(tempfile.TemporaryDirectory())
+    caches = {"AUTOTRAINER_CACHE_DIR": folder, "TORCHINDUCTOR_CACHE_DIR": folder}
+    ours = stack.enter_context(served(*script(name, OURS), **caches))
+    search = {**ours("prepare", budget), "memory": ours("peak_memory")}
+    with served(*script(name, OURS), **caches) as again:
+        search["again"] = again("prepare", budget)
+    return ours, search
 
-    gains = {label: ratios(times["stock"], seconds) for label, seconds in times.items()}
-    best = max(players, key=lambda label: statistics.median(gains[label]))
-    over_best = ratios(times[best], times["autotrainer"])
-    print(f"\n{name}: stock epoch {statistics.median(times['stock']):.3f} s, {rounds} rounds")
-    for label, values in gains.items():
-        print(f"  {label:<44} {spread(values)}")
-    if use_grid:
-        print(f"  over the best of {len(grid(name))} stock settings ({best}): {spread(over_best)}")
+
+def stock_field(name: str, short: bool) -> list[Stock]:
+    if short:
+        return [Stock()]
+    with served(sys.executable, HERE / "grid.py", name) as screen:
+        finalists = [Stock(*values) for values in screen(FINALISTS)]
+    return list(dict.fromkeys([Stock(), Stock(compile=True), *finalists]))
+
+
+def measure_cpp(name: str, rounds: int) -> dict[str, Any]:
+    program = cpp_program("speed")
+    with ExitStack() as stack:
+        players = {
+            kind: stack.enter_context(served(program, name, kind)) for kind in ("stock", OURS)
+        }
+        seconds = players[OURS]("search")
+        times = take_turns(players, rounds)
+    return {"gains": ratios(times["stock"], times[OURS]), "search": seconds}
+
+
+def measure(name: str, rounds: int, short: bool) -> Result:
+    budget, stock = 20 if short else "fast", stock_field(name, short)
+    peers = [] if short else ["accelerate", "lightning"]
+    peers += ["pytorch-autotune"] if importlib.util.find_spec("pytorch_autotune") else []
+    with ExitStack() as stack:
+        ours, search = start_ours(stack, name, budget)
+        players = {str(s): stack.enter_context(served(*script(name, "stock", s))) for s in stock}
+        for kind in peers:
+            players[kind] = stack.enter_context(served(*script(name, kind)))
+            players[kind]("prepare", budget)
+        seconds = take_turns({**players, OURS: ours}, rounds)
+        search["memory"] /= players["stock"]("peak_memory")
+        accuracy = {label: ask("accuracy") for label, ask in {**players, OURS: ours}.items()}
+    cpp = measure_cpp(name, rounds) if WORKLOADS[name].in_cpp and not short else {}
+    return Result(seconds, accuracy, list(map(str, stock)), search, cpp)
+
+
+def show(name: str, result: Result) -> None:
+    stock, search = result.seconds["stock"], result.search
+    print(f"\n{name}: stock epoch {statistics.median(stock):.3f} s, {len(stock)} rounds")
+    for label, accuracy in result.accuracy.items():
+        print(f"  {label:<56} {spread(result.gains(label))}  accuracy {accuracy:.3f}")
     print(
-        f"  search: {search['seconds']:.0f} s, {memory:.2f}x the memory, chose {search['winner']}"
+        f"  over the best stock settings ({result.best}): {spread(result.gains(OURS, result.best))}"
     )
-    print(f"  cache hit: {hit['seconds']:.2f} s\n", flush=True)
-    return {
-        "speedup": statistics.median(gains["autotrainer"]) >= WORKLOADS[name].target,
-        "share of the grid's best": statistics.median(over_best) >= 0.95,
-        "search memory": memory < 2,
-        "cache hit": hit["cached"] and hit["seconds"] < 1,
+    print(f"  search: {search['seconds']:.0f} s, {search['memory']:.2f}x the memory")
+    print(f"  winner: {search['winner']}; from the cache in {search['again']['seconds']:.2f} s")
+    if cpp := result.cpp:
+        print(f"  C++ over stock LibTorch: {spread(cpp['gains'])}, search {cpp['search']:.0f} s")
+    sys.stdout.flush()
+
+
+def misses_of(name: str, result: Result) -> list[str]:
+    others = [accuracy for label, accuracy in result.accuracy.items() if label != OURS]
+    again = result.search["again"]
+    met = {
+        "speedup": result.gain(OURS) >= WORKLOADS[name].target,
+        "share of the grid's best": result.gain(OURS, result.best) >= LEAST,
+        "accuracy": result.accuracy[OURS] >= min(others) - ACCURACY_MARGIN,
+        "search memory": result.search["memory"] < 2,
+        "cache hit": again["cached"] and again["seconds"] < 1,
+        "C++": statistics.median(result.cpp.get("gains", [1])) >= LEAST,
     }
+    return [f"{name}: {target}" for target, is_met in met.items() if not is_met]
+
+
+def judge(results: dict[str, Result]) -> list[str]:
+    over_stock = statistics.geometric_mean(r.gain(OURS) for r in results.values())
+    over_grid = statistics.geometric_mean(r.gain(OURS, r.best) for r in results.values())
+    print(f"\ngeometric mean: {over_stock:.2f}x stock, {over_grid:.2f}x the best stock settings")
+    missed = [miss for name, result in results.items() for miss in misses_of(name, result)]
+    if len(results) == len(WORKLOADS):
+        missed += ["the mean over stock"] * (over_stock < OVER_STOCK)
+        missed += ["the mean over the grid"] * (over_grid < OVER_GRID)
+    return missed
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=15)
-    parser.add_argument("--no-grid", action="store_true", help="only the stock script and ours")
+    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument(
+        "--short",
+        action="store_true",
+        help="offline, with searches of 20 s: only stock, ours and pytorch-autotune; no targets",
+    )
     arguments = parser.parse_args()
-    missed = [
-        f"{name}: {target}"
-        for name in arguments.only
-        for target, met in measure(name, max(2, arguments.rounds), not arguments.no_grid).items()
-        if not met
-    ]
+    results = {}
+    for name in arguments.only:
+        results[name] = measure(name, max(2, arguments.rounds), arguments.short)
+        show(name, results[name])
+    if arguments.short:
+        return 0
+    missed = judge(results)
     print("missed: " + "; ".join(missed) if missed else "every target was met")
     return int(bool(missed))
 

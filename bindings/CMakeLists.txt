@@ -19,7 +19,7 @@ function(autotrainer_module name)
 endfunction()
 
 autotrainer_module(_core core_module.cpp base.cpp system.cpp plan.cpp launch.cpp search.cpp
-                   loader_search.cpp recipe.cpp epoch_loop.cpp)
+                   loader_search.cpp recipe.cpp epoch_loop.cpp runs.cpp)
 target_link_libraries(_core PRIVATE autotrainer_core)
 target_precompile_headers(_core PRIVATE module.h)
 

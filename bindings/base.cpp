@@ -30,15 +30,23 @@ Peers make_peers(int rank, int size,
           }};
 }
 
+/// The message may quote a file or a path that is not UTF-8.
+void translate_bad_arguments(std::exception_ptr thrown) {
+  try {
+    std::rethrow_exception(std::move(thrown));
+  } catch (const std::invalid_argument& error) {
+    py::set_error(PyExc_ValueError,
+                  py::bytes(error.what()).attr("decode")("utf-8", "backslashreplace"));
+  }
+}
+
 }  // namespace
 
 void bind_base(py::module_& module) {
   py::register_local_exception_translator(translate_file_errors);
+  py::register_local_exception_translator(translate_bad_arguments);
 
-  py::class_<Build>(module, "Build")
-      .def_readonly("version", &Build::version)
-      .def_readonly("torch", &Build::torch)
-      .def_readonly("cuda", &Build::cuda);
+  py::class_<Build>(module, "Build").def_readonly("version", &Build::version);
   module.def("this_build", this_build);
 
   py::class_<Finding>(module, "Finding")

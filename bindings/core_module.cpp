@@ -11,4 +11,5 @@ PYBIND11_MODULE(_core, module) {
   bindings::bind_loader_search(module);
   bindings::bind_recipe(module);
   bindings::bind_epoch_loop(module);
+  bindings::bind_runs(module);
 }

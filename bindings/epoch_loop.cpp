@@ -1,43 +1,17 @@
 #include "autotrainer/recipe/epoch_loop.h"
 
 #include "autotrainer/system/preempt.h"
-#include "module.h"
+#include "python_learner.h"
 
 namespace autotrainer::bindings {
 namespace {
-
-/// Any Python object with a Learner's methods.
-class PythonLearner final : public Learner {
- public:
-  explicit PythonLearner(py::object learner) : learner_(std::move(learner)) {}
-
-  void begin_epoch(int epoch, std::int64_t skip) override {
-    learner_.attr("begin_epoch")(epoch, skip);
-  }
-  bool step(double lr_factor) override { return learner_.attr("step")(lr_factor).cast<bool>(); }
-  std::vector<double> take_losses() override {
-    return learner_.attr("take_losses")().cast<std::vector<double>>();
-  }
-  bool has_finite_weights() override { return learner_.attr("has_finite_weights")().cast<bool>(); }
-  std::optional<double> validate() override {
-    return learner_.attr("validate")().cast<std::optional<double>>();
-  }
-  void keep_best() override { learner_.attr("keep_best")(); }
-  Checkpoints::Write collect(const std::filesystem::path& shards) override {
-    return learner_.attr("collect")(shards).cast<Checkpoints::Write>();
-  }
-
- private:
-  py::object learner_;
-};
 
 void bind_checkpoints(py::module_& module) {
   plain_struct<Position>(module, "Position")
       .def_readonly("epoch", &Position::epoch)
       .def_readonly("step", &Position::step)
       .def_readonly("losses", &Position::losses)
-      .def_readonly("scores", &Position::scores)
-      .def_readonly("best_epoch", &Position::best_epoch);
+      .def_readonly("scores", &Position::scores);
   py::class_<Saved>(module, "Saved")
       .def_readonly("params", &Saved::params)
       .def_readonly("position", &Saved::position)
@@ -87,13 +61,13 @@ void bind_epoch_loop(py::module_& module) {
       .def_readwrite("steps_per_epoch", &LoopOptions::steps_per_epoch)
       .def_readwrite("metric", &LoopOptions::metric)
       .def_property(
-          "direction", nullptr,
+          "direction", [](const LoopOptions& self) { return name_of(self.direction); },
           [](LoopOptions& self, std::string_view name) { self.direction = direction_of("", name); })
       .def_readwrite("patience", &LoopOptions::patience)
       .def_readwrite("min_delta", &LoopOptions::min_delta)
-      .def_readwrite("save_every_epochs", &LoopOptions::save_every_epochs)
       .def_readwrite("at_rung", &LoopOptions::at_rung)
       .def_readwrite("should_stop", &LoopOptions::should_stop)
+      .def_readwrite("after_epoch", &LoopOptions::after_epoch)
       .def_readwrite("progress_bar", &LoopOptions::progress_bar)
       .def("validate", py::overload_cast<const LoopOptions&>(validate));
   module.def("run_epochs", [](py::object learner, LoopOptions options, Checkpoints* checkpoints,

@@ -1,5 +1,7 @@
 #include "autotrainer/plan/launch.h"
 
+#include "autotrainer/base/files.h"
+#include "autotrainer/plan/cloud.h"
 #include "autotrainer/plan/sbatch.h"
 #include "module.h"
 
@@ -15,9 +17,27 @@ py::list as_bytes(const Command& command) {
   return words;
 }
 
+void bind_cloud(py::module_& module) {
+  plain_struct<CloudJob>(module, "CloudJob")
+      .def_readwrite("command", &CloudJob::command)
+      .def_readwrite("name", &CloudJob::name)
+      .def_readwrite("cloud", &CloudJob::cloud)
+      .def_readwrite("gpus", &CloudJob::gpus)
+      .def_readwrite("nodes", &CloudJob::nodes)
+      .def_readwrite("spot", &CloudJob::spot)
+      .def_readwrite("bucket", &CloudJob::bucket)
+      .def_readwrite("owner", &CloudJob::owner)
+      .def_readwrite("source", &CloudJob::source)
+      .def_readwrite("python", &CloudJob::python);
+  module.def("sky_task", sky_task);
+  module.def("sky_advice", sky_advice);
+  module.def("write_new_file", write_new_file);
+}
+
 }  // namespace
 
 void bind_launch(py::module_& module) {
+  bind_cloud(module);
   module.def("command_for",
              [](const std::string& script, const Command& arguments, const std::string& python) {
                return as_bytes(command_for(script, arguments, python));

@@ -51,6 +51,16 @@ Knobs make_knobs(int workers, std::optional<int> prefetch, bool persistent, bool
   return knobs;
 }
 
+py::tuple reduce_knobs(const py::object& self) {
+  const py::dict given;
+  for (const auto* name : {"num_workers", "prefetch_factor", "persistent_workers", "pin_memory",
+                           "non_blocking", "num_threads", "batch_size", "native", "memory_pool"}) {
+    given[name] = self.attr(name);
+  }
+  const auto partial = py::module_::import("functools").attr("partial");
+  return py::make_tuple(partial(py::type::of(self), **given), py::tuple());
+}
+
 void bind_knobs(py::module_& module) {
   py::class_<Knobs>(module, "Knobs", "Settings of the input pipeline. None is the workload's own.")
       .def(py::init(&make_knobs), "num_workers"_a = 0, py::kw_only(),
@@ -70,6 +80,7 @@ void bind_knobs(py::module_& module) {
       .def_property_readonly("native", [](const Knobs& k) { return k.loader.native; })
       .def_readonly("memory_pool", &Knobs::memory_pool)
       .def("label", &Knobs::label)
+      .def("__reduce__", reduce_knobs)
       .def("__eq__", &Knobs::operator==, py::is_operator())
       .def("__repr__", [](const Knobs& knobs) { return "Knobs(" + knobs.label() + ")"; });
 }

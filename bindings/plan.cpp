@@ -43,6 +43,7 @@ void bind_settings(py::module_& module) {
       .def_readwrite("cudnn_benchmark", &Settings::cudnn_benchmark)
       .def_readwrite("memory_pool", &Settings::memory_pool)
       .def_readwrite("small_conv", &Settings::small_conv)
+      .def_readwrite("fast_dropout", &Settings::fast_dropout)
       .def_readwrite("channels_last", &Settings::channels_last)
       .def_readwrite("fused_optimizer", &Settings::fused_optimizer)
       .def_readwrite("loader", &Settings::loader)
@@ -65,6 +66,7 @@ void bind_traits(py::module_& module) {
       .def_readwrite("current", &Traits::current)
       .def_readwrite("gpu", &Traits::gpu)
       .def_readwrite("layers", &Traits::layers)
+      .def_readwrite("dropout", &Traits::dropout)
       .def_readwrite("fusion_obstacle", &Traits::fusion_obstacle)
       .def_readwrite("layout_obstacle", &Traits::layout_obstacle)
       .def_readwrite("compile_obstacle", &Traits::compile_obstacle)
@@ -160,7 +162,7 @@ void bind_plan(py::module_& module) {
       .def_readonly("settings", &Plan::settings)
       .def_readonly("wrapping", &Plan::wrapping)
       .def_readonly("grow_batch", &Plan::grow_batch);
-  py::class_<SearchSpace>(module, "SearchSpace").def_readonly("baseline", &SearchSpace::baseline);
+  const py::class_<SearchSpace> opaque(module, "SearchSpace");
   module.def("validate", py::overload_cast<const Request&>(validate));
   module.def("plan", plan);
   module.def("announce", announce);

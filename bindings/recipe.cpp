@@ -1,6 +1,7 @@
 #include "autotrainer/monitor/summary.h"
 #include "autotrainer/recipe/goal.h"
 #include "autotrainer/recipe/halving.h"
+#include "autotrainer/recipe/metric_names.h"
 #include "autotrainer/recipe/pins.h"
 #include "module.h"
 
@@ -28,6 +29,7 @@ void bind_recipes(py::module_& module) {
       .def_readwrite("images", &Problem::images)
       .def_readwrite("scales_lr", &Problem::scales_lr);
   module.def("standard_recipe", standard_recipe);
+  module.def("lone_samples", lone_samples);
   module.def("recipe_from", recipe_from);
   module.def("params_text", py::overload_cast<const Params&>(to_text));
   module.def("note_applied", note_applied);
@@ -59,6 +61,7 @@ void bind_goal(py::module_& module) {
   module.def("direction_of", [](std::string_view metric, std::string_view direction) {
     return name_of(direction_of(metric, direction));
   });
+  module.attr("METRICS") = kMetricNames;
   module.def("worst",
              [](std::string_view direction) { return worst(direction_of("", direction)); });
   module.def("is_in_best_third",
@@ -78,6 +81,8 @@ void bind_finders(py::module_& module) {
              [](const std::function<double(double)>& step, double least, double most, int count) {
                return range_test(step, {.min_lr = least, .max_lr = most, .num_iters = count});
              });
+  module.def("range_test",
+             [](const std::function<double(double)>& step) { return range_test(step, {}); });
   module.def("pin_batch_size", [](const FitsInMemory& fits, std::int64_t effective, int devices,
                                   const std::string& path, bool retune, const Peers& peers,
                                   const Log& log) {

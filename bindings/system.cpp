@@ -20,6 +20,7 @@ void bind_system(py::module_& module) {
 
   py::class_<Job>(module, "Job")
       .def_readonly("rank", &Job::rank)
+      .def_readonly("local_rank", &Job::local_rank)
       .def_readonly("world_size", &Job::world_size)
       .def_readonly("procs_per_node", &Job::procs_per_node)
       .def_readonly("timeout_seconds", &Job::timeout_seconds);

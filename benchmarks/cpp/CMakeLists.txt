@@ -3,5 +3,7 @@ project(benchmarks LANGUAGES CXX)
 
 find_package(autotrainer REQUIRED)
 
-add_executable(rank rank.cpp)
-target_link_libraries(rank PRIVATE autotrainer::autotrainer)
+foreach(name rank speed)
+  add_executable(${name} ${name}.cpp)
+  target_link_libraries(${name} PRIVATE autotrainer::autotrainer)
+endforeach()

@@ -14,6 +14,7 @@
 #include "autotrainer/system/machine.h"
 #include "autotrainer/system/network.h"
 #include "autotrainer/train/autotune.h"
+#include "autotrainer/train/configured.h"
 #include "autotrainer/train/doctor.h"
 #include "autotrainer/train/evaluate.h"
 #include "autotrainer/train/fit.h"

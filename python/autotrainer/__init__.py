@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from autotrainer._pins import BatchPin, LRPin, tune_batch_size, tune_learning_rate
     from autotrainer._prepare import prepare
     from autotrainer._ranks import barrier, is_main, print0, rank, save0, world_size
+    from autotrainer._replay import replay
     from autotrainer._setup import last_report
     from autotrainer._step import accumulate, train_step, zero_grad
     from autotrainer._tensorflow import scale_batch_size, scope
@@ -88,6 +89,7 @@ __all__ = [
     "profile",
     "quick_optimize",
     "rank",
+    "replay",
     "sanity",
     "save0",
     "scale_batch_size",
@@ -136,6 +138,7 @@ _HOMES = {
     "_pins": ("BatchPin", "LRPin", "tune_batch_size", "tune_learning_rate"),
     "_prepare": ("prepare",),
     "_ranks": ("barrier", "is_main", "print0", "rank", "save0", "world_size"),
+    "_replay": ("replay",),
     "_setup": ("last_report",),
     "_step": ("accumulate", "train_step", "zero_grad"),
     "_tensorflow": ("scale_batch_size", "scope"),

@@ -1,4 +1,4 @@
-"""`auto`, `find_lr`, and `train` for a torch model: a recipe without a search."""
+"""`auto` and `find_lr`: a recipe without a search."""
 
 import math
 from typing import Any
@@ -7,22 +7,20 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
-from torch.utils.data import DataLoader, TensorDataset
 
 from autotrainer import _core, _group
 from autotrainer._built import length_of
-from autotrainer._course import Course, fastest, join_job, place
+from autotrainer._course import Course, join_job
 from autotrainer._ddp import wrapper_of
-from autotrainer._learner import Learner
 from autotrainer._loader import Loader
 from autotrainer._log import make_log
-from autotrainer._modules import is_spread, require_module, state_dict, train_mode, unwrap
-from autotrainer._monitors import TrainingMonitor
+from autotrainer._modules import is_spread, require_module, unwrap
 from autotrainer._native import native
+from autotrainer._optimizers import follow_parameters
 from autotrainer._prepare import prepare
-from autotrainer._ranks import save0, world_size
-from autotrainer._recipe_optimizer import fused, make_optimizer
-from autotrainer._streams import seeded
+from autotrainer._ranks import world_size
+from autotrainer._recipe_optimizer import make_optimizer
+from autotrainer._setup import place
 
 
 def augment_batch(x: Any, strength: float) -> Any:
@@ -82,7 +80,7 @@ def _choose_optimizer(
     return make_optimizer(course.model, recipe)
 
 
-def _set_up(
+def set_up(
     model: nn.Module,
     loader: Loader,
     loss: Any,
@@ -92,10 +90,9 @@ def _set_up(
     sanity: bool = True,
 ) -> tuple[Course, Optimizer]:
     _core.LoopOptions(recipe=recipe).validate()
-    device, had_state = join_job(model), isinstance(optimizer, Optimizer) and optimizer.state
-    course = Course(place(model, device), loader, loss, make_log())
-    if had_state:
-        optimizer.load_state_dict(optimizer.state_dict())  # Moves it to the parameters.
+    course = Course(place(model, join_job(model)), loader, loss, make_log())
+    if isinstance(optimizer, Optimizer):
+        follow_parameters(optimizer)
     if sanity:
         course.check_data()
     return course, _choose_optimizer(course, recipe, optimizer, lr)
@@ -122,7 +119,9 @@ def auto(
         raise ValueError(f"weight_decay is {weight_decay}. Give 0 or more.")
     recipe = _core.standard_recipe()
     recipe.epochs, recipe.weight_decay = epochs, weight_decay
-    course, chosen = _set_up(model, dataloader, loss, recipe, optimizer, lr, sanity)
+    course, chosen = set_up(model, dataloader, loss, recipe, optimizer, lr, sanity)
+    if isinstance(optimizer, Optimizer) and weight_decay != _core.standard_recipe().weight_decay:
+        course.log.warn("weight_decay is ignored: your optimizer has its own")
     model, loader, chosen = prepare(model, dataloader, chosen, **course.preparing())
     steps = epochs * length_of(loader) if schedule else 0
     if steps:
@@ -133,63 +132,3 @@ def auto(
         )
     scheduler = LambdaLR(chosen, lambda step: recipe.lr_factor(step, steps)) if steps else None
     return model, loader, chosen, course.loss_fn, scheduler
-
-
-def _as_tensor(values: Any) -> Tensor:
-    tensor = torch.as_tensor(values.to_numpy(copy=True) if hasattr(values, "to_numpy") else values)
-    return tensor.to(torch.get_default_dtype()) if tensor.dtype == torch.float64 else tensor
-
-
-def _loader_of(data: Any, y: Any) -> Loader:
-    if isinstance(data, DataLoader) and y is None:
-        return data
-    if isinstance(data, torch.utils.data.Dataset) and y is None:
-        return DataLoader(data, 32, not isinstance(data, torch.utils.data.IterableDataset))
-    if y is None or data is None or isinstance(data, DataLoader):
-        raise TypeError("train needs a DataLoader, or inputs and y. Pass one or the other.")
-    if len(data) != len(y):
-        raise ValueError(f"There are {len(data)} inputs and {len(y)} targets. Give one for each.")
-    # Batch norm cannot train on a last batch of one.
-    return DataLoader(
-        TensorDataset(*map(_as_tensor, (data, y))), 32, True, drop_last=len(y) % 32 == 1 < len(y)
-    )
-
-
-def train_module(
-    model: nn.Module,
-    data: Any,
-    y: Any,
-    loop: _core.LoopOptions,
-    lr: float | None,
-    loss: Any,
-    optimizer: Any,
-    save_path: Any,
-) -> nn.Module:
-    """After an error the model has the last sound epoch's weights, or those it began with."""
-    recipe = _core.standard_recipe()
-    recipe.epochs = loop.recipe.epochs
-    course, chosen = _set_up(model, _loader_of(data, y), loss, recipe, optimizer, lr)
-    course.log.info("schedule: 5% warm-up, then a cosine")
-    prepared, loader, chosen = prepare(
-        model, fastest(course.loader, course.device), chosen, **course.preparing()
-    )
-    if chosen is not optimizer:
-        fused(prepared, chosen)
-    seed = int(torch.empty((), dtype=torch.int64).random_())
-    learner = Learner(prepared, loader, chosen, course.loss_fn, recipe, seed)
-    learner.monitor = TrainingMonitor()
-    learner.keep_best()
-    loop.recipe, loop.progress_bar = recipe, True
-    with seeded(seed, loader), train_mode(model), torch.enable_grad():
-        loop.steps_per_epoch = learner.steps_per_epoch()
-        try:
-            _core.run_epochs(learner, loop, None, _core.Position(), _group.peers(), course.log)
-        except _core.NotFinite as error:
-            unwrap(model).load_state_dict(learner.best)
-            raise course.explain(error, recipe.lr) from None
-        finally:
-            learner.set_rates(1)
-    unwrap(model).load_state_dict(learner.best)
-    if save_path is not None:
-        save0(state_dict(model), save_path)
-    return model

@@ -97,6 +97,8 @@ def autotune(
         raise ValueError("example_batch holds no tensor. Pass one batch, as the loader yields it.")
     request = make_request(autotune=True, owns_step=True, allow_cudagraphs=allow_cudagraphs)
     setup = Setup(model, loss_fn, request, verbose)
+    if not isinstance(optimizer, str) and lr != 1e-3:
+        setup.log.warn("lr is ignored: your optimizer has its own")
     made = _make_optimizer(setup, model, factory)
     _core.announce(setup.plan(), setup.log)
     report = setup.search(example_batch, None, seconds, cache)

@@ -34,7 +34,7 @@ def length_of(dataset: Any) -> int:
 
 
 class Built:
-    def __init__(self, workload: Workload) -> None:
+    def __init__(self, workload: Workload, moves: bool = True) -> None:
         self.workload = workload
         self.dataset = workload.make_dataset()
         if isinstance(self.dataset, DataLoader):
@@ -47,7 +47,7 @@ class Built:
         self.device = native.training_device(
             list(self.model.named_parameters()), _core.detect_job()
         )
-        self.moved = native.must_move(
+        self.moved = moves and native.must_move(
             [*self.model.parameters(), *self.model.buffers()], self.device
         )
         if self.moved:

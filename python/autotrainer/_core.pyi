@@ -8,8 +8,6 @@ class _Struct:
 
 class Build:
     version: str
-    torch: str
-    cuda: str
 
 class Finding:
     message: str
@@ -38,7 +36,7 @@ def any_failure(findings: list[Finding], /) -> bool: ...
 def findings_text(findings: list[Finding], /) -> str: ...
 def findings_json(findings: list[Finding], /) -> str: ...
 def choose(what: str, value: str, valid: list[str], /) -> str: ...
-def digest(text: str, /) -> str: ...
+def digest(text: str | bytes, /) -> str: ...
 def first_line(text: str, /) -> str: ...
 def is_out_of_memory(message: str, /) -> bool: ...
 def replace_file(path: str | os.PathLike[str], write: Callable[[Path], object], /) -> None: ...
@@ -54,6 +52,7 @@ class Machine:
 
 class Job:
     rank: int
+    local_rank: int
     world_size: int
     procs_per_node: int
     timeout_seconds: int
@@ -87,6 +86,7 @@ class Settings(_Struct):
     cudnn_benchmark: bool
     memory_pool: bool
     small_conv: bool
+    fast_dropout: bool
     precision: str
     compile: str
     channels_last: bool
@@ -106,6 +106,7 @@ class Traits:
     current: Settings
     gpu: int | None
     layers: int
+    dropout: bool
     fusion_obstacle: str
     layout_obstacle: str
     compile_obstacle: str | None
@@ -194,8 +195,7 @@ class Plan:
     wrapping: Wrapping
     grow_batch: bool
 
-class SearchSpace:
-    baseline: Settings
+class SearchSpace: ...
 
 def doctor(torch: TorchFacts | None, python: PythonFacts, /) -> list[Finding]: ...
 def check_build(build: Build, torch: TorchFacts, /) -> Finding: ...
@@ -257,15 +257,24 @@ def grow_batch(
 ) -> BatchGrowth: ...
 
 class Knobs:
-    num_workers: int
-    prefetch_factor: int | None
-    persistent_workers: bool
-    pin_memory: bool
-    non_blocking: bool
-    num_threads: int | None
-    batch_size: int | None
-    native: bool
-    memory_pool: bool
+    @property
+    def num_workers(self) -> int: ...
+    @property
+    def prefetch_factor(self) -> int | None: ...
+    @property
+    def persistent_workers(self) -> bool: ...
+    @property
+    def pin_memory(self) -> bool: ...
+    @property
+    def non_blocking(self) -> bool: ...
+    @property
+    def num_threads(self) -> int | None: ...
+    @property
+    def batch_size(self) -> int | None: ...
+    @property
+    def native(self) -> bool: ...
+    @property
+    def memory_pool(self) -> bool: ...
     def __init__(
         self,
         num_workers: int = 0,
@@ -376,7 +385,6 @@ class Position(_Struct):
     step: int
     losses: list[float]
     scores: list[float]
-    best_epoch: int
 
 class Saved:
     params: Params
@@ -398,7 +406,7 @@ class LoopOptions(_Struct):
     direction: str
     patience: int | None
     min_delta: float
-    save_every_epochs: int
+    after_epoch: Callable[[Position], None]
     progress_bar: bool
     def validate(self) -> None: ...
 
@@ -417,6 +425,9 @@ def check_search(trials: int, epochs_per_trial: int, /) -> None: ...
 def direction_of(metric: str, direction: str, /) -> str: ...
 def worst(direction: str, /) -> float: ...
 def is_better(value: float, than: float, direction: str, min_delta: float, /) -> bool: ...
+@overload
+def range_test(step: Callable[[float], float], /) -> FoundRate: ...
+@overload
 def range_test(
     step: Callable[[float], float], least: float, most: float, count: int, /
 ) -> FoundRate: ...
@@ -454,3 +465,112 @@ def least_of(peers: Peers, work: Callable[[], int], /) -> int: ...
 def usable_cores(job: Job, /) -> int: ...
 def tf_config(job: Job, /) -> str: ...
 def is_in_best_third(score: float, rivals: list[float], direction: str, /) -> bool: ...
+
+class TrainConfig(_Struct):
+    epochs: int
+    batch_size: int | None
+    gradient_accumulation_steps: int
+    max_grad_norm: float
+    fsdp: bool
+    deepspeed: bool
+    gloo: bool
+    has_backend: bool
+    find_unused_parameters: bool
+    mode: str
+    static_scale: bool
+    initial_scale: float
+    save_optimizer_state: bool
+    gradient_checkpointing: bool
+    activation_offload: bool
+    pin_memory: bool | None
+    num_workers: int | None
+    def set(self, key: str, value: str | bytes, where: str, /) -> None: ...
+    def unsaved(self) -> TrainConfig: ...
+    def to_json(self) -> str: ...
+
+class RunFiles:
+    saved: Saved | None
+    checkpoints: Checkpoints | None
+    checkpoint: Path | None
+    weights: Path | None
+    def __init__(
+        self, config: TrainConfig, identity: dict[str, str], peers: Peers, log: Log, /
+    ) -> None: ...
+    def loop(self, batches: int, lr: float, /) -> LoopOptions: ...
+
+class Card(_Struct):
+    source: str
+    recipe: Params
+    seed: int
+    epochs: int
+    patience: int | None
+    min_delta: float
+    loss: str
+    metric: str
+    direction: str
+    lr_scaling: bool
+    resumable: bool
+    autotuned: bool
+    config: TrainConfig
+    workload: Path
+    settings: Settings
+    ranks: int
+    environment: dict[str, str]
+    identity: dict[str, str]
+    losses: list[float]
+    scores: list[float]
+    def set_curve(self, position: Position, /) -> None: ...
+    def has_same_device(self, environment: dict[str, str], /) -> bool: ...
+    def write(self, path: Path, log: Log, /) -> None: ...
+
+class Reproduction:
+    exact: bool
+    differences: list[str]
+
+class Footprint(_Struct):
+    parameters: int
+    gradients: int
+    optimizer_state: int
+    activations: int
+    peak: int
+    capacity: int
+    host_only: int
+    largest_unit: int
+
+class Measurement(_Struct):
+    name: str
+    gpu: str | None
+    samples_per_step: int
+    steps_per_epoch: int
+    validation_seconds: float
+    memory: Footprint
+    def time_steps(self, learner: Any, /) -> None: ...
+
+class ForecastOptions(_Struct):
+    epochs: int
+    price: float | None
+    gpu_memory: int | None
+    def validate(self) -> None: ...
+
+class Forecast:
+    def __init__(self, measured: Measurement, options: ForecastOptions, /) -> None: ...
+    def to_json(self) -> str: ...
+
+class CloudJob(_Struct): ...
+
+A_FUNCTION: str
+METRICS: list[str]
+
+def read_config(path: Path | None, /) -> TrainConfig: ...
+def resolve(config: TrainConfig, gpu: Gpu | None, ranks: int, log: Log, /) -> TrainConfig: ...
+def checkpoint_path(given: Path, /) -> Path: ...
+def card_path(given: Any, weights: Any, checkpoint: Any, /) -> Path | None: ...
+def environment_of(gpu: Gpu | None, /) -> dict[str, str]: ...
+def read_card(path: Path, /) -> Card: ...
+def compare(card: Card, rerun: Card, /) -> Reproduction: ...
+def usable_memory() -> int: ...
+def resident_memory() -> tuple[int, int]: ...
+def lone_samples(samples: int, batch_size: int, ranks: int, /) -> str: ...
+def sky_task(job: CloudJob, /) -> str: ...
+def sky_advice(job: CloudJob, path: str, /) -> str: ...
+def write_new_file(folder: Path, name: bytes, ending: str, content: str, /) -> Path: ...

@@ -46,12 +46,6 @@ def join_job(model: nn.Module) -> torch.device:
     return native.training_device(list(model.named_parameters()), _group.join())
 
 
-def place(model: nn.Module, device: torch.device) -> nn.Module:
-    if native.must_move([*model.parameters(), *model.buffers()], device):
-        model.to(device)
-    return model
-
-
 def fastest(loader: Loader, device: torch.device, batch_size: int = 0) -> PreparedLoader:
     """With the user's sampler, and natively where that is certain to give the same."""
     settings = settings_of(loader)
@@ -126,7 +120,7 @@ class Course:
         self,
         optimizer: _core.Recipe | Optimizer,
         seed: int,
-        span: tuple[float, float, int] = (1e-7, 1.0, 100),
+        span: tuple[float, float, int] | None = None,
     ) -> _core.FoundRate:
         """The range test, with the optimizer that will train. It leaves no trace."""
         model = self.model
@@ -151,7 +145,7 @@ class Course:
             return float(loss)
 
         with self._undone(saved, seed):
-            return _core.range_test(step, *span)
+            return _core.range_test(step, *span) if span else _core.range_test(step)
 
     @contextmanager
     def _undone(self, saved: SavedState, seed: int) -> Iterator[None]:

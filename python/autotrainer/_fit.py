@@ -1,7 +1,6 @@
 """`fit`: search, then train the winner, and survive being stopped at any point."""
 
 import copy
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,23 +10,21 @@ import torch
 from torch import nn
 
 from autotrainer import _core, _state_file, metrics, preempt
+from autotrainer._cards import Recorder, loop_of, name_or_function
 from autotrainer._course import fastest
 from autotrainer._journal import optuna
 from autotrainer._learner import Learner
 from autotrainer._loader import Loader, require_loader
 from autotrainer._log import quiet_unless
-from autotrainer._modules import state_dict
+from autotrainer._modules import has_batch_norm, state_dict
 from autotrainer._monitors import TrainingMonitor
 from autotrainer._native import native
-from autotrainer._prepare import prepare
-from autotrainer._ranks import require_writable, save0
+from autotrainer._ranks import PathLike, card_file, require_writable, save0
 from autotrainer._recipe_optimizer import fused, make_optimizer
 from autotrainer._recipe_search import RecipeSearch, SearchOptions
 from autotrainer._resumable import make_resumable
 from autotrainer._search import Params
 from autotrainer._streams import seeded
-
-PathLike = str | os.PathLike[str]
 
 
 @contextmanager
@@ -41,12 +38,9 @@ def _training_loader(search: RecipeSearch, recipe: _core.Recipe) -> Loader:
     """Batch norm cannot train on the one sample that a short last round may leave a rank."""
     loader, ranks = search.course.loader, search.peers.size
     size = recipe.batch_size or search.problem.batch_size
-    has_norm = any(
-        isinstance(m, nn.modules.batchnorm._BatchNorm) for m in search.course.model.modules()
-    )
-    rest = search.problem.samples % (size * ranks) if search.problem.resizable else 0
-    if has_norm and 0 < rest < 2 * ranks < search.problem.samples and not loader.drop_last:
-        search.log.info(f"each epoch leaves out its last {rest} samples, too few for batch norm")
+    reason = search.problem.resizable and _core.lone_samples(search.problem.samples, size, ranks)
+    if has_batch_norm(search.course.model) and reason and not loader.drop_last:
+        search.log.info(reason)
         loader = copy.copy(loader)
         batches = torch.utils.data.BatchSampler(loader.sampler, search.problem.batch_size, True)
         vars(loader).update(drop_last=True, batch_sampler=batches)
@@ -54,26 +48,24 @@ def _training_loader(search: RecipeSearch, recipe: _core.Recipe) -> Loader:
 
 
 def _final_learner(
-    search: RecipeSearch, recipe: _core.Recipe, exact: bool, **preparing: Any
+    search: RecipeSearch, recipe: _core.Recipe, recorder: Recorder, autotune: Any
 ) -> Learner:
     model, loss_fn = search.fresh_model(), search.course.training_loss(recipe)
     loader, optimizer = _training_loader(search, recipe), make_optimizer(model, recipe)
-    preparing.update(search.course.preparing())
-    with seeded(search.seed, loader), quiet_unless(search.options.verbose):
-        model, loader, optimizer = prepare(model, loader, optimizer, **preparing)
-    loader = make_resumable(loader) if exact else loader
+    options = {**search.course.preparing(), "autotune": autotune, "fsdp": recorder.card.config.fsdp}
+    with quiet_unless(search.options.verbose):
+        model, loader, optimizer = recorder.prepare(model, loader, optimizer, **options)
+    loader = make_resumable(loader) if recorder.card.resumable else loader
     learner = Learner(model, loader, fused(model, optimizer), loss_fn, recipe, search.seed)
     learner.monitor = TrainingMonitor()
     return learner
 
 
 def _open_checkpoints(
-    search: RecipeSearch, path: PathLike
+    search: RecipeSearch, path: Path
 ) -> tuple[_core.Checkpoints, _core.Saved | None, _state_file.State]:
     """The first one holds the initial weights, since the script may draw others next time."""
-    checkpoints = _core.Checkpoints(
-        Path(path).expanduser(), search.identity, search.peers, search.log
-    )
+    checkpoints = _core.Checkpoints(path, search.identity, search.peers, search.log)
     model, saved = search.course.model, checkpoints.load()
     if saved is None:
         initial = {"model": model.state_dict()}
@@ -88,30 +80,27 @@ def _open_checkpoints(
 
 def _train_winner(
     search: RecipeSearch,
-    loop: _core.LoopOptions,
-    checkpoint: PathLike | None,
-    storage: Any,
-    **preparing: Any,
-) -> tuple[nn.Module, Params, optuna.Study]:
-    checkpoints, saved, state = (
-        _open_checkpoints(search, checkpoint) if checkpoint else (None, None, {})
-    )
-    trials = 0 if saved else search.options.trials
-    study = search.run(storage, None, True, None, keeps=False, trials=trials)
-    loop.params = params = saved.params if saved else study.best_params
-    recipe = _core.recipe_from(params, search.problem, search.peers.size)
-    recipe.epochs = recipe.epochs or loop.recipe.epochs
-    loop.recipe = recipe
+    recorder: Recorder,
+    autotune: Any = False,
+    checkpoints: _core.Checkpoints | None = None,
+    saved: _core.Saved | None = None,
+    state: _state_file.State | None = None,
+) -> nn.Module:
+    card, loop = recorder.card, loop_of(recorder.card)
+    recipe = _core.recipe_from(card.recipe, search.problem, search.peers.size)
+    recipe.epochs = recipe.epochs or card.epochs
+    loop.recipe, loop.params, loop.progress_bar = recipe, card.recipe, bool(search.options.verbose)
     search.log.info(
         f"training the winner for up to {recipe.epochs} epochs, at a rate of {recipe.lr:.3g}"
     )
     backend = native.current_backend()
     try:
-        learner = _final_learner(search, recipe, bool(checkpoint), **preparing)
-        if saved:
+        learner = _final_learner(search, recipe, recorder, autotune)
+        if saved and state:
             learner.resume(state)
-        del state
+            state.clear()
         start = saved.position if saved else _core.Position()
+        recorder.follow(loop, start)
         search.learn(learner, loop, checkpoints, start, search.peers, search.log)
     except _core.NotFinite as error:
         if not learner.best:
@@ -121,7 +110,51 @@ def _train_winner(
         native.apply_backend(backend)  # Or the next search would round otherwise than this one.
     model = search.fresh_model()
     model.load_state_dict(learner.best)
-    return model, params, study
+    return model
+
+
+def _search_and_train(
+    search: RecipeSearch, recorder: Recorder, checkpoint: Path | None, storage: Any, autotune: Any
+) -> tuple[nn.Module, optuna.Study]:
+    checkpoints, saved, state = (
+        _open_checkpoints(search, checkpoint) if checkpoint else (None, None, {})
+    )
+    if checkpoint:
+        search.make_exact()
+    trials = 0 if saved else search.options.trials
+    study = search.run(storage, None, True, None, keeps=False, trials=trials)
+    recorder.card.recipe = saved.params if saved else study.best_params
+    return _train_winner(search, recorder, autotune, checkpoints, saved, state), study
+
+
+def _card_of(options: SearchOptions, fsdp: bool, **members: Any) -> _core.Card:
+    config = _core.TrainConfig()
+    config.set("distributed.strategy", "fsdp" if fsdp else "ddp", "fit")
+    return _core.Card(
+        seed=int(options.seed) % 2**64,
+        loss=name_or_function(options.loss),
+        metric=name_or_function(options.metric),
+        direction=metrics.resolve(options.metric, options.direction),
+        lr_scaling=str(options.lr_scaling).lower() != "none",
+        config=config,
+        **members,
+    )
+
+
+def refit(
+    recorder: Recorder, model: nn.Module, train: Loader, val: Loader, loss: Any, metric: Any
+) -> nn.Module:
+    """What `fit` did after its search."""
+    card, scaling = recorder.card, "auto" if recorder.card.lr_scaling else "none"
+    options = SearchOptions(
+        1, 1, None, loss, card.seed, True, scaling, metric, card.direction, False
+    )
+    with _own_world(card.seed, train, val):
+        search = RecipeSearch(model, train, val, options)
+        if card.resumable:
+            search.make_exact()
+        recorder.describe(search.course.model, search.device, search.identity)
+        return _train_winner(search, recorder)
 
 
 def _score_on_test(
@@ -157,41 +190,39 @@ def fit(
     sanity: bool = True,
     autotune: bool | str | float = False,
     fsdp: bool = False,
+    card: PathLike | None = None,
 ) -> tuple[nn.Module, Params, optuna.Study]:
     """Search for a recipe, train it from the model's present weights, and stop early.
 
     Returns a copy of the model with the best epoch's weights, the winning parameters and the
     study. With `checkpoint`, SIGUSR1, SIGUSR2 and SIGTERM save the run and raise Preempted; after
-    that or a crash, the same call resumes it.
+    that or a crash, the same call resumes it. The training card, for `replay`, goes to `card`, or
+    else beside `save_path` or the checkpoint.
     """
-    loop = _core.LoopOptions(
-        recipe=_core.Recipe(epochs=epochs),
-        patience=patience,
-        min_delta=min_delta,
-        progress_bar=bool(verbose),
-    )
-    loop.validate()
-    if test_loader is not None:
-        require_loader(test_loader)
-    require_writable(save_path)
-    if study_storage is None and checkpoint:
-        study_storage = f"{os.fspath(checkpoint)}.study"
     options = SearchOptions(
         trials, epochs_per_trial, space, loss, seed, verbose, lr_scaling, metric, direction, sanity
     )
-    with (
-        preempt._watching(bool(checkpoint)),
-        _own_world(seed, train_loader, val_loader, test_loader),
-    ):
+    stored = _core.checkpoint_path(Path(checkpoint).expanduser()) if checkpoint else None
+    if study_storage is None and stored and _state_file.is_folder_shared():
+        study_storage = f"{stored}.study"
+    run = {"epochs": epochs, "patience": patience, "min_delta": min_delta}
+    recorder = Recorder(_card_of(options, fsdp, **run, resumable=bool(stored)))
+    loop_of(recorder.card)
+    if test_loader is not None:
+        require_loader(test_loader)
+    require_writable(save_path)
+    card = card_file(card, save_path, stored)
+    with preempt._watching(bool(stored)), _own_world(seed, train_loader, val_loader, test_loader):
         search = RecipeSearch(model, train_loader, val_loader, options)
-        trained, params, study = _train_winner(
-            search, loop, checkpoint, study_storage, autotune=autotune, fsdp=fsdp
-        )
+        if card:
+            recorder.describe(search.course.model, search.device, search.identity)
+        trained, study = _search_and_train(search, recorder, stored, study_storage, autotune)
         if save_path is not None:
             save0(state_dict(trained), save_path)
+        recorder.write(card, search.log)
         if test_loader is not None:
             _score_on_test(search, trained, test_loader, study)
-    return trained, params, study
+    return trained, recorder.card.recipe, study
 
 
 def tune_module(

@@ -79,6 +79,17 @@ def around_forward(model: nn.Module, context: Callable[[], AbstractContextManage
     vars(model)[_SLOT] = call
 
 
+def run_in(model: nn.Module, precision: str) -> None:
+    """Run every call of the model under autocast, and widen its outputs again."""
+    inner, device_type = vars(model).get(_SLOT) or model._call_impl, device_of(model).type
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with autocast_in(precision, device_type):
+            return map_tensors(widened, inner(*args, **kwargs))
+
+    vars(model)[_SLOT] = call
+
+
 def speed_up_forward(
     model: nn.Module,
     settings: _core.Settings,

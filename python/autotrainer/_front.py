@@ -1,14 +1,11 @@
 """`train` and `tune`, which load only the framework that the model is of."""
 
-import os
 from typing import Any
 
 from autotrainer import _core, metrics
-from autotrainer._frameworks import is_estimator, is_keras
+from autotrainer._frameworks import is_estimator, is_keras, is_torch
 from autotrainer._log import make_log
-from autotrainer._ranks import require_writable
-
-PathLike = str | os.PathLike[str]
+from autotrainer._ranks import PathLike, card_file, require_writable
 
 
 class _Unchosen(str):
@@ -34,17 +31,21 @@ def train(
     optimizer: Any = None,
     patience: int | None = None,
     save_path: PathLike | None = None,
+    card: PathLike | None = None,
 ) -> Any:
     """Train a model in place, with the recipe that `auto` would choose, and return it.
 
     It takes a torch model with a loader or with inputs and `y`; an estimator with inputs and `y`;
     a dict of parameters with a DMatrix or a LightGBM Dataset; or a Keras model. `patience` stops
-    it after that many epochs without a lower training loss.
+    it after that many epochs without a lower training loss. A torch model's training card, for
+    `replay`, goes to `card` or else beside `save_path`.
     """
     loop = _core.LoopOptions(recipe=_core.Recipe(epochs=epochs), patience=patience)
     loop.validate()
     require_writable(save_path)
     chosen = {"loss_fn": loss_fn is not None, "optimizer": optimizer is not None}
+    if not is_torch(model):
+        _name_ignored("only a torch model has one", card=card is not None)
     if is_keras(model):
         from autotrainer._tensorflow import train_keras
 
@@ -60,9 +61,10 @@ def train(
         chosen.update(epochs=epochs != 10, lr=lr is not None, patience=patience is not None)
         _name_ignored("an estimator takes them from its own parameters", **chosen)
         return train_estimator(model, loader, y, save_path)
-    from autotrainer._auto import train_module
+    from autotrainer._train import loader_of, train_module
 
-    return train_module(model, loader, y, loop, lr, loss_fn, optimizer, save_path)
+    recipe, card = (lr, loss_fn, optimizer), card_file(card, save_path)
+    return train_module(model, loader_of(loader, y), loop, recipe, save_path, card)
 
 
 def tune(

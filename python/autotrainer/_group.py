@@ -38,8 +38,9 @@ def _select_gpu(job: _core.Job) -> torch.device | None:
     return torch.device("cuda", torch.cuda.current_device())
 
 
-def _connect(job: _core.Job) -> None:
+def _connect(job: _core.Job, gloo: bool) -> None:
     gpu, timeout = _select_gpu(job), timedelta(seconds=job.timeout_seconds)
+    gpu = None if gloo else gpu
     meeting = native.rendezvous(job, make_log())
     store = TCPStore(meeting.host, meeting.port, timeout=timeout)
     dist.init_process_group(
@@ -52,13 +53,14 @@ def _connect(job: _core.Job) -> None:
     )
 
 
-def join() -> _core.Job:
-    """Wait for the job's other ranks, unless there are none or the program has a group already."""
+def join(*, gloo: bool = False) -> _core.Job:
+    """Wait for the job's other ranks, unless there are none or the program has a group already.
+    GPUs talk through NCCL, unless `gloo`."""
     job = current_job()
     if job.world_size > 1:
         ours = process_group() is None
         if ours:
-            _connect(job)
+            _connect(job, gloo)
         elif "nccl" in dist.get_backend_config():
             _select_gpu(job)
         _leave_at_exit(ours)

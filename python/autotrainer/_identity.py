@@ -45,6 +45,12 @@ def of_model(model: nn.Module) -> str:
     return "\n".join(itertools.starmap(_layer, model.named_modules()))
 
 
+def of_weights(model: nn.Module) -> str:
+    """Of the first values of each parameter."""
+    starts = (p.detach().flatten()[:256] for p in model.parameters() if not nn.parameter.is_lazy(p))
+    return _core.digest("".join(map(native.describe_values, starts)))
+
+
 def _columns(loader: Loader, seed: int) -> list[str]:
     batches = map(tensors_in, sample_batches(loader, 64, seed))
     columns = itertools.zip_longest(*batches, fillvalue=torch.empty(0))
@@ -73,3 +79,12 @@ def of_function(function: Any) -> str:
         return " ".join([type(function).__name__, *(f"weights {_core.digest(w)}" for w in weights)])
     name = getattr(function, "__name__", type(function).__name__)
     return function if isinstance(function, str) else str(name)
+
+
+def of_training(model: nn.Module, loader: Loader, loss_fn: Any) -> dict[str, str]:
+    return {
+        "language": "Python",
+        "model": of_model(model),
+        "training data set": of_data(loader),
+        "loss": of_function(loss_fn),
+    }

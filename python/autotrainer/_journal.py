@@ -113,7 +113,7 @@ def _forget_if_all_failed(storage: Any, name: str) -> None:
     if storage is not None and name in optuna.get_all_study_names(storage):
         study = optuna.load_study(study_name=name, storage=storage)
         states = {trial.state.name for trial in study.trials}
-        if states == {"FAIL"} and _ATTRIBUTE in study.user_attrs:
+        if states == {"FAIL"} and study.user_attrs.get(_ATTRIBUTE, {}).get("format") == _FORMAT:
             optuna.delete_study(study_name=name, storage=storage)
 
 

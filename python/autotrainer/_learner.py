@@ -16,7 +16,7 @@ from autotrainer._loader import Loader, set_epoch
 from autotrainer._modules import device_of, gathered, is_spread, local_part, unwrap
 from autotrainer._monitors import TrainingMonitor
 from autotrainer._native import native
-from autotrainer._step import scaler_of, take_step
+from autotrainer._step import Scaler, scaler_of, take_step
 from autotrainer._streams import Streams
 
 
@@ -29,7 +29,7 @@ class Learner:
         model: nn.Module,
         loader: Loader,
         optimizer: Optimizer,
-        loss_fn: LossFn,
+        loss_fn: LossFn | None,
         recipe: _core.Recipe,
         seed: int,
     ) -> None:
@@ -37,6 +37,7 @@ class Learner:
         self.score: Callable[[nn.Module], float] | None = None
         self.monitor: TrainingMonitor | None = None
         self.autocast = True
+        self.batches_per_step = 1
         self._loader, self._optimizer, self._loss_fn = loader, optimizer, loss_fn
         self._clip, self._strength = recipe.grad_clip or None, recipe.aug_strength
         self._rates = [float(group["lr"]) for group in optimizer.param_groups]
@@ -47,7 +48,7 @@ class Learner:
         self._batches: Iterator[Any] = iter(())
         self._losses: list[Tensor] = []
 
-    def steps_per_epoch(self) -> int:
+    def batches_per_epoch(self) -> int:
         """A stream has to be counted, since its length may be unknown or a guess."""
         is_stream = isinstance(self._loader.dataset, torch.utils.data.IterableDataset)
         if not is_stream and (steps := length_of(self._loader)):
@@ -60,7 +61,7 @@ class Learner:
         self._streams.seed(_core.epoch_seed(_core.epoch_seed(self._seed, epoch), self._shard.rank))
         set_epoch(self._loader, epoch)
         self._batches = iter(self._loader)
-        for _ in itertools.islice(self._batches, skip):
+        for _ in itertools.islice(self._batches, skip * self.batches_per_step):
             pass
         if skip and len(self._resumed_streams) == self._shard.world:
             self._streams.load(self._resumed_streams[self._shard.rank])
@@ -96,31 +97,31 @@ class Learner:
         weights.update({name: gathered(value) for name, value in weights.items()})
         self.best = _state_file.on_host(weights)
 
-    def _names(self) -> list[str]:
-        names = {parameter: name for name, parameter in unwrap(self.model).named_parameters()}
-        return [names[p] for group in self._optimizer.param_groups for p in group["params"]]
+    def _scaler(self) -> Scaler | None:
+        return scaler_of(self._optimizer)
 
-    def collect(self, shards: Path) -> Callable[[Path], None]:
-        names, scaler = self._names(), scaler_of(self._optimizer)
-        states = self._optimizer.state_dict()["state"]
-        streams = self._streams.save()
-        state = {
+    def _optimizer_state(self) -> dict[str, Any]:
+        return _state_file.state_by_name(self._optimizer, unwrap(self.model))
+
+    def _load_optimizer_state(self, state: dict[str, Any]) -> None:
+        _state_file.load_state_by_name(self._optimizer, unwrap(self.model), state)
+
+    def _state(self) -> _state_file.State:
+        scaler, streams = self._scaler(), self._streams.save()
+        return {
             "model": unwrap(self.model).state_dict(),
             "best": self.best,
-            "optimizer": {f"{names[i]}/{k}": v for i in states for k, v in states[i].items()},
+            "optimizer": self._optimizer_state(),
             "scaler": scaler.state_dict() if scaler else {},
             "random": {"ranks": _group.all_gather(streams) if self._shard.world > 1 else [streams]},
         }
-        return _state_file.writer_of(state, shards)
 
-    def resume(self, state: dict[str, dict[str, Any]]) -> None:
+    def collect(self, shards: Path) -> Callable[[Path], None]:
+        return _state_file.writer_of(self._state(), shards)
+
+    def resume(self, state: _state_file.State) -> None:
+        self._load_optimizer_state(state["optimizer"])
         unwrap(self.model).load_state_dict(state["model"])
         self.best, self._resumed_streams = state["best"], state["random"]["ranks"]
-        numbers = {name: number for number, name in enumerate(self._names())}
-        states: dict[int, dict[str, Any]] = {}
-        for key, value in state["optimizer"].items():
-            name, _, member = key.rpartition("/")
-            states.setdefault(numbers[name], {})[member] = value
-        self._optimizer.load_state_dict({**self._optimizer.state_dict(), "state": states})
-        if state["scaler"] and (scaler := scaler_of(self._optimizer)):
+        if state["scaler"] and (scaler := self._scaler()):
             scaler.load_state_dict(state["scaler"])

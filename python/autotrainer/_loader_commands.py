@@ -9,11 +9,12 @@ from pathlib import Path
 
 import autotrainer
 from autotrainer import _apply_file, _core
+from autotrainer._log import make_log
 
 _Render = Callable[[_core.LoaderReport], str]
 
 
-def _size(text: str) -> int:
+def parse_size(text: str) -> int:
     if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMGT])i?)?B?", text.strip(), re.I)):
         raise argparse.ArgumentTypeError(f"{text!r} is no size. Write it as 8G or 500M.")
     return int(float(match[1]) * 1024 ** " KMGT".index((match[2] or " ").upper()))
@@ -48,7 +49,12 @@ def add_tune_options(command: argparse.ArgumentParser) -> None:
     add("--auto-batch", action="store_true", help="also try larger batches")
     add("--fast", action="store_true", help="run the trials in this process")
     add("--timeout-s", type=float, default=900, metavar="S", help="for each trial (900)")
-    add("--memory-limit", type=_size, metavar="SIZE", help="as 8G; by default 90%% of the job's")
+    add(
+        "--memory-limit",
+        type=parse_size,
+        metavar="SIZE",
+        help="as 8G; by default 90%% of the job's",
+    )
     add("--verbose", action=argparse.BooleanOptionalAction, default=True, help="show progress")
     add("--apply", action="store_true", help=f"write the winner to ./{_apply_file.NAME}")
     add("--out", type=Path, metavar="FILE", help="write the report as Markdown, or as .json")
@@ -106,5 +112,5 @@ def tune_loader(arguments: argparse.Namespace) -> int:
         print(report)
     for path, render in outputs:
         _core.write_file(path, render(report))
-        print(f"[autotrainer] wrote {path}")
+        make_log().info(f"wrote {path}")
     return 130 if report.interrupted else 0

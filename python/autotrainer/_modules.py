@@ -38,15 +38,24 @@ def device_of(model: nn.Module) -> torch.device:
     return torch.device(mesh.device_type) if mesh is not None and first.is_cpu else first.device
 
 
+def has_batch_norm(model: nn.Module) -> bool:
+    return any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules())
+
+
 def is_sharded(model: nn.Module) -> bool:
     return any(hasattr(parameter, "device_mesh") for parameter in model.parameters())
 
 
+def _deepspeed_engine() -> tuple[type, ...]:
+    engine = getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", None)
+    return () if engine is None else (engine,)
+
+
 def is_spread(model: nn.Module) -> bool:
-    """Whether it is under DDP or FSDP, ours or the user's own."""
-    wrappers = (nn.parallel.DistributedDataParallel,)
+    """Whether it is under DDP, FSDP or DeepSpeed, ours or the user's own."""
+    wrappers = (nn.parallel.DistributedDataParallel, *_deepspeed_engine())
     if fsdp := sys.modules.get("torch.distributed.fsdp"):
-        wrappers += (fsdp.FSDPModule, fsdp.FullyShardedDataParallel)  # type: ignore[assignment]
+        wrappers += (fsdp.FSDPModule, fsdp.FullyShardedDataParallel)
     return any(isinstance(module, wrappers) for module in model.modules())
 
 
@@ -88,8 +97,10 @@ def train_mode(model: Model) -> AbstractContextManager[Model]:
 
 def unwrap(model: nn.Module) -> nn.Module:
     """The plain module inside torch.compile's and data parallelism's wrappers."""
-    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return unwrap(model.module)
+    if isinstance(
+        model, (nn.DataParallel, nn.parallel.DistributedDataParallel, *_deepspeed_engine())
+    ):
+        return unwrap(model.get_submodule("module"))
     inner = model._modules.get(_COMPILED) if _COMPILED in model._modules else None
     return model if inner is None else unwrap(inner)
 

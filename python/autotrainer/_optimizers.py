@@ -47,6 +47,16 @@ def fusion_obstacle(model: nn.Module, optimizer: Optimizer | None) -> str:
     return native.fusion_obstacle(parameters_of(optimizer))
 
 
+def follow_parameters(optimizer: Optimizer | None) -> None:
+    """Moves its state to where the parameters have gone."""
+    if optimizer is not None and any(
+        isinstance(value, Tensor) and value.dim() and value.device != parameter.device
+        for parameter in parameters_of(optimizer)
+        for value in optimizer.state.get(parameter, {}).values()
+    ):
+        optimizer.load_state_dict(optimizer.state_dict())
+
+
 def match_layouts(optimizer: Optimizer) -> None:
     native.match_optimizer_layouts(parameters_of(optimizer), dict(optimizer.state))
 

@@ -14,18 +14,18 @@ from autotrainer import _core, _group
 from autotrainer._auto import next_seed
 from autotrainer._batch_size import memory_probe, resized
 from autotrainer._batches import LossFn, split_batch, tensors_in
-from autotrainer._course import Course, join_job, place
+from autotrainer._course import Course, join_job
 from autotrainer._loader import Loader, require_loader
 from autotrainer._log import make_log
-from autotrainer._modules import device_of
+from autotrainer._modules import device_of, has_batch_norm
 from autotrainer._native import native
-from autotrainer._optimizers import needs_closure, stand_in
+from autotrainer._optimizers import follow_parameters, needs_closure, stand_in
+from autotrainer._ranks import PathLike
 from autotrainer._recipe_optimizer import make_optimizer
 from autotrainer._sampling import sample_batches
+from autotrainer._setup import place
 from autotrainer._sharding import whole_of
 from autotrainer._step import parameters_of, train_step
-
-PathLike = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ def pin_batch(
     loss_fn: LossFn | None = None,
     optimizer: Optimizer | None = None,
 ) -> BatchPin:
-    has_norm = any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in model.modules())
+    has_norm = has_batch_norm(model)
     probe = memory_probe(
         model, lambda size: try_size(max(size, 1 + has_norm)), loss_fn, parameters_of(optimizer)
     )
@@ -116,6 +116,7 @@ def tune_batch_size(
     for part in (model, loss_fn):
         if isinstance(part, nn.Module):
             place(part, device)
+    follow_parameters(optimizer)
     batch_of, peers = resizer(whole_of(dataloader)), _group.peers()
 
     def try_size(size: int) -> None:
@@ -124,9 +125,7 @@ def tune_batch_size(
         else:
             twin = stand_in(optimizer, model.modules())
         model.train()
-        for _ in range(
-            2
-        ):  # The state is made in the first, and meets the activations in the second.
+        for _ in range(2):  # The state is made in one, and meets the next one's activations.
             train_step(model, loss_fn, *split_batch(batch_of(size)), twin, autocast=False)
 
     devices = peers.size if num_devices is None else num_devices

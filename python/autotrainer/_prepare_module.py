@@ -1,5 +1,9 @@
 """`prepare` for a torch model."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,6 +19,24 @@ from autotrainer._native import native
 from autotrainer._ranks import world_size
 from autotrainer._setup import Setup, make_request, parse_budget
 from autotrainer._sharding import split_for_training, whole_of
+
+
+@dataclass
+class Record:
+    settings: _core.Settings | None
+
+
+_record: ContextVar[Record | None] = ContextVar("record", default=None)
+
+
+@contextmanager
+def recorded(settings: _core.Settings | None) -> Iterator[Record]:
+    """Inside, `prepare` applies these settings. Without any, it notes those that it chooses."""
+    token = _record.set(record := Record(settings))
+    try:
+        yield record
+    finally:
+        _record.reset(token)
 
 
 def _check_arguments(dataloader: object, optimizer: object, measures: bool) -> None:
@@ -41,7 +63,8 @@ def _apply_rules(setup: Setup, settings: _core.Settings) -> nn.Module:
     """Rules leave lower precision to `train_step` and `autocast_context`, which have a scaler."""
     precision, settings.precision = settings.precision, "fp32"
     native.set_prepared_precision(precision)
-    return setup.apply(settings)
+    model, settings.precision = setup.apply(settings), precision
+    return model
 
 
 def prepare_module(
@@ -63,6 +86,8 @@ def prepare_module(
     if auto_launch:
         launch_for(model)
     setup = Setup(model, loss_fn, request)
+    if max_bs != 4096 and not request.auto_bs:
+        setup.log.warn("max_bs is ignored: it needs auto_bs=True")
     setup.add_optimizer(optimizer)
     feed = None if dataloader is None else setup.add_loader(whole_of(dataloader))
     plan = setup.plan()
@@ -71,9 +96,11 @@ def prepare_module(
         feed = setup.add_loader(grown)
         plan = setup.plan()  # Larger batches fit fewer workers.
     _core.announce(plan, setup.log)
-    settings = plan.settings
-    if feed and measures:
-        settings = setup.search(feed.example, feed, budget, cache=True).config
+    record = _record.get() or Record(None)
+    if feed and measures and record.settings is None:
+        record.settings = setup.search(feed.example, feed, budget, cache=True).config
+    record.settings = settings = record.settings or plan.settings
+    if measures:
         model = setup.apply(settings)
         native.set_prepared_precision(settings.precision if setup.device.type == "cuda" else "fp32")
     else:

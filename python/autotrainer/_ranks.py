@@ -8,6 +8,8 @@ from typing import Any
 
 from autotrainer import _core
 
+PathLike = str | os.PathLike[str]
+
 
 def process_group() -> ModuleType | None:
     """torch.distributed, if it has been started. Never imports torch."""
@@ -53,7 +55,7 @@ def print0(*values: Any, **options: Any) -> None:
         print(*values, **options)
 
 
-def require_writable(path: str | os.PathLike[str] | None) -> None:
+def require_writable(path: PathLike | None) -> None:
     """Before the work whose result is to go there."""
     if path is None or not is_main():
         return
@@ -65,7 +67,17 @@ def require_writable(path: str | os.PathLike[str] | None) -> None:
         )
 
 
-def save0(obj: Any, path: str | os.PathLike[str]) -> None:
+def card_file(given: Any, weights: Any, checkpoint: Any = None) -> Path | None:
+    """Where a run's card goes, if anywhere. Raises before the run if it cannot."""
+    path = _core.card_path(given, weights, checkpoint)
+    require_writable(path)
+    others = [Path(other).resolve() for other in (weights, checkpoint) if other]
+    if path and path.resolve() in others:
+        raise ValueError(f"The card would replace {path}. Give it a file of its own.")
+    return path
+
+
+def save0(obj: Any, path: PathLike) -> None:
     """`torch.save`, on rank 0 only. The file is replaced whole or not at all.
 
     Tensors that FSDP has sharded are gathered first, for which every rank must call this.

@@ -10,7 +10,7 @@ from torch import nn
 
 from autotrainer import _core, _group, _identity, _space, metrics
 from autotrainer._board import Board
-from autotrainer._course import Course, fastest, join_job, place
+from autotrainer._course import Course, fastest, join_job
 from autotrainer._evaluate import evaluate
 from autotrainer._journal import in_memory, open_study, optuna, quiet_optuna
 from autotrainer._learner import Learner
@@ -22,6 +22,7 @@ from autotrainer._recipe_optimizer import fused, make_optimizer
 from autotrainer._resumable import make_resumable
 from autotrainer._sampling import BadData
 from autotrainer._search import Params, Search
+from autotrainer._setup import place
 from autotrainer._sharding import unsplit
 
 
@@ -110,15 +111,17 @@ class RecipeSearch:
         options, space = self.options, self._space
         search = f"{options.epochs_per_trial} epochs a trial\nlr_scaling {self.problem.scales_lr}\n"
         return {
-            "language": "Python",
-            "model": _identity.of_model(self.course.model),
-            "training data set": _identity.of_data(self.course.loader),
+            **_identity.of_training(self.course.model, self.course.loader, self.course.loss_fn),
             "validation data set": _identity.of_data(self._given_val),
-            "loss": _identity.of_function(self.course.loss_fn),
             "metric": f"{_identity.of_function(options.metric).lower()}, to {self.direction}",
-            "seed": str(options.seed),
+            "seed": str(self.seed),
             "search": search + (_core.space_text(space) if space else "the default space"),
         }
+
+    def make_exact(self) -> None:
+        """So that a run that is stopped and resumed equals one that is not."""
+        self._is_exact = True
+        make_resumable(self._val)
 
     def fresh_model(self) -> nn.Module:
         return _retype(_copy_of(self.course.model), SyncBatchNorm, nn.SyncBatchNorm)
@@ -131,7 +134,7 @@ class RecipeSearch:
 
     def learn(self, learner: Learner, loop: _core.LoopOptions, *where: Any) -> _core.Position:
         learner.score = self.score
-        loop.steps_per_epoch = learner.steps_per_epoch()
+        loop.steps_per_epoch = learner.batches_per_epoch()
         loop.metric, loop.direction = metrics.name_of(self.options.metric), self.direction
         try:
             return _core.run_epochs(learner, loop, *where)
@@ -198,9 +201,9 @@ class RecipeSearch:
         self, storage: Any, name: str | None, resume: bool, pruner: Any, *, keeps: bool, trials: int
     ) -> optuna.Study:
         board = Board(self.peers)
-        board.watches = self._is_exact = storage is not None
-        if self._is_exact:
-            make_resumable(self._val)
+        board.watches = storage is not None
+        if storage is not None:
+            self.make_exact()
         pruner = pruner or Halving()
         identity = self.identity if storage is not None else {}
         with quiet_optuna():

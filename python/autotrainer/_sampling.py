@@ -31,7 +31,7 @@ def parts_of(batch: Any) -> tuple[list[Tensor], Tensor | None]:
     return dense, targets if isinstance(targets, Tensor) else None
 
 
-def _rows_in(batch: Any) -> int:
+def rows_in(batch: Any) -> int:
     return next((len(tensor) for tensor in tensors_in(batch) if tensor.dim()), 1) or 1
 
 
@@ -52,8 +52,8 @@ def sample_batches(loader: Loader, rows: int | None = None, seed: int = 0) -> li
         batches = iter(loader if order is None else _fetch(loader, order[:1]))
         if (first := next(batches, None)) is None:
             raise ValueError("A loader yields no batch. Give it more samples, or drop_last=False.")
-        elements = sum(tensor.numel() for tensor in tensors_in(first)) // _rows_in(first)
-        count = -(-(rows or native.rows_to_check(elements)) // _rows_in(first))
+        elements = sum(tensor.numel() for tensor in tensors_in(first)) // rows_in(first)
+        count = -(-(rows or native.rows_to_check(elements)) // rows_in(first))
         if order is None:
             return [first, *itertools.islice(batches, count - 1)]
         count = min(count, len(order))

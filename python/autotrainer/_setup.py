@@ -58,6 +58,24 @@ def _machine(device: torch.device) -> _core.Machine:
     return machine
 
 
+def gpu_at(device: torch.device) -> _core.Gpu | None:
+    return _machine(device).gpus[device.index or 0] if device.type == "cuda" else None
+
+
+def place(model: nn.Module, device: torch.device) -> nn.Module:
+    if native.must_move([*model.parameters(), *model.buffers()], device):
+        model.to(device)
+    return model
+
+
+def _may_drop(module: nn.Module) -> bool:
+    """By its name, a setting, or a function that its forward pass calls."""
+    calls = getattr(
+        getattr(getattr(type(module), "forward", None), "__code__", None), "co_names", ()
+    )
+    return any("drop" in name.lower() for name in (type(module).__name__, *vars(module), *calls))
+
+
 def _compile_obstacle(model: nn.Module, device: torch.device) -> str:
     if isinstance(model, torch.jit.ScriptModule):
         return "the model is scripted"
@@ -71,6 +89,7 @@ def _compile_obstacle(model: nn.Module, device: torch.device) -> str:
 def _traits_of(model: nn.Module, device: torch.device, request: _core.Request) -> _core.Traits:
     traits = native.inspect(list(model.named_parameters()), device)
     traits.layers = sum(not module._modules for module in model.modules())
+    traits.dropout = any(map(_may_drop, model.modules()))
     traits.compile_obstacle = _compile_obstacle(model, device)
     is_trainable = any(parameter.requires_grad for parameter in model.parameters())
     traits.spread_obstacle = _core.spread_obstacle_of(is_spread(model), is_trainable)
@@ -114,29 +133,23 @@ class Setup:
         self._compiled: dict[str, CompiledCall] = {}
         self._machine = _machine(self.device)
         self._traits = _traits_of(model, self.device, request)
-        self._moved = self._place()
+        self._place()
         if self.plan().wrapping.gradient_checkpointing:  # First, so that what is measured has it.
             _activations.recompute_activations(unwrap(model))
 
-    def _place(self) -> bool:
+    def _place(self) -> None:
         model, measures = self._model, self._request.autotune or self._request.auto_bs
         if isinstance(self._loss_fn, nn.Module) and self.device.type == "cuda":
             self._loss_fn.to(self.device)
         if is_spread(model):
             if measures:
                 raise ValueError(_core.MEASURE_FIRST)
-            return False
-        if _core.will_shard(self._job, self._traits, self._request) and not measures:
-            return False
-        moves = native.must_move([*model.parameters(), *model.buffers()], self.device)
-        if moves:
-            model.to(self.device)
-        return moves
+        elif measures or not _core.will_shard(self._job, self._traits, self._request):
+            place(model, self.device)
 
     def add_optimizer(self, optimizer: Optimizer | None) -> None:
         self._optimizer = optimizer
-        if self._moved and optimizer is not None and optimizer.state:
-            optimizer.load_state_dict(optimizer.state_dict())  # Moves it to the parameters.
+        _optimizers.follow_parameters(optimizer)
         self._traits.current.fused_optimizer = _optimizers.is_fused(optimizer)
         self._traits.fusion_obstacle = _optimizers.fusion_obstacle(self._model, optimizer)
         if optimizer is not None and _optimizers.needs_closure(optimizer):

@@ -2,14 +2,19 @@
 
 import copy
 import io
+import os
 import pickle
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
+from torch.optim import Optimizer
 
 from autotrainer import _core
+from autotrainer._modules import gathered
+from autotrainer._step import parameters_of
 
 State = dict[str, dict[str, Any]]
 
@@ -23,8 +28,37 @@ def on_host(weights: dict[str, Any]) -> dict[str, Any]:
     return copies
 
 
+def names_in(optimizer: Optimizer, model: nn.Module) -> list[str]:
+    """Of its parameters. One that is not the model's goes by its number."""
+    names: dict[Any, str] = {parameter: name for name, parameter in model.named_parameters()}
+    return [names.get(p, f"#{number}") for number, p in enumerate(parameters_of(optimizer))]
+
+
+def state_by_name(optimizer: Optimizer, model: nn.Module) -> dict[str, Any]:
+    """Under "<parameter>/<member>", which is the same under any strategy."""
+    names, states = names_in(optimizer, model), optimizer.state_dict()["state"]
+    return {f"{names[i]}/{key}": value for i in states for key, value in states[i].items()}
+
+
+def load_state_by_name(optimizer: Optimizer, model: nn.Module, state: dict[str, Any]) -> None:
+    numbers = {name: number for number, name in enumerate(names_in(optimizer, model))}
+    states: dict[int, dict[str, Any]] = {}
+    for key, value in state.items():
+        name, _, member = key.rpartition("/")
+        states.setdefault(numbers[name], {})[member] = value
+    if states:
+        optimizer.load_state_dict({**optimizer.state_dict(), "state": states})
+
+
+def is_folder_shared() -> bool:
+    """Or only rank 0 may write there, as to a bucket of which each node has its own cache."""
+    return not os.environ.get("AUTOTRAINER_CHECKPOINT_UNSHARED")
+
+
 def writer_of(state: State, shards: Path) -> Callable[[Path], None]:
     """Every rank saves its part of the sharded tensors now. What it returns writes the rest."""
+    for entries in () if is_folder_shared() else state.values():
+        entries.update({name: gathered(value) for name, value in entries.items()})
     sharded = {
         f"{section}:{name}": entries.pop(name)
         for section, entries in state.items()

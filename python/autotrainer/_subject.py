@@ -62,7 +62,10 @@ class StepSubject:
     def apply(self, settings: _core.Settings, seconds: float) -> None:
         self._deadline = time.monotonic() + seconds
         self._fp16 = settings.precision == "fp16"
-        self._scaler = torch.amp.GradScaler(self._device.type, enabled=self._fp16)
+        # The first steps at the usual scale may overflow, and would be timed without their update.
+        self._scaler = torch.amp.GradScaler(
+            self._device.type, native.PROBE_LOSS_SCALE, enabled=self._fp16
+        )
         self._state().tensors.set_gradients_aside()
         if not self._model.training:  # As pretrained models come. The loop will switch it.
             self._model.train()
@@ -88,9 +91,7 @@ class StepSubject:
         for module in self._model.modules() if without_dropout else ():
             module.training = module.training and isinstance(module, _ALWAYS_TRAINING)
         native.perturb(parameters, weight_noise)
-        scaler = torch.amp.GradScaler(
-            self._device.type, native.PROBE_LOSS_SCALE, enabled=self._fp16
-        )
+        scaler = self._scaler
         inputs, targets = split_batch(self._fresh_example())
         with _signals.time_limit(self._deadline - time.monotonic()), torch.enable_grad():
             loss = compute_gradients(self._model, self._loss_fn, inputs, targets, scaler)

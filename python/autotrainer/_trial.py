@@ -15,7 +15,7 @@ from autotrainer._native import native
 from autotrainer._workload import Workload, file_of, load_workload
 
 _PARCEL = "workload.pickle"
-_BACKEND = ("threads", "tf32", "cudnn_benchmark", "memory_pool", "small_conv")
+_BACKEND = ("threads", "tf32", "cudnn_benchmark", "memory_pool", "small_conv", "fast_dropout")
 
 
 def _torch_flags() -> tuple[torch.dtype, dict[str, Any]]:

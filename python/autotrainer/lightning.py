@@ -123,7 +123,7 @@ def tune_learning_rate(
         with seeded(next_seed()), torch.enable_grad():
             probe = _Probe(trainer, module, datamodule)
             step = functools.partial(_rate_step, probe, endless(probe.steps.loader))
-            return _core.range_test(step, 1e-7, 1.0, 100)
+            return _core.range_test(step)
 
     pin = _pins.pin_rate(find, _pin_path(trainer, pin_path, "lr_pin.yaml"), *_agreement(retune))
     for holder in holders:

@@ -17,7 +17,7 @@ def name_of(metric: Metric) -> str:
     """Raises for an unknown name, and lists the valid ones."""
     if callable(metric):
         return str(getattr(metric, "__name__", type(metric).__name__))
-    return _core.choose("metric", str(metric), ["loss", "accuracy", "f1", "auc", "r2"])
+    return _core.choose("metric", str(metric), _core.METRICS)
 
 
 def resolve(metric: Metric, direction: str = "auto") -> str:

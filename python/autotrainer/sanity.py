@@ -17,7 +17,8 @@ def report(x: Any, targets: Any, loss_name: str | None) -> list[str]:
     """Non-finite, constant, raw or unstandardized inputs; non-finite or constant targets; and for
     "cross_entropy" and "bce", a single class or class imbalance."""
     inputs, truth = (None if part is None else torch.as_tensor(part) for part in (x, targets))
-    return native.check_data(inputs, truth, str(loss_name).lower())
+    name = native.Objective(str(loss_name), False, 1.0, 0.0).name if loss_name else ""
+    return native.check_data(inputs, truth, name)
 
 
 def _picked(loader: Loader) -> tuple[Any, list[int]]:

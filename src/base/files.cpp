@@ -6,6 +6,7 @@
 #include <cerrno>
 #include <fstream>
 #include <random>
+#include <regex>
 #include <sstream>
 
 #include "autotrainer/base/text.h"
@@ -101,6 +102,19 @@ void write_file(const fs::path& path, const std::string& content) {
       throw_write_error(path, errno);
     }
   });
+}
+
+std::filesystem::path write_new_file(const std::filesystem::path& folder, const std::string& name,
+                                     const std::string& ending, const std::string& content) {
+  constexpr std::size_t kLongestStem = 100;
+  const auto stem = std::regex_replace(name.empty() ? "job" : name.substr(0, kLongestStem),
+                                       std::regex(R"(^\W|[^\w.-])"), "_");
+  auto path = folder / (stem + ending);
+  for (int number = 2; std::filesystem::exists(path) && read_file(path) != content; ++number) {
+    path = folder / fmt::format("{}-{}{}", stem, number, ending);
+  }
+  write_file(path, content);
+  return path;
 }
 
 }  // namespace autotrainer

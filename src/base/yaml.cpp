@@ -6,7 +6,10 @@
 #include <algorithm>
 #include <charconv>
 #include <cmath>
+#include <numeric>
 #include <sstream>
+#include <tuple>
+#include <utility>
 #include <vector>
 
 #include "autotrainer/base/errors.h"
@@ -107,7 +110,37 @@ void refuse_tabs(const std::string& text, const std::string& file) {
   }
 }
 
+std::size_t edits_between(const std::string& from, const std::string& to) {
+  std::vector<std::size_t> row(to.size() + 1);
+  std::iota(row.begin(), row.end(), 0);
+  for (const char letter : from) {
+    auto diagonal = row[0]++;
+    for (std::size_t i = 0; i < to.size(); ++i) {
+      const auto replaced = diagonal + (letter == to[i] ? 0 : 1);
+      diagonal = std::exchange(row[i + 1], std::min({replaced, row[i] + 1, row[i + 1] + 1}));
+    }
+  }
+  return row.back();
+}
+
 }  // namespace
+
+std::string nearest(const std::string& word, const std::vector<std::string>& choices) {
+  const auto typed = lowercase(first_line(word));
+  return std::ranges::min(choices, {}, [&](const std::string& choice) {
+    const bool is_part = contains(choice, typed) || contains(typed, choice);  // "grad_norm".
+    return std::tuple(!is_part, edits_between(typed, choice), typed.size() != choice.size());
+  });
+}
+
+std::size_t YamlValue::choice(const std::string& key, const std::vector<std::string>& valid) const {
+  const auto found = std::ranges::find(valid, lowercase(text));
+  if (found == valid.end()) {
+    refuse(fmt::format("{} is '{}'. The nearest choice is {}; all are: {}", key, first_line(text),
+                       nearest(text, valid), join(valid, ", ")));
+  }
+  return static_cast<std::size_t>(found - valid.begin());
+}
 
 void YamlValue::refuse(const std::string& why) const {
   throw std::invalid_argument(fmt::format("{}: {}{}", where, why, why.ends_with('.') ? "" : "."));
@@ -147,8 +180,8 @@ bool YamlValue::truth(const std::string& key) const {
 Entries read_yaml(const std::filesystem::path& path) {
   std::error_code error;
   const auto size = std::filesystem::file_size(path, error);
-  require(error || size <= kMostBytes, fmt::format("{} is larger than {}. Give the right file.",
-                                                   path.string(), format_bytes(kMostBytes)));
+  require(error || size <= kMostBytes, fmt::format("{} is larger than {} KiB. Give the right file.",
+                                                   path.string(), kMostBytes >> 10));
   const auto bytes = read_file(path);
   require(bytes.has_value(),
           fmt::format("{} is no file that can be read. Check the path.", path.string()));

@@ -5,6 +5,7 @@
 
 #include "autotrainer/base/environment.h"
 #include "autotrainer/device/backend.h"
+#include "autotrainer/device/fast_dropout.h"
 
 namespace autotrainer {
 
@@ -62,6 +63,7 @@ Traits inspect(const NamedTensors& parameters, c10::Device device) {
       traits.weights = Precision::fp16;
     }
   }
+  traits.dropout_obstacle = fast_dropout_obstacle();
   traits.current.channels_last = is_channels_last(parameters);
   return traits;
 }

@@ -4,6 +4,7 @@
 #include <ATen/Parallel.h>
 #include <torch/version.h>
 
+#include "autotrainer/device/fast_dropout.h"
 #include "autotrainer/device/memory_pool.h"
 #include "autotrainer/device/small_conv.h"
 
@@ -40,7 +41,8 @@ Settings current_backend() {
           .tf32 = matmul_precision() == kTf32,
           .cudnn_benchmark = at::globalContext().benchmarkCuDNN(),
           .memory_pool = memory_pool_enabled(),
-          .small_conv = small_conv_enabled()};
+          .small_conv = small_conv_enabled(),
+          .fast_dropout = fast_dropout_enabled()};
 }
 
 void apply_backend(const Settings& settings) {
@@ -54,6 +56,7 @@ void apply_backend(const Settings& settings) {
   at::globalContext().setBenchmarkCuDNN(settings.cudnn_benchmark);
   enable_memory_pool(settings.memory_pool);
   enable_small_conv(settings.small_conv);
+  enable_fast_dropout(settings.fast_dropout);
 }
 
 bool matmul_precision_is_set() { return matmul_precision() != kUnset; }

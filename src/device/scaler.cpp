@@ -73,8 +73,10 @@ void GradScaler::update() {
     return;
   }
   require(found_inf_.defined(), "There is nothing to update. Call scaler.step(optimizer) first.");
-  at::_amp_update_scale_(scale_, good_steps_, found_inf_, options_.growth_factor,
-                         options_.backoff_factor, options_.growth_interval);
+  if (options_.dynamic) {
+    at::_amp_update_scale_(scale_, good_steps_, found_inf_, options_.growth_factor,
+                           options_.backoff_factor, options_.growth_interval);
+  }
   found_inf_.reset();
 }
 

@@ -3,10 +3,8 @@
 #include <ATen/ATen.h>
 #include <ATen/ops/convolution_backward_compositeexplicitautograd_dispatch.h>
 #include <ATen/ops/convolution_compositeexplicitautograd_dispatch.h>
-#include <torch/library.h>
 
-#include <memory>
-
+#include "device/kernels.h"
 #include "device/patches.h"
 
 namespace autotrainer {
@@ -101,27 +99,19 @@ std::tuple<Tensor, Tensor, Tensor> convolution_backward(
   return {grad_input, grad_weight, wanted[2] ? grad.sum(0) : Tensor()};
 }
 
-/// Torch's kernels are composite, so ours for the CPU take precedence for as long as this lives.
-/// It is never destroyed at exit, when the dispatcher may be gone.
-std::unique_ptr<torch::Library>& registration() {
-  static auto* library = new std::unique_ptr<torch::Library>;
-  return *library;
+/// Torch's are composite, so ours for the CPU take precedence.
+Kernels& kernels() {
+  static auto* instance = new Kernels(c10::DispatchKey::CPU, [](torch::Library& library) {
+    library.impl("convolution", TORCH_FN(convolution));
+    library.impl("convolution_backward", TORCH_FN(convolution_backward));
+  });
+  return *instance;
 }
 
 }  // namespace
 
-void enable_small_conv(bool on) {
-  auto& library = registration();
-  if (!on) {
-    library.reset();
-  } else if (!library) {
-    library = std::make_unique<torch::Library>(torch::Library::IMPL, "aten", c10::DispatchKey::CPU,
-                                               __FILE__, __LINE__);
-    library->impl("convolution", TORCH_FN(convolution));
-    library->impl("convolution_backward", TORCH_FN(convolution_backward));
-  }
-}
+void enable_small_conv(bool on) { kernels().enable(on); }
 
-bool small_conv_enabled() { return registration() != nullptr; }
+bool small_conv_enabled() { return kernels().enabled(); }
 
 }  // namespace autotrainer

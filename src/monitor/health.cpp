@@ -127,7 +127,8 @@ void Health::check_scale(const Vitals& vitals, bool overflowed) {
   // The scale falls a step after the gradients show the overflow, and that is not a second one.
   const bool was_counted = std::exchange(last_overflowed_, overflowed);
   const bool bad = overflowed || (scale < scale_.value_or(0) && !was_counted);
-  scale_has_held_ |= !bad && scale_.has_value();
+  const bool is_static = was_counted && scale == scale_;
+  scale_has_held_ |= is_static || (!bad && scale_.has_value());
   overflows_ = bad ? overflows_ + 1 : 0;
   scale_ = scale;
   if (overflows_ >= options_.overflow_patience && (scale_has_held_ || scale < kLowScale) &&
@@ -137,7 +138,8 @@ void Health::check_scale(const Vitals& vitals, bool overflowed) {
     flag("overflow",
          fmt::format("fp16 gradient overflow{} in {} steps in a row, with the loss scale at {:g}",
                      origin != nullptr ? " from " + origin->layer : "", overflows_, scale),
-         "Use bf16, or lower the learning rate");
+         is_static ? "Lower the scale, or let it be dynamic"
+                   : "Use bf16, or lower the learning rate");
   }
 }
 

@@ -29,6 +29,8 @@ class SpaceBuilder {
   SearchSpace build() && {
     space_.baseline = traits_.current;
     space_.baseline.threads = threads_of(share_, job_, traits_);
+    // torch keeps the first plan that it finds for a convolution, so no later trial could show it.
+    space_.baseline.cudnn_benchmark |= gpu_ != nullptr && wants_cudnn_benchmark(traits_, request_);
     space_.weights = traits_.weights;
     space_.tf32_convolutions = has_tf32() && traits_.convolutions;
     space_.hardware = fmt::format("{} {} {}/{} {}", cpu_.model, cpu_.vector_isa, share_.threads,
@@ -127,14 +129,13 @@ class SpaceBuilder {
     if (traits_.image_weights) {
       add_flag("small conv", &Settings::small_conv);
     }
+    if (traits_.dropout) {
+      add_flag("fast dropout", &Settings::fast_dropout, traits_.dropout_obstacle);
+    }
     add_precision(Precision::bf16, when(!cpu_.bf16, "this CPU has no bf16 instructions"));
   }
 
   void add_gpu_kernels() {
-    if (traits_.convolutions) {
-      add_flag("cudnn.benchmark", &Settings::cudnn_benchmark,
-               when(traits_.deterministic, "deterministic algorithms were asked for"));
-    }
     const auto old_gpu = when(!has_tf32(), "it needs compute capability 8.0");
     add_flag("TF32", &Settings::tf32,
              first_of({precision_obstacle(), old_gpu,

@@ -133,11 +133,12 @@ class Planner {
       plan_.notes.push_back(*unpaired);
     }
     plan_batch_growth();
+    plan_cudnn();
     if (request_.autotune) {
       return;
     }
     if (request_.optimize) {
-      plan_backend(gpu);
+      plan_tf32(gpu);
       plan_loader();
     }
     if (request_.lower_precision()) {
@@ -155,19 +156,22 @@ class Planner {
     ignore_if(request_.auto_bs && !obstacle.empty(), "auto_bs", obstacle);
   }
 
-  void plan_backend(const Gpu& gpu) {
-    auto& settings = plan_.settings;
-    if (gpu.capability >= kAmpere && !settings.tf32 && !traits_.tf32_set_by_user) {
-      settings.tf32 = true;
+  void plan_tf32(const Gpu& gpu) {
+    if (gpu.capability >= kAmpere && !plan_.settings.tf32 && !traits_.tf32_set_by_user) {
+      plan_.settings.tf32 = true;
       choose("TF32", "the GPU has TF32 tensor cores");
     }
-    if (traits_.convolutions && !settings.cudnn_benchmark) {
-      if (traits_.deterministic) {
-        note("cudnn", "cudnn.benchmark stays off: deterministic algorithms were asked for");
-      } else {
-        settings.cudnn_benchmark = true;
-        choose("cudnn.benchmark", "the model has convolutions");
-      }
+  }
+
+  void plan_cudnn() {
+    if (plan_.settings.cudnn_benchmark) {
+      return;
+    }
+    if (wants_cudnn_benchmark(traits_, request_)) {
+      plan_.settings.cudnn_benchmark = true;
+      choose("cudnn.benchmark", "the model has convolutions");
+    } else if (request_.optimize && traits_.convolutions) {
+      note("cudnn", "cudnn.benchmark stays off: deterministic algorithms were asked for");
     }
   }
 
@@ -256,8 +260,9 @@ class Planner {
                              ? "measuring which settings are fastest"
                              : "no settings changed; autotune measures what is faster");
     }
-    plan_.summary = fmt::format("{}: {} ({}hyperparameters untouched)", plan_.device,
-                                join(names, ", "), plan_.grow_batch ? "other " : "");
+    plan_.summary =
+        fmt::format("{}: {}{} (hyperparameters untouched)", plan_.device, join(names, ", "),
+                    plan_.grow_batch ? "; auto_bs sets the batch size" : "");
   }
 
   const Machine& machine_;
@@ -271,6 +276,8 @@ class Planner {
 }  // namespace
 
 void validate(const Request& request) {
+  require(request.compile_mode != CompileMode::off,
+          "compile_mode is 'off'. Pass compile=False instead.");
   require(!(request.static_graph && request.find_unused_parameters),
           "static_graph and find_unused_parameters exclude each other: a static graph already "
           "handles parameters that are always unused. Pass only one.");
@@ -278,6 +285,10 @@ void validate(const Request& request) {
 
 bool will_shard(const Job& job, const Traits& traits, const Request& request) {
   return request.fsdp && job.world_size > 1 && traits.spread_obstacle.empty();
+}
+
+bool wants_cudnn_benchmark(const Traits& traits, const Request& request) {
+  return request.optimize && traits.convolutions && !traits.deterministic;
 }
 
 Plan plan(const Machine& machine, const Job& job, const Traits& traits, const Request& request) {

@@ -135,16 +135,7 @@ std::string batch_script(const BatchJob& job) {
 }
 
 std::filesystem::path write_batch_script(const BatchJob& job, const std::filesystem::path& folder) {
-  constexpr std::size_t kLongestStem = 100;
-  const auto script = batch_script(job);
-  const auto stem = std::regex_replace(job.name.empty() ? "job" : job.name.substr(0, kLongestStem),
-                                       std::regex(R"(^\W|[^\w.-])"), "_");
-  auto path = folder / (stem + ".sbatch");
-  for (int number = 2; std::filesystem::exists(path) && read_file(path) != script; ++number) {
-    path = folder / fmt::format("{}-{}.sbatch", stem, number);
-  }
-  write_file(path, script);
-  return path;
+  return write_new_file(folder, job.name, ".sbatch", batch_script(job));
 }
 
 }  // namespace autotrainer

@@ -57,6 +57,7 @@ std::vector<std::string> differences(const Settings& settings, const Settings& b
   flag(settings.fused_optimizer, baseline.fused_optimizer, "fused optimizer");
   flag(settings.memory_pool, baseline.memory_pool, "memory pool");
   flag(settings.small_conv, baseline.small_conv, "small conv");
+  flag(settings.fast_dropout, baseline.fast_dropout, "fast dropout");
   flag(settings.cudnn_benchmark, baseline.cudnn_benchmark, "cudnn.benchmark");
   flag(settings.tf32, baseline.tf32, "TF32");
   name_if_changed(settings.precision, baseline.precision, std::string(name_of(settings.precision)));

@@ -37,7 +37,8 @@ Json checksums_in(const fs::path& folder) {
 
 }  // namespace
 
-void require_same(const Identity& stored, const Identity& now, const std::string& file) {
+std::vector<std::string> differences(const Identity& stored, const Identity& now) {
+  std::vector<std::string> lines;
   for (const auto& [what, description] : stored) {
     if (!now.contains(what) || trim(now.at(what)) == trim(description)) {
       continue;
@@ -45,10 +46,16 @@ void require_same(const Identity& stored, const Identity& now, const std::string
     const auto before = split(trim(description) + "\nnothing more", '\n');
     const auto after = split(trim(now.at(what)) + "\nnothing more", '\n');
     const auto [was, is] = std::ranges::mismatch(before, after);
+    lines.push_back(fmt::format("another {}: it has '{}' where this run has '{}'", what,
+                                was == before.end() ? "" : *was, is == after.end() ? "" : *is));
+  }
+  return lines;
+}
+
+void require_same(const Identity& stored, const Identity& now, const std::string& file) {
+  if (const auto lines = differences(stored, now); !lines.empty()) {
     throw std::invalid_argument(fmt::format(
-        "{} is of another {}: it has '{}' where this run has '{}'. To start afresh, give another "
-        "path or remove it.",
-        file, what, was == before.end() ? "" : *was, is == after.end() ? "" : *is));
+        "{} is of {}. To start afresh, give another path or remove it.", file, lines.front()));
   }
 }
 
@@ -76,6 +83,7 @@ Saved Checkpoints::read(const fs::path& file) {
   require_same(header.at("identity").get<Identity>(), identity_, file.string());
   header.at("serial").get_to(serial_);
   Saved saved{.params = read_params(header.at("params")),
+              .identity = header.at("identity").get<Identity>(),
               .file = file,
               .payload_bytes = found.payload_bytes};
   visit_position(saved.position, reading_from(header));

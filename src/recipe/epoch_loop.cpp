@@ -68,7 +68,7 @@ class EpochLoop {
       if (at_.ranks != peers_.size) {
         log_.warn(fmt::format(
             "the checkpoint is of {}, and this run has {}: the joint batch and the random streams "
-            "change, the rate is scaled to {:.3g}, and an epoch has {} steps instead of {}. The "
+            "change, the rate is {:.3g}, and an epoch has {} steps instead of {}. The "
             "schedule goes on at the same share",
             count_of(at_.ranks, "rank"), peers_.size, options_.recipe.lr, steps,
             at_.steps_per_epoch));
@@ -207,6 +207,9 @@ class EpochLoop {
     ++at_.epoch;
     at_.step = 0;
     at_.loss_sum = 0;
+    if (options_.after_epoch) {
+      options_.after_epoch(at_);
+    }
     if (is_trial() && is_over()) {
       score_rung();
     }

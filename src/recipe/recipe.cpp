@@ -106,6 +106,14 @@ double Recipe::lr_factor(std::int64_t step, std::int64_t steps) const {
 
 Recipe standard_recipe() { return {.scheduler = Schedule::cosine, .warmup_frac = 0.05}; }
 
+std::string lone_samples(std::int64_t samples, std::int64_t batch_size, int ranks) {
+  const auto rest = batch_size > 0 ? samples % (batch_size * ranks) : 0;
+  return rest > 0 && rest / 2 < ranks && rest < samples
+             ? fmt::format("each epoch leaves out its last {} samples, too few for batch norm",
+                           rest)
+             : "";
+}
+
 double lr_scale(const Problem& problem, OptimizerKind optimizer, std::int64_t batch_size) {
   constexpr double kReferenceBatch = 32;
   if (!problem.scales_lr || batch_size == 0) {

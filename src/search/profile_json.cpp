@@ -33,12 +33,19 @@ void visit_profile(auto& profile, auto visit) {
 Json write_knobs(const Knobs& knobs) {
   Json json;
   visit_knobs(knobs, writing_to(json));
+  for (const auto* name : {"prefetch_factor", "num_threads", "batch_size"}) {
+    json[name] = json[name] == 0 ? Json() : json[name];  // As Python's Knobs takes them.
+  }
   return json;
 }
 
 Knobs read_knobs(const Json& json) {
   Knobs knobs;
-  visit_knobs(knobs, reading_from(json));
+  visit_knobs(knobs, [&](const char* name, auto& member) {
+    if (!json.at(name).is_null()) {
+      json.at(name).get_to(member);
+    }
+  });
   return knobs;
 }
 

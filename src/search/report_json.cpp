@@ -22,19 +22,15 @@ void for_each_member(Config& config, Visit visit) {
   visit("cudnn_benchmark", config.cudnn_benchmark);
   visit("memory_pool", config.memory_pool);
   visit("small_conv", config.small_conv);
+  visit("fast_dropout", config.fast_dropout);
   visit("channels_last", config.channels_last);
   visit("fused_optimizer", config.fused_optimizer);
   visit("cuda_graph", config.cuda_graph);
   visit("native_loader", config.loader.native);
-  visit("workers", config.loader.workers);
-  visit("prefetch", config.loader.prefetch);
+  visit("num_workers", config.loader.workers);
+  visit("prefetch_factor", config.loader.prefetch);
   visit("persistent_workers", config.loader.persistent);
   visit("pin_memory", config.loader.pin_memory);
-}
-
-template <typename T>
-Json or_null(const std::optional<T>& value) {
-  return value ? Json(*value) : Json();
 }
 
 std::optional<double> read_optional(const Json& json) {
@@ -76,7 +72,8 @@ Json write_settings(const Settings& config) {
 Settings read_settings(const Json& json) {
   Settings config{.precision = parse_precision(json.at("precision").get<std::string>()),
                   .compile = parse_compile_mode(json.at("compile").get<std::string>())};
-  for_each_member(config, [&](const char* name, auto& value) { json.at(name).get_to(value); });
+  // A card outlives its release, and lacks the settings of later ones.
+  for_each_member(config, [&](const char* name, auto& value) { value = json.value(name, value); });
   return config;
 }
 

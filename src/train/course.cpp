@@ -3,19 +3,22 @@
 #include <ATen/ATen.h>
 #include <torch/nn/module.h>
 
-#include <array>
 #include <sstream>
 
 #include "autotrainer/base/errors.h"
 #include "autotrainer/base/text.h"
 #include "autotrainer/data/checks.h"
+#include "autotrainer/recipe/metric_names.h"
 #include "autotrainer/train/snapshot.h"
 #include "autotrainer/train/step.h"
+#include "train/setup.h"
 
 namespace autotrainer {
 namespace {
 
-constexpr std::array kMetrics = {"loss", "accuracy", "f1", "auc", "r2"};
+std::string name_of_metric(Metric metric) {
+  return std::string(kMetricNames.at(static_cast<std::size_t>(metric)));
+}
 
 /// Rows from all over the data, which may be sorted by class. It is the same in every run.
 Batch sample_of(const Loader& loader, std::int64_t rows) {
@@ -96,11 +99,31 @@ Identity Course::identity() const {
           {"training data set", describe(training_)},
           {"validation data set", describe(validation_)},
           {"loss", std::string(objective_ ? name_of(objective_->kind) : "a function")},
-          {"metric", kMetrics.at(static_cast<std::size_t>(options_.metric))},
+          {"metric", name_of_metric(options_.metric)},
           {"seed", std::to_string(options_.seed)},
           {"search", c10::str(options_.epochs_per_trial, " epochs a trial\nlr_scaling ",
                               options_.lr_scaling, "\nbatch ", problem_.batch_size, "\n",
                               options_.space ? to_text(*options_.space) : "the default space")}};
+}
+
+Card Course::card() const {
+  const auto metric = name_of_metric(options_.metric);
+  const auto device = model_.device();
+  Card card{.seed = options_.seed,
+            .loss = objective_ ? "" : Card::kFunction,
+            .metric = metric,
+            .direction = std::string(name_of(direction_of(metric))),
+            .lr_scaling = options_.lr_scaling,
+            .ranks = world_size(),
+            .environment = environment_of(gpu_at(device)),
+            .identity = identity()};
+  std::string weights;
+  for (const auto& tensor : model_.state()) {
+    weights += describe_values(tensor);
+  }
+  card.identity.erase("search");
+  card.identity["set of initial weights"] = digest(weights);
+  return card;
 }
 
 double Course::score(const Model& model, const Loader& loader) const {
@@ -124,7 +147,7 @@ Lesson Course::lesson(const Recipe& recipe) const {
 }
 
 LoopOptions Course::loop(const Recipe& recipe, const Loader& loader) const {
-  const auto* metric = kMetrics.at(static_cast<std::size_t>(options_.metric));
+  const auto metric = name_of_metric(options_.metric);
   return {.recipe = recipe,
           .steps_per_epoch = loader.size(),
           .metric = metric,
@@ -162,7 +185,7 @@ FoundRate Course::find_lr(OptimizerKind optimizer, const RangeOptions& range) co
   const Recipe recipe{.optimizer = optimizer, .lr = 1};
   const RecipeOptimizer owner(model_, recipe);
   ModuleLearner learner({.model = model_, .loader = training(recipe), .optimizer = owner.handle()},
-                        owner, lesson(recipe));
+                        lesson(recipe));
   int epoch = 0;
   const auto step = [&](double lr) {
     if (!learner.step(lr)) {

@@ -3,6 +3,7 @@
 #include "autotrainer/train/fit.h"
 #include "autotrainer/train/objective.h"
 #include "train/module_learner.h"
+#include "train/recipe_optimizer.h"
 
 namespace autotrainer {
 
@@ -13,6 +14,8 @@ class Course {
 
   const Problem& problem() const { return problem_; }
   Identity identity() const;
+  /// With what is known before training: the seed, loss, metric, environment and identity.
+  Card card() const;
   double score(const Model& model, const Loader& loader) const;
 
   FoundRate find_lr(OptimizerKind optimizer, const RangeOptions& range) const;

@@ -1,6 +1,7 @@
 #include "autotrainer/train/fit.h"
 
 #include "autotrainer/base/errors.h"
+#include "autotrainer/recipe/run_files.h"
 #include "autotrainer/train/monitor.h"
 #include "autotrainer/train/ranks.h"
 #include "autotrainer/train/snapshot.h"
@@ -39,7 +40,7 @@ Study search(const Model& model, const Course& course, const TuneOptions& option
     recipe.epochs = recipe.epochs > 0 ? recipe.epochs : options.epochs_per_trial;
     const RecipeOptimizer owner(model, recipe);
     const auto loader = course.training(recipe);
-    ModuleLearner learner({.model = model, .loader = loader, .optimizer = owner.handle()}, owner,
+    ModuleLearner learner({.model = model, .loader = loader, .optimizer = owner.handle()},
                           course.lesson(recipe));
     auto loop = course.loop(recipe, loader);
     loop.at_rung = at_rung;
@@ -58,49 +59,65 @@ Study search(const Model& model, const Course& course, const TuneOptions& option
                            peers, log);
 }
 
-/// Batch norm cannot train on the one sample that a short last round may leave a rank.
 Loader without_lone_samples(const Model& model, const Loader& loader, int ranks, const Log& log) {
   auto options = loader.options();
-  const auto rest = loader.samples() % (options.batch_size * ranks);
+  const auto reason = lone_samples(loader.samples(), options.batch_size, ranks);
   const bool has_statistics = model.state().size() > model.parameters().size();
-  if (has_statistics && !options.drop_last && rest > 0 && rest / 2 < ranks &&
-      rest < loader.samples()) {
-    log.info(c10::str("each epoch leaves out its last ", rest, " samples, too few for batch norm"));
+  if (has_statistics && !options.drop_last && !reason.empty()) {
+    log.info(reason);
     options.drop_last = true;
   }
   return loader.with(options);
 }
 
-/// Returns the best epoch's weights.
-TensorsByName train_winner(const Model& model, const Course& course, const FitOptions& options,
-                           Checkpoints* checkpoints, const TensorsByName* resumed, Fitted& fitted) {
+/// Beside its card, what a run of the winner begins with.
+struct Start {
+  Position position = {};
+  Checkpoints* checkpoints = nullptr;
+  const TensorsByName* tensors = nullptr;  ///< Of a run that is resumed.
+  std::optional<Settings> settings = {};   ///< Of a run that is replayed.
+  bool verbose = true;
+};
+
+Prepared prepare_winner(const Model& model, const Loader& loader, const Optimizer& optimizer,
+                        const Loss& loss, const Card& card, const Start& start) {
+  const PrepareOptions options{.loss = loss,
+                               .autotune = card.autotuned,
+                               .find_unused_parameters = card.config.find_unused_parameters,
+                               .verbose = start.verbose};
+  auto parts = start.settings ? prepare_with(model, loader, optimizer, options, *start.settings)
+                              : prepare(model, loader, optimizer, options);
+  parts.optimizer = parts.optimizer.fused_if_possible();
+  return parts;
+}
+
+/// Returns the best epoch's weights. The card gets the settings and the curve.
+TensorsByName train_winner(const Model& model, const Course& course, Card& card, Start& start) {
   const auto peers = Group::world().peers();
-  const auto log = log_of_rank(peers.rank, options.search.verbose);
-  auto recipe = recipe_from(fitted.params, course.problem(), peers.size);
-  recipe.epochs = recipe.epochs > 0 ? recipe.epochs : options.epochs;
+  const auto log = log_of_rank(peers.rank, start.verbose);
+  auto recipe = recipe_from(card.recipe, course.problem(), peers.size);
+  recipe.epochs = recipe.epochs > 0 ? recipe.epochs : card.epochs;
   const RecipeOptimizer owner(model, recipe);
   TrainingMonitor monitor({}, log_of_rank(peers.rank, false));
   auto lesson = course.lesson(recipe);
   lesson.monitor = &monitor;
-  auto prepared = prepare(
-      model, without_lone_samples(model, course.training(recipe), peers.size, log), owner.handle(),
-      {.loss = lesson.loss,
-       .autotune = options.autotune,
-       .find_unused_parameters = options.find_unused_parameters,
-       .verbose = options.search.verbose});
-  prepared.optimizer = prepared.optimizer.fused_if_possible();
+  const auto loader = without_lone_samples(model, course.training(recipe), peers.size, log);
+  auto prepared = prepare_winner(model, loader, owner.handle(), lesson.loss, card, start);
+  card.settings = prepared_settings();
   auto loop = course.loop(recipe, prepared.loader);
-  loop.params = fitted.params;
-  loop.patience = options.patience;
-  loop.min_delta = options.min_delta;
-  loop.checkpoints = checkpoints;
-  loop.progress_bar = options.search.verbose;
-  ModuleLearner learner(std::move(prepared), owner, lesson);
-  if (resumed != nullptr) {
-    learner.resume(*resumed);
+  loop.params = card.recipe;
+  loop.patience = card.patience;
+  loop.min_delta = card.min_delta;
+  loop.checkpoints = start.checkpoints;
+  loop.progress_bar = start.verbose;
+  loop.after_epoch = [&](const Position& position) { card.set_curve(position); };
+  card.set_curve(start.position);
+  ModuleLearner learner(std::move(prepared), lesson);
+  if (start.tensors != nullptr) {
+    learner.resume(*start.tensors);
   }
   try {
-    fitted.position = course.run(learner, loop, fitted.position, peers, log);
+    start.position = course.run(learner, loop, start.position, peers, log);
   } catch (const NotFinite& error) {
     if (learner.best().empty()) {
       throw;
@@ -110,20 +127,31 @@ TensorsByName train_winner(const Model& model, const Course& course, const FitOp
   return learner.best();
 }
 
+Card card_of(const Course& course, const FitOptions& options) {
+  auto card = course.card();
+  card.epochs = options.epochs;
+  card.patience = options.patience;
+  card.min_delta = options.min_delta;
+  card.autotuned = options.autotune;
+  card.config.find_unused_parameters = options.find_unused_parameters;
+  return card;
+}
+
 TensorsByName search_and_train(const Model& model, const Course& course, const FitOptions& options,
                                Fitted& fitted) {
   const Undo undo(model);
   const auto peers = Group::world().peers();
   const auto log = log_of_rank(peers.rank, options.search.verbose);
+  auto card = card_of(course, options);  // Before a checkpoint replaces the initial weights.
   auto searching = options.search;
   std::optional<Checkpoints> checkpoints;
   Saved saved;
   TensorsByName tensors;
-  if (!options.checkpoint.empty()) {
-    searching.journal = searching.journal.empty() ? options.checkpoint.string() + ".study"
-                                                  : searching.journal.string();
-    if (auto found =
-            checkpoints.emplace(options.checkpoint, course.identity(), peers, log).load()) {
+  const auto checkpoint = checkpoint_path(options.checkpoint);
+  if (!checkpoint.empty()) {
+    searching.journal =
+        searching.journal.empty() ? checkpoint.string() + ".study" : searching.journal.string();
+    if (auto found = checkpoints.emplace(checkpoint, course.identity(), peers, log).load()) {
       saved = std::move(*found);
       tensors = read_tensors(saved);
       load_weights(model, tensors, "model/");
@@ -136,10 +164,18 @@ TensorsByName search_and_train(const Model& model, const Course& course, const F
   searching.trials = resumes ? 1 : searching.trials;  // Then the journal is only read.
   fitted.study = search(model, course, searching, peers, log);
   fitted.params = resumes ? saved.params : fitted.study.best_params();
-  fitted.position = saved.position;
   log.info("training with " + to_text(fitted.params));
-  return train_winner(model, course, options, checkpoints ? &*checkpoints : nullptr,
-                      resumes ? &tensors : nullptr, fitted);
+  card.recipe = fitted.params;
+  Start start{.position = saved.position,
+              .checkpoints = checkpoints ? &*checkpoints : nullptr,
+              .tensors = resumes ? &tensors : nullptr,
+              .verbose = options.search.verbose};
+  auto best = train_winner(model, course, card, start);
+  fitted.position = start.position;
+  if (peers.rank == 0) {
+    write_card(card, card_path(options.card, options.save_path, checkpoint), log);
+  }
+  return best;
 }
 
 }  // namespace
@@ -178,6 +214,39 @@ Fitted fit(const Model& model, const Loader& training, const Loader& validation,
     fitted.test_score = course.score(model, *options.test);
   }
   return fitted;
+}
+
+Reproduction replay(const std::filesystem::path& card, const Model& model, const Loader& training,
+                    const Loader& validation, const Loss& loss) {
+  const auto stored = read_card(card);
+  require(stored.source == "fit", card.string() + " was not written by fit. Give one that was.");
+  require(stored.loss != Card::kFunction || loss,
+          card.string() + " is of a run with a loss of its own. Pass that loss.");
+  const auto log = log_of_rank(set_up(model).rank(), true);
+  const Course course(model, training, validation,
+                      {.loss = loss,
+                       .metric = parse_metric(stored.metric),
+                       .seed = stored.seed,
+                       .lr_scaling = stored.lr_scaling,
+                       .sanity = false},
+                      log);
+  auto rerun = card_of(course, {.epochs = stored.epochs,
+                                .patience = stored.patience,
+                                .min_delta = stored.min_delta,
+                                .find_unused_parameters = stored.config.find_unused_parameters});
+  rerun.recipe = stored.recipe;
+  Start start;
+  if (has_same_device(stored, rerun.environment)) {
+    start.settings = stored.settings;
+  }
+  const auto best = [&] {
+    const Undo undo(model);
+    return train_winner(model, course, rerun, start);
+  }();
+  load_weights(model, best, "best/");
+  auto comparison = compare(stored, rerun);
+  log.info(comparison.text());
+  return comparison;
 }
 
 FoundRate find_lr(const Model& model, const Loader& loader, const Loss& loss,

@@ -8,6 +8,7 @@
 #include <span>
 
 #include "autotrainer/base/errors.h"
+#include "autotrainer/recipe/metric_names.h"
 #include "autotrainer/train/loss.h"
 
 namespace autotrainer {
@@ -54,8 +55,7 @@ double r2_of(const std::array<double, 4>& sums) {
 }  // namespace
 
 Metric parse_metric(std::string_view name) {
-  constexpr std::array<std::string_view, 5> kNames = {"loss", "accuracy", "f1", "auc", "r2"};
-  return static_cast<Metric>(choose("metric", name, kNames));
+  return static_cast<Metric>(choose("metric", name, kMetricNames));
 }
 
 void Meter::merge(const Row& row) {

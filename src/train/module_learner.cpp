@@ -3,11 +3,13 @@
 #include <ATen/ATen.h>
 #include <torch/csrc/jit/serialization/pickle.h>
 #include <torch/nn/module.h>
+#include <torch/optim/optimizer.h>
 
 #include <fstream>
 
 #include "autotrainer/base/errors.h"
 #include "autotrainer/data/augment.h"
+#include "autotrainer/train/ranks.h"
 
 namespace autotrainer {
 namespace {
@@ -63,8 +65,8 @@ TensorsByName read_tensors(const Saved& saved) {
   return tensors;
 }
 
-ModuleLearner::ModuleLearner(Prepared prepared, RecipeOptimizer owner, Lesson lesson)
-    : parts_(std::move(prepared)), owner_(std::move(owner)), lesson_(std::move(lesson)) {}
+ModuleLearner::ModuleLearner(Prepared prepared, Lesson lesson)
+    : parts_(std::move(prepared)), lesson_(std::move(lesson)) {}
 
 void ModuleLearner::begin_epoch(int epoch, std::int64_t skip) {
   parts_.model.train();
@@ -74,25 +76,50 @@ void ModuleLearner::begin_epoch(int epoch, std::int64_t skip) {
   batches_.reset();
   batches_ = parts_.loader.begin();
   for (step_ = 0; step_ < skip; ++step_) {
-    ++*batches_;
+    next_batches();
   }
 }
 
-bool ModuleLearner::step(double lr_factor) {
-  if (!batches_ || *batches_ == Loader::end()) {
-    return false;
+std::vector<Batch> ModuleLearner::next_batches() {
+  std::vector<Batch> batches;
+  while (batches_ && *batches_ != Loader::end() && std::ssize(batches) < lesson_.batches_per_step) {
+    batches.push_back(**batches_);
+    ++*batches_;
   }
+  return batches;
+}
+
+bool ModuleLearner::step(double lr_factor) {
   const auto& recipe = lesson_.recipe;
   const auto& shard = parts_.loader.options().shard;
   at::manual_seed(epoch_seed(epoch_seed_, (step_++ * shard.world) + shard.rank));
-  owner_.set_lr(recipe.lr * lr_factor);
-  const Batch batch{.data = augment_batch((*batches_)->data, recipe.aug_strength),
-                    .target = (*batches_)->target};
+  auto batches = next_batches();
+  if (batches.empty()) {
+    return false;
+  }
+  if (lesson_.sets_rate) {
+    for (auto& group : parts_.optimizer.param_groups()) {
+      group.options().set_lr(recipe.lr * lr_factor);
+    }
+  }
+  for (auto& batch : batches) {
+    batch.data = augment_batch(batch.data, recipe.aug_strength);
+  }
   const auto clip = recipe.grad_clip > 0 ? std::optional(recipe.grad_clip) : std::nullopt;
-  losses_.push_back(train_step(parts_.model, lesson_.loss, batch, parts_.optimizer,
-                               {.max_grad_norm = clip, .monitor = lesson_.monitor}));
-  ++*batches_;
+  losses_.push_back(train_step_in_parts(parts_.model, lesson_.loss, batches, parts_.optimizer,
+                                        {.max_grad_norm = clip, .monitor = lesson_.monitor}));
   return true;
+}
+
+std::optional<double> ModuleLearner::validate() {
+  return lesson_.score ? std::optional(lesson_.score(parts_.model)) : std::nullopt;
+}
+
+void ModuleLearner::keep_best() {
+  if (lesson_.keeps_best) {
+    const GatheredState whole(parts_.model);
+    best_ = weights_of(parts_.model, "best/");
+  }
 }
 
 std::vector<double> ModuleLearner::take_losses() {
@@ -110,9 +137,12 @@ bool ModuleLearner::has_finite_weights() {
 }
 
 Checkpoints::Write ModuleLearner::collect(const std::filesystem::path& /*shards*/) {
+  const GatheredState whole(parts_.model, parts_.optimizer);
   auto tensors = weights_of(parts_.model, "model/");
   tensors.insert(best_.begin(), best_.end());
-  owner_.save(tensors);
+  if (lesson_.saves_optimizer) {
+    save_state(parts_.optimizer, parts_.model.named_parameters(), tensors);
+  }
   if (parts_.optimizer.scaler().is_enabled()) {
     tensors["scaler"] = parts_.optimizer.scaler().state();
   }
@@ -120,8 +150,9 @@ Checkpoints::Write ModuleLearner::collect(const std::filesystem::path& /*shards*
 }
 
 void ModuleLearner::resume(const TensorsByName& tensors) {
+  const GatheredState whole(parts_.model, parts_.optimizer);
   load_weights(parts_.model, tensors, "model/");
-  owner_.load(tensors);
+  load_state(parts_.optimizer, parts_.model.named_parameters(), tensors);
   std::ranges::copy_if(tensors, std::inserter(best_, best_.end()),
                        [](auto& entry) { return entry.first.starts_with("best/"); });
   if (tensors.contains("scaler") && parts_.optimizer.scaler().is_enabled()) {

@@ -6,7 +6,7 @@
 #include "autotrainer/train/evaluate.h"
 #include "autotrainer/train/prepare.h"
 #include "autotrainer/train/step.h"
-#include "train/recipe_optimizer.h"
+#include "train/optimizer_state.h"
 
 namespace autotrainer {
 
@@ -22,30 +22,35 @@ struct Lesson {
   Recipe recipe;
   Loss loss;
   std::uint64_t seed;
-  std::function<double(const Model&)> score;
+  std::function<double(const Model&)> score;  ///< Empty without validation data.
   TrainingMonitor* monitor = nullptr;
+  int batches_per_step = 1;
+  bool sets_rate = true;  ///< Or the optimizer keeps the program's.
+  bool keeps_best = true;
+  bool saves_optimizer = true;
 };
 
 /// torch's generators are seeded anew for each step, from the seed, the rank and the position. So a
 /// checkpoint needs none of their state.
 class ModuleLearner final : public Learner {
  public:
-  ModuleLearner(Prepared prepared, RecipeOptimizer owner, Lesson lesson);
+  ModuleLearner(Prepared prepared, Lesson lesson);
 
   void begin_epoch(int epoch, std::int64_t skip) override;
   bool step(double lr_factor) override;
   std::vector<double> take_losses() override;
   bool has_finite_weights() override;
-  std::optional<double> validate() override { return lesson_.score(parts_.model); }
-  void keep_best() override { best_ = weights_of(parts_.model, "best/"); }
+  std::optional<double> validate() override;
+  void keep_best() override;
   Checkpoints::Write collect(const std::filesystem::path& shards) override;
 
   void resume(const TensorsByName& tensors);
   const TensorsByName& best() const { return best_; }
 
  private:
+  std::vector<Batch> next_batches();
+
   Prepared parts_;
-  RecipeOptimizer owner_;
   Lesson lesson_;
   std::optional<Loader::Epoch> batches_;
   std::uint64_t epoch_seed_ = 0;

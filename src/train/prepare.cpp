@@ -63,14 +63,18 @@ PreparedStep apply_rules(Setup& setup) {
   return {.model = setup.model(), .optimizer = setup.optimizer().with(settings)};
 }
 
-PreparedStep apply_search(Setup& setup, const Batch& example, const Loader* loader,
-                          const PrepareOptions& options) {
-  auto report = setup.search(options.loss, example, loader,
-                             {.budget = options.budget, .cache = options.cache});
+PreparedStep apply_winner(Setup& setup, const Loss& loss, Report report) {
   setup.spread(report.config);
-  const Tuned tuned(setup.model(), options.loss, setup.optimizer(), std::move(report));
+  const Tuned tuned(setup.model(), loss, setup.optimizer(), std::move(report));
   set_prepared_precision(setup.device().is_cuda() ? tuned.config().precision : Precision::fp32);
   return {.model = tuned.model(), .optimizer = tuned.optimizer()};
+}
+
+PreparedStep apply_search(Setup& setup, const Batch& example, const Loader* loader,
+                          const PrepareOptions& options) {
+  return apply_winner(setup, options.loss,
+                      setup.search(options.loss, example, loader,
+                                   {.budget = options.budget, .cache = options.cache}));
 }
 
 }  // namespace
@@ -98,6 +102,14 @@ Prepared prepare(const Model& model, const Loader& loader, const Optimizer& opti
   auto step = options.autotune ? apply_search(setup, batches.example(full_batch), &batches, options)
                                : apply_rules(setup);
   batches.set_epoch(0);
+  return {.model = std::move(step.model), .loader = batches, .optimizer = step.optimizer};
+}
+
+Prepared prepare_with(const Model& model, const Loader& loader, const Optimizer& optimizer,
+                      const PrepareOptions& options, const Settings& settings) {
+  auto setup = set_up(model, optimizer, options);
+  const auto batches = setup.add_loader(loader);
+  auto step = apply_winner(setup, options.loss, {.config = settings});
   return {.model = std::move(step.model), .loader = batches, .optimizer = step.optimizer};
 }
 

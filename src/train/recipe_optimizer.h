@@ -1,16 +1,12 @@
 #pragma once
 
-#include <map>
 #include <memory>
-#include <string>
 
 #include "autotrainer/recipe/recipe.h"
 #include "autotrainer/train/model.h"
 #include "autotrainer/train/optimizer.h"
 
 namespace autotrainer {
-
-using TensorsByName = std::map<std::string, at::Tensor>;
 
 /// Owns the optimizer that a recipe calls for.
 class RecipeOptimizer {
@@ -19,15 +15,8 @@ class RecipeOptimizer {
 
   /// Fused where it can be.
   Optimizer handle() const;
-  void set_lr(double lr) const;
-
-  /// Its state, under "optimizer/<parameter>/<member>".
-  void save(TensorsByName& tensors) const;
-  void load(const TensorsByName& tensors) const;
 
  private:
-  NamedTensors parameters_;
-  OptimizerKind kind_;
   std::shared_ptr<torch::optim::Optimizer> optimizer_;
 };
 

@@ -87,6 +87,15 @@ Group join_and_place(const Model& model) {
   return group;
 }
 
+std::optional<Gpu> gpu_at(c10::Device device) {
+  return device.is_cuda() ? std::optional(usable_machine().gpus.at(device.index())) : std::nullopt;
+}
+
+Settings& prepared_settings() {
+  static Settings settings;
+  return settings;
+}
+
 Setup::Setup(const Model& model, const Optimizer& optimizer, const Request& request, bool verbose,
              bool auto_launch)
     : model_(model),
@@ -99,6 +108,7 @@ Setup::Setup(const Model& model, const Optimizer& optimizer, const Request& requ
       device_(training_device(model_.named_parameters(), job_)),
       traits_(inspect(model_.named_parameters(), device_)) {
   traits_.fusion_obstacle = optimizer_.fusion_obstacle();
+  traits_.dropout = true;  // A module may call it as a function.
   traits_.graph_obstacle = cuda_graph_obstacle();
   traits_.spread_obstacle = spread_obstacle();
   require(!model.parallel() || !(request.autotune || request.auto_bs), kMeasureFirst);
@@ -123,9 +133,14 @@ void Setup::place() const {
             "The optimizer has state that cannot follow the model to the GPU. Move the model there "
             "before its optimizer is made or loaded.");
     model_.ptr()->to(device_);
-    for_each_state(optimizer_, [&](auto& /*parameter*/, auto& state) {
-      state = state.defined() ? state.to(device_) : state;
-    });
+  }
+  // Also after a finder has moved the model. A module leaves its gradients behind.
+  const auto follow = [](const at::Tensor& parameter, at::Tensor& companion) {
+    companion = companion.defined() ? companion.to(parameter.device()) : companion;
+  };
+  for_each_state(optimizer_, follow);
+  for (const auto& parameter : model_.parameters()) {
+    follow(parameter, parameter.mutable_grad());
   }
 }
 
@@ -153,6 +168,7 @@ Plan Setup::plan() const { return autotrainer::plan(machine_, job_, traits_, req
 
 void Setup::spread(const Settings& settings) {
   const auto wrapping = plan().wrapping;
+  prepared_settings() = settings;
   note_applied(settings, traits_.current, wrapping);
   if (wrapping.strategy == Strategy::alone) {
     return;

@@ -4,12 +4,23 @@
 #include "autotrainer/plan/plan.h"
 #include "autotrainer/search/batch_search.h"
 #include "autotrainer/search/store.h"
+#include "autotrainer/train/prepare.h"
 #include "autotrainer/train/step.h"
 
 namespace autotrainer {
 
 /// For what comes before `prepare`: auto-launches, joins the other ranks, and moves the model.
 Group join_and_place(const Model& model);
+
+/// Nothing for the CPU.
+std::optional<Gpu> gpu_at(c10::Device device);
+
+/// `prepare` with settings that were found before. They apply to the whole of the model's call.
+Prepared prepare_with(const Model& model, const Loader& loader, const Optimizer& optimizer,
+                      const PrepareOptions& options, const Settings& settings);
+
+/// What the last `prepare` applied.
+Settings& prepared_settings();
 
 /// Whether a step in fp32, which a loop without autocast takes, fits beside Adam's state.
 FitsInMemory step_probe(const Model& model, const Loader& loader, const Loss& loss);

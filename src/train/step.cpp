@@ -3,6 +3,7 @@
 #include "autotrainer/base/errors.h"
 #include "autotrainer/parallel/parallel.h"
 #include "autotrainer/train/monitor.h"
+#include "autotrainer/train/ranks.h"
 
 namespace autotrainer {
 namespace {
@@ -25,10 +26,7 @@ void apply_gradients(const Optimizer& optimizer, GradScaler& scaler,
   optimizer.zero_grad();
 }
 
-}  // namespace
-
-at::Tensor compute_gradients(const Model& model, const Loss& loss, const Batch& batch,
-                             GradScaler& scaler, Precision precision) {
+at::Tensor loss_of(const Model& model, const Loss& loss, const Batch& batch, Precision precision) {
   const auto device = model.device();
   at::Tensor output;
   {
@@ -38,20 +36,56 @@ at::Tensor compute_gradients(const Model& model, const Loss& loss, const Batch& 
   // The loss is left out of autocast, which refuses some (binary_cross_entropy).
   output = precision == Precision::fp32 ? output : widened(output);
   const auto target = moved(batch.target, device);
-  const auto value = loss ? loss(output, target) : default_loss(output, target);
+  return loss ? loss(output, target) : default_loss(output, target);
+}
+
+at::Tensor accumulate_gradients(const Model& model, const Loss& loss, std::span<const Batch> parts,
+                                GradScaler& scaler, Precision precision) {
+  double samples = 0;
+  for (const auto& part : parts) {
+    samples += static_cast<double>(part.data.size(0));
+  }
+  at::Tensor sum;
+  for (const auto& part : parts) {
+    std::optional<NoSync> deferred;
+    if (&part != &parts.back()) {
+      deferred.emplace(model);
+    }
+    const auto share =
+        loss_of(model, loss, part, precision) * (static_cast<double>(part.data.size(0)) / samples);
+    scaler.scale(share).backward();
+    sum = sum.defined() ? sum + share.detach() : share.detach();
+  }
+  return sum;
+}
+
+}  // namespace
+
+at::Tensor compute_gradients(const Model& model, const Loss& loss, const Batch& batch,
+                             GradScaler& scaler, Precision precision) {
+  const auto value = loss_of(model, loss, batch, precision);
   scaler.scale(value).backward();
   return value.detach();
 }
 
 at::Tensor train_step(const Model& model, const Loss& loss, const Batch& batch,
                       const Optimizer& optimizer, const StepOptions& options) {
+  return train_step_in_parts(model, loss, {&batch, 1}, optimizer, options);
+}
+
+at::Tensor train_step_in_parts(const Model& model, const Loss& loss, std::span<const Batch> parts,
+                               const Optimizer& optimizer, const StepOptions& options) {
+  if (parts.empty()) {
+    throw std::invalid_argument("A step needs a batch. Give at least one part.");
+  }
   auto& scaler = options.scaler != nullptr ? *options.scaler : optimizer.scaler();
   const bool lowered = options.autocast && prepared_precision() != Precision::fp32;
   const auto precision =
       lowered && model.device().is_cuda() ? prepared_precision() : Precision::fp32;
   require(precision != Precision::fp16 || options.scaler != nullptr || scaler.is_enabled(),
           "fp16 needs a scaler. Pass the optimizer that prepare returned, or a GradScaler.");
-  auto value = compute_gradients(model, loss, batch, scaler, precision);
+  auto value = parts.size() == 1 ? compute_gradients(model, loss, parts[0], scaler, precision)
+                                 : accumulate_gradients(model, loss, parts, scaler, precision);
   if (options.monitor != nullptr) {
     options.monitor->step(value, model, &scaler);
   }

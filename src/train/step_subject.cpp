@@ -113,6 +113,9 @@ void StepSubject::apply(const Settings& settings, double /*seconds*/) {
   }
   saved_->tensors.set_gradients_aside();
   tuned_ = std::make_unique<Tuned>(model_, loss_, optimizer_, Report{.config = settings});
+  // The first steps at the usual scale may overflow, and would be timed without their update.
+  tuned_->scaler() =
+      GradScaler({.enabled = tuned_->scaler().is_enabled(), .init_scale = kProbeLossScale});
 }
 
 void StepSubject::undo() {
@@ -181,6 +184,9 @@ double StepSubject::advance(int steps) {
     tuned_->step(batch);
   }
   synchronize(model_.device());
+  if (tuned_->graphed_ && !tuned_->graphed_->obstacle().empty()) {  // These were plain steps.
+    throw std::runtime_error(tuned_->graphed_->obstacle());
+  }
   return waited;
 }
 

@@ -44,11 +44,17 @@ TEST_CASE_METHOD(OnGpu, "the step as a CUDA graph follows a schedule and a short
     torch::optim::StepLR schedule(optimizer, 2, 0.5);
     auto config = backend;
     config.fused_optimizer = config.cuda_graph = graphed;
-    const Tuned tuned(net, {}, optimizer, {.config = config});
+    int passes = 0;
+    const Model counted(net.ptr(), [&](const at::Tensor& x) {
+      ++passes;
+      return net->forward(x);
+    });
+    const Tuned tuned(counted, {}, optimizer, {.config = config});
     for (int step = 0; step < 12; ++step) {
       tuned.step(images(step == 7 ? 3 : 8));
       schedule.step();
     }
+    CHECK(passes == (graphed ? 5 : 12));  // Three to warm up, the capture and the short batch.
     return net;
   };
   CHECK(distance(run(true), run(false)) < 1e-3);
@@ -61,5 +67,8 @@ TEST_CASE_METHOD(OnGpu, "a search on the GPU leaves the weights, and no candidat
   const auto tuned = autotune(net, images(64), optimizer, {.budget = 30});
   CHECK(distance(net, conv_net()) == 0);
   CHECK_THAT(tuned.report().to_text(), has("CUDA graph") && !has("mismatch"));
+  for (const auto& trial : tuned.report().trials) {
+    CHECK(trial.status != Status::failed);
+  }
   CHECK(tuned.step(images(64)).isfinite().item<bool>());
 }

@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ import autotrainer
 from autotrainer import _core
 from autotrainer._feed import Feed
 from autotrainer._native import native
-from support import conv_net, image_loader
+from support import conv_net, image_loader, images
 
 
 def test_on_a_cpu_the_same_objects_come_back_in_order():
@@ -109,3 +110,20 @@ def test_a_data_set_whose_state_workers_would_share_gets_none():
     with Path(__file__).open() as file:
         for dataset.source in ({"nested": [torch.Generator()]}, file):
             assert "workers would share" in Feed(DataLoader(dataset)).traits().worker_obstacle
+
+
+def test_options_that_could_have_no_effect_are_named(capsys, no_compiler):
+    model = conv_net()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    autotrainer.prepare(model, max_bs=64)
+    autotrainer.auto(model, image_loader(), optimizer=optimizer, weight_decay=0.1, sanity=False)
+    autotrainer.autotune(model, images(8), optimizer=torch.optim.SGD, lr=0.1, budget=1)
+    assert re.findall(r"(\w+) is ignored", capsys.readouterr().err) == [
+        "max_bs",
+        "weight_decay",
+        "lr",
+    ]
+    with pytest.raises(ValueError, match="compile=False"):
+        autotrainer.prepare(model, compile=True, compile_mode="off")
+    with pytest.raises(ValueError, match="cross_entropy"):
+        autotrainer.sanity.report(*images(8), "crossentropy")

@@ -57,6 +57,16 @@ def test_a_signal_at_any_point_resumes_to_the_same_bits(tmp_path, seed):
     assert (signal.getsignal(Tripwire.number), preempt.preempted()) == (handler, False)
 
 
+def test_a_folder_that_the_nodes_do_not_share_gets_no_journal(tmp_path, monkeypatch):
+    monkeypatch.setenv("AUTOTRAINER_CHECKPOINT_DIR", str(tmp_path))
+    monkeypatch.setenv("AUTOTRAINER_CHECKPOINT_UNSHARED", "1")
+    unbroken = stoppable_fit("unbroken.ckpt", trials=2)[0]
+    with pytest.raises(autotrainer.Preempted):
+        stoppable_fit("run.ckpt", Tripwire.passes - 25, trials=2)
+    assert_same_weights(stoppable_fit("run.ckpt", trials=2)[0], unbroken)
+    assert ((tmp_path / "run.ckpt").exists(), list(tmp_path.glob("*.study"))) == (True, [])
+
+
 def test_persistent_workers_resume_too(tmp_path):
     options = {"workers": 1, "trials": 1, "epochs_per_trial": 1, "epochs": 3}
     expected = stoppable_fit(tmp_path / "whole", **options)[0]

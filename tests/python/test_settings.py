@@ -23,6 +23,7 @@ EVERYTHING = {
     "channels_last": True,
     "memory_pool": True,
     "small_conv": True,
+    "fast_dropout": True,
 }
 
 
@@ -201,3 +202,18 @@ def test_saved_weights_have_no_wrapper_in_their_keys():
         assert list(weights) == keys
         assert all(value.is_contiguous() for value in weights.values())
     assert autotrainer.unwrap(torch.compile(nn.DataParallel(prepared))) is prepared
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_fast_dropout_trains_a_transformer_to_the_same_bits(precision):
+    def run(fast):
+        torch.manual_seed(0)
+        model = torch.nn.TransformerEncoderLayer(32, 2, 64, batch_first=True)
+        force(model, fast_dropout=fast, precision=precision)
+        optimizer = SGD(model.parameters(), 0.1)
+        for _ in range(3):
+            model(torch.randn(4, 25, 32)).square().sum().backward()
+            optimizer.step()
+        return model.state_dict(), torch.get_rng_state()
+
+    torch.testing.assert_close(run(True), run(False), rtol=0, atol=0)

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from autotrainer import _core
+from configs import outcome, write_job
 from support import ROOT, autotrainer_command, eventually, free_port, python, run, script
 
 pytestmark = pytest.mark.slurm
@@ -107,6 +108,13 @@ WORLD = """
 def test_srun_python_needs_no_launcher(tmp_path):
     result = run("srun", "-N2", "-n3", sys.executable, script(tmp_path, WORLD))
     assert "world 3 gradient 1.0" in result.stdout, result.stderr
+
+
+def test_a_config_runs_under_srun(tmp_path):
+    words = write_job(tmp_path, strategy="deepspeed")
+    result = run("srun", "-N2", "-n2", *INFO[:3], *words, check=True)
+    assert "ZeRO stage 2 on 2 ranks" in result.stdout
+    assert outcome(tmp_path)["validation"][-1] < 0.7
 
 
 def test_a_batch_script_without_srun_is_one_process_and_is_told(tmp_path):

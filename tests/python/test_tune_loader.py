@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import pickle
 import runpy
 import signal
 import sys
@@ -297,3 +298,11 @@ def test_the_command_refuses_clearly(tmp_path, arguments, message):
 def test_bad_input_is_explained(call, message):
     with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
         call()
+
+
+def test_knobs_come_back_from_json_and_from_a_pickle():
+    parts = lambda: TensorDataset(*images(16)), conv_net, None, torch.optim.AdamW
+    result = autotrainer.profile(autotrainer.Workload("x", *parts, 8), steps=2, warmup=1)
+    assert autotrainer.Knobs(**json.loads(result.to_json())["knobs"]) == result.knobs
+    knobs = autotrainer.Knobs(2, prefetch_factor=3, memory_pool=True)
+    assert pickle.loads(pickle.dumps(knobs)) == knobs

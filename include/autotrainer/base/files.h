@@ -19,6 +19,10 @@ void replace_file(const std::filesystem::path& path,
 /// Removes the temporary files that killed runs of `replace_file` left for `path`.
 void remove_leftovers(const std::filesystem::path& path);
 
+/// Writes `<name><ending>` in `folder`, or a numbered one if that holds something else.
+std::filesystem::path write_new_file(const std::filesystem::path& folder, const std::string& name,
+                                     const std::string& ending, const std::string& content);
+
 /// `replace_file` for text.
 void write_file(const std::filesystem::path& path, const std::string& content);
 

@@ -18,6 +18,7 @@ struct ScalerOptions {
   double growth_factor = 2;
   double backoff_factor = 0.5;
   std::int64_t growth_interval = 2000;
+  bool dynamic = true;  ///< Or the scale stays, and a step that overflows is only skipped.
 };
 
 /// Scales the loss so that small fp16 gradients do not flush to zero, as torch.amp.GradScaler

@@ -15,7 +15,7 @@ struct Choice {
   std::string reason;
 };
 
-enum class Strategy : std::uint8_t { alone, ddp, fsdp };
+enum class Strategy : std::uint8_t { alone, ddp, fsdp, deepspeed };
 
 /// What is put around the model, from the inside out: checkpointing, sharding, the compile of
 /// `Settings`, offloading of activations, DDP.
@@ -48,6 +48,9 @@ Plan plan(const Machine& machine, const Job& job, const Traits& traits, const Re
 
 /// Whether the model will be sharded, and so need not fit on one device.
 bool will_shard(const Job& job, const Traits& traits, const Request& request);
+
+/// On a GPU. It is a rule even under `autotune`.
+bool wants_cudnn_benchmark(const Traits& traits, const Request& request);
 
 /// The notes and the summary; at the debug level, each choice with its reason.
 void announce(const Plan& plan, const Log& log);

@@ -38,12 +38,13 @@ struct LoaderSettings {
 
 /// Everything that changes the speed of a step and not the recipe.
 struct Settings {
-  // These five hold for the whole process.
+  // These six hold for the whole process.
   int threads = 1;
   bool tf32 = false;
   bool cudnn_benchmark = false;
-  bool memory_pool = false;  ///< Keep freed host tensors instead of faulting them in again.
-  bool small_conv = false;   ///< Convolve tiny feature maps as one matrix product.
+  bool memory_pool = false;   ///< Keep freed host tensors instead of faulting them in again.
+  bool small_conv = false;    ///< Convolve tiny feature maps as one matrix product.
+  bool fast_dropout = false;  ///< Draw torch's own masks with vector instructions.
 
   Precision precision = Precision::fp32;
   CompileMode compile = CompileMode::off;

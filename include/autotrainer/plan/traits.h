@@ -27,6 +27,8 @@ struct Traits {
   Precision weights = Precision::fp32;  ///< The coarsest type among the parameters.
   bool convolutions = false;            ///< Of any dimension.
   bool image_weights = false;           ///< 4-D parameters, to which channels_last applies.
+  bool dropout = false;                 ///< Whether it may draw masks.
+  std::string dropout_obstacle = {};
   bool tf32_set_by_user = false;
   bool threads_set_by_user = false;
   bool deterministic = false;

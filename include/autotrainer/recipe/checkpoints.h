@@ -17,7 +17,11 @@ namespace autotrainer {
 /// What a run is of: for "model", "metric" and the like, a description in lines.
 using Identity = std::map<std::string, std::string>;
 
-/// Throws, naming the first line that differs. What only one of them has is not compared.
+/// For each part that differs, its first such line: "another model: it has ...". What only one of
+/// them has is not compared.
+std::vector<std::string> differences(const Identity& stored, const Identity& now);
+
+/// Throws, naming the first difference.
 void require_same(const Identity& stored, const Identity& now, const std::string& file);
 
 /// How far a run has come.
@@ -35,6 +39,7 @@ struct Position {
 
 struct Saved {
   Params params = {};  ///< Empty while the recipe is still being searched for.
+  Identity identity = {};
   Position position = {};
   std::filesystem::path file = {};
   std::uint64_t payload_bytes = 0;    ///< At the start of `file`.

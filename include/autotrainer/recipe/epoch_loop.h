@@ -59,6 +59,7 @@ struct LoopOptions {
   std::function<bool(int rung, double score)> at_rung = {};
   /// Asked a few times a second in a trial. True throws Preempted.
   std::function<bool()> should_stop = {};
+  std::function<void(const Position&)> after_epoch = {};
   bool progress_bar = false;  ///< If standard error is a terminal.
 };
 

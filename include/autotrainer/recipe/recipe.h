@@ -56,6 +56,10 @@ struct Problem {
   bool scales_lr = true;
 };
 
+/// Batch norm cannot train on the one sample that a short last round may leave a rank. The message
+/// for a run that must leave that round out; empty if it need not.
+std::string lone_samples(std::int64_t samples, std::int64_t batch_size, int ranks);
+
 /// What `lr_scaling` multiplies a searched rate by: the batch over 32, or for Adam its root.
 double lr_scale(const Problem& problem, OptimizerKind optimizer, std::int64_t batch_size);
 

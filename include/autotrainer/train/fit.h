@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "autotrainer/data/loader.h"
+#include "autotrainer/recipe/card.h"
 #include "autotrainer/recipe/halving.h"
 #include "autotrainer/recipe/range_test.h"
 #include "autotrainer/system/preempt.h"
@@ -34,6 +35,7 @@ struct FitOptions {
   std::optional<Loader> test = {};
   std::filesystem::path save_path = {};
   std::filesystem::path checkpoint = {};
+  std::filesystem::path card = {};  ///< By default beside `save_path`, or the checkpoint.
   bool autotune = false;
   bool find_unused_parameters = false;  ///< As for `prepare`.
 };
@@ -54,6 +56,11 @@ Study tune(const Model& model, const Loader& training, const Loader& validation,
 /// SIGTERM save the run and throw Preempted, and the same call then resumes it.
 Fitted fit(const Model& model, const Loader& training, const Loader& validation,
            const FitOptions& options = {});
+
+/// Trains as the `fit` that wrote the card did, without searching, and says what differs. The model
+/// is left with the best epoch's weights. `loss` is needed if that `fit` was given one.
+Reproduction replay(const std::filesystem::path& card, const Model& model, const Loader& training,
+                    const Loader& validation, const Loss& loss = {});
 
 /// The learning-rate range test. It leaves no trace. An empty `loss` is inferred.
 FoundRate find_lr(const Model& model, const Loader& loader, const Loss& loss = {},

@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <optional>
+#include <span>
 
 #include "autotrainer/data/loader.h"
 #include "autotrainer/train/loss.h"
@@ -24,6 +25,11 @@ struct StepOptions {
 /// Returns the detached loss without waiting for the device. An empty `loss` is `default_loss`.
 at::Tensor train_step(const Model& model, const Loss& loss, const Batch& batch,
                       const Optimizer& optimizer, const StepOptions& options = {});
+
+/// One step on the parts together, of which only one at a time is on its way through the model.
+/// Each counts by its number of samples, so that a mean loss is that of the joined batch.
+at::Tensor train_step_in_parts(const Model& model, const Loss& loss, std::span<const Batch> parts,
+                               const Optimizer& optimizer, const StepOptions& options = {});
 
 /// The first half of `train_step`: leaves the scaled gradients, and returns the detached loss.
 at::Tensor compute_gradients(const Model& model, const Loss& loss, const Batch& batch,

@@ -2,6 +2,7 @@
 
 #include <ATen/cuda/CUDAGraph.h>
 #include <c10/core/Event.h>
+#include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/cuda/CUDAStream.h>
 
@@ -41,6 +42,8 @@ class CudaGraph final : public Graph {
   }
 
   void capture(const Work& work) override {
+    c10::cuda::getCurrentCUDAStream(stream_.device_index()).synchronize();
+    c10::cuda::CUDACachingAllocator::emptyCache();  // A capture cannot free cached blocks.
     warm_up([&] {
       // Thread-local, so that another thread may go on pinning memory.
       graph_.capture_begin({0, 0}, cudaStreamCaptureModeThreadLocal);

@@ -42,7 +42,7 @@ TEST_CASE("capability 7.5 plans fp16 with a scaler, and 8.0 plans bf16") {
   const auto ampere = plan(gpu_machine(80), {}, conv_net(0), {});
   CHECK(ampere.settings.precision == Precision::bf16);
   CHECK(ampere.summary ==
-        "GPU 0 (GPU): TF32, cudnn.benchmark, 8 persistent workers, pin_memory, AMP in bf16 inside "
+        "GPU 0 (GPU): cudnn.benchmark, TF32, 8 persistent workers, pin_memory, AMP in bf16 inside "
         "train_step() or autocast_context() (hyperparameters untouched)");
 }
 
@@ -143,4 +143,14 @@ TEST_CASE("what would break an unchanged loop is tried only where we run the ste
 TEST_CASE("amp=False rules out every lower precision") {
   CHECK_THAT(tried(gpu_machine(90), conv_net(0), {.amp = false, .owns_step = true}),
              !has("TF32") && !has("bf16") && !has("fp16"));
+}
+
+TEST_CASE("cudnn.benchmark is on in every trial, as torch would keep the baseline's plans") {
+  const auto baseline = [](const Request& request) {
+    return search_space(gpu_machine(90), {}, conv_net(0), request).baseline;
+  };
+  CHECK(baseline({.autotune = true}).cudnn_benchmark);
+  CHECK(!baseline({.optimize = false, .autotune = true}).cudnn_benchmark);
+  CHECK_THAT(plan(gpu_machine(90), {}, conv_net(0), {.autotune = true}).summary,
+             has("cudnn.benchmark"));
 }

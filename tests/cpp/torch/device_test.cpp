@@ -1,3 +1,4 @@
+#include "autotrainer/device/fast_dropout.h"
 #include "autotrainer/device/memory_pool.h"
 #include "autotrainer/device/small_conv.h"
 #include "fixtures.h"
@@ -103,4 +104,27 @@ TEST_CASE_METHOD(Sandbox, "the scaler skips an overflow, backs off and grows aga
 
 TEST_CASE_METHOD(Sandbox, "doctor knows the LibTorch that is loaded") {
   CHECK_THAT(to_text(doctor()), has("[ ok ] torch " TORCH_VERSION) && has("[ ok ] autotrainer"));
+}
+
+TEST_CASE_METHOD(Sandbox,
+                 "fast dropout draws torch's masks, and leaves its generator where it would") {
+  const auto draw = [](bool fast) {
+    enable_fast_dropout(fast);
+    torch::manual_seed(1);
+    std::vector<at::Tensor> drawn;
+    for (const std::int64_t size : {1024, 5, 1248, 1249, 100'003}) {
+      for (const double chance : {0.9, 0.5, 1e-3, 0.0, 1.0}) {
+        drawn.push_back(torch::empty({size}).bernoulli_(chance));
+        drawn.push_back(torch::rand({1}));  // One word, so that a pair straddles the state's end.
+      }
+      drawn.push_back(torch::empty({size, 3}).t().bernoulli_(0.3).flatten());
+      drawn.push_back(torch::empty({size, 3}).select(1, 0).bernoulli_(0.3));
+      drawn.push_back(torch::empty({size}, torch::kBFloat16).bernoulli_(0.3));
+    }
+    return torch::cat(drawn);
+  };
+  CHECK(draw(true).equal(draw(false)));
+  enable_fast_dropout(true);
+  CHECK_THROWS_WITH(torch::empty({4096}).bernoulli_(2), has("[0, 1]"));
+  CHECK(torch::empty({4096}, torch::kMeta).bernoulli_(0.5).is_meta());
 }

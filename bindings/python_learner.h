@@ -1,0 +1,33 @@
+#pragma once
+
+#include "autotrainer/recipe/epoch_loop.h"
+#include "module.h"
+
+namespace autotrainer::bindings {
+
+/// Any Python object with a Learner's methods.
+class PythonLearner final : public Learner {
+ public:
+  explicit PythonLearner(py::object learner) : learner_(std::move(learner)) {}
+
+  void begin_epoch(int epoch, std::int64_t skip) override {
+    learner_.attr("begin_epoch")(epoch, skip);
+  }
+  bool step(double lr_factor) override { return learner_.attr("step")(lr_factor).cast<bool>(); }
+  std::vector<double> take_losses() override {
+    return learner_.attr("take_losses")().cast<std::vector<double>>();
+  }
+  bool has_finite_weights() override { return learner_.attr("has_finite_weights")().cast<bool>(); }
+  std::optional<double> validate() override {
+    return learner_.attr("validate")().cast<std::optional<double>>();
+  }
+  void keep_best() override { learner_.attr("keep_best")(); }
+  Checkpoints::Write collect(const std::filesystem::path& shards) override {
+    return learner_.attr("collect")(shards).cast<Checkpoints::Write>();
+  }
+
+ private:
+  py::object learner_;
+};
+
+}  // namespace autotrainer::bindings

@@ -1,0 +1,149 @@
+#include "autotrainer/recipe/card.h"
+#include "autotrainer/recipe/forecast.h"
+#include "autotrainer/recipe/run_files.h"
+#include "autotrainer/system/usage.h"
+#include "python_learner.h"
+
+namespace autotrainer::bindings {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// Python would take an empty path for the working folder.
+std::optional<fs::path> or_none(const fs::path& path) {
+  return path.empty() ? std::nullopt : std::optional(path);
+}
+
+void bind_config(py::module_& module) {
+  using Config = TrainConfig;
+  plain_struct<Config>(module, "TrainConfig")
+      .def_readonly("epochs", &Config::epochs)
+      .def_readwrite("batch_size", &Config::batch_size)
+      .def_readonly("gradient_accumulation_steps", &Config::gradient_accumulation_steps)
+      .def_readonly("max_grad_norm", &Config::max_grad_norm)
+      .def_property_readonly("fsdp", [](const Config& c) { return c.strategy == Strategy::fsdp; })
+      .def_property_readonly("deepspeed",
+                             [](const Config& c) { return c.strategy == Strategy::deepspeed; })
+      .def_property_readonly("gloo", [](const Config& c) { return c.backend == Transport::gloo; })
+      .def_property_readonly("has_backend", [](const Config& c) { return c.backend.has_value(); })
+      .def_readonly("find_unused_parameters", &Config::find_unused_parameters)
+      .def_property_readonly("mode", [](const Config& c) { return name_of(c.mode); })
+      .def_property_readonly("static_scale",
+                             [](const Config& c) { return c.loss_scale == LossScale::fixed; })
+      .def_readonly("initial_scale", &Config::initial_scale)
+      .def_readonly("save_optimizer_state", &Config::save_optimizer_state)
+      .def_readonly("gradient_checkpointing", &Config::gradient_checkpointing)
+      .def_readonly("activation_offload", &Config::activation_offload)
+      .def_readonly("pin_memory", &Config::pin_memory)
+      .def_readonly("num_workers", &Config::num_workers)
+      .def("set", set_key)
+      .def("unsaved", without_files)
+      .def("to_json", py::overload_cast<const Config&>(to_json));
+  module.def("read_config", [](const std::optional<fs::path>& path) {
+    return with_default_save_path(path ? read_config(*path) : Config());
+  });
+  module.def("resolve",
+             [](const Config& config, const std::optional<Gpu>& gpu, int ranks, const Log& log) {
+               return resolve(config, {.gpu = gpu, .ranks = ranks}, log);
+             });
+}
+
+void bind_files(py::module_& module) {
+  using Path = const std::optional<fs::path>&;
+  py::class_<RunFiles>(module, "RunFiles")
+      .def(py::init<TrainConfig, Identity, const Peers&, const Log&>())
+      .def_property_readonly("saved", &RunFiles::saved)
+      .def_property_readonly("checkpoints", &RunFiles::checkpoints)
+      .def_property_readonly("checkpoint",
+                             [](const RunFiles& self) { return or_none(self.checkpoint()); })
+      .def_property_readonly("weights",
+                             [](const RunFiles& self) { return or_none(self.weights()); })
+      .def("loop", &RunFiles::loop);
+  module.def("checkpoint_path", [](const fs::path& given) { return checkpoint_path(given); });
+  module.def("card_path", [](Path given, Path weights, Path checkpoint) {
+    return or_none(card_path(given.value_or(""), weights.value_or(""), checkpoint.value_or("")));
+  });
+}
+
+void bind_card(py::module_& module) {
+  plain_struct<Card>(module, "Card")
+      .def_readwrite("source", &Card::source)
+      .def_readwrite("recipe", &Card::recipe)
+      .def_readwrite("seed", &Card::seed)
+      .def_readwrite("epochs", &Card::epochs)
+      .def_readwrite("patience", &Card::patience)
+      .def_readwrite("min_delta", &Card::min_delta)
+      .def_readwrite("loss", &Card::loss)
+      .def_readwrite("metric", &Card::metric)
+      .def_readwrite("direction", &Card::direction)
+      .def_readwrite("lr_scaling", &Card::lr_scaling)
+      .def_readwrite("resumable", &Card::resumable)
+      .def_readwrite("autotuned", &Card::autotuned)
+      .def_readwrite("config", &Card::config)
+      .def_readwrite("workload", &Card::workload)
+      .def_readwrite("settings", &Card::settings)
+      .def_readwrite("ranks", &Card::ranks)
+      .def_readwrite("environment", &Card::environment)
+      .def_readwrite("identity", &Card::identity)
+      .def_readonly("losses", &Card::losses)
+      .def_readonly("scores", &Card::scores)
+      .def("set_curve", &Card::set_curve)
+      .def("has_same_device", has_same_device)
+      .def("write", write_card);
+  py::class_<Reproduction>(module, "Reproduction")
+      .def_readonly("exact", &Reproduction::exact)
+      .def_readonly("differences", &Reproduction::differences)
+      .def("__str__", &Reproduction::text);
+  module.def("environment_of", environment_of);
+  module.def("read_card", read_card);
+  module.def("compare", compare);
+  module.attr("A_FUNCTION") = Card::kFunction;
+}
+
+void bind_forecast(py::module_& module) {
+  plain_struct<Footprint>(module, "Footprint")
+      .def_readwrite("parameters", &Footprint::parameters)
+      .def_readwrite("gradients", &Footprint::gradients)
+      .def_readwrite("optimizer_state", &Footprint::optimizer_state)
+      .def_readwrite("activations", &Footprint::activations)
+      .def_readwrite("peak", &Footprint::peak)
+      .def_readwrite("capacity", &Footprint::capacity)
+      .def_readwrite("host_only", &Footprint::host_only)
+      .def_readwrite("largest_unit", &Footprint::largest_unit);
+  plain_struct<Measurement>(module, "Measurement")
+      .def_readwrite("name", &Measurement::name)
+      .def_readwrite("gpu", &Measurement::gpu)
+      .def_readwrite("samples_per_step", &Measurement::samples_per_step)
+      .def_readwrite("steps_per_epoch", &Measurement::steps_per_epoch)
+      .def_readwrite("validation_seconds", &Measurement::validation_seconds)
+      .def_readwrite("memory", &Measurement::memory)
+      .def("time_steps", [](Measurement& self, py::object learner) {
+        PythonLearner adapter(std::move(learner));
+        time_steps(adapter, self);
+      });
+  plain_struct<ForecastOptions>(module, "ForecastOptions")
+      .def_readwrite("epochs", &ForecastOptions::epochs)
+      .def_readwrite("price", &ForecastOptions::price)
+      .def_readwrite("gpu_memory", &ForecastOptions::gpu_memory)
+      .def("validate", py::overload_cast<const ForecastOptions&>(validate));
+  py::class_<Forecast>(module, "Forecast")
+      .def(py::init(&forecast))
+      .def("to_json", &Forecast::to_json)
+      .def("__str__", &Forecast::text);
+  module.def("usable_memory", [] { return detect().memory_bytes; });
+  module.def("resident_memory", [] {
+    const auto residence = resident_memory();
+    return std::pair(residence.bytes, residence.peak_bytes);
+  });
+}
+
+}  // namespace
+
+void bind_runs(py::module_& module) {
+  bind_config(module);
+  bind_files(module);
+  bind_card(module);
+  bind_forecast(module);
+}
+
+}  // namespace autotrainer::bindings

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "autotrainer/plan/config.h"
+#include "base/json.h"
+
+namespace autotrainer {
+
+Json write_config(const TrainConfig& config);
+TrainConfig read_config(const Json& json, const std::string& where);
+
+}  // namespace autotrainer
