@@ -13,8 +13,8 @@ from autotrainer._auto import next_seed
 from autotrainer._course import endless
 from autotrainer._from_lightning import LightningSteps, package_of
 from autotrainer._optimizers import stand_in
-from autotrainer._pins import BatchPin, LRPin, PathLike
-from autotrainer._ranks import process_group
+from autotrainer._pins import BatchPin, LRPin
+from autotrainer._ranks import PathLike, process_group
 from autotrainer._streams import seeded
 
 __all__ = ["tune_batch_size", "tune_learning_rate"]
