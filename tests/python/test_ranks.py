@@ -28,6 +28,8 @@ def training(folder, before="", after=""):
 @pytest.mark.parametrize("nproc", [2, 3])
 def test_the_suite_that_every_rank_runs(nproc):
     pytest_options = "-x", "-q", "-p", "no:cacheprovider", ROOT / "tests/ranks"
+    if nproc > 2:  # Of these slow ones, one cuts the state in three under every strategy.
+        pytest_options += "-k", "not test_strategies or the_others_checkpoints"
     result = autotrainer_command(
         "run", "--nproc", nproc, sys.executable, "-m", "pytest", *pytest_options
     )
