@@ -15,13 +15,13 @@ function(autotrainer_module name)
   Python_add_library(${name} MODULE WITH_SOABI ${ARGN})
   target_include_directories(${name} SYSTEM PRIVATE "${pybind11_headers}")
   target_compile_options(${name} PRIVATE -fvisibility=hidden -O1)
+  autotrainer_compile_by_folder(${name})
   add_dependencies(python_modules ${name})
 endfunction()
 
 autotrainer_module(_core core_module.cpp base.cpp system.cpp plan.cpp launch.cpp search.cpp
                    loader_search.cpp recipe.cpp epoch_loop.cpp)
 target_link_libraries(_core PRIVATE autotrainer_core)
-target_precompile_headers(_core PRIVATE module.h)
 
 if(TARGET autotrainer)
   autotrainer_module(_torch torch_module.cpp device.cpp data.cpp image.cpp parallel.cpp train.cpp
@@ -29,5 +29,4 @@ if(TARGET autotrainer)
   find_library(torch_python torch_python PATHS "${LIBTORCH_ROOT}/lib" "${LIBTORCH_LIBRARY_DIR}"
                NO_DEFAULT_PATH NO_CACHE REQUIRED)
   target_link_libraries(_torch PRIVATE autotrainer "${torch_python}")
-  target_precompile_headers(_torch PRIVATE tensors.h)
 endif()

@@ -20,3 +20,19 @@ if(AUTOTRAINER_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
   set(CMAKE_CXX_COMPILER_LAUNCHER
       ${CMAKE_COMMAND} -E env CCACHE_SLOPPINESS=pch_defines,time_macros ${AUTOTRAINER_CCACHE})
 endif()
+
+# Compiles the target's files folder by folder. Apart, each spends seconds on the same templates of
+# torch, pybind11 and fmt. So a name that is private to a file must be unique in its folder.
+function(autotrainer_compile_by_folder target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ${AUTOTRAINER_UNITY} UNITY_BUILD_MODE GROUP)
+  get_target_property(sources ${target} SOURCES)
+  foreach(source IN LISTS sources)
+    cmake_path(ABSOLUTE_PATH source)
+    cmake_path(GET source PARENT_PATH folder)
+    cmake_path(GET folder FILENAME group)
+    set_property(SOURCE "${source}" PROPERTY UNITY_GROUP ${group})
+  endforeach()
+  # Being included, they would pass for headers, and __FILE__ would be their full paths.
+  target_compile_options(${target} PRIVATE "-fmacro-prefix-map=${PROJECT_SOURCE_DIR}/="
+                         $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
+endfunction()

@@ -15,6 +15,7 @@ set_property(SOURCE base/build.cpp PROPERTY COMPILE_DEFINITIONS
   AUTOTRAINER_VERSION="${PROJECT_VERSION}"
   AUTOTRAINER_TORCH_VERSION="${LIBTORCH_VERSION}"
   AUTOTRAINER_CUDA_VERSION="${AUTOTRAINER_CUDA_VERSION}")
+autotrainer_compile_by_folder(autotrainer_core)
 
 if(NOT TARGET autotrainer::torch)
   return()
@@ -57,3 +58,7 @@ endfunction()
 
 autotrainer_optional_sources(device cuda)
 autotrainer_optional_sources(parallel nccl)
+
+autotrainer_compile_by_folder(autotrainer)
+# It defines a macro that changes torch's headers.
+set_property(SOURCE parallel/gloo.cpp PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)

@@ -13,7 +13,7 @@
 namespace autotrainer {
 namespace {
 
-constexpr double kTiny = 1e-12;
+constexpr double kNearZero = 1e-12;
 
 double percentile(std::vector<double> values, double share) {
   std::ranges::sort(values);
@@ -92,14 +92,14 @@ Profile summarize(const Knobs& knobs, std::span<const StepTime> steps, std::size
   if (steps_per_epoch > 0) {
     wait += (at_start - wait) / static_cast<double>(steps_per_epoch);
   }
-  const double seconds = wait + (sum.compute / static_cast<double>(timed)) + kTiny;
+  const double seconds = wait + (sum.compute / static_cast<double>(timed)) + kNearZero;
   return {.knobs = knobs,
           .throughput = static_cast<double>(knobs.loader.batch_size) / seconds,
           .data_wait_frac = wait / seconds,
           .step_p50_ms = 1000 * percentile(totals, 0.5),
           .step_p90_ms = 1000 * percentile(totals, 0.9),
           .startup_ms = 1000 * steps.front().wait,
-          .loading_share = std::min(1.0, (sum.loading + kTiny) / (sum.wait + kTiny))};
+          .loading_share = std::min(1.0, (sum.loading + kNearZero) / (sum.wait + kNearZero))};
 }
 
 std::string Profile::diagnosis() const {

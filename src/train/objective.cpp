@@ -12,7 +12,7 @@ namespace autotrainer {
 namespace {
 
 constexpr std::array<std::string_view, 4> kNames = {"cross_entropy", "bce", "mse", "huber"};
-constexpr std::int64_t kIgnored = -100;
+constexpr std::int64_t kNoTarget = -100;
 
 bool holds_for_all(const at::Tensor& truths) { return truths.all().item<bool>(); }
 
@@ -67,7 +67,7 @@ Objective of_matching(const at::Tensor& targets, bool probabilities) {
 
 Objective of_classes(const at::Tensor& output, const at::Tensor& target,
                      const at::Tensor& targets) {
-  const auto known = targets.index({targets.isfinite() & (targets != kIgnored)});
+  const auto known = targets.index({targets.isfinite() & (targets != kNoTarget)});
   const auto scores = class_scores(output, target.to(at::kLong));
   require(
       scores.defined() && holds_for_all(known == known.round()),
@@ -94,7 +94,7 @@ at::Tensor cross_entropy(const Objective& objective, const at::Tensor& output,
     return default_loss(output, truth);  // It has the words for this error.
   }
   return at::cross_entropy_loss(scores, soft ? truth : truth.reshape(-1), {}, at::Reduction::Mean,
-                                kIgnored, objective.label_smoothing);
+                                kNoTarget, objective.label_smoothing);
 }
 
 }  // namespace
