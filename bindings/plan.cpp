@@ -133,7 +133,8 @@ void bind_doctor(py::module_& module) {
       .def_readwrite("cuda", &TorchFacts::cuda)
       .def_readwrite("nccl", &TorchFacts::nccl)
       .def_readwrite("gpus", &TorchFacts::gpus)
-      .def_readwrite("load_error", &TorchFacts::load_error);
+      .def_readwrite("load_error", &TorchFacts::load_error)
+      .def_readwrite("rebuild", &TorchFacts::rebuild);
   plain_struct<PythonFacts>(module, "PythonFacts")
       .def_readwrite("frameworks", &PythonFacts::frameworks)
       .def_readwrite("headers", &PythonFacts::headers)

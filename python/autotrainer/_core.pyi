@@ -137,6 +137,7 @@ class TorchFacts(_Struct):
     nccl: str
     gpus: int
     load_error: str
+    rebuild: str
 
 class PythonFacts(_Struct):
     frameworks: dict[str, str]

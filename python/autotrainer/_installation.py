@@ -7,7 +7,7 @@ import warnings
 from contextlib import suppress
 from pathlib import Path
 
-from autotrainer import _core
+from autotrainer import _core, _rebuild
 
 _FRAMEWORKS = (
     "lightgbm",
@@ -39,6 +39,7 @@ def torch_facts() -> _core.TorchFacts | None:
         cuda=torch.version.cuda or "",
         nccl=".".join(map(str, torch.cuda.nccl.version())) if has_nccl else "",
         gpus=gpus,
+        rebuild=_rebuild.advice(torch.__file__),
     )
 
 

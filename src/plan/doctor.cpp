@@ -153,15 +153,16 @@ Finding check_plan(const Machine& machine, const Job& job, const TorchFacts& tor
 
 Finding check_build(const Build& build, const TorchFacts& torch) {
   const auto ours = "autotrainer " + build.version;
+  const auto rebuild = torch.rebuild.empty() ? kRebuild : torch.rebuild;
   if (build.torch.empty()) {
-    return failure("build", ours + " was built without torch", kRebuild);
+    return failure("build", ours + " was built without torch", rebuild);
   }
   const auto built = fmt::format("{} was built for torch {}{}", ours, build.torch,
                                  build.cuda.empty() ? "" : " with CUDA " + build.cuda);
   if (major_minor(build.torch) != major_minor(torch.version) ||
       (!build.cuda.empty() && major_minor(build.cuda).first != major_minor(torch.cuda).first)) {
     return failure("build", fmt::format("{}, but torch {} is installed", built, torch.version),
-                   kRebuild);
+                   rebuild);
   }
   return ok("build", built);
 }

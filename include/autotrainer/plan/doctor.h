@@ -19,6 +19,7 @@ struct TorchFacts {
   std::string nccl = {};  ///< Its version; empty without NCCL.
   int gpus = 0;           ///< Those that torch can use.
   std::string load_error = {};
+  std::string rebuild = {};  ///< How to rebuild us for this torch, if the front end knows.
 };
 
 /// What exists only for a Python program.
