@@ -51,7 +51,10 @@ endif()
 if(AUTOTRAINER_TORCH)
   include(${CMAKE_CURRENT_LIST_DIR}/LibTorch.cmake)
   autotrainer_find_libtorch()
-  if(NOT TARGET autotrainer::torch AND NOT AUTOTRAINER_TORCH STREQUAL "AUTO")
+  if(NOT TARGET autotrainer::torch AND NOT "${TORCH_ROOT}$ENV{TORCH_ROOT}" STREQUAL "")
+    message(FATAL_ERROR "There is no LibTorch in TORCH_ROOT, which should hold include/ATen and "
+                        "lib/libtorch_cpu.so.")
+  elseif(NOT TARGET autotrainer::torch AND NOT AUTOTRAINER_TORCH STREQUAL "AUTO")
     message(FATAL_ERROR "LibTorch was not found. Run pip install torch, set TORCH_ROOT to an "
                         "unpacked LibTorch, or set AUTOTRAINER_TORCH=OFF to build the core alone.")
   endif()
@@ -68,6 +71,7 @@ else()
 endif()
 
 # Named outright, as CMake's own list would leave out a .venv or conda prefix in the source tree.
+# A wheel has none of these: see Bundle.cmake.in.
 get_filename_component(hwloc_folder "${HWLOC_LIBRARY}" DIRECTORY)
 set(CMAKE_INSTALL_RPATH "$ORIGIN" ${LIBTORCH_LIBRARY_DIR} "${hwloc_folder}" "${spdlog_DIR}/../.."
                         ${codec_folders})

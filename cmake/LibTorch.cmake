@@ -1,37 +1,52 @@
 # Makes the imported target autotrainer::torch from a wheel, a conda package or an unpacked
 # LibTorch. Torch's own CMake package would refuse a CUDA build where there is no CUDA toolkit.
 #
-# It looks in TORCH_ROOT, else at the torch that Python has, else in CMAKE_PREFIX_PATH, and sets
-# LIBTORCH_ROOT, LIBTORCH_VERSION, LIBTORCH_LIBRARY_DIR and LIBTORCH_INCLUDE_DIR.
+# It takes the first of TORCH_ROOT, a LibTorch in CMAKE_PREFIX_PATH, the function's argument,
+# Python's torch and the system's, and sets LIBTORCH_ROOT, LIBTORCH_VERSION, LIBTORCH_LIBRARY_DIR
+# and LIBTORCH_INCLUDE_DIR.
 
 function(_autotrainer_python_torch result)
   if(NOT Python_EXECUTABLE)
     find_package(Python QUIET COMPONENTS Interpreter)
   endif()
   set(locate "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])")
-  # -I looks past pip's build isolation, at the environment that we are installed into.
-  foreach(flag -I -B)
-    execute_process(COMMAND "${Python_EXECUTABLE}" ${flag} -c "${locate}"
-                    OUTPUT_VARIABLE folder OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
-    if(folder)
-      break()
-    endif()
-  endforeach()
+  execute_process(COMMAND "${Python_EXECUTABLE}" -c "${locate}"
+                  OUTPUT_VARIABLE folder OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
   set(${result} "${folder}" PARENT_SCOPE)
 endfunction()
 
-function(autotrainer_find_libtorch)
+function(_autotrainer_torch_root result usual)
   set(root "${TORCH_ROOT}")
   if(NOT root)
+    set(root "$ENV{TORCH_ROOT}")
+  endif()
+  foreach(prefix IN LISTS CMAKE_PREFIX_PATH)
+    string(REGEX REPLACE "/share/cmake/?$" "" prefix "${prefix}")  # torch.utils.cmake_prefix_path
+    # Python's modules must have Python's torch, and not whichever lies in a prefix.
+    if(NOT root AND NOT AUTOTRAINER_PYTHON AND EXISTS "${prefix}/lib/libtorch_cpu.so")
+      set(root "${prefix}")
+    endif()
+  endforeach()
+  if(NOT root AND EXISTS "${usual}")
+    set(root "${usual}")
+  elseif(NOT root)
     _autotrainer_python_torch(root)
   endif()
+  set(${result} "${root}" PARENT_SCOPE)
+endfunction()
+
+function(autotrainer_find_libtorch)
+  _autotrainer_torch_root(root "${ARGN}")
   if(root)
-    # Conda keeps the headers and libraries in its prefix, four folders above the package.
+    get_filename_component(root "${root}" ABSOLUTE)
+    set(where PATHS "${root}" NO_DEFAULT_PATH)
+    # Conda keeps the headers and libraries in its prefix, four folders above the package. Through
+    # the package's links it would not find the prefix's libraries, nor we its newer libstdc++.
     get_filename_component(prefix "${root}/../../../.." ABSOLUTE)
-    set(where PATHS "${root}" "${prefix}" NO_DEFAULT_PATH)
-    if(IS_SYMLINK "${root}/lib/libtorch_cpu.so")
-      # Through such a link it would not find the prefix's libraries, nor we its newer libstdc++.
+    if(EXISTS "${root}/version.py" AND IS_SYMLINK "${root}/lib/libtorch_cpu.so")
       list(INSERT where 1 "${prefix}")
+    elseif(EXISTS "${root}/version.py")
+      list(INSERT where 2 "${prefix}")
     endif()
   endif()
   set(api torch/csrc/api/include)
@@ -52,12 +67,12 @@ function(autotrainer_find_libtorch)
     add_library(autotrainer::torch INTERFACE IMPORTED)
     target_include_directories(autotrainer::torch INTERFACE "${headers}" "${headers}/${api}")
     target_compile_features(autotrainer::torch INTERFACE cxx_std_20)
-    # These register themselves when they are loaded, so the linker must keep them though unused.
     file(GLOB back_ends "${libraries}/libtorch.so" "${libraries}/libtorch_cuda.so"
          "${libraries}/libc10_cuda.so")
-    target_link_libraries(autotrainer::torch INTERFACE
-      "-Wl,--push-state,--no-as-needed" ${back_ends} "-Wl,--pop-state"
-      "${torch_cpu}" "${libraries}/libc10.so")
+    # The linker must keep all, even unused: back ends register themselves when they are loaded, and
+    # what a program leaves out, libautotrainer would load from the torch that it was built with.
+    target_link_libraries(autotrainer::torch INTERFACE "-Wl,--push-state,--no-as-needed"
+      ${back_ends} "${torch_cpu}" "${libraries}/libc10.so" "-Wl,--pop-state")
     # Torch's CUDA libraries need the driver's, which a build machine need not have.
     target_link_options(autotrainer::torch INTERFACE "LINKER:--allow-shlib-undefined")
   endif()
