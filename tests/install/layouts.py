@@ -1,0 +1,14 @@
+"""Folders laid out as LibTorch's download is, made from PyPI's torch."""
+
+from pathlib import Path
+
+
+def standalone_libtorch(torch_folder: Path, root: Path) -> Path:
+    """Links to the headers, and to every library in one folder, with nothing of Python's."""
+    (root / "lib").mkdir(parents=True)
+    (root / "include").symlink_to(torch_folder / "include")
+    found = [*torch_folder.parent.glob("nvidia/*/lib/*.so*"), *torch_folder.glob("lib/*.so*")]
+    for name, library in {library.name: library for library in found}.items():
+        if name != "libtorch_python.so":
+            (root / "lib" / name).symlink_to(library)
+    return root
