@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import logging
 import resource
 import sys
 import time
@@ -124,6 +125,7 @@ class WithLightning(Script):
     def prepare(self, budget: str | float) -> dict[str, Any]:
         import lightning
 
+        logging.disable(logging.INFO)
         script, self.marks = self, []
 
         class Module(lightning.LightningModule):

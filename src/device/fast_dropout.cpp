@@ -58,7 +58,7 @@ bool draws_as_torch_does() {
 }
 
 /// Just above the back ends, where nothing of torch's is displaced.
-Kernels& kernels() {
+Kernels& mask_kernels() {
   static auto* instance = new Kernels(c10::DispatchKey::BackendSelect, [](torch::Library& library) {
     if (fast_dropout_obstacle().empty()) {
       library.impl("bernoulli_.float", TORCH_FN(bernoulli));
@@ -69,9 +69,9 @@ Kernels& kernels() {
 
 }  // namespace
 
-void enable_fast_dropout(bool on) { kernels().enable(on); }
+void enable_fast_dropout(bool on) { mask_kernels().enable(on); }
 
-bool fast_dropout_enabled() { return kernels().enabled(); }
+bool fast_dropout_enabled() { return mask_kernels().enabled(); }
 
 std::string fast_dropout_obstacle() {
   static const bool agrees = draws_as_torch_does();

@@ -100,7 +100,7 @@ std::tuple<Tensor, Tensor, Tensor> convolution_backward(
 }
 
 /// Torch's are composite, so ours for the CPU take precedence.
-Kernels& kernels() {
+Kernels& conv_kernels() {
   static auto* instance = new Kernels(c10::DispatchKey::CPU, [](torch::Library& library) {
     library.impl("convolution", TORCH_FN(convolution));
     library.impl("convolution_backward", TORCH_FN(convolution_backward));
@@ -110,8 +110,8 @@ Kernels& kernels() {
 
 }  // namespace
 
-void enable_small_conv(bool on) { kernels().enable(on); }
+void enable_small_conv(bool on) { conv_kernels().enable(on); }
 
-bool small_conv_enabled() { return kernels().enabled(); }
+bool small_conv_enabled() { return conv_kernels().enabled(); }
 
 }  // namespace autotrainer
