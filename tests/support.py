@@ -5,6 +5,7 @@ import random
 import socket
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 from contextlib import contextmanager, suppress
@@ -118,6 +119,13 @@ def eventually(condition, seconds=60):
             return False
         time.sleep(0.1)
     return True
+
+
+@contextmanager
+def cluster_folder():
+    """Not one of pytest's, as munge refuses a socket in a folder that others cannot enter."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name:
+        yield Path(name)
 
 
 def free_port(count=1):

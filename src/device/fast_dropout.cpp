@@ -4,6 +4,8 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/ops/bernoulli_cpu_dispatch.h>
 
+#include <cmath>
+
 #include "device/kernels.h"
 #include "device/twister.h"
 
@@ -32,8 +34,8 @@ at::Tensor& bernoulli(c10::DispatchKeySet keys, at::Tensor& mask, double chance,
   keys =
       keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
   if (keys.highestPriorityTypeId() != c10::DispatchKey::CPU || mask.numel() < kFewest ||
-      !mask.is_floating_point() || !mask.is_non_overlapping_and_dense() ||
-      !(chance >= 0 && chance <= 1)) {
+      !mask.is_floating_point() || !mask.is_non_overlapping_and_dense() || std::isnan(chance) ||
+      chance < 0 || chance > 1) {
     return at::_ops::bernoulli__float::redispatch(keys, mask, chance, std::move(generator));
   }
   const auto floats = mask.scalar_type() == at::kFloat

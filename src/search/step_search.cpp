@@ -57,8 +57,12 @@ class StepSearch {
 
   const Trial& leader() const { return report_.trials[leaders_.back()]; }
 
-  /// Time that is kept for the leader's second win.
-  double reserve() const { return std::max(2 * experiment_.shortest_comparison(), budget_ / 20); }
+  /// Time that is kept for the leader's second win. With slow steps it is only just enough, or
+  /// nothing could be tried.
+  double reserve() const {
+    const double least = experiment_.shortest_comparison();
+    return std::max(std::clamp(budget_ / 4, 1.2 * least, 2 * least), budget_ / 20);
+  }
   double time_for_candidates() const { return budget_ - reserve() - experiment_.elapsed(); }
 
   void measure_baseline() {
@@ -126,6 +130,7 @@ class StepSearch {
       return;
     }
     trial.reason = reason_to_skip(candidate);
+    lacked_time_ |= candidate.setup_seconds == 0 && contains(trial.reason, "budget");
     report_.trials.push_back(std::move(trial));
     if (auto& listed = report_.trials.back(); listed.reason.empty()) {
       listed.label = join(differences(listed.config, space_.baseline), " + ");
@@ -225,6 +230,12 @@ class StepSearch {
         trial.ms_per_step = 1000 * median(baseline_seconds_) / *trial.speedup;
       }
     }
+    if (lacked_time_ && experiment_.elapsed() > kQuietSeconds) {
+      log_.info(
+          fmt::format("autotune: {:g} s are too few to try everything at this step's length. Give "
+                      "it \"balanced\", \"max\" or more seconds",
+                      budget_));
+    }
     report_.winner = leaders_.back();
     report_.config = leader().config;
     report_.search_seconds = experiment_.elapsed();
@@ -241,6 +252,7 @@ class StepSearch {
   std::vector<std::size_t> leaders_ = {0};
   std::vector<double> baseline_seconds_;
   double data_share_ = 0;
+  bool lacked_time_ = false;
   bool inconclusive_ = false;  ///< Whether the last trial ran out of rounds without a verdict.
 };
 

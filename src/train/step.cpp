@@ -52,9 +52,9 @@ at::Tensor accumulate_gradients(const Model& model, const Loss& loss, std::span<
       deferred.emplace(model);
     }
     const auto share =
-        loss_of(model, loss, part, precision) * (static_cast<double>(part.data.size(0)) / samples);
+        loss_of(model, loss, part, precision).mul(static_cast<double>(part.data.size(0)) / samples);
     scaler.scale(share).backward();
-    sum = sum.defined() ? sum + share.detach() : share.detach();
+    sum = sum.defined() ? sum.add(share.detach()) : share.detach();
   }
   return sum;
 }

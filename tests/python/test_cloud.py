@@ -44,7 +44,16 @@ def skypilots_python():
     folder = ROOT / "build/peers/skypilot"
     if not (folder / "bin/sky").exists():
         python("-m", "venv", folder, check=True)
-        run(folder / "bin/python", "-m", "pip", "install", "-q", "--no-compile", "skypilot==0.14.*", check=True)
+        run(
+            folder / "bin/python",
+            "-m",
+            "pip",
+            "install",
+            "-q",
+            "--no-compile",
+            "skypilot==0.14.*",
+            check=True,
+        )
     return folder / "bin/python"
 
 

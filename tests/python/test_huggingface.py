@@ -31,7 +31,7 @@ def loss_of(model, batch):
 def test_autotune_with_a_dict_batch(encode):
     model, batch = AutoModelForCausalLM.from_pretrained(NAME), encode(TEXTS[:2])
     checksums, before = [p.sum().item() for p in model.parameters()], loss_of(model, batch)
-    result = autotrainer.autotune(model, dict(batch), lr=1e-4, budget="fast")
+    result = autotrainer.autotune(model, dict(batch), lr=1e-4, budget="max")
     assert [p.sum().item() for p in model.parameters()] == checksums
     assert not model.training
     assert model.lm_head.weight is model.transformer.wte.weight

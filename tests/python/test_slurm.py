@@ -10,7 +10,16 @@ from hypothesis import strategies as st
 
 from autotrainer import _core
 from configs import outcome, write_job
-from support import ROOT, autotrainer_command, eventually, free_port, python, run, script
+from support import (
+    ROOT,
+    autotrainer_command,
+    cluster_folder,
+    eventually,
+    free_port,
+    python,
+    run,
+    script,
+)
 
 pytestmark = pytest.mark.slurm
 
@@ -19,14 +28,13 @@ STAND_IN_GPUS = {"LD_LIBRARY_PATH": ROOT / "build/dev/tests/nvml"}
 
 
 @pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("slurm")
-    # munge refuses a socket in a folder that others cannot enter.
-    for parent in (folder.parent, folder.parent.parent):
-        parent.chmod(0o711)
-    run(ROOT / "tests/slurm-cluster", "up", folder, variables={"PORT": free_port(3)}, check=True)
-    yield str(folder / "slurm.conf")
-    run(ROOT / "tests/slurm-cluster", "down", folder, check=True)
+def cluster():
+    with cluster_folder() as folder:
+        run(
+            ROOT / "tests/slurm-cluster", "up", folder, variables={"PORT": free_port(3)}, check=True
+        )
+        yield str(folder / "slurm.conf")
+        run(ROOT / "tests/slurm-cluster", "down", folder, check=True)
 
 
 @pytest.fixture(autouse=True)

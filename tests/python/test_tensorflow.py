@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from support import ROOT, python, run, script
+from support import ROOT, cluster_folder, python, run, script
 
 TWO_DEVICES = """
     import runpy, keras, numpy, pytest, tensorflow as tf, autotrainer
@@ -41,27 +41,27 @@ def test_one_device_gets_the_default_strategy():
 
 
 @pytest.mark.slurm
-def test_keras_trains_under_multi_worker_strategy_on_two_slurm_nodes(tmp_path):
+def test_keras_trains_under_multi_worker_strategy_on_two_slurm_nodes():
     """In a network of its own with only loopback, as TensorFlow listens on every interface."""
     if run("unshare", "--net", "true").returncode:
         pytest.skip("a network namespace needs root")
-    for parent in (tmp_path.parent, tmp_path.parent.parent):
-        parent.chmod(0o711)  # munge refuses a socket in a folder that others cannot enter.
     commands = """
         set -e
         ip link set lo up
         ip addr add 127.0.0.2/8 dev lo
-        eval "$("$0" up "$1")"
+        settings=$("$0" up "$1")
+        eval "$settings"
         trap '"$0" down "$1"' EXIT
         srun -N2 -n2 --time=5 --kill-on-bad-exit "$2" "$3"
     """
-    parts = (
-        ROOT / "tests/slurm-cluster",
-        tmp_path,
-        sys.executable,
-        ROOT / "examples/keras_digits.py",
-    )
-    output = run("unshare", "--net", "bash", "-c", commands, *parts, check=True).stdout
+    with cluster_folder() as folder:
+        parts = (
+            ROOT / "tests/slurm-cluster",
+            folder,
+            sys.executable,
+            ROOT / "examples/keras_digits.py",
+        )
+        output = run("unshare", "--net", "bash", "-c", commands, *parts, check=True).stdout
     assert "MultiWorkerMirroredStrategy, with 2 replicas" in output
     first, second = map(float, re.findall(r"accuracy (.+)", output))
     assert first == second > 0.9

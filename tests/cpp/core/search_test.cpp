@@ -163,6 +163,15 @@ TEST_CASE_METHOD(Simulation, "what cannot finish within the budget is skipped an
   CHECK_THAT(output, has("of 60 s, best 2.00x, trying memory pool"));
 }
 
+TEST_CASE_METHOD(Simulation, "a slow step gets its first candidate, and the remedy for the rest") {
+  seconds = [](auto& settings) { return settings.fused_optimizer ? 2.4 : 3.0; };
+  const auto report = search(120);
+  CHECK(now <= 120);
+  CHECK(report.config.fused_optimizer);
+  CHECK(report.trials.back().status == Status::skipped);
+  CHECK_THAT(output, has("120 s are too few") && has("balanced"));
+}
+
 TEST_CASE_METHOD(Simulation, "a budget too small for anything gives the baseline") {
   const auto report = search(0.001);
   CHECK(report.winner == 0);
