@@ -108,7 +108,8 @@ def _baseline_failure(error: Exception) -> str:
         "Use a smaller batch, or call it before an optimizer's state is loaded."
         if _core.is_out_of_memory(cause)
         else "It calls the model on a batch's first item, or with a mapping as keywords, and then "
-        "loss_fn(output, target). Pass a loss_fn and batches that fit."
+        "loss_fn(output, target) with the second. Pass a loss_fn and batches that fit: for "
+        "model(x, lengths), yield ((x, lengths), y)."
     )
     return f"autotune cannot run the plain training step ({cause}). {remedy}"
 
