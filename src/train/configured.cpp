@@ -65,9 +65,10 @@ Position train(const Model& model, const Loader& training, const Optimizer& opti
   const Course course(model, training, options.validation.value_or(training),
                       {.loss = options.loss, .seed = options.seed, .sanity = false}, log);
   RunFiles files(chosen, identity_of(course, optimizer), peers, log);
-  const auto parts =
-      prepare_as(chosen, model, course.training({.batch_size = chosen.batch_size.value_or(0)}),
-                 optimizer, options.verbose);
+  const auto parts = prepare_as(
+      chosen, model,
+      course.training_without_lone_samples({.batch_size = chosen.batch_size.value_or(0)}),
+      optimizer, options.verbose);
   TrainingMonitor monitor({}, log_of_rank(peers.rank, false));
   auto lesson = lesson_of(chosen, course, options.validation.has_value());
   lesson.monitor = &monitor;

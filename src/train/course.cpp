@@ -137,6 +137,17 @@ Loader Course::training(const Recipe& recipe) const {
   return training_.with(options);
 }
 
+Loader Course::training_without_lone_samples(const Recipe& recipe) const {
+  auto options = training(recipe).options();
+  const auto reason = lone_samples(training_.samples(), options.batch_size, world_size());
+  const bool has_statistics = model_.state().size() > model_.parameters().size();
+  if (has_statistics && !options.drop_last && !reason.empty()) {
+    log_.info(reason);
+    options.drop_last = true;
+  }
+  return training_.with(options);
+}
+
 Lesson Course::lesson(const Recipe& recipe) const {
   auto smoothed = objective_.value_or(Objective());
   smoothed.label_smoothing = recipe.label_smoothing;

@@ -21,6 +21,8 @@ class Course {
   FoundRate find_lr(OptimizerKind optimizer, const RangeOptions& range) const;
 
   Loader training(const Recipe& recipe) const;
+  /// For all ranks together. It leaves out a last round that is too short for batch norm.
+  Loader training_without_lone_samples(const Recipe& recipe) const;
   Lesson lesson(const Recipe& recipe) const;
   LoopOptions loop(const Recipe& recipe, const Loader& loader) const;
   /// `run_epochs`, whose NotFinite then names its cause: a row of the data, or the rate.

@@ -59,17 +59,6 @@ Study search(const Model& model, const Course& course, const TuneOptions& option
                            peers, log);
 }
 
-Loader without_lone_samples(const Model& model, const Loader& loader, int ranks, const Log& log) {
-  auto options = loader.options();
-  const auto reason = lone_samples(loader.samples(), options.batch_size, ranks);
-  const bool has_statistics = model.state().size() > model.parameters().size();
-  if (has_statistics && !options.drop_last && !reason.empty()) {
-    log.info(reason);
-    options.drop_last = true;
-  }
-  return loader.with(options);
-}
-
 /// Beside its card, what a run of the winner begins with.
 struct Start {
   Position position = {};
@@ -101,7 +90,7 @@ TensorsByName train_winner(const Model& model, const Course& course, Card& card,
   TrainingMonitor monitor({}, log_of_rank(peers.rank, false));
   auto lesson = course.lesson(recipe);
   lesson.monitor = &monitor;
-  const auto loader = without_lone_samples(model, course.training(recipe), peers.size, log);
+  const auto loader = course.training_without_lone_samples(recipe);
   auto prepared = prepare_winner(model, loader, owner.handle(), lesson.loss, card, start);
   card.settings = prepared_settings();
   auto loop = course.loop(recipe, prepared.loader);
