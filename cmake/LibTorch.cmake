@@ -71,7 +71,8 @@ function(autotrainer_find_libtorch)
          "${libraries}/libc10_cuda.so")
     # The linker must keep all, even unused: back ends register themselves when they are loaded, and
     # what a program leaves out, libautotrainer would load from the torch that it was built with.
-    target_link_libraries(autotrainer::torch INTERFACE "-Wl,--push-state,--no-as-needed"
+    # libstdc++ comes first, as PyPI's torch 2.9 exports a std::filesystem::remove_all that crashes.
+    target_link_libraries(autotrainer::torch INTERFACE "-Wl,--push-state,--no-as-needed,-lstdc++"
       ${back_ends} "${torch_cpu}" "${libraries}/libc10.so" "-Wl,--pop-state")
     # Torch's CUDA libraries need the driver's, which a build machine need not have.
     target_link_options(autotrainer::torch INTERFACE "LINKER:--allow-shlib-undefined")
