@@ -86,7 +86,7 @@ void bind_knobs(py::module_& module) {
 }
 
 void bind_results(py::module_& module) {
-  py::class_<Profile>(module, "Profile")
+  copyable(py::class_<Profile>(module, "Profile"))
       .def_readonly("knobs", &Profile::knobs)
       .def_readonly("throughput", &Profile::throughput)
       .def_readonly("data_wait_frac", &Profile::data_wait_frac)
@@ -100,11 +100,11 @@ void bind_results(py::module_& module) {
       .def_property_readonly("diagnosis", &Profile::diagnosis)
       .def("to_json", &Profile::to_json)
       .def("__repr__", &Profile::to_text);
-  py::class_<LoaderTrial, Profile>(module, "LoaderTrial")
+  copyable(py::class_<LoaderTrial, Profile>(module, "LoaderTrial"))
       .def_property_readonly("status", [](const LoaderTrial& self) { return name_of(self.status); })
       .def_readonly("speedup", &LoaderTrial::speedup)
       .def_readonly("reason", &LoaderTrial::reason);
-  py::class_<LoaderReport>(module, "LoaderReport")
+  copyable(py::class_<LoaderReport>(module, "LoaderReport"))
       .def_readonly("name", &LoaderReport::name)
       .def_readonly("baseline", &LoaderReport::baseline)
       .def_readonly("trials", &LoaderReport::trials)

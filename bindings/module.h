@@ -25,6 +25,14 @@ py::class_<T> plain_struct(py::module_& module, const char* name) {
   return type;
 }
 
+/// Lets Python's `copy` handle a result, which owns all that it holds.
+template <typename T, typename... Bases>
+py::class_<T, Bases...> copyable(py::class_<T, Bases...> type) {
+  type.def("__copy__", [](const T& self) { return self; });
+  type.def("__deepcopy__", [](const T& self, const py::dict& /*memo*/) { return self; });
+  return type;
+}
+
 void bind_base(py::module_& module);
 void bind_system(py::module_& module);
 void bind_plan(py::module_& module);

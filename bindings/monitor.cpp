@@ -87,6 +87,7 @@ void bind_health(py::module_& module) {
              }
              self.step(as_tensor(loss), as_function(gradients), as_tensor(scale));
            })
+      .def("note_skipped_update", &TrainingMonitor::note_skipped_update)
       .def("diagnostics", &TrainingMonitor::diagnostics)
       .def("report", &TrainingMonitor::report);
 }

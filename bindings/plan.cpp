@@ -7,6 +7,7 @@
 #include "autotrainer/plan/shard.h"
 #include "autotrainer/plan/spreading.h"
 #include "autotrainer/plan/units.h"
+#include "autotrainer/search/report.h"
 #include "module.h"
 
 namespace autotrainer::bindings {
@@ -28,7 +29,7 @@ std::string describe(const Settings& settings) {
 }
 
 void bind_settings(py::module_& module) {
-  plain_struct<LoaderSettings>(module, "LoaderSettings")
+  copyable(plain_struct<LoaderSettings>(module, "LoaderSettings"))
       .def_readwrite("native", &LoaderSettings::native)
       .def_readwrite("workers", &LoaderSettings::workers)
       .def_readwrite("prefetch", &LoaderSettings::prefetch)
@@ -49,6 +50,8 @@ void bind_settings(py::module_& module) {
       .def_readwrite("loader", &Settings::loader)
       .def("uses_cuda_graphs", &Settings::uses_cuda_graphs)
       .def("__eq__", &Settings::operator==, py::is_operator())
+      .def(py::pickle([](const Settings& self) { return Report{.config = self}.to_json(); },
+                      [](const std::string& json) { return Report::from_json(json).config; }))
       .def("__repr__", describe);
   def_named(settings, "precision", &Settings::precision, parse_precision);
   def_named(settings, "compile", &Settings::compile, parse_compile_mode);
@@ -90,6 +93,7 @@ void bind_request(py::module_& module) {
       .def_readwrite("gradient_checkpointing", &Request::gradient_checkpointing)
       .def_readwrite("activation_offload", &Request::activation_offload)
       .def_readwrite("autotune", &Request::autotune)
+      .def_readwrite("sets_max_bs", &Request::sets_max_bs)
       .def_readwrite("owns_step", &Request::owns_step)
       .def_readwrite("allow_cudagraphs", &Request::allow_cudagraphs);
   def_named(request, "compile_mode", &Request::compile_mode, parse_compile_mode);

@@ -30,6 +30,10 @@ void bind_recipes(py::module_& module) {
       .def_readwrite("scales_lr", &Problem::scales_lr);
   module.def("standard_recipe", standard_recipe);
   module.def("lone_samples", lone_samples);
+  module.def("announce_shortcuts", [](bool native, bool fused, bool fresh, const Log& log) {
+    announce(Shortcuts{.native_loader = native, .fused_optimizer = fused, .fresh_workers = fresh},
+             log);
+  });
   module.def("recipe_from", recipe_from);
   module.def("params_text", py::overload_cast<const Params&>(to_text));
   module.def("note_applied", note_applied);

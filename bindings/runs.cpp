@@ -25,9 +25,8 @@ void bind_config(py::module_& module) {
       .def_property_readonly("deepspeed",
                              [](const Config& c) { return c.strategy == Strategy::deepspeed; })
       .def_property_readonly("gloo", [](const Config& c) { return c.backend == Transport::gloo; })
-      .def_property_readonly("has_backend", [](const Config& c) { return c.backend.has_value(); })
       .def_readonly("find_unused_parameters", &Config::find_unused_parameters)
-      .def_property_readonly("mode", [](const Config& c) { return name_of(c.mode); })
+      .def_property_readonly("mode", [](const Config& c) { return name_of(c.precision); })
       .def_property_readonly("static_scale",
                              [](const Config& c) { return c.loss_scale == LossScale::fixed; })
       .def_readonly("initial_scale", &Config::initial_scale)
@@ -38,6 +37,7 @@ void bind_config(py::module_& module) {
       .def_readonly("num_workers", &Config::num_workers)
       .def("set", set_key)
       .def("unsaved", without_files)
+      .def("with_backend", with_backend)
       .def("to_json", py::overload_cast<const Config&>(to_json));
   module.def("read_config", [](const std::optional<fs::path>& path) {
     return with_default_save_path(path ? read_config(*path) : Config());

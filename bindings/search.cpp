@@ -6,7 +6,7 @@ namespace autotrainer::bindings {
 namespace {
 
 void bind_report(py::module_& module) {
-  py::class_<Trial>(module, "Trial")
+  copyable(py::class_<Trial>(module, "Trial"))
       .def_readonly("label", &Trial::label)
       .def_readonly("config", &Trial::config)
       .def_property_readonly("status", [](const Trial& self) { return name_of(self.status); })
@@ -24,6 +24,7 @@ void bind_report(py::module_& module) {
       .def_property_readonly("speedup", &Report::speedup)
       .def_property_readonly("break_even_steps", &Report::break_even_steps)
       .def("to_json", &Report::to_json)
+      .def(py::pickle([](const Report& self) { return self.to_json(); }, &Report::from_json))
       .def("__str__", &Report::to_text)
       .def("__repr__", &Report::to_text);
 }

@@ -1,5 +1,8 @@
 """Puts settings into effect, for a trial or for good."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from torch import nn
 from torch.optim import Optimizer
 
@@ -30,6 +33,16 @@ def apply_settings(
         _optimizers.match_layouts(optimizer)
     if settings.fused_optimizer or settings.channels_last:
         _optimizers.save_as_plain(optimizer)
+
+
+@contextmanager
+def process_settings_restored() -> Iterator[None]:
+    backend, precision = native.current_backend(), native.prepared_precision()
+    try:
+        yield
+    finally:
+        native.apply_backend(backend)
+        native.set_prepared_precision(precision)
 
 
 def use_memory_pool(on: bool = True) -> None:

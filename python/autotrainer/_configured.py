@@ -11,11 +11,11 @@ from torch.optim import Optimizer
 from autotrainer import _core, _group, _identity, _state_file, preempt
 from autotrainer._built import Built, length_of
 from autotrainer._cards import Recorder
-from autotrainer._course import fastest
+from autotrainer._course import fastest, name_shortcuts
 from autotrainer._evaluate import evaluate
 from autotrainer._forward import run_in
 from autotrainer._loader import Loader, rebuild, settings_of
-from autotrainer._log import make_log
+from autotrainer._log import is_verbose, make_log
 from autotrainer._modules import has_batch_norm, state_dict, unwrap
 from autotrainer._monitors import TrainingMonitor
 from autotrainer._native import native
@@ -119,6 +119,7 @@ class Run:
         model, loader, updates = self._spread()
         loader, card = self._as_configured(loader), self._recorder.card
         loader = make_resumable(loader) if card.resumable else loader
+        name_shortcuts(self._plain_loader, loader, False, self.log)
         learner = WorkloadLearner(self.built, model, loader, updates, self.config, card.seed)
         learner.monitor = TrainingMonitor()
         if self.validation is not None:
@@ -147,6 +148,7 @@ class Run:
         if files.saved:
             self._resume(learner, files.saved)
         loop = files.loop(learner.batches_per_epoch(), rate)
+        loop.progress_bar = is_verbose()
         self._recorder.follow(loop, start)
         try:
             _core.run_epochs(learner, loop, files.checkpoints, start, self._peers, self.log)

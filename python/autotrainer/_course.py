@@ -13,6 +13,7 @@ from autotrainer import _core, _ddp, _group
 from autotrainer import sanity as checks
 from autotrainer._batches import split_batch, tensors_in
 from autotrainer._built import length_of
+from autotrainer._feed import with_spare_sampler
 from autotrainer._loader import (
     Loader,
     PreparedLoader,
@@ -52,6 +53,12 @@ def fastest(loader: Loader, device: torch.device, batch_size: int = 0) -> Prepar
     settings.native = not why_not_native(loader)
     size = batch_size if batch_size and batch_size != loader.batch_size else None
     return rebuild(loader, settings, device, batch_size=size)
+
+
+def name_shortcuts(given: Loader, loader: Loader, is_fused_by_us: bool, log: _core.Log) -> None:
+    is_native = settings_of(loader).native and not settings_of(given).native
+    has_fresh_workers = given.persistent_workers and not (loader.persistent_workers or is_native)
+    _core.announce_shortcuts(is_native, is_fused_by_us, has_fresh_workers, log)
 
 
 def endless(loader: Loader) -> Iterator[Any]:
@@ -130,7 +137,8 @@ class Course:
             twin = stand_in(optimizer, saved.modules)
         else:
             twin = fused(model, make_optimizer(model, optimizer))
-        batches = endless(fastest(self.loader, self.device))
+        loader = with_spare_sampler(self.loader)
+        batches = endless(fastest(loader, self.device))
 
         def step(lr: float) -> float:
             for group in twin.param_groups:
@@ -144,15 +152,15 @@ class Course:
                 require_finite(self.loader, "training")
             return float(loss)
 
-        with self._undone(saved, seed):
+        with self._undone(saved, seed, loader):
             return _core.range_test(step, *span) if span else _core.range_test(step)
 
     @contextmanager
-    def _undone(self, saved: SavedState, seed: int) -> Iterator[None]:
+    def _undone(self, saved: SavedState, seed: int, loader: Loader) -> Iterator[None]:
         try:
             saved.tensors.set_gradients_aside()
             self.model.train()
-            with seeded(seed, self.loader), torch.enable_grad(), _ddp.alone(self.model):
+            with seeded(seed, loader), torch.enable_grad(), _ddp.alone(self.model):
                 yield
         finally:
             with uninterrupted():
@@ -162,7 +170,7 @@ class Course:
         """Options for `prepare`. DDP must be told of parameters that a step leaves out."""
         if world_size() == 1:
             return {"loss_fn": self.loss_fn}
-        with self._undone(SavedState((self.model, self.loss_fn)), 0):
+        with self._undone(SavedState((self.model, self.loss_fn)), 0, self.loader):
             compute_gradients(self.model, self.loss_fn, *split_batch(self._example))
             unused = any(p.requires_grad and p.grad is None for p in self.model.parameters())
         return {"loss_fn": self.loss_fn, "find_unused_parameters": bool(_group.count_ranks(unused))}

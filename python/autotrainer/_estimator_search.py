@@ -54,9 +54,14 @@ class EstimatorSearch:
         self._is_default = space is None
         self._space = _space.of_anything(default_space(estimator) if space is None else space)
         known = list(estimator.get_params(deep=True))
-        if type(_estimators.final_step(estimator)[1]).__module__.startswith("sklearn"):
-            for name in self._space:  # The boosters take further ones, which they do not list.
+        is_closed = type(_estimators.final_step(estimator)[1]).__module__.startswith("sklearn")
+        for name in (name for name in self._space if name not in known):
+            if is_closed:
                 _core.choose(f"parameter of {type(estimator).__name__}", name, known)
+            log.warn(  # The boosters take further ones.
+                f"{type(estimator).__name__} does not list {name}. It is passed on, and has no "
+                "effect if it is misspelt"
+            )
         if n_jobs == 0:
             raise ValueError("n_jobs is 0. Give a number of cores, or -1 or None for all.")
         cores = _estimators.usable_cores()

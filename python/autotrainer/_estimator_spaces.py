@@ -19,6 +19,7 @@ _REGULARIZED: Space = {
 _TREE: Space = {"max_depth": ("int", 2, 30), "min_samples_leaf": ("int", 1, 16)}
 _FOREST: Space = {**_TREE, "n_estimators": ("int", 100, 300), "max_features": ("uniform", 0.1, 1.0)}
 _ALPHA: Space = {"alpha": ("loguniform", 1e-4, 100)}
+_PRIORS: Space = dict.fromkeys(("alpha_1", "lambda_1"), ("loguniform", 1e-8, 1))
 _C: Space = {"C": ("loguniform", 1e-3, 1e3)}
 _GAMMA: Space = {"gamma": ("loguniform", 1e-5, 10)}
 
@@ -51,6 +52,9 @@ _SPACES: dict[str, Space] = {
     "Lasso": _ALPHA,
     "ElasticNet": {**_ALPHA, "l1_ratio": ("uniform", 0.05, 1.0)},
     "SGD": {"alpha": ("loguniform", 1e-7, 0.1)},
+    **dict.fromkeys(("Huber", "Poisson", "Gamma", "Tweedie", "Quantile"), _ALPHA),
+    **dict.fromkeys(("BayesianRidge", "ARD"), _PRIORS),
+    "Perceptron": {"penalty": ("categorical", ["l2", "l1"]), "alpha": ("loguniform", 1e-7, 0.1)},
     "LinearSV": _C,
     "SV": {**_C, **_GAMMA},
     "NuSV": {"nu": ("uniform", 0.05, 0.7), **_GAMMA},

@@ -4,6 +4,7 @@ import copy
 import functools
 import itertools
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -35,6 +36,17 @@ class _BegunEpoch:
         if self._before.is_current():  # Then it is as if the epoch began only now.
             self._after.restore()
         return itertools.chain(self.first, self._rest)
+
+
+def with_spare_sampler(loader: Loader) -> Loader:
+    """For passes that must not move a sampler that counts epochs, if that can be copied."""
+    if is_foreign(loader) or isinstance(loader.dataset, IterableDataset) or has_stock_order(loader):
+        return loader
+    samplers = {"sampler": loader.sampler, "batch_sampler": loader.batch_sampler}
+    spare = rebuild(loader, settings_of(loader))
+    with suppress(Exception):  # A generator, or a sampler that holds a file or a lock.
+        vars(spare).update(copy.deepcopy(samplers, {id(loader.dataset): loader.dataset}))
+    return spare
 
 
 def epoch_order(loader: Loader, most_batches: int) -> list[Any] | None:

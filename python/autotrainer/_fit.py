@@ -10,20 +10,22 @@ import torch
 from torch import nn
 
 from autotrainer import _core, _state_file, metrics, preempt
+from autotrainer._apply import process_settings_restored
 from autotrainer._cards import Recorder, loop_of, name_or_function
-from autotrainer._course import fastest
+from autotrainer._course import fastest, name_shortcuts
 from autotrainer._journal import optuna
 from autotrainer._learner import Learner
 from autotrainer._loader import Loader, require_loader
-from autotrainer._log import quiet_unless
+from autotrainer._log import is_verbose, quiet_unless
 from autotrainer._modules import has_batch_norm, state_dict
 from autotrainer._monitors import TrainingMonitor
-from autotrainer._native import native
+from autotrainer._optimizers import is_fused
 from autotrainer._ranks import PathLike, card_file, require_writable, save0
 from autotrainer._recipe_optimizer import fused, make_optimizer
 from autotrainer._recipe_search import RecipeSearch, SearchOptions
 from autotrainer._resumable import make_resumable
 from autotrainer._search import Params
+from autotrainer._setup import budget_of
 from autotrainer._streams import seeded
 
 
@@ -57,6 +59,7 @@ def _final_learner(
         model, loader, optimizer = recorder.prepare(model, loader, optimizer, **options)
     loader = make_resumable(loader) if recorder.card.resumable else loader
     learner = Learner(model, loader, fused(model, optimizer), loss_fn, recipe, search.seed)
+    name_shortcuts(search.course.loader, loader, is_fused(optimizer), search.log)
     learner.monitor = TrainingMonitor()
     return learner
 
@@ -78,6 +81,7 @@ def _open_checkpoints(
     return checkpoints, saved if saved.params else None, state
 
 
+@process_settings_restored()  # Or the next search would round otherwise than this one.
 def _train_winner(
     search: RecipeSearch,
     recorder: Recorder,
@@ -93,7 +97,6 @@ def _train_winner(
     search.log.info(
         f"training the winner for up to {recipe.epochs} epochs, at a rate of {recipe.lr:.3g}"
     )
-    backend = native.current_backend()
     try:
         learner = _final_learner(search, recipe, recorder, autotune)
         if saved and state:
@@ -106,8 +109,6 @@ def _train_winner(
         if not learner.best:
             raise
         search.log.warn(f"{error} The best epoch before that is returned")
-    finally:
-        native.apply_backend(backend)  # Or the next search would round otherwise than this one.
     model = search.fresh_model()
     model.load_state_dict(learner.best)
     return model
@@ -147,7 +148,7 @@ def refit(
     """What `fit` did after its search."""
     card, scaling = recorder.card, "auto" if recorder.card.lr_scaling else "none"
     options = SearchOptions(
-        1, 1, None, loss, card.seed, True, scaling, metric, card.direction, False
+        1, 1, None, loss, card.seed, is_verbose(), scaling, metric, card.direction, False
     )
     with _own_world(card.seed, train, val):
         search = RecipeSearch(model, train, val, options)
@@ -207,7 +208,8 @@ def fit(
         study_storage = f"{stored}.study"
     run = {"epochs": epochs, "patience": patience, "min_delta": min_delta}
     recorder = Recorder(_card_of(options, fsdp, **run, resumable=bool(stored)))
-    loop_of(recorder.card)
+    loop_of(recorder.card)  # Bad options are refused now, and not after the search.
+    budget_of(autotune)
     if test_loader is not None:
         require_loader(test_loader)
     require_writable(save_path)

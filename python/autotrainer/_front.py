@@ -4,7 +4,7 @@ from typing import Any
 
 from autotrainer import _core, metrics
 from autotrainer._frameworks import is_estimator, is_keras, is_torch
-from autotrainer._log import make_log
+from autotrainer._log import make_log, name_ignored
 from autotrainer._ranks import PathLike, card_file, require_writable
 
 
@@ -13,11 +13,6 @@ class _Unchosen(str):
 
 
 _LOSS = _Unchosen("loss")
-
-
-def _name_ignored(reason: str, **given: Any) -> None:
-    if names := [name for name, is_given in given.items() if is_given]:
-        make_log().warn(f"ignored: {', '.join(names)} ({reason})")
 
 
 def train(
@@ -45,7 +40,7 @@ def train(
     require_writable(save_path)
     chosen = {"loss_fn": loss_fn is not None, "optimizer": optimizer is not None}
     if not is_torch(model):
-        _name_ignored("only a torch model has one", card=card is not None)
+        name_ignored("only a torch model has one", card=card is not None)
     if is_keras(model):
         from autotrainer._tensorflow import train_keras
 
@@ -53,18 +48,18 @@ def train(
     if isinstance(model, dict):
         from autotrainer._boosting import train_booster
 
-        _name_ignored("a booster takes them from its parameters", **chosen, y=y is not None)
+        name_ignored("a booster takes them from its parameters", **chosen, y=y is not None)
         return train_booster(model, loader, epochs, lr, patience, save_path)
     if is_estimator(model):
         from autotrainer._estimators import train_estimator
 
         chosen.update(epochs=epochs != 10, lr=lr is not None, patience=patience is not None)
-        _name_ignored("an estimator takes them from its own parameters", **chosen)
+        name_ignored("an estimator takes them from its own parameters", **chosen)
         return train_estimator(model, loader, y, save_path)
     from autotrainer._train import loader_of, train_module
 
     recipe, card = (lr, loss_fn, optimizer), card_file(card, save_path)
-    return train_module(model, loader_of(loader, y), loop, recipe, save_path, card)
+    return train_module(model, loader_of(model, loader, y), loop, recipe, save_path, card)
 
 
 def tune(
@@ -105,7 +100,7 @@ def tune(
 
         given = {"loss": loss is not None, "pruner": pruner is not None}
         given.update(epochs_per_trial=epochs_per_trial != 3, lr_scaling=lr_scaling != "auto")
-        _name_ignored("they are for torch models", **given)
+        name_ignored("they are for torch models", **given)
         chosen = None if isinstance(metric, _Unchosen) else metric
         search = EstimatorSearch(model, train, val, space, seed, n_jobs, make_log(verbose))
         search.judge_by(scoring, chosen, direction)
@@ -113,7 +108,7 @@ def tune(
     from autotrainer._fit import tune_module
     from autotrainer._recipe_search import SearchOptions
 
-    _name_ignored("they are for estimators", scoring=scoring is not None, n_jobs=n_jobs is not None)
+    name_ignored("they are for estimators", scoring=scoring is not None, n_jobs=n_jobs is not None)
     options = SearchOptions(
         trials, epochs_per_trial, space, loss, seed, verbose, lr_scaling, metric, direction, sanity
     )

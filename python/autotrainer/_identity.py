@@ -17,6 +17,16 @@ from autotrainer._native import native
 from autotrainer._sampling import sample_batches
 
 _SETTINGS = ("p", "stride", "padding", "dilation", "kernel_size", "negative_slope", "num_heads")
+_LOSS_SETTINGS = (
+    "reduction",
+    "label_smoothing",
+    "ignore_index",
+    "alpha",
+    "beta",
+    "gamma",
+    "delta",
+    "margin",
+)
 _LIBRARIES = ("torch", "torchvision", "transformers", "timm")
 
 
@@ -26,11 +36,15 @@ def _operators(function: Any) -> list[str]:
     return [n for n in names if n != "torch" and callable(getattr(nn.functional, n, None))]
 
 
+def _settings(module: nn.Module, keys: tuple[str, ...], kinds: Any) -> list[str]:
+    """Only known ones: its other attributes may be counters, or come with an upgrade."""
+    own = vars(module)
+    return [f"{key}={own[key]}" for key in keys if isinstance(own.get(key), kinds)]
+
+
 def _layer(name: str, module: nn.Module) -> str:
     kind, own = type(module), vars(module)
-    settings = [
-        f"{key}={own[key]}" for key in _SETTINGS if isinstance(own.get(key), int | float | tuple)
-    ]
+    settings = _settings(module, _SETTINGS, int | float | tuple)
     functions = [v.__name__ for k, v in own.items() if k[0] != "_" and hasattr(v, "__name__")]
     if kind.__module__.split(".")[0] not in _LIBRARIES:
         functions += _operators(kind.forward)
@@ -76,8 +90,13 @@ def of_function(function: Any) -> str:
         return " ".join([of_function(function.func), *plain])
     if isinstance(function, nn.Module):
         weights = (native.describe_values(buffer) for buffer in function.buffers())
-        return " ".join([type(function).__name__, *(f"weights {_core.digest(w)}" for w in weights)])
+        parts = type(function).__name__, *_settings(function, _LOSS_SETTINGS, int | float | str)
+        return " ".join([*parts, *(f"weights {_core.digest(w)}" for w in weights)])
     name = getattr(function, "__name__", type(function).__name__)
+    if name == "<lambda>" and (code := getattr(function, "__code__", None)):
+        # Python versions differ in their bytecode, and in which whole numbers are constants.
+        constants = (repr(each) for each in code.co_consts if isinstance(each, str | float))
+        return " ".join([name, *sorted({*code.co_names, *constants})])
     return function if isinstance(function, str) else str(name)
 
 

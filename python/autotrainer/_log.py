@@ -20,6 +20,10 @@ def make_log(verbose: bool = True) -> _core.Log:
     return _core.Log(rank(), bool(verbose) and _verbose.get(), _write)
 
 
+def is_verbose() -> bool:
+    return _verbose.get()
+
+
 @contextmanager
 def quiet_unless(verbose: bool) -> Iterator[None]:
     """For calls that have no `verbose` of their own."""
@@ -28,6 +32,11 @@ def quiet_unless(verbose: bool) -> Iterator[None]:
         yield
     finally:
         _verbose.reset(token)
+
+
+def name_ignored(reason: str, **given: bool) -> None:
+    if names := [name for name, is_given in given.items() if is_given]:
+        make_log().warn(f"ignored: {', '.join(names)} ({reason})")
 
 
 def warn_here(message: str) -> None:

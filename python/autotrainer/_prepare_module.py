@@ -17,7 +17,7 @@ from autotrainer._loader import Loader, require_loader
 from autotrainer._modules import require_module
 from autotrainer._native import native
 from autotrainer._ranks import world_size
-from autotrainer._setup import Setup, make_request, parse_budget
+from autotrainer._setup import Setup, budget_of, make_request
 from autotrainer._sharding import split_for_training, whole_of
 
 
@@ -79,15 +79,13 @@ def prepare_module(
 ) -> Any:
     if isinstance(dataloader, Optimizer) and optimizer is None:
         dataloader, optimizer = None, dataloader
-    measures = autotune is not False and autotune is not None
-    budget = parse_budget(autotune if measures and autotune is not True else "fast")
-    request = make_request(**switches, autotune=measures)
+    budget = budget_of(autotune)
+    measures = budget is not None
+    request = make_request(**switches, autotune=measures, sets_max_bs=max_bs != 4096)
     _check_arguments(dataloader, optimizer, measures)
     if auto_launch:
         launch_for(model)
     setup = Setup(model, loss_fn, request)
-    if max_bs != 4096 and not request.auto_bs:
-        setup.log.warn("max_bs is ignored: it needs auto_bs=True")
     setup.add_optimizer(optimizer)
     feed = None if dataloader is None else setup.add_loader(whole_of(dataloader))
     plan = setup.plan()
@@ -97,7 +95,7 @@ def prepare_module(
         plan = setup.plan()  # Larger batches fit fewer workers.
     _core.announce(plan, setup.log)
     record = _record.get() or Record(None)
-    if feed and measures and record.settings is None:
+    if feed and budget and record.settings is None:
         record.settings = setup.search(feed.example, feed, budget, cache=True).config
     record.settings = settings = record.settings or plan.settings
     if measures:

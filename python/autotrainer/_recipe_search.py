@@ -12,6 +12,7 @@ from autotrainer import _core, _group, _identity, _space, metrics
 from autotrainer._board import Board
 from autotrainer._course import Course, fastest, join_job
 from autotrainer._evaluate import evaluate
+from autotrainer._feed import with_spare_sampler
 from autotrainer._journal import in_memory, open_study, optuna, quiet_optuna
 from autotrainer._learner import Learner
 from autotrainer._loader import Loader, require_loader
@@ -146,7 +147,7 @@ class RecipeSearch:
         recipe.epochs = recipe.epochs or self.options.epochs_per_trial
         model, loader = (
             _copy_of(self.course.model),
-            fastest(self.course.loader, self.device, recipe.batch_size),
+            fastest(with_spare_sampler(self.course.loader), self.device, recipe.batch_size),
         )
         if self._is_exact:
             make_resumable(loader)

@@ -9,11 +9,17 @@ from typing import Any
 from torch import nn
 
 from autotrainer import _core
+from autotrainer._apply import process_settings_restored
 from autotrainer._cards import Recorder
-from autotrainer._log import make_log, quiet_unless
+from autotrainer._log import make_log, name_ignored, quiet_unless
 from autotrainer._modules import require_module, unwrap
-from autotrainer._native import native
 from autotrainer._streams import seeded
+
+_UNUSED = {
+    "config": ("loss", "metric", "optimizer"),
+    "fit": ("optimizer", "workload"),
+    "train": ("metric", "workload"),
+}
 
 
 @dataclass(frozen=True)
@@ -64,7 +70,9 @@ def _rerun(recorder: Recorder, model: Any, train: Any, val: Any, **given: Any) -
     optimizer = _as_before("optimizer", card.recipe.get("optimizer"), given["optimizer"])
     lr: Any = card.recipe.get("lr")
     trained, optimizer = copy.deepcopy((unwrap(model), optimizer))
-    train_recorded(recorder, trained, loader_of(train, val), lr, loss, optimizer, describes=True)
+    train_recorded(
+        recorder, trained, loader_of(model, train, val), lr, loss, optimizer, describes=True
+    )
     return trained
 
 
@@ -87,15 +95,13 @@ def replay(
     `workload` file has moved.
     """
     original, rerun = (_core.read_card(Path(card).expanduser()) for _ in range(2))
+    given = {"loss": loss, "metric": metric, "optimizer": optimizer, "workload": workload}
+    unused = {name: given[name] is not None for name in _UNUSED.get(original.source, ())}
+    name_ignored(f"a {original.source} card takes none", **unused)
     if workload is not None:
         rerun.workload = Path(workload).resolve()
-    backend = native.current_backend()
-    try:
-        with quiet_unless(verbose), seeded(rerun.seed):
-            given = {"loss": loss, "metric": metric, "optimizer": optimizer}
-            trained = _rerun(Recorder(rerun, original), model, train_loader, val_loader, **given)
-    finally:
-        native.apply_backend(backend)
+    with process_settings_restored(), quiet_unless(verbose), seeded(rerun.seed):
+        trained = _rerun(Recorder(rerun, original), model, train_loader, val_loader, **given)
     result = _core.compare(original, rerun)
     for line in str(result).splitlines():
         make_log(verbose).info(line)

@@ -37,9 +37,7 @@ def _print_config(arguments: argparse.Namespace, config: _core.TrainConfig) -> N
     with contextlib.redirect_stdout(sys.stderr):
         workload = autotrainer.load_workload(arguments.workload)
     config.batch_size = config.batch_size or workload.default_batch_size
-    if not config.has_backend:
-        config.set("distributed.backend", "nccl" if _core.detect().gpus else "gloo", "")
-    autotrainer.print0(config.to_json())
+    autotrainer.print0(config.with_backend(bool(_core.detect().gpus)).to_json())
 
 
 def train(arguments: argparse.Namespace) -> int:

@@ -37,6 +37,13 @@ def parse_budget(budget: object) -> _core.Budget:
     return _core.Budget(str(budget))
 
 
+def budget_of(autotune: object) -> _core.Budget | None:
+    """None if that option asks for no search."""
+    if autotune is False or autotune is None:
+        return None
+    return parse_budget("fast" if autotune is True else autotune)
+
+
 def make_request(*, compile_mode: str = "default", **switches: object) -> _core.Request:
     for name, value in switches.items():
         if value not in (True, False, None):

@@ -52,7 +52,7 @@ def load_state_by_name(optimizer: Optimizer, model: nn.Module, state: dict[str, 
 
 def is_folder_shared() -> bool:
     """Or only rank 0 may write there, as to a bucket of which each node has its own cache."""
-    return not os.environ.get("AUTOTRAINER_CHECKPOINT_UNSHARED")
+    return os.environ.get("AUTOTRAINER_CHECKPOINT_UNSHARED", "") in ("", "0")
 
 
 def writer_of(state: State, shards: Path) -> Callable[[Path], None]:

@@ -40,15 +40,14 @@ def _across_workers(tf: Any, job: _core.Job) -> Any:
 def _strategy() -> Any:
     tf, job = _tensorflow(), _core.detect_job()
     if job.world_size > 1 or "TF_CONFIG" in os.environ:
-        strategy = _across_workers(tf, job)
+        strategy, kind = _across_workers(tf, job), "MultiWorkerMirroredStrategy"
     else:
         devices = tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU")
-        names = [device.name for device in devices]
+        names, kind = [device.name for device in devices], "MirroredStrategy"
         strategy = tf.distribute.MirroredStrategy(names) if len(names) > 1 else None
     if strategy is None:
         make_log().info("TensorFlow: one device, so the default strategy")
         return tf.distribute.get_strategy()
-    kind = "MirroredStrategy" if job.world_size == 1 else "MultiWorkerMirroredStrategy"
     make_log().info(f"TensorFlow: {kind}, with {strategy.num_replicas_in_sync} replicas")
     return strategy
 

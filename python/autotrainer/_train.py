@@ -10,11 +10,13 @@ from torch.utils.data import DataLoader, TensorDataset
 from autotrainer import _core, _group, _identity
 from autotrainer._auto import set_up
 from autotrainer._cards import Recorder, loop_of, name_or_function
-from autotrainer._course import Course, fastest
+from autotrainer._course import Course, fastest, name_shortcuts
 from autotrainer._learner import Learner
 from autotrainer._loader import Loader
-from autotrainer._modules import state_dict, train_mode, unwrap
+from autotrainer._log import is_verbose, make_log
+from autotrainer._modules import has_batch_norm, require_module, state_dict, train_mode, unwrap
 from autotrainer._monitors import TrainingMonitor
+from autotrainer._optimizers import is_fused
 from autotrainer._ranks import save0, world_size
 from autotrainer._recipe_optimizer import fused
 from autotrainer._streams import seeded
@@ -25,7 +27,7 @@ def _as_tensor(values: Any) -> Tensor:
     return tensor.to(torch.get_default_dtype()) if tensor.dtype == torch.float64 else tensor
 
 
-def loader_of(data: Any, y: Any) -> Loader:
+def loader_of(model: nn.Module, data: Any, y: Any) -> Loader:
     if isinstance(data, DataLoader) and y is None:
         return data
     if isinstance(data, torch.utils.data.Dataset) and y is None:
@@ -34,10 +36,10 @@ def loader_of(data: Any, y: Any) -> Loader:
         raise TypeError("train needs a DataLoader, or inputs and y. Pass one or the other.")
     if len(data) != len(y):
         raise ValueError(f"There are {len(data)} inputs and {len(y)} targets. Give one for each.")
-    # Batch norm cannot train on a last batch of one.
-    return DataLoader(
-        TensorDataset(*map(_as_tensor, (data, y))), 32, True, drop_last=len(y) % 32 == 1 < len(y)
-    )
+    require_module(model)
+    if reason := _core.lone_samples(len(y), 32, world_size()) if has_batch_norm(model) else "":
+        make_log().info(reason)
+    return DataLoader(TensorDataset(*map(_as_tensor, (data, y))), 32, True, drop_last=bool(reason))
 
 
 def _learn(course: Course, learner: Learner, loop: _core.LoopOptions) -> None:
@@ -85,8 +87,9 @@ def train_recorded(
     prepared, loader, chosen = recorder.prepare(model, loader, chosen, **course.preparing())
     if chosen is not optimizer:
         fused(prepared, chosen)
+    name_shortcuts(course.loader, loader, chosen is not optimizer and is_fused(chosen), course.log)
     loop = loop_of(card)
-    loop.recipe, loop.progress_bar = recipe, True
+    loop.recipe, loop.progress_bar = recipe, is_verbose()
     recorder.follow(loop, _core.Position())
     with seeded(card.seed, loader), train_mode(model), torch.enable_grad():
         _learn(course, Learner(prepared, loader, chosen, course.loss_fn, recipe, card.seed), loop)

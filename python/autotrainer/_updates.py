@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from autotrainer import _core, _ddp, _state_file
-from autotrainer._log import make_log
 from autotrainer._modules import unwrap
 from autotrainer._step import parameters_of
 
@@ -24,20 +23,15 @@ class LossScale(torch.amp.GradScaler):
     def __init__(self, config: _core.TrainConfig, device: torch.device) -> None:
         super().__init__(device.type, config.initial_scale, enabled=config.mode == "fp16")
         self._fixed = config.initial_scale if config.static_scale else None
-        self._overflows = 0
+        self.overflowed = False  # In the last update.
 
     def settle(self, parameters: list[Tensor]) -> bool:
         """Unscales their gradients and adapts the scale. Returns whether all were finite."""
         witness: Any = _Witness(parameters)
         self.step(witness)
         self.update(self._fixed)
-        self._overflows = 0 if witness.stepped else self._overflows + 1
-        if self._fixed and self._overflows == 3:  # The monitor tells of a dynamic one by its fall.
-            make_log().warn(
-                f"fp16 gradient overflow: 3 steps in a row were skipped at the static scale of "
-                f"{self._fixed:g}. Lower initial_scale, or let the scale be dynamic"
-            )
-        return bool(witness.stepped)
+        self.overflowed = not witness.stepped
+        return not self.overflowed
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self._fixed is None:

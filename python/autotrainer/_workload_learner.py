@@ -56,6 +56,8 @@ class WorkloadLearner(Learner):
                 losses.append(self._loss_on(batch) * (size / sum(sizes)))
         self._losses.append(sum(losses[1:], losses[0]))
         if self.monitor is not None:
+            if self._updates.scale.overflowed:
+                self.monitor._native.note_skipped_update()
             self.monitor.step(self._losses[-1], scaler=self._scaler())
         return True
 

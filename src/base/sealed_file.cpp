@@ -65,7 +65,7 @@ std::uint32_t checksum_of(const fs::path& path) { return checksum_of(path, size_
 void seal(const fs::path& path, std::uint32_t version, const std::string& header) {
   Trailer trailer{.header_bytes = header.size(), .version = version};
   const auto so_far =
-      extended(fs::exists(path) ? checksum_of(path) : 0, header.data(), header.size());
+      extended(checksum_of(path, fs::file_size(path)), header.data(), header.size());
   trailer.checksum = extended(so_far, &trailer, kChecked);
   std::ofstream file(path, std::ios::binary | std::ios::app);
   file << header;

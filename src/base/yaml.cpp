@@ -55,6 +55,9 @@ class Collector final : public YAML::EventHandler {
       at(mark).refuse(
           fmt::format("this is nested in a key, or more than {} deep. Flatten it", kMostDepth));
     }
+    if (sections_.empty() && !entries.empty()) {
+      at(mark).refuse("a second document begins here. Keep one YAML document");
+    }
     sections_.push_back(key_ ? *key_ + "." : "");
     key_.reset();
   }

@@ -40,7 +40,7 @@ std::uint64_t Loader::draw_seed() const {
 
 Loader::Epoch Loader::begin() const {
   const bool alone = options_.shard.world == 1;
-  const auto shared_seed = epoch_seed(options_.seed, (*epoch_)++);
+  const auto shared_seed = epoch_seed(options_.shard_seed, (*epoch_)++);
   std::optional<at::Generator> generator;
   if (!alone) {
     generator = at::make_generator<at::CPUGeneratorImpl>(shared_seed);

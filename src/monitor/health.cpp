@@ -70,11 +70,10 @@ double Health::yardstick() const {
 
 void Health::check_loss(double loss) {
   if (!std::isfinite(loss)) {
-    if (!has("loss_not_finite")) {
-      flag("loss_not_finite", std::isnan(loss) ? "the loss is NaN" : "the loss is Inf",
-           "Look for NaN or Inf in the batch, and for a log or a division of zero; else lower the "
-           "learning rate");
-    }
+    flag(std::isnan(loss) ? "loss_nan" : "loss_inf",
+         std::isnan(loss) ? "the loss is NaN" : "the loss is Inf",
+         "Look for NaN or Inf in the batch, and for a log or a division of zero; else lower the "
+         "learning rate");
     return;
   }
   if (!first_loss_) {
@@ -132,7 +131,7 @@ void Health::check_scale(const Vitals& vitals, bool overflowed) {
   overflows_ = bad ? overflows_ + 1 : 0;
   scale_ = scale;
   if (overflows_ >= options_.overflow_patience && (scale_has_held_ || scale < kLowScale) &&
-      !has("loss_not_finite")) {
+      !has("loss_nan") && !has("loss_inf")) {
     const auto* origin =
         last_with(vitals.gradients, [](auto& l) { return !std::isfinite(l.norm); });
     flag("overflow",
@@ -187,7 +186,7 @@ void Health::add(const Vitals& vitals) {
   }
   const auto* broken = last_with(vitals.gradients, [](auto& l) { return !std::isfinite(l.norm); });
   if (vitals.scale) {
-    check_scale(vitals, broken != nullptr);
+    check_scale(vitals, vitals.skipped || broken != nullptr);
   } else if (broken != nullptr && std::isfinite(vitals.loss) && !has("diverging") &&
              !options_.may_be_scaled) {
     flag("gradients_not_finite", "the gradients are NaN or Inf, from " + broken->layer + " on",

@@ -81,7 +81,9 @@ std::string setup_of(const CloudJob& job) {
        fmt::format("source {}/bin/activate", kVenv),
        fmt::format("pip install {} numpy optuna", shell_quote(pinned)),
        "pip install " + shell_quote(is_url(job.source) ? job.source : uploaded(job.source)),
-       "if [ -f requirements.txt ]; then pip install -r requirements.txt; fi"});
+       // Pinned again, or a requirement could replace the torch that we were built for.
+       fmt::format("if [ -f requirements.txt ]; then pip install -r requirements.txt {}; fi",
+                   shell_quote(pinned))});
   return join(lines, "\n") + "\n";
 }
 
@@ -161,9 +163,9 @@ std::string sky_advice(const CloudJob& job, const std::string& path) {
                           job.spot ? "jobs " : "", job.spot ? "" : "--down ", shell_quote(path));
   if (const auto bucket = bucket_of(job); !bucket.empty()) {
     return text + fmt::format(
-                      "\nCheckpoints go to the bucket {}: those of autotrainer train, and of fit "
-                      "with a relative checkpoint=. A loop of your own must save under "
-                      "$AUTOTRAINER_CHECKPOINT_DIR",
+                      "\nCheckpoints with a relative path go to the bucket {}: those of "
+                      "autotrainer train and of fit. Anything else, such as fit's save_path, must "
+                      "lie under $AUTOTRAINER_CHECKPOINT_DIR to be kept",
                       bucket);
   }
   return text +

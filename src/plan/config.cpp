@@ -38,7 +38,7 @@ void visit_keys(auto& config, auto visit) {
         Choices{.names = {"ddp", "fsdp", "deepspeed"}, .first = static_cast<int>(Strategy::ddp)});
   visit("distributed.backend", config.backend, Choices{.names = {"nccl", "gloo"}});
   visit("distributed.find_unused_parameters", config.find_unused_parameters, Anything{});
-  visit("precision.mode", config.mode, Choices{.names = {"fp32", "bf16", "fp16"}});
+  visit("precision.mode", config.precision, Choices{.names = {"fp32", "bf16", "fp16"}});
   visit("precision.loss_scale", config.loss_scale, Choices{.names = {"dynamic", "static"}});
   visit("precision.initial_scale", config.initial_scale, Range{.least = 1, .most = 0x1p32});
   visit("checkpointing.save_every_n_epochs", config.save_every_n_epochs, Range{.least = 1});
@@ -151,7 +151,9 @@ void set_key(TrainConfig& config, const std::string& key, const YamlValue& value
   bool is_known = is_unset(value) && !key.empty() && !keys_in(key).empty();
   visit_keys(config, [&](const std::string& name, auto& member, const auto& rule) {
     is_known |= name == key;
-    if (name == key && !is_unset(value)) {
+    // "strategy: none" does not ask for the default, which is DDP.
+    const bool is_choice = std::is_enum_v<std::remove_reference_t<decltype(member)>>;
+    if (name == key && (is_choice ? !value.text.empty() : !is_unset(value))) {
       read(value, name_of_key(key), member, rule);
     }
   });
@@ -164,6 +166,7 @@ void set_key(TrainConfig& config, const std::string& key, const YamlValue& value
 
 void set_key(TrainConfig& config, const std::string& key, const std::string& value,
              const std::string& where) {
+  require(!trim(value).empty(), where + " is empty. Give a value, or leave it out.");
   set_key(config, key, {.text = trim(value), .where = where});
 }
 
@@ -182,7 +185,8 @@ TrainConfig read_config(const Json& json, const std::string& where) {
       const auto& value = entry.value();
       require(value.is_primitive(), where + " has a list or a section for a value. Restore it.");
       const auto text = value.is_string() ? value.get<std::string>() : value.dump();
-      set_key(config, section.key() + "." + entry.key(), value.is_null() ? "" : text, where);
+      set_key(config, section.key() + "." + entry.key(),
+              {.text = value.is_null() ? "" : text, .where = where});
     }
   }
   return config;

@@ -1,6 +1,7 @@
 #include "autotrainer/base/errors.h"
 #include "autotrainer/plan/config.h"
 #include "base/format.h"
+#include "plan/config_json.h"
 
 namespace autotrainer {
 namespace {
@@ -23,8 +24,7 @@ class Resolver {
     if (!venue_.python) {
       resolve_for_cpp();
     }
-    config_.backend = config_.backend.value_or(venue_.gpu ? Transport::nccl : Transport::gloo);
-    return std::move(config_);
+    return with_backend(std::move(config_), venue_.gpu.has_value());
   }
 
  private:
@@ -51,11 +51,11 @@ class Resolver {
   }
 
   void resolve_precision() {
-    if (config_.mode != Precision::fp16) {
+    if (config_.precision != Precision::fp16) {
       drop(&TrainConfig::loss_scale, "loss_scale", "only fp16 scales the loss");
       drop(&TrainConfig::initial_scale, "initial_scale", "only fp16 scales the loss");
     }
-    if (config_.mode == Precision::bf16 && venue_.gpu &&
+    if (config_.precision == Precision::bf16 && venue_.gpu &&
         half_precision_of(*venue_.gpu) != Precision::bf16) {
       log_.warn(venue_.gpu->name + " only emulates bf16, which is slow. Use fp16");
     }
@@ -80,7 +80,13 @@ class Resolver {
 
 }  // namespace
 
+TrainConfig with_backend(TrainConfig config, bool has_gpu) {
+  config.backend = config.backend.value_or(has_gpu ? Transport::nccl : Transport::gloo);
+  return config;
+}
+
 TrainConfig resolve(TrainConfig config, const Venue& venue, const Log& log) {
+  read_config(write_config(config), "TrainConfig");  // Checks the ranges of one made in code.
   return Resolver(std::move(config), venue, log).run();
 }
 

@@ -26,6 +26,8 @@ class Planner {
     plan_activations();
     ignore_if(!request_.compile && request_.compile_mode != CompileMode::standard, "compile_mode",
               "it needs compile=True");
+    ignore_if(request_.sets_max_bs && !request_.auto_bs, "max_bs", "it needs auto_bs");
+    ignore_if(request_.sets_search && !request_.autotune, "budget or cache", "it needs autotune");
     if (traits_.gpu) {
       plan_gpu(machine_.gpus.at(*traits_.gpu), *traits_.gpu);
     } else {

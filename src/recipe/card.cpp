@@ -51,13 +51,17 @@ Json to_json(const Card& card, const fs::path& path) {
   visit_run(card, writing_to(run));
   Json curve;
   visit_curve(card, writing_to(curve));
+  auto config = write_config(card.config);
+  if (card.source != "config") {  // The other sections would hold defaults that it did not use.
+    config = Json{{"distributed", config.at("distributed")}};
+  }
   return {{"format", Card::kFormat},
           {"source", card.source},
           {"workload", card.workload.lexically_relative(folder_of(path)).string()},
           {"recipe", write_params(card.recipe)},
           {"seed", std::to_string(card.seed)},  // Many JSON tools would round it.
           {"run", run},
-          {"config", write_config(card.config)},
+          {"config", config},
           {"speed_settings", write_settings(card.settings)},
           {"environment", card.environment},
           {"curve", curve},
@@ -168,8 +172,10 @@ Card read_card(const fs::path& path) {
 }
 
 bool has_same_device(const Card& card, const std::map<std::string, std::string>& environment) {
-  const auto found = card.environment.find("device");
-  return found != card.environment.end() && found->second == environment.at("device");
+  const auto shares = [&](const char* key) {
+    return card.environment.contains(key) && card.environment.at(key) == environment.at(key);
+  };
+  return shares("device") && (environment.at("device") != "CPU" || shares("cpu"));
 }
 
 std::string Reproduction::text() const {

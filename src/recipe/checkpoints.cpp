@@ -131,11 +131,14 @@ std::optional<Saved> Checkpoints::load() {
                                    ". Put the checkpoint on a file system that all nodes share.");
     return 0;
   });
-  if (peers_.rank == 0) {
-    remove_leftovers(path_);
-    remove_leftovers(beside(".previous"));
-  }
   return saved;
+}
+
+/// Not when loading, since a run that is only read from may be saving just then.
+void Checkpoints::remove_unfinished_save() const {
+  remove_leftovers(path_);
+  remove_leftovers(beside(".previous"));
+  fs::remove_all(shards_of(serial_ + 1));
 }
 
 /// A second name for it, so that there is a checkpoint under the first at every moment.
@@ -184,7 +187,7 @@ void Checkpoints::save(const Params& params, const Position& position, const Col
       return 0;
     });
   };
-  on_rank_0([&] { fs::remove_all(shards_of(serial_ + 1)); });  // From a save that was cut off.
+  on_rank_0([&] { remove_unfinished_save(); });
   const auto payload = collect(shards_of(serial_ + 1));
   on_rank_0([&] {
     write(params, position, payload);

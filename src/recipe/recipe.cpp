@@ -114,6 +114,21 @@ std::string lone_samples(std::int64_t samples, std::int64_t batch_size, int rank
              : "";
 }
 
+void announce(const Shortcuts& shortcuts, const Log& log) {
+  std::vector<std::string> names;
+  for (const auto& [is_taken, name] :
+       {std::pair(shortcuts.native_loader, "the native loader"),
+        std::pair(shortcuts.fused_optimizer, "a fused optimizer"),
+        std::pair(shortcuts.fresh_workers, "new workers for each epoch, so that it can resume")}) {
+    if (is_taken) {
+      names.emplace_back(name);
+    }
+  }
+  if (!names.empty()) {
+    log.info("the training loop uses " + join(names, ", "));
+  }
+}
+
 double lr_scale(const Problem& problem, OptimizerKind optimizer, std::int64_t batch_size) {
   constexpr double kReferenceBatch = 32;
   if (!problem.scales_lr || batch_size == 0) {

@@ -106,7 +106,8 @@ Report Report::from_json(const std::string& text) {
   for (const auto& row : json.at("trials")) {
     report.trials.push_back(read_trial(row));
   }
-  require(report.winner < report.trials.size(), "the report's winner is none of its trials");
+  require(report.winner == 0 || report.winner < report.trials.size(),
+          "the report's winner is none of its trials");
   return report;
 }
 

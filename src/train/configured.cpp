@@ -3,6 +3,7 @@
 #include <torch/optim/optimizer.h>
 
 #include "autotrainer/base/errors.h"
+#include "autotrainer/device/accelerator.h"
 #include "autotrainer/recipe/run_files.h"
 #include "autotrainer/train/monitor.h"
 #include "autotrainer/train/ranks.h"
@@ -19,8 +20,8 @@ Prepared prepare_as(const TrainConfig& config, const Model& model, const Loader&
                         .fsdp = config.strategy == Strategy::fsdp,
                         .find_unused_parameters = config.find_unused_parameters,
                         .verbose = verbose});
-  parts.model = parts.model.with(Settings{.precision = config.mode});
-  parts.optimizer.scaler() = GradScaler({.enabled = config.mode == Precision::fp16,
+  parts.model = parts.model.with(Settings{.precision = config.precision});
+  parts.optimizer.scaler() = GradScaler({.enabled = config.precision == Precision::fp16,
                                          .init_scale = config.initial_scale,
                                          .dynamic = config.loss_scale == LossScale::dynamic});
   return parts;
@@ -50,11 +51,11 @@ Identity identity_of(const Course& course, const Optimizer& optimizer) {
 
 Position train(const Model& model, const Loader& training, const Optimizer& optimizer,
                const TrainConfig& config, const TrainOptions& options) {
-  const auto peers = join_and_place(model).peers();
+  const auto peers = join_and_place(model, config.strategy == Strategy::fsdp).peers();
+  const auto gpu = gpu_at(training_device(model.named_parameters(), current_job()));
   const auto log = log_of_rank(peers.rank, options.verbose);
-  const auto chosen =
-      resolve(with_default_save_path(config),
-              {.gpu = gpu_at(model.device()), .ranks = peers.size, .python = false}, log);
+  const auto chosen = resolve(with_default_save_path(config),
+                              {.gpu = gpu, .ranks = peers.size, .python = false}, log);
   require(!chosen.save_path || !chosen.save_optimizer_state || is_elementwise(optimizer),
           "This optimizer's state cannot be saved. Use SGD, Adam, AdamW, RMSprop or Adagrad, or "
           "set save_optimizer_state to false.");

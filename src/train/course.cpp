@@ -24,7 +24,8 @@ std::string name_of_metric(Metric metric) {
 Batch sample_of(const Loader& loader, std::int64_t rows) {
   require(loader.samples() > 0, "A loader has no samples. Give it at least one.");
   const Snapshot random_streams({});
-  at::manual_seed(0);
+  auto generator = at::globalContext().defaultGenerator(at::kCPU);
+  generator.set_current_seed(0);  // at::manual_seed would reset the GPUs' too.
   const auto count = std::min(rows, loader.samples());
   Indices numbers(count);
   for (std::int64_t i = 0; i < count; ++i) {
@@ -40,11 +41,13 @@ Batch sample_of(const Loader& loader, std::int64_t rows) {
   return {.data = at::cat(data), .target = targets[0].defined() ? at::cat(targets) : at::Tensor()};
 }
 
+/// Randomly transformed values are left out, as another release may draw them otherwise.
 std::string describe(const Loader& loader) {
   constexpr std::int64_t kRows = 64;
   const auto [data, target] = sample_of(loader, kRows);
   return c10::str(loader.samples(), " samples of shape ", data[0].sizes(), "\nvalues ",
-                  digest(describe_values(data)), "\ntargets ", digest(describe_values(target)));
+                  loader.with({}).is_random() ? "that vary" : digest(describe_values(data)),
+                  "\ntargets ", digest(describe_values(target)));
 }
 
 std::string describe(const Model& model) {
@@ -56,6 +59,11 @@ std::string describe(const Model& model) {
     text << name << ' ' << parameter.sizes() << (parameter.requires_grad() ? "\n" : " frozen\n");
   }
   return text.str();
+}
+
+bool has_batch_norm(const Model& model) {
+  return std::ranges::any_of(model.ptr()->modules(),
+                             [](auto& module) { return contains(module->name(), "BatchNorm"); });
 }
 
 }  // namespace
@@ -133,15 +141,14 @@ double Course::score(const Model& model, const Loader& loader) const {
 Loader Course::training(const Recipe& recipe) const {
   auto options = training_.options();
   options.batch_size = recipe.batch_size > 0 ? recipe.batch_size : options.batch_size;
-  options.seed = epoch_seed(options_.seed, -1);
+  options.shard_seed = epoch_seed(options_.seed, -1);
   return training_.with(options);
 }
 
 Loader Course::training_without_lone_samples(const Recipe& recipe) const {
   auto options = training(recipe).options();
   const auto reason = lone_samples(training_.samples(), options.batch_size, world_size());
-  const bool has_statistics = model_.state().size() > model_.parameters().size();
-  if (has_statistics && !options.drop_last && !reason.empty()) {
+  if (has_batch_norm(model_) && !options.drop_last && !reason.empty()) {
     log_.info(reason);
     options.drop_last = true;
   }

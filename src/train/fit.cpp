@@ -1,6 +1,7 @@
 #include "autotrainer/train/fit.h"
 
 #include "autotrainer/base/errors.h"
+#include "autotrainer/device/backend.h"
 #include "autotrainer/recipe/run_files.h"
 #include "autotrainer/train/monitor.h"
 #include "autotrainer/train/ranks.h"
@@ -11,7 +12,7 @@
 namespace autotrainer {
 namespace {
 
-/// Puts the model and torch's random streams back when it goes.
+/// Puts the model, torch's random streams and the process-wide settings back when it goes.
 class Undo {
  public:
   explicit Undo(const Model& model) : before_(model.state()), modes_(model) {
@@ -19,11 +20,17 @@ class Undo {
   }
   Undo(const Undo&) = delete;
   Undo& operator=(const Undo&) = delete;
-  ~Undo() { before_.restore(); }
+  ~Undo() {
+    before_.restore();
+    apply_backend(backend_);
+    set_prepared_precision(precision_);
+  }
 
  private:
   Snapshot before_;
   ModeGuard modes_;
+  Settings backend_ = current_backend();
+  Precision precision_ = prepared_precision();
 };
 
 Group set_up(const Model& model) {
@@ -77,6 +84,8 @@ Prepared prepare_winner(const Model& model, const Loader& loader, const Optimize
   auto parts = start.settings ? prepare_with(model, loader, optimizer, options, *start.settings)
                               : prepare(model, loader, optimizer, options);
   parts.optimizer = parts.optimizer.fused_if_possible();
+  announce(Shortcuts{.fused_optimizer = parts.optimizer.is_fused()},
+           log_of_rank(rank(), start.verbose));
   return parts;
 }
 
@@ -90,6 +99,7 @@ TensorsByName train_winner(const Model& model, const Course& course, Card& card,
   TrainingMonitor monitor({}, log_of_rank(peers.rank, false));
   auto lesson = course.lesson(recipe);
   lesson.monitor = &monitor;
+  lesson.autocast = true;
   const auto loader = course.training_without_lone_samples(recipe);
   auto prepared = prepare_winner(model, loader, owner.handle(), lesson.loss, card, start);
   card.settings = prepared_settings();
@@ -99,7 +109,10 @@ TensorsByName train_winner(const Model& model, const Course& course, Card& card,
   loop.min_delta = card.min_delta;
   loop.checkpoints = start.checkpoints;
   loop.progress_bar = start.verbose;
-  loop.after_epoch = [&](const Position& position) { card.set_curve(position); };
+  loop.after_epoch = [&](const Position& position) {
+    start.position = position;  // The result, if a later epoch diverges.
+    card.set_curve(position);
+  };
   card.set_curve(start.position);
   ModuleLearner learner(std::move(prepared), lesson);
   if (start.tensors != nullptr) {
@@ -227,6 +240,7 @@ Reproduction replay(const std::filesystem::path& card, const Model& model, const
   Start start;
   if (has_same_device(stored, rerun.environment)) {
     start.settings = stored.settings;
+    rerun.autotuned = stored.autotuned;
   }
   const auto best = [&] {
     const Undo undo(model);

@@ -106,8 +106,9 @@ bool ModuleLearner::step(double lr_factor) {
     batch.data = augment_batch(batch.data, recipe.aug_strength);
   }
   const auto clip = recipe.grad_clip > 0 ? std::optional(recipe.grad_clip) : std::nullopt;
-  losses_.push_back(train_step_in_parts(parts_.model, lesson_.loss, batches, parts_.optimizer,
-                                        {.max_grad_norm = clip, .monitor = lesson_.monitor}));
+  losses_.push_back(train_step_in_parts(
+      parts_.model, lesson_.loss, batches, parts_.optimizer,
+      {.autocast = lesson_.autocast, .max_grad_norm = clip, .monitor = lesson_.monitor}));
   return true;
 }
 

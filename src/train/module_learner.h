@@ -24,6 +24,7 @@ struct Lesson {
   std::uint64_t seed;
   std::function<double(const Model&)> score;  ///< Empty without validation data.
   TrainingMonitor* monitor = nullptr;
+  bool autocast = false;  ///< Trials run in fp32, whatever an earlier `prepare` chose.
   int batches_per_step = 1;
   bool sets_rate = true;  ///< Or the optimizer keeps the program's.
   bool keeps_best = true;

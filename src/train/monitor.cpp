@@ -82,7 +82,8 @@ void TrainingMonitor::step(const at::Tensor& loss, const Gradients& gradients,
   const c10::NoGradGuard no_grad;
   // Copies, as the originals may be overwritten before they are read.
   Reading reading{.loss = loss.is_cpu() && loss.numel() == 1 ? loss : loss.mean(at::kFloat),
-                  .scale = scale.defined() ? scale.clone() : scale};
+                  .scale = scale.defined() ? scale.clone() : scale,
+                  .skipped = std::exchange(skipped_, false)};
   if (gradients && is_worth_a_look(reading.loss)) {
     const double begin = steady_seconds();
     std::vector<at::Tensor> present;
@@ -108,10 +109,11 @@ void TrainingMonitor::step(const at::Tensor& loss, const Gradients& gradients,
 }
 
 void TrainingMonitor::settle() {
-  for (const auto& [loss, scale, layers, norms] : std::exchange(unread_, {})) {
+  for (const auto& [loss, scale, skipped, layers, norms] : std::exchange(unread_, {})) {
     health_.add({.loss = loss.item<double>(),
                  .gradients = by_layer(layers, norms),
-                 .scale = scale.defined() ? std::optional(scale.item<double>()) : std::nullopt});
+                 .scale = scale.defined() ? std::optional(scale.item<double>()) : std::nullopt,
+                 .skipped = skipped});
   }
   while (told_ < health_.findings().size()) {
     log_.tell(health_.findings()[told_++]);

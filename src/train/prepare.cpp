@@ -45,18 +45,21 @@ Loader with_grown_batch(const Setup& setup, const Loader& loader, const PrepareO
 }
 
 Setup set_up(const Model& model, const Optimizer& optimizer, const PrepareOptions& options) {
+  const PrepareOptions usual;
   const Request request{.optimize = options.optimize,
                         .amp = options.amp,
                         .auto_bs = options.auto_bs,
                         .fsdp = options.fsdp,
                         .find_unused_parameters = options.find_unused_parameters,
-                        .autotune = options.autotune};
+                        .autotune = options.autotune,
+                        .sets_max_bs = options.max_bs != usual.max_bs,
+                        .sets_search = options.budget.seconds() != usual.budget.seconds() ||
+                                       options.cache != usual.cache};
   return {model, optimizer, request, options.verbose, options.auto_launch};
 }
 
 /// Rules leave lower precision to `train_step`, which has a scaler.
-PreparedStep apply_rules(Setup& setup) {
-  const auto settings = setup.plan().settings;
+PreparedStep apply_rules(Setup& setup, const Settings& settings) {
   apply_backend(settings);
   set_prepared_precision(settings.precision);
   setup.spread(settings);
@@ -100,7 +103,7 @@ Prepared prepare(const Model& model, const Loader& loader, const Optimizer& opti
   announce(setup.plan(), setup.log());
   const auto full_batch = std::min(batches.options().batch_size, batches.samples());
   auto step = options.autotune ? apply_search(setup, batches.example(full_batch), &batches, options)
-                               : apply_rules(setup);
+                               : apply_rules(setup, setup.plan().settings);
   batches.set_epoch(0);
   return {.model = std::move(step.model), .loader = batches, .optimizer = step.optimizer};
 }
@@ -109,7 +112,8 @@ Prepared prepare_with(const Model& model, const Loader& loader, const Optimizer&
                       const PrepareOptions& options, const Settings& settings) {
   auto setup = set_up(model, optimizer, options);
   const auto batches = setup.add_loader(loader);
-  auto step = apply_winner(setup, options.loss, {.config = settings});
+  auto step = options.autotune ? apply_winner(setup, options.loss, {.config = settings})
+                               : apply_rules(setup, settings);
   return {.model = std::move(step.model), .loader = batches, .optimizer = step.optimizer};
 }
 
@@ -117,7 +121,8 @@ PreparedStep prepare(const Model& model, const Batch& example, const Optimizer& 
                      const PrepareOptions& options) {
   auto setup = set_up(model, optimizer, options);
   announce(setup.plan(), setup.log());
-  return options.autotune ? apply_search(setup, example, nullptr, options) : apply_rules(setup);
+  return options.autotune ? apply_search(setup, example, nullptr, options)
+                          : apply_rules(setup, setup.plan().settings);
 }
 
 std::int64_t find_batch_size(const Model& model, const TrySize& try_size, std::int64_t start,

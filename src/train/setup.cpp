@@ -77,11 +77,11 @@ std::string workload_key(const Model& model, const Optimizer& optimizer, const L
 
 }  // namespace
 
-Group join_and_place(const Model& model) {
+Group join_and_place(const Model& model, bool fsdp) {
   require(!model.parallel(), "The model is prepared already. Pass the plain module.");
   auto group = join_ranks(model, {}, true, true);
   const auto device = training_device(model.named_parameters(), current_job());
-  if (must_move(model.state(), device)) {
+  if (!(fsdp && group.size() > 1) && must_move(model.state(), device)) {
     model.ptr()->to(device);
   }
   return group;
@@ -151,11 +151,11 @@ Loader Setup::add_loader(const Loader& loader) {
     const auto peers = group_.peers();
     require_same_length(peers, loader.samples());
     // Drawn as a single process draws its order, so that two loaders differ.
-    const bool draws = loader.is_random() && options.seed == 0;
+    const bool draws = loader.is_random() && options.shard_seed == 0;
     const auto seed = draws
                           ? std::to_string(at::empty({}, at::kLong).random_().item<std::int64_t>())
-                          : std::to_string(options.seed);
-    options.seed = std::stoull(peers.all_gather(seed).front());
+                          : std::to_string(options.shard_seed);
+    options.shard_seed = std::stoull(peers.all_gather(seed).front());
     options.shard = {.rank = group_.rank(), .world = group_.size()};
   }
   traits_.loader = LoaderTraits{};

@@ -9,13 +9,14 @@
 
 namespace autotrainer {
 
-/// For what comes before `prepare`: auto-launches, joins the other ranks, and moves the model.
-Group join_and_place(const Model& model);
+/// For what comes before `prepare`: auto-launches, joins the other ranks, and moves the model,
+/// unless several ranks will shard it: whole, it may not fit.
+Group join_and_place(const Model& model, bool fsdp = false);
 
 /// Nothing for the CPU.
 std::optional<Gpu> gpu_at(c10::Device device);
 
-/// `prepare` with settings that were found before. They apply to the whole of the model's call.
+/// `prepare` with the settings that it chose before, by a search or by rules as `options` say.
 Prepared prepare_with(const Model& model, const Loader& loader, const Optimizer& optimizer,
                       const PrepareOptions& options, const Settings& settings);
 

@@ -1,5 +1,7 @@
 import collections
+import copy
 import json
+import pickle
 import time
 
 import pytest
@@ -196,3 +198,12 @@ def test_quick_optimize_measures_nothing():
 def test_bad_arguments_name_the_remedy(options, error, message):
     with pytest.raises(error, match=message):
         autotrainer.autotune(**{"model": conv_net(), "example_batch": images(2), **options})
+
+
+def test_a_report_and_its_settings_can_be_copied_and_pickled():
+    measured = autotrainer.autotune(conv_net(), images(8), budget=1).report
+    for report in (measured, autotrainer.quick_optimize(conv_net()).report):
+        for duplicate in (copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))):
+            assert duplicate(report).to_json() == report.to_json()
+            assert duplicate(report.config) == report.config
+    assert copy.deepcopy(measured.trials)[0].label == measured.trials[0].label

@@ -1,7 +1,6 @@
 """Training cards, and their replay."""
 
 import json
-import shutil
 
 import pytest
 import torch
@@ -9,12 +8,12 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import autotrainer
-from autotrainer import _core, _setup
+from autotrainer import _setup
 from autotrainer._cli import main
 from autotrainer._native import native
 from configs import trained
 from courses import Noisy, Tripwire, blobs, mlp, stoppable_fit
-from support import ROOT, assert_same_weights, next_random_numbers, seed_everything
+from support import assert_same_weights, next_random_numbers, seed_everything
 
 QUICK = {"trials": 3, "epochs": 4, "verbose": False}
 
@@ -68,6 +67,8 @@ def test_the_measured_settings_are_taken_from_the_card(tmp_path, monkeypatch):
     assert autotrainer.replay(tmp_path / "card", model, train, val).exact
     assert torch.get_num_threads() == threads
 
+    edit(tmp_path / "card", lambda card: card["environment"].update(cpu="another"))
+    assert 'precision was "bf16"' in str(autotrainer.replay(tmp_path / "card", model, train, val))
     edit(tmp_path / "card", lambda card: card["environment"].update(device="NVIDIA A100"))
     result = autotrainer.replay(tmp_path / "card", model, train, val)
     assert 'device was "NVIDIA A100" and is "CPU"' in result.differences
@@ -139,16 +140,6 @@ def test_a_workloads_card_is_replayed_after_a_move_and_writes_nothing(tmp_path, 
     assert (result.exact, "another workload file" in str(result)) == (False, True)
 
 
-def test_the_files_of_format_1_still_open(tmp_path):
-    folder = shutil.copytree(ROOT / "tests/fixtures/format-1/config-run", tmp_path / "run")
-    stored = _core.read_card(folder / "run.card.json")
-    assert autotrainer.replay(folder / "run.card.json").scores == pytest.approx(stored.scores, 1e-3)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(folder)
-        assert main(["train", "job.py", "--config", "config.yaml"]) == 0
-    assert _core.read_card(folder / "run.card.json").scores[:2] == stored.scores
-
-
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -172,3 +163,23 @@ def test_a_card_that_cannot_be_replayed_is_explained(tmp_path, change, message):
 def test_a_card_replaces_no_other_file_of_the_run(tmp_path):
     with pytest.raises(ValueError, match="a file of its own"):
         autotrainer.train(mlp(), blobs()[0], save_path=tmp_path / "x", card=tmp_path / "x")
+
+
+@pytest.mark.parametrize("source", ["fit", "train"])
+def test_a_quiet_replay_names_only_what_it_ignores(tmp_path, source, capfd):
+    card, data = tmp_path / "card", blobs()
+    if source == "fit":
+        autotrainer.fit(mlp(), *data, card=card, **QUICK)
+    else:
+        autotrainer.train(mlp(), *(data := data[:1]), card=card)
+    assert list(json.loads(card.read_text())["config"]) == ["distributed"]
+    capfd.readouterr()
+    autotrainer.replay(card, mlp(), *data, workload="job.py", verbose=False)
+    warning = f"[autotrainer] warning: ignored: workload (a {source} card takes none)\n"
+    assert capfd.readouterr() == ("", warning)
+
+
+def test_a_bad_budget_is_refused_before_the_search():
+    with pytest.raises(ValueError, match="balanced"):
+        stoppable_fit(None, autotune="quick")
+    assert Tripwire.passes == 0

@@ -97,6 +97,7 @@ def test_a_spot_task(task):
     assert spot["file_mounts"][f"/tmp/autotrainer-source/{ROOT.name}"] == str(ROOT)
     assert f"pip install /tmp/autotrainer-source/{ROOT.name}\n" in spot["setup"]
     assert spot == task("--spot", "--nodes", 2, cloud="gcp", gpus="L4")  # The same bucket.
+    assert "pip install -r requirements.txt 'torch==" in spot["setup"]
     run("bash", "-n", input=spot["setup"], check=True)
 
 

@@ -73,6 +73,8 @@ def test_it_means_the_same_as_a_clean_one(tmp_path, text):
         ("training:\n  max_grad_norm: 0,5", "line 2: max_grad_norm is '0,5'. Give a number"),
         ("precision:\n  mode: bfloat16", "line 2: .*nearest choice is bf16; all are: fp32"),
         ("distributed:\n  strategy: fdsp", "line 2: .*nearest choice is fsdp"),
+        ("distributed:\n  strategy: none", "line 2: strategy is 'none'"),
+        ("training: {epochs: 3}\n---\nmemory: {}", "line 3: a second document"),
         ("memory:\n  pin_memory: maybe", "line 2: pin_memory is 'maybe'. Give true or false"),
         ("training:\n  epochs:\n    at_most: 3", "line 3: 'training.epochs.at_most' is no key"),
         ("training:\n  epochs: [3]", "line 2: a list has no meaning"),
@@ -120,3 +122,5 @@ def test_flags_override_the_file_and_printing_trains_nothing(tmp_path, capsys):
     assert read(tmp_path, text) == config
     assert main([*words, "--strategy", "zero"]) == 1
     assert "--strategy: strategy is 'zero'. The nearest" in capsys.readouterr().err
+    assert main([*words, "--precision", ""]) == 1
+    assert "--precision is empty" in capsys.readouterr().err

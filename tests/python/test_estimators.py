@@ -164,3 +164,21 @@ def test_a_search_of_an_estimator_resumes_and_refuses_other_data(tmp_path):
 def test_bad_input_is_explained(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["Huber", "Poisson", "Gamma", "Tweedie", "Quantile", "BayesianRidge", "ARD", "Perceptron"],
+)
+def test_the_rarer_linear_models_have_spaces_too(name):
+    kind = next(getattr(linear_model, n) for n in linear_model.__all__ if n.startswith(name))
+    data = WINE if name == "Perceptron" else DIABETES
+    study = autotrainer.tune(kind(), *data, trials=3)[2]
+    assert [bool(t.params) for t in study.trials if t.value is not None] == [False, True, True]
+
+
+def test_a_key_that_a_booster_does_not_list_is_named(capsys):
+    space = {"max_dpeth": ("int", 2, 4), "num_leaves": ("int", 4, 8)}
+    autotrainer.tune(lightgbm.LGBMClassifier(verbose=-1), *WINE, trials=1, space=space)
+    warnings = capsys.readouterr().err
+    assert ("does not list max_dpeth" in warnings, "num_leaves" in warnings) == (True, False)

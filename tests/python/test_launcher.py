@@ -113,7 +113,7 @@ def test_a_rank_that_dies_ends_even_those_that_ignore_sigterm(tmp_path):
         ranks,
     ):
         os.kill(ranks[1], signal.SIGKILL)
-        assert "rank 1 of 2 was ended by signal 9" in launcher.communicate(timeout=60)[1]
+        assert "rank 1 of 2 was ended by signal 9" in launcher.communicate(timeout=25)[1]
         assert launcher.returncode == 137
 
 

@@ -274,3 +274,11 @@ def test_it_says_when_it_never_sees_a_gradient(capsys):
     for _ in range(100):
         monitor.step(1.0, model=model)
     assert capsys.readouterr().err.count("has seen no gradients") == 1
+
+
+def test_a_nan_loss_is_named_after_an_infinite_one_and_each_once():
+    monitor = autotrainer.TrainingMonitor()
+    for loss in (math.inf, math.nan) * 2:
+        monitor.step(loss)
+    first, second = monitor.diagnostics
+    assert ("loss is Inf" in first, "loss is NaN" in second) == (True, True)

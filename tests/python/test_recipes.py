@@ -156,7 +156,7 @@ def test_the_range_test_uses_the_optimizer_and_leaves_no_trace():
     assert_same_weights(model, before)
 
 
-@pytest.mark.parametrize("method", ["train", "train at a given rate", "fit"])
+@pytest.mark.parametrize("method", ["train", "train at a given rate", "tune", "fit"])
 @pytest.mark.parametrize("count", [160, 6000])
 def test_one_nan_row_is_named_and_leaves_no_nan_model(method, count, capsys):
     model, (train, val) = mlp(), blobs(count)
@@ -164,6 +164,7 @@ def test_one_nan_row_is_named_and_leaves_no_nan_model(method, count, capsys):
     calls = {
         "train": lambda: autotrainer.train(model, train),
         "train at a given rate": lambda: autotrainer.train(model, train, lr=1e-3),
+        "tune": lambda: autotrainer.tune(model, train, val),
         "fit": lambda: autotrainer.fit(model, train, val),
     }
     with pytest.raises(ValueError, match="Sample 77 of the training data has a non-finite input"):
@@ -300,3 +301,33 @@ def test_a_compiled_model_is_trained_and_fitted():
     assert autotrainer.evaluate(autotrainer.train(model, train), val, "accuracy") > 0.8
     best = autotrainer.fit(nn.Sequential(model), train, val, trials=1, epochs=1)[0]
     assert autotrainer.evaluate(best, val, "accuracy") > 0.8
+
+
+class CountsEpochs(torch.utils.data.Sampler):
+    epochs = 0
+
+    def __iter__(self):
+        self.epochs += 1
+        return iter(range(120))
+
+    def __len__(self):
+        return 120
+
+
+def test_no_finder_moves_a_sampler_that_counts_epochs():
+    train, val = blobs()
+    train = DataLoader(train.dataset, 16, sampler=CountsEpochs())
+    autotrainer.find_lr(mlp(), train, "cross_entropy")
+    autotrainer.auto(mlp(), train)
+    autotrainer.tune(mlp(), train, val, trials=3)
+    assert train.sampler.epochs == 0
+
+
+@pytest.mark.parametrize("norm", [nn.Identity, nn.BatchNorm1d])
+def test_train_leaves_out_a_lone_sample_only_for_batch_norm_and_names_what_it_does(norm, capsys):
+    model, rows = nn.Sequential(mlp(), norm(3)), []
+    model.register_forward_pre_hook(lambda m, x: rows.append(len(x[0]) * m.training))
+    autotrainer.train(model, torch.randn(33, 4), torch.arange(33) % 3, epochs=1, lr=1e-3)
+    said, drops = capsys.readouterr().out, norm is nn.BatchNorm1d
+    assert (sum(rows), "leaves out its last 1" in said) == (33 - drops, drops)
+    assert "the training loop uses the native loader, a fused optimizer" in said

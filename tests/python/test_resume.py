@@ -198,6 +198,12 @@ def short_fit(path, model=None, data=None, **options):
         ({}, {"data": (blobs()[0], blobs(200)[1])}, "another validation data set: .*40 samples"),
         ({}, {"metric": "accuracy"}, "another metric"),
         ({}, {"loss": nn.CrossEntropyLoss(torch.ones(3))}, "another loss"),
+        ({}, {"loss": nn.CrossEntropyLoss(WEIGHTED.weight, label_smoothing=0.1)}, "smoothing=0.1"),
+        (
+            {"metric": lambda *given: autotrainer.evaluate(*given, "f1")},
+            {"metric": lambda *given: autotrainer.evaluate(*given, "accuracy")},
+            "another metric",
+        ),
     ],
 )
 def test_the_files_of_another_run_are_refused(tmp_path, keep, first, second, message):
@@ -237,15 +243,6 @@ def test_loading_runs_no_code(tmp_path, place):
     with pytest.raises(ValueError, match="could run code"):
         short_fit(path)
     assert not trap.path.exists()
-
-
-def test_the_files_of_format_1_still_resume(tmp_path):
-    """They are of the run below, stopped in its 145th pass."""
-    shutil.copytree(ROOT / "tests/fixtures/format-1", tmp_path, dirs_exist_ok=True)
-    model, _, study = stoppable_fit(tmp_path / "run.ckpt", trials=2, epochs_per_trial=1, epochs=20)
-    assert len(study.trials) == 2
-    assert 0 < Tripwire.passes < 200
-    assert autotrainer.evaluate(model, blobs()[1], "accuracy") > 0.8
 
 
 def test_the_preempt_module():

@@ -24,8 +24,10 @@ struct LoaderOptions {
   bool shuffle = false;
   bool drop_last = false;
   c10::Device device = c10::kCPU;
-  Shard shard = {};        ///< `prepare` sets it. `batch_size` is that of one rank.
-  std::uint64_t seed = 0;  ///< With the epoch, the shards' order. For 0, `prepare` draws one.
+  Shard shard = {};  ///< `prepare` sets it. `batch_size` is that of one rank.
+  /// With the epoch, the order on several ranks; for 0, `prepare` draws one. One process follows
+  /// torch::manual_seed.
+  std::uint64_t shard_seed = 0;
 };
 
 /// The batches of one epoch, given back in the order in which they were asked for.

@@ -32,6 +32,7 @@ struct Vitals {
   double loss = 0;
   std::vector<LayerNorm> gradients = {};  ///< From the input on; empty if they were not looked at.
   std::optional<double> scale = {};       ///< Of an enabled scaler. The gradients may carry it.
+  bool skipped = false;                   ///< The scaler is known to have left out its update.
 };
 
 /// Finds what is wrong with a run. Each finding starts "triage:", comes once, and names its fix.

@@ -24,7 +24,7 @@ struct TrainConfig {
   std::optional<Transport> backend = {};
   bool find_unused_parameters = false;
 
-  Precision mode = Precision::fp32;
+  Precision precision = Precision::fp32;  ///< The key `mode`.
   LossScale loss_scale = LossScale::dynamic;
   double initial_scale = 65536;
 
@@ -51,6 +51,9 @@ void set_key(TrainConfig& config, const std::string& key, const std::string& val
 /// In the file's sections. It can be read as a config file.
 std::string to_json(const TrainConfig& config);
 
+/// With the default back end, unless it names one.
+TrainConfig with_backend(TrainConfig config, bool has_gpu);
+
 /// Where a config is to run.
 struct Venue {
   std::optional<Gpu> gpu = {};
@@ -59,7 +62,8 @@ struct Venue {
 };
 
 /// With its back end chosen, and its defaults in place of what cannot have an effect there. Each
-/// of those is named in the log. What `prepare` would name is left to it.
+/// of those is named in the log. What `prepare` would name is left to it. Throws for a value that a
+/// file could not have.
 TrainConfig resolve(TrainConfig config, const Venue& venue, const Log& log);
 
 }  // namespace autotrainer

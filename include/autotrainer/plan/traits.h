@@ -60,6 +60,8 @@ struct Request {
   bool autotune = false;
   bool owns_step = false;  ///< Whether we run the step, as after `autotune`, or the user's loop.
   bool allow_cudagraphs = true;
+  bool sets_max_bs = false;  ///< To other than its default.
+  bool sets_search = false;  ///< Its budget or its cache, likewise.
 
   bool lower_precision() const { return amp.value_or(optimize); }
 };

@@ -72,6 +72,7 @@ class Checkpoints {
   std::optional<Saved> load_here();
   Saved read(const std::filesystem::path& file);
   void write(const Params& params, const Position& position, const Write& payload) const;
+  void remove_unfinished_save() const;
   void keep_previous() const;
   void remove_other_shards(std::int64_t previous) const;
   std::filesystem::path shards_of(std::int64_t serial) const;

@@ -7,6 +7,8 @@
 #include <string_view>
 #include <variant>
 
+#include "autotrainer/base/log.h"
+
 namespace autotrainer {
 
 using Value = std::variant<std::int64_t, double, std::string>;
@@ -59,6 +61,15 @@ struct Problem {
 /// Batch norm cannot train on the one sample that a short last round may leave a rank. The message
 /// for a run that must leave that round out; empty if it need not.
 std::string lone_samples(std::int64_t samples, std::int64_t batch_size, int ranks);
+
+/// What a loop that we run ourselves changes without measuring.
+struct Shortcuts {
+  bool native_loader = false;
+  bool fused_optimizer = false;
+  bool fresh_workers = false;  ///< For each epoch, where they were persistent.
+};
+
+void announce(const Shortcuts& shortcuts, const Log& log);
 
 /// What `lr_scaling` multiplies a searched rate by: the batch over 32, or for Adam its root.
 double lr_scale(const Problem& problem, OptimizerKind optimizer, std::int64_t batch_size);

@@ -7,9 +7,9 @@
 
 namespace autotrainer {
 
-/// Scores the model in evaluation mode on all of the loader's data, whether or not it is sharded.
-/// The ranks of a prepared model split the work, count each sample once, and get the same value;
-/// all of them must call it. An empty `loss` is `default_loss`.
+/// Scores the model in evaluation mode on all of the loader's batches, whether or not it is
+/// sharded. The ranks of a prepared model split the work, count each sample once, and get the same
+/// value; all of them must call it. An empty `loss` is `default_loss`.
 double evaluate(const Model& model, const Loader& loader, Metric metric = Metric::loss,
                 const Loss& loss = {});
 

@@ -25,6 +25,9 @@ class TrainingMonitor {
   /// `scale` is undefined without a scaler.
   void step(const at::Tensor& loss, const Gradients& gradients = {}, const at::Tensor& scale = {});
 
+  /// Before `step`, for one whose gradients overflowed and are gone by then.
+  void note_skipped_update() { skipped_ = true; }
+
   std::vector<std::string> diagnostics();
   std::optional<std::string> summary();
   /// Logs and returns the summary; nothing before the first step.
@@ -34,6 +37,7 @@ class TrainingMonitor {
   struct Reading {
     at::Tensor loss;
     at::Tensor scale;
+    bool skipped;
     std::vector<std::string> layers = {};  ///< One for each of `norms`.
     at::Tensor norms = {};
   };
@@ -49,6 +53,7 @@ class TrainingMonitor {
   double looking_seconds_ = 0;
   double began_at_;
   double last_loss_ = 0;
+  bool skipped_ = false;
   std::vector<Reading> unread_;
   std::size_t told_ = 0;
 };

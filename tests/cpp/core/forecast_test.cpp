@@ -53,7 +53,7 @@ TEST_CASE("a stream without a length gets no times") {
 TEST_CASE("a config keeps on GPUs what it would lose on a CPU") {
   std::string said;
   const TrainConfig config{
-      .strategy = Strategy::deepspeed, .mode = Precision::bf16, .pin_memory = true};
+      .strategy = Strategy::deepspeed, .precision = Precision::bf16, .pin_memory = true};
   auto resolved = resolve(config, {.gpu = gpu_machine(80).gpus[0], .ranks = 2}, log_into(said));
   CHECK(std::exchange(resolved.backend, std::nullopt) == Transport::nccl);
   CHECK((resolved == config));
@@ -63,4 +63,10 @@ TEST_CASE("a config keeps on GPUs what it would lose on a CPU") {
   resolve(config, old_gpu, log_into(said));
   CHECK_THAT(said, has("only emulates bf16"));
   CHECK_THROWS_WITH(resolve(config, {.ranks = 2, .python = false}, Log()), has("needs Python"));
+}
+
+TEST_CASE("a config that is made in code has the ranges of a file") {
+  CHECK_THROWS_WITH(resolve({.gradient_accumulation_steps = 0}, {}, Log()),
+                    has("gradient_accumulation_steps is 0, and must be from 1"));
+  CHECK_THROWS_WITH(resolve({.max_grad_norm = -1}, {}, Log()), has("max_grad_norm is -1"));
 }

@@ -88,3 +88,22 @@ TEST_CASE("TF_CONFIG has a worker for each task, also when ranks are dealt out i
         R"({"cluster":{"worker":["n1:11","n1:12","n2:13"]},"task":{"type":"worker","index":2}})");
   CHECK_THROWS_WITH(tf_config({.world_size = 4, .nodes = 2}, {}), has("srun"));
 }
+
+TEST_CASE("reading a checkpoint does not disturb a run that is saving it") {
+  const TempFolder folder;
+  const auto path = folder.path / "run.ckpt";
+  Checkpoints saving(path, {}, {}, Log(false));
+  const auto save = [&](const std::function<void(const std::filesystem::path&)>& meanwhile) {
+    saving.save({}, {}, [&](const auto& /*shards*/) {
+      return [&](const std::filesystem::path& file) {
+        write_file(file, "payload");
+        meanwhile(file);
+      };
+    });
+  };
+  const auto load = [&] { return Checkpoints(path, {}, {}, Log(false)).load().value_or(Saved()); };
+  save([&](const auto& /*file*/) { load(); });
+  CHECK(load().payload_bytes == 7);
+  CHECK_THROWS(save([](const auto& file) { std::filesystem::remove(file); }));
+  CHECK(load().payload_bytes == 7);
+}

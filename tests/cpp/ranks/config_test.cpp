@@ -59,14 +59,14 @@ TEST_CASE_METHOD(Sandbox, "the parts of a step add up to its whole batch") {
         1e-5);
   CHECK(distance(whole, run({.batch_size = 70})) > 0.1);
   const auto rounded =
-      distance(whole, run({.batch_size = 70, .max_grad_norm = 0.1, .mode = Precision::bf16}));
+      distance(whole, run({.batch_size = 70, .max_grad_norm = 0.1, .precision = Precision::bf16}));
   CHECK((rounded > 0 && rounded < 0.02));
   CHECK(distance(run({.epochs = 1,
-                      .mode = Precision::fp16,
+                      .precision = Precision::fp16,
                       .loss_scale = LossScale::fixed,
                       .initial_scale = 1e9}),
                  run({.epochs = 9,
-                      .mode = Precision::fp16,
+                      .precision = Precision::fp16,
                       .loss_scale = LossScale::fixed,
                       .initial_scale = 1e9})) == 0);
 }

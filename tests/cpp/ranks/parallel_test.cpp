@@ -3,6 +3,7 @@
 #include <ATen/record_function.h>
 
 #include <atomic>
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include "autotrainer/parallel/data_parallel.h"
 #include "torch/fixtures.h"
@@ -404,4 +405,10 @@ TEST_CASE_METHOD(Sandbox, "what cannot be spread is refused on every rank", "[ra
   CHECK_THROWS_WITH(prepare(differing, Batch{}, lbfgs, {.fsdp = true}),
                     has("each element by itself"));
   CHECK_THROWS_WITH(prepare(differing, tokens(10 + rank(), 2), plain), has("differ in length"));
+}
+
+// It cannot be undone, and so has a process of its own.
+TEST_CASE("the program's own group becomes the world", "[.adopt]") {
+  Group::adopt(c10::make_intrusive<c10d::ProcessGroup>(1, 4));
+  CHECK((Group::world().rank() == 1 && rank() == 1 && world_size() == 4));
 }

@@ -56,6 +56,26 @@ TEST_CASE_METHOD(Sandbox, "a NaN row is named, and the model keeps its weights")
   CHECK(distance(run.net, Stoppable().net) == 0);
 }
 
+TEST_CASE_METHOD(Sandbox, "a fit that diverges late returns its curve so far") {
+  const FitOptions options{.search = {.trials = 1}, .epochs = 6, .patience = {}};
+  Stoppable sound;
+  fit(sound.model(), sound.training, sound.validation, options);
+  Stoppable run;
+  const Model failing(run.net.ptr(), [&, plain = run.model()](const at::Tensor& input) {
+    return plain.forward(input) * (run.passes > sound.passes - 15 ? NAN : 1);
+  });
+  const auto position = fit(failing, run.training, run.validation, options).position;
+  CHECK(position.scores.size() == 4);
+  CHECK(position.scores.at(position.best_epoch) == evaluate(run.net, run.validation));
+}
+
+TEST_CASE_METHOD(Sandbox, "fit leaves the precision that an earlier prepare chose") {
+  set_prepared_precision(Precision::fp16);
+  Stoppable run;
+  fit(run.model(), run.training, run.validation, {.search = {.trials = 1}, .epochs = 1});
+  CHECK(prepared_precision() == Precision::fp16);
+}
+
 TEST_CASE_METHOD(Sandbox, "what was found is pinned, and the pin is then used") {
   Stoppable run;
   const PinOptions pin{.pin_path = cache.path / "pin.yaml"};

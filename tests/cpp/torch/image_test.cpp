@@ -90,3 +90,15 @@ TEST_CASE("an image loader refuses what is no image") {
   CHECK_THROWS_WITH(ImageLoader(planes.select(1, 0), torch::ones(3), {}, {}),
                     has("2 images and 3 targets"));
 }
+
+TEST_CASE_METHOD(Sandbox, "a run's identity leaves out pixels that are drawn at random") {
+  const auto pixels = torch::randint(256, {16, 6, 6, 3}, torch::kByte);
+  const auto targets = torch::arange(16) % 5;
+  const auto card = cache.path / "card.json";
+  fit(conv_net(), ImageLoader(pixels, targets, augmented(), {.batch_size = 8}),
+      ImageLoader(pixels, targets, {}, {.batch_size = 8}),
+      {.search = {.trials = 1}, .epochs = 1, .card = card});
+  const auto identity = read_card(card).identity;
+  CHECK_THAT(identity.at("training data set"), has("values that vary"));
+  CHECK_THAT(identity.at("validation data set"), !has("values that vary"));
+}
