@@ -3,8 +3,11 @@
 import atexit
 import functools
 import sys
+import time
 from collections.abc import Iterable
+from contextlib import suppress
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,11 +20,29 @@ from autotrainer._native import native
 from autotrainer._ranks import current_job, process_group
 
 
+def _is_gloo_busy() -> bool:
+    for stat in Path("/proc/self/task").glob("*/stat"):
+        with suppress(OSError):  # The thread has ended.
+            if b"(pt_gloo_runloop) R" in stat.read_bytes():
+                return True
+    return False
+
+
+def _let_gloo_finish() -> None:
+    """Its threads free a collective's tensors after the caller has gone on, and need the GIL for
+    that. One that asks for it while Python shuts down aborts a job that had succeeded."""
+    for _ in range(100):
+        time.sleep(0.02)
+        if not _is_gloo_busy():
+            return
+
+
 def _leave(ours: bool) -> None:
     _core.note_leaving()
     # After an error the others may be inside a collective, for which NCCL would wait.
     if ours and process_group() and not hasattr(sys, "last_value"):
         dist.destroy_process_group()
+    _let_gloo_finish()
 
 
 @functools.cache

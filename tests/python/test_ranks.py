@@ -152,3 +152,20 @@ def test_auto_launch_reruns_only_a_plain_script(tmp_path, command, line):
     result = python(*command, cwd=tmp_path)
     assert [each for each in result.stdout.splitlines() if each.startswith("world")] == [line]
     assert result.returncode == 5
+
+
+@pytest.mark.parametrize("attempt", range(3))
+def test_a_job_that_ends_right_after_a_collective_does_not_abort(tmp_path, attempt):
+    """Gloo's threads are made to lag, and the GIL is kept from them."""
+    last_words = """if True:
+        import os, pathlib, sys
+        names = pathlib.Path("/proc/self/task").glob("*/comm")
+        threads = [int(n.parent.name) for n in names if n.read_text() == "pt_gloo_runloop\\n"]
+        assert threads
+        for thread in threads:
+            os.setpriority(os.PRIO_PROCESS, thread, min(19, os.nice(0) + 5))
+        sys.setswitchinterval(100)
+        torch.distributed.all_reduce(torch.ones(1))
+    """
+    result = autotrainer_command("run", "--nproc", 2, training(tmp_path, after=last_words))
+    assert result.returncode == 0, result.stderr

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import pickle
+import re
 import runpy
 import signal
 import sys
@@ -242,7 +243,7 @@ def test_the_command_writes_reports_and_a_module_in_which_names_stay_text(tmp_pa
     flags = "--steps=8", "--max-trials=1", "--fast", "--apply", "--out", "a/report.md", "--html"
     path = slow_file(tmp_path, name=name)
     result = autotrainer_command("tune-loader", path, *flags, cwd=tmp_path, check=True)
-    assert "* workers=" in result.stdout
+    (workers,) = map(int, re.findall(r"\* workers=(\d+)", result.stdout))
     assert r"\<img" in (tmp_path / "a/report.md").read_text()
     page = Elements((tmp_path / "a/report.html").read_text())
     assert name in page.text
@@ -251,7 +252,8 @@ def test_the_command_writes_reports_and_a_module_in_which_names_stay_text(tmp_pa
     applied = runpy.run_path(tmp_path / "autotrainer_apply.py")
     assert applied["WORKLOAD"] == name
     loader = applied["make_loader"](range(8), shuffle=True)
-    assert (loader.batch_size, loader.persistent_workers) == (4, True)
+    assert (loader.batch_size, loader.num_workers) == (4, workers)
+    assert loader.persistent_workers == (workers > 0)
     assert len(list(applied["make_loader"](range(8), num_workers=0))) == 2
 
 
