@@ -158,8 +158,8 @@ class WithPytorchAutotune(Script):
         from pytorch_autotune import autotune
 
         began = time.perf_counter()
-        options = {"loss_fn": loss_fn, "optimizer": "adamw", "lr": 1e-3, "budget": budget}
-        self.tuned = autotune(self.model, next(iter(self.loader)), **options)
+        options = {"loss_fn": loss_fn, "budget": budget, "device": DEVICE.type, "cache": False}
+        self.tuned = autotune(self.model, tuple(next(iter(self.loader))), **options)
         self.plain = getattr(self.tuned.model, "_orig_mod", self.tuned.model)
         return {"seconds": time.perf_counter() - began}
 
@@ -167,7 +167,7 @@ class WithPytorchAutotune(Script):
         began = time.perf_counter()
         for x, y in self.loader:
             loss = self.tuned.step(x.to(DEVICE), y.to(DEVICE))
-        float(loss)
+        loss.item()
         return time.perf_counter() - began
 
 

@@ -55,7 +55,9 @@ def served(*command: str | Path, **variables: str) -> Iterator[Callable[..., Any
 
         def ask(*arguments: Any) -> Any:
             print(json.dumps(arguments), file=process.stdin, flush=True)
-            return json.loads(process.stdout.readline())
+            if not (answer := process.stdout.readline()):
+                raise ChildProcessError(f"{command} ended with status {process.wait()}")
+            return json.loads(answer)
 
         yield ask
 

@@ -101,8 +101,12 @@ def measure(name: str, rounds: int, short: bool) -> Result:
         ours, search = start_ours(stack, name, budget)
         players = {str(s): stack.enter_context(served(*script(name, "stock", s))) for s in stock}
         for kind in peers:
-            players[kind] = stack.enter_context(served(*script(name, kind)))
-            players[kind]("prepare", budget)
+            peer = stack.enter_context(served(*script(name, kind)))
+            try:
+                peer("prepare", budget)
+                players[kind] = peer
+            except ChildProcessError:  # Its traceback is above.
+                print(f"{name}: {kind} failed, and is left out")
         seconds = take_turns({**players, OURS: ours}, rounds)
         search["memory"] /= players["stock"]("peak_memory")
         accuracy = {label: ask("accuracy") for label, ask in {**players, OURS: ours}.items()}
