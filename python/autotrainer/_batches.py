@@ -116,9 +116,17 @@ def _takes_target(model: nn.Module, key: str) -> bool:
     )
 
 
-def _needs_several_inputs(model: nn.Module) -> bool:
-    second = _forward_parameters(model)[1:2]
-    return any(p.kind is p.POSITIONAL_OR_KEYWORD and p.default is p.empty for p in second)
+def _inputs_needed(model: nn.Module) -> int:
+    parameters = _forward_parameters(model)
+    return sum(p.kind is p.POSITIONAL_OR_KEYWORD and p.default is p.empty for p in parameters)
+
+
+def flat_inputs(model: nn.Module, batch: Any) -> int:
+    """For `model(a, b)` and a batch `(a, b, target)`, 2; 0 for a batch of the usual form. It is a
+    guess at the order, and so good for timing a step and not for training."""
+    count = _inputs_needed(model)
+    is_flat = isinstance(batch, tuple | list) and 1 < count <= len(batch)
+    return count if is_flat and isinstance(batch[0], Tensor) else 0
 
 
 def call_model(model: nn.Module, inputs: Any, targets: Any) -> tuple[Any, Any]:
@@ -130,7 +138,7 @@ def call_model(model: nn.Module, inputs: Any, targets: Any) -> tuple[Any, Any]:
             if not _takes_target(model, key):
                 del keywords[key]
         return model(**keywords), targets
-    if isinstance(inputs, tuple | list) and _needs_several_inputs(model):
+    if isinstance(inputs, tuple | list) and _inputs_needed(model) > 1:
         return model(*inputs), targets
     return model(inputs), targets
 

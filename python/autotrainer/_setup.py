@@ -213,6 +213,8 @@ class Setup:
         key = workload_key(model, optimizer, loss_fn, example, feed.loader if feed else None)
         space = _core.search_space(self._machine, self._job, self._traits, self._request)
         subject = StepSubject(model, optimizer, loss_fn, example, feed)
+        if subject.flat_inputs:
+            self.log.info(f"trials give the model a batch's first {subject.flat_inputs} items")
         try:
             report = _core.search(
                 _group.peers(),

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from autotrainer import _core, _signals
 from autotrainer._apply import apply_settings
-from autotrainer._batches import LossFn, map_tensors, split_batch, to_device
+from autotrainer._batches import LossFn, flat_inputs, map_tensors, split_batch, to_device
 from autotrainer._compiled import CompiledCall
 from autotrainer._feed import Feed
 from autotrainer._modules import device_of
@@ -43,6 +43,7 @@ class StepSubject:
         self._device = device_of(model)
         self._example = to_device(example, self._device)
         self._feed = feed
+        self.flat_inputs = flat_inputs(model, example) if feed else 0
         self._backend = native.current_backend()
         self._saved: SavedState | None = None
         self._end_trial()
@@ -86,13 +87,17 @@ class StepSubject:
         """A copy, since a model may change its input in place."""
         return map_tensors(lambda tensor: tensor.detach().clone(), self._example)
 
+    def _split(self, batch: Any) -> tuple[Any, Any]:
+        count = self.flat_inputs
+        return split_batch((tuple(batch[:count]), *batch[count:]) if count else batch)
+
     def probe(self, without_dropout: bool, weight_noise: float) -> _core.Fingerprint:
         parameters = list(self._model.named_parameters())
         for module in self._model.modules() if without_dropout else ():
             module.training = module.training and isinstance(module, _ALWAYS_TRAINING)
         native.perturb(parameters, weight_noise)
         scaler = self._scaler
-        inputs, targets = split_batch(self._fresh_example())
+        inputs, targets = self._split(self._fresh_example())
         with _signals.time_limit(self._deadline - time.monotonic()), torch.enable_grad():
             loss = compute_gradients(self._model, self._loss_fn, inputs, targets, scaler)
         drew = self._state().tensors.drew_random_numbers()
@@ -105,7 +110,7 @@ class StepSubject:
                 began = time.perf_counter()
                 batch = self._fresh_example() if self._batches is None else next(self._batches)
                 waited += time.perf_counter() - began
-                self._step(*split_batch(batch))
+                self._step(*self._split(batch))
             native.synchronize(self._device)
         return waited
 

@@ -207,3 +207,24 @@ def test_a_report_and_its_settings_can_be_copied_and_pickled():
             assert duplicate(report).to_json() == report.to_json()
             assert duplicate(report.config) == report.config
     assert copy.deepcopy(measured.trials)[0].label == measured.trials[0].label
+
+
+class Recommender(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.users, self.items = nn.Embedding(9, 4, sparse=True), nn.Embedding(5, 4, sparse=True)
+
+    def forward(self, user, item):
+        return (self.users(user) * self.items(item)).sum(1)
+
+
+def test_a_model_of_several_inputs_is_measured_on_flat_batches(capsys):
+    columns = torch.randint(9, (64,)), torch.randint(5, (64,)), torch.rand(64)
+    model, loader = Recommender(), DataLoader(TensorDataset(*columns), 16)
+    before, optimizer = copy.deepcopy(model), torch.optim.SparseAdam(model.parameters())
+    options = {"loss_fn": nn.functional.mse_loss, "autotune": 2}
+    model, loader, _ = autotrainer.prepare(model, loader, optimizer, **options)
+    assert "a batch's first 2 items" in capsys.readouterr().out
+    assert autotrainer.last_report().trials[0].ms_per_step > 0
+    assert [len(batch) for batch in loader] == [3] * 4
+    assert_same_weights(model, before)
