@@ -81,7 +81,8 @@ Group join_and_place(const Model& model, bool fsdp) {
   require(!model.parallel(), "The model is prepared already. Pass the plain module.");
   auto group = join_ranks(model, {}, true, true);
   const auto device = training_device(model.named_parameters(), current_job());
-  if (!(fsdp && group.size() > 1) && must_move(model.state(), device)) {
+  const bool shards = fsdp && group.size() > 1;
+  if (!shards && must_move(model.state(), device)) {
     model.ptr()->to(device);
   }
   return group;
