@@ -50,9 +50,10 @@ def cpp_examples(tmp_path_factory):
     """The folder of the C++ examples, built outside the tree against the installed package."""
     folder = tmp_path_factory.mktemp("examples")
     source, prefix, build = (folder / name for name in ("source", "prefix", "build"))
+    ours = os.environ.get("TEST_BUILD", ROOT / "build/dev")
     shutil.copytree(ROOT / "examples/cpp", source)
     for arguments in (
-        ("--install", ROOT / "build/dev", "--component", "cpp", "--prefix", prefix),
+        ("--install", ours, "--component", "cpp", "--prefix", prefix),
         ("-S", source, "-B", build, "-G", "Ninja", f"-DCMAKE_PREFIX_PATH={prefix}"),
         ("--build", build),
     ):

@@ -26,7 +26,8 @@ def test_a_plain_script_spreads_itself(tmp_path, words):
 
 
 @pytest.mark.parametrize("words", [[], ["--fsdp"]])
-def test_a_plain_program_spreads_itself(tmp_path, cpp_examples, words):
+def test_a_plain_program_spreads_itself(tmp_path, request, words):
+    cpp_examples = request.getfixturevalue("cpp_examples")  # Not built for a test that is skipped.
     python(ROOT / "examples/cpp/export_digits.py", tmp_path / "digits.txt", check=True)
     result = run(cpp_examples / "distributed", "digits.txt", *words, cwd=tmp_path, check=True)
     assert_learns(result.stdout, words)
