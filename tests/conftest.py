@@ -23,6 +23,11 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_collection_modifyitems(items):
+    """The SLURM tests come first: they mostly wait, and at the end a second job would be idle."""
+    items.sort(key=lambda item: item.get_closest_marker("slurm") is None)
+
+
 @pytest.fixture(autouse=True)
 def sandbox(request, tmp_path, monkeypatch):
     """A cache of its own, no job around it, and the process's settings back afterwards."""
