@@ -3,6 +3,7 @@
 import atexit
 import functools
 import sys
+import threading
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -20,10 +21,12 @@ from autotrainer._native import native
 from autotrainer._ranks import current_job, process_group
 
 
-def _is_gloo_busy() -> bool:
-    for stat in Path("/proc/self/task").glob("*/stat"):
+def _is_a_native_thread_running() -> bool:
+    """Any, since older releases of torch do not name Gloo's."""
+    pythons = {str(thread.native_id) for thread in threading.enumerate()}
+    for task in Path("/proc/self/task").glob("*"):
         with suppress(OSError):  # The thread has ended.
-            if b"(pt_gloo_runloop) R" in stat.read_bytes():
+            if task.name not in pythons and b") R " in (task / "stat").read_bytes():
                 return True
     return False
 
@@ -31,9 +34,9 @@ def _is_gloo_busy() -> bool:
 def _let_gloo_finish() -> None:
     """Its threads free a collective's tensors after the caller has gone on, and need the GIL for
     that. One that asks for it while Python shuts down aborts a job that had succeeded."""
-    for _ in range(100):
+    for _ in range(50):
         time.sleep(0.02)
-        if not _is_gloo_busy():
+        if not _is_a_native_thread_running():
             return
 
 

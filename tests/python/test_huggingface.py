@@ -30,9 +30,9 @@ def loss_of(model, batch):
 
 def test_autotune_with_a_dict_batch(encode):
     model, batch = AutoModelForCausalLM.from_pretrained(NAME), encode(TEXTS[:2])
-    checksums, before = [p.sum().item() for p in model.parameters()], loss_of(model, batch)
+    weights, before = [p.detach().clone() for p in model.parameters()], loss_of(model, batch)
     result = autotrainer.autotune(model, dict(batch), lr=1e-4, budget="max")
-    assert [p.sum().item() for p in model.parameters()] == checksums
+    assert all(map(torch.equal, model.parameters(), weights))
     assert not model.training
     assert model.lm_head.weight is model.transformer.wte.weight
     assert sum(trial.speedup is not None for trial in result.report.trials) >= 3

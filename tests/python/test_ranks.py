@@ -158,11 +158,8 @@ def test_auto_launch_reruns_only_a_plain_script(tmp_path, command, line):
 def test_a_job_that_ends_right_after_a_collective_does_not_abort(tmp_path, attempt):
     """Gloo's threads are made to lag, and the GIL is kept from them."""
     last_words = """if True:
-        import os, pathlib, sys
-        names = pathlib.Path("/proc/self/task").glob("*/comm")
-        threads = [int(n.parent.name) for n in names if n.read_text() == "pt_gloo_runloop\\n"]
-        assert threads
-        for thread in threads:
+        import os, sys
+        for thread in set(map(int, os.listdir("/proc/self/task"))) - {os.getpid()}:
             os.setpriority(os.PRIO_PROCESS, thread, min(19, os.nice(0) + 5))
         sys.setswitchinterval(100)
         torch.distributed.all_reduce(torch.ones(1))
