@@ -306,8 +306,9 @@ def test_two_ranks_under_the_launcher_and_their_replay(tmp_path):
     words = write_job(tmp_path, changes, strategy="deepspeed", backend="gloo")
     command = "run", "--nproc", 2, sys.executable, "-m", "autotrainer"
     result = autotrainer_command(*command, *words, check=True)
-    # torch 2.9 sometimes warns when a thread of Gloo's is the one to free a tensor.
-    noise = [line for line in result.stderr.splitlines() if "Deallocating Tensor" not in line]
+    noise = result.stderr.splitlines()
+    if torch.__version__ < "2.10":  # It sometimes warns of a tensor that is being freed.
+        noise = [line for line in noise if "Deallocating Tensor" not in line]
     assert ("ZeRO stage 2 on 2 ranks" in result.stdout, noise) == (True, [])
     assert json.loads((tmp_path / "run.card.json").read_text())["run"]["ranks"] == 2
     output = autotrainer_command("replay", tmp_path / "run.card.json", check=True).stdout
