@@ -3,7 +3,7 @@
 import math
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -38,6 +38,16 @@ def _describe(x: Any, y: Any) -> str:
     return f"X of {some(x)}\ny of {'none' if y is None else some(y)}"
 
 
+def _require_known(estimator: Any, names: Iterable[str]) -> None:
+    """The boosters take any name, so a misspelt one would be searched to no effect."""
+    known = estimator.get_params(deep=True)
+    if unknown := [name for name in names if name not in known]:
+        raise ValueError(
+            f"Unknown parameter of {type(estimator).__name__} '{unknown[0]}'. Use one of: "
+            f"{', '.join(known)}. A booster knows a further one once its constructor is given it."
+        )
+
+
 class EstimatorSearch:
     def __init__(
         self,
@@ -53,15 +63,7 @@ class EstimatorSearch:
         self._train, self._val = _pair("train", train), _pair("val", val)
         self._is_default = space is None
         self._space = _space.of_anything(default_space(estimator) if space is None else space)
-        known = list(estimator.get_params(deep=True))
-        is_closed = type(_estimators.final_step(estimator)[1]).__module__.startswith("sklearn")
-        for name in (name for name in self._space if name not in known):
-            if is_closed:
-                _core.choose(f"parameter of {type(estimator).__name__}", name, known)
-            log.warn(  # The boosters take further ones.
-                f"{type(estimator).__name__} does not list {name}. It is passed on, and has no "
-                "effect if it is misspelt"
-            )
+        _require_known(estimator, self._space)
         if n_jobs == 0:
             raise ValueError("n_jobs is 0. Give a number of cores, or -1 or None for all.")
         cores = _estimators.usable_cores()

@@ -177,8 +177,13 @@ def test_the_rarer_linear_models_have_spaces_too(name):
     assert [bool(t.params) for t in study.trials if t.value is not None] == [False, True, True]
 
 
-def test_a_key_that_a_booster_does_not_list_is_named(capsys):
-    space = {"max_dpeth": ("int", 2, 4), "num_leaves": ("int", 4, 8)}
-    autotrainer.tune(lightgbm.LGBMClassifier(verbose=-1), *WINE, trials=1, space=space)
-    warnings = capsys.readouterr().err
-    assert ("does not list max_dpeth" in warnings, "num_leaves" in warnings) == (True, False)
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [(lightgbm.LGBMClassifier, "max_bin"), (xgboost.XGBClassifier, "max_cached_hist_node")],
+)
+def test_a_booster_refuses_a_key_until_its_constructor_is_given_it(kind, name):
+    space = {name: ("int", 8, 16)}
+    with pytest.raises(ValueError, match=f"Unknown parameter .*'{name}'.*max_depth.*constructor"):
+        autotrainer.tune(kind(), *WINE, trials=1, space=space)
+    best, params, _ = autotrainer.tune(kind(**{name: 255}), *WINE, trials=1, space=space)
+    assert best.get_params()[name] == params[name] <= 16
