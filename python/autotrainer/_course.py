@@ -26,6 +26,7 @@ from autotrainer._loader import (
 from autotrainer._losses import InferredLoss, choose_loss, kind_of
 from autotrainer._modules import device_of, is_spread, require_module
 from autotrainer._native import native
+from autotrainer._one_shot import partial_pass
 from autotrainer._optimizers import stand_in
 from autotrainer._prepare_module import launch_for
 from autotrainer._ranks import world_size
@@ -63,7 +64,7 @@ def name_shortcuts(given: Loader, loader: Loader, is_fused_by_us: bool, log: _co
 
 def endless(loader: Loader) -> Iterator[Any]:
     while True:
-        batches = iter(loader)
+        batches = partial_pass(loader)
         if (first := next(batches, None)) is None:
             raise ValueError("The loader yields no more batches. A stream must be able to restart.")
         yield first

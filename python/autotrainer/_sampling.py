@@ -1,22 +1,18 @@
 """Looks at a loader's data without moving the loader or any random stream."""
 
-import functools
-import io
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import IterableDataset
 
 from autotrainer import _core
 from autotrainer._batches import split_batch, target_key, tensors_in
 from autotrainer._feed import epoch_order
 from autotrainer._loader import Loader, rebuild, why_not_native
-from autotrainer._log import make_log
 from autotrainer._native import native
+from autotrainer._one_shot import partial_pass
 from autotrainer._streams import seeded
 
 _MOST_BATCHES = 200_000
@@ -47,43 +43,14 @@ def _fetch(loader: Loader, order: list[Any]) -> Iterable[Any]:
     return rebuild(loader, settings, order=order)
 
 
-def _held_iterators(loader: Loader) -> dict[str, object]:
-    """Those that a pass may use up. A file can be rewound, and a worker reads its own copy."""
-    held = {"the sampler": loader.sampler, "the batch sampler": loader.batch_sampler}
-    if isinstance(dataset := loader.dataset, IterableDataset) and not loader.num_workers:
-        held |= {f"{type(dataset).__name__}.{name}": part for name, part in vars(dataset).items()}
-    harmless = io.IOBase, itertools.count, itertools.cycle, itertools.repeat
-    return {
-        n: p for n, p in held.items() if isinstance(p, Iterator) and not isinstance(p, harmless)
-    }
-
-
-@functools.cache
-def _warn_once(source: str, _iterator_id: int) -> None:
-    make_log().warn(
-        f"{source} is an iterator, which cannot start again: what is read from it for checks and "
-        "searches is not yielded again. Make a new one for each pass, in an __iter__"
-    )
-
-
-@contextmanager
-def _naming_lost_batches(loader: Loader) -> Iterator[None]:
-    """A stream that can start again has made a new iterator by the end."""
-    before = _held_iterators(loader)
-    yield
-    for source, iterator in _held_iterators(loader).items():
-        if before.get(source) is iterator:
-            _warn_once(source, id(iterator))
-
-
 def sample_batches(loader: Loader, rows: int | None = None, seed: int = 0) -> list[Any]:
     """Batches from all over an epoch, which may be sorted by class, with about that many rows; by
     default as many as the checks take. They are the same ones in every run; `seed` is for the data
     set's own randomness."""
     with seeded(0, loader):
         order = epoch_order(loader, _MOST_BATCHES)
-    with seeded(seed if order is not None else 0, loader), _naming_lost_batches(loader):
-        batches = iter(loader if order is None else _fetch(loader, order[:1]))
+    with seeded(seed if order is not None else 0, loader):
+        batches = partial_pass(loader) if order is None else iter(_fetch(loader, order[:1]))
         if (first := next(batches, None)) is None:
             raise ValueError("A loader yields no batch. Give it more samples, or drop_last=False.")
         elements = sum(tensor.numel() for tensor in tensors_in(first)) // rows_in(first)

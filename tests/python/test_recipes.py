@@ -333,7 +333,7 @@ def test_train_leaves_out_a_lone_sample_only_for_batch_norm_and_names_what_it_do
     assert "the training loop uses the native loader, a fused optimizer" in said
 
 
-def test_a_stream_that_cannot_start_again_is_named_once(capsys):
+def test_a_stream_that_cannot_start_again_is_named_once_and_stays_open(capsys):
     data = blobs()[0].dataset
 
     class Once(IterableDataset):
@@ -351,6 +351,7 @@ def test_a_stream_that_cannot_start_again_is_named_once(capsys):
     def warnings(loader):
         autotrainer.auto(mlp(), loader, lr=1e-3)
         autotrainer.find_lr(mlp(), loader, "cross_entropy", num_iters=10)
+        assert next(iter(loader), None) is not None
         lines = capsys.readouterr().err.splitlines()
         return [line for line in lines if "cannot start again" in line]
 

@@ -1,0 +1,45 @@
+"""Passes that read only the start of a loader, which may be unable to start again."""
+
+import inspect
+import io
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from autotrainer._loader import Loader
+from autotrainer._log import make_log
+
+_NOT_USED_UP = io.IOBase, itertools.count, itertools.cycle, itertools.repeat
+
+# By the iterator's id. Dropping a pass would close a generator that it reads by `yield from`.
+_open_passes: dict[int, list[Iterator[Any]]] = {}
+
+
+def _held_iterators(loader: Loader) -> dict[str, object]:
+    """Other samplers are copied, and so is a worker's data set."""
+    if not isinstance(dataset := loader.dataset, IterableDataset) or loader.num_workers:
+        samplers = {"the sampler": loader.sampler, "the batch sampler": loader.batch_sampler}
+        return {name: part for name, part in samplers.items() if inspect.isgenerator(part)}
+    return {
+        f"{type(dataset).__name__}.{name}": part
+        for name, part in vars(dataset).items()
+        if isinstance(part, Iterator) and not isinstance(part, _NOT_USED_UP)
+    }
+
+
+def partial_pass(loader: Loader) -> Iterator[Any]:
+    """Says if what it reads is lost. A stream that starts again makes a new iterator to do so."""
+    before, batches = _held_iterators(loader), iter(loader)
+    first = list(itertools.islice(batches, 1))
+    for source, iterator in _held_iterators(loader).items():
+        if before.get(source) is not iterator:
+            continue
+        if id(iterator) not in _open_passes:
+            make_log().warn(
+                f"{source} is an iterator, which cannot start again: what is read from it for "
+                "checks and searches is not yielded again. Make a new one in each __iter__"
+            )
+        _open_passes.setdefault(id(iterator), []).append(batches)
+    return itertools.chain(first, batches)
