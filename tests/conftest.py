@@ -24,8 +24,9 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):
-    """The SLURM tests come first: they mostly wait, and at the end a second job would be idle."""
-    items.sort(key=lambda item: item.get_closest_marker("slurm") is None)
+    """Long files come first, or at the end a second job would be idle."""
+    long = "test_ranks.py", "test_resume.py", "test_tune_loader.py", "test_surface.py"
+    items.sort(key=lambda item: (not item.get_closest_marker("slurm"), item.path.name not in long))
 
 
 @pytest.fixture(autouse=True)

@@ -6,14 +6,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import autotrainer
 
 NAME = "distilbert/distilgpt2"
-TEXTS = ["The loader feeds the model.", "A step is measured, and then it is measured again."] * 2
+TEXTS = ["The data is in the model.", "A step is taken, and then it is taken again."] * 2
 
 pytestmark = pytest.mark.usefixtures("no_compiler")
 
 
 @pytest.fixture
 def encode():
-    tokenizer = AutoTokenizer.from_pretrained(NAME, pad_token="<|endoftext|>")
+    tokenizer = AutoTokenizer.from_pretrained(NAME, pad_token="!")
 
     def collate(texts):
         batch = tokenizer(texts, padding=True, return_tensors="pt")
@@ -23,13 +23,20 @@ def encode():
     return collate
 
 
+def pretrained(layers):
+    """With the first layers and tokens only: a search on all 82M weights takes four minutes."""
+    model = AutoModelForCausalLM.from_pretrained(NAME, n_layer=layers)
+    model.resize_token_embeddings(4096)
+    return model
+
+
 def loss_of(model, batch):
     with autotrainer.eval_mode(model), torch.no_grad():
         return model(**batch).loss.item()
 
 
 def test_autotune_with_a_dict_batch(encode):
-    model, batch = AutoModelForCausalLM.from_pretrained(NAME), encode(TEXTS[:2])
+    model, batch = pretrained(2), encode(TEXTS[:2])
     weights, before = [p.detach().clone() for p in model.parameters()], loss_of(model, batch)
     result = autotrainer.autotune(model, dict(batch), lr=1e-4, budget="max")
     assert all(map(torch.equal, model.parameters(), weights))
@@ -43,7 +50,7 @@ def test_autotune_with_a_dict_batch(encode):
 
 
 def test_prepare_with_batch_encodings(encode):
-    model = AutoModelForCausalLM.from_pretrained(NAME, n_layer=1)
+    model = pretrained(1)
     loader = DataLoader(TEXTS, batch_size=2, shuffle=True, collate_fn=encode)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
     before = loss_of(model, encode(TEXTS))
