@@ -1,5 +1,7 @@
 """The full grid of stock settings, and a search for its fastest. Usage: grid.py WORKLOAD"""
 
+import copy
+import functools
 import itertools
 import statistics
 import sys
@@ -10,6 +12,8 @@ import torch
 from contestants import ALL_THREADS, DEVICE, Script, Stock
 from peers import serve
 from workloads import WORKLOADS
+
+shared = functools.cache(Script)
 
 
 def has_bf16() -> bool:
@@ -32,13 +36,23 @@ def grid(name: str) -> list[Stock]:
     return [Stock(*values) for values in itertools.product(*axes)]
 
 
+def sharing(name: str, settings: Stock) -> Script:
+    """With the weights and workers of other settings: 64 ResNets with their own exceed 23 GiB."""
+    script = copy.copy(shared(name, Stock(settings.fused, settings.channels_last)))
+    script.settings, script.loader = settings, shared(name, Stock(workers=settings.workers)).loader
+    script.model = torch.compile(script.plain) if settings.compile else script.plain
+    return script
+
+
 def screen(name: str, finalists: int) -> list[Stock]:
     """The fastest of the grid, by interleaved epochs of which each round drops the slower half."""
     torch._dynamo.config.recompile_limit = 256
-    scripts = {settings: Script(name, settings) for settings in grid(name)}
+    scripts = {settings: sharing(name, settings) for settings in grid(name)}
+    initial = WORKLOADS[name].make_model().state_dict()
 
     def epoch(settings: Stock) -> float:
         torch.set_num_threads(settings.threads)
+        scripts[settings].plain.load_state_dict(initial)  # A converged model may meet denormals.
         return scripts[settings].epoch()
 
     times: dict[Stock, list[float]] = {settings: [] for settings in scripts}
