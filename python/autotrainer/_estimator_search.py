@@ -39,7 +39,7 @@ def _describe(x: Any, y: Any) -> str:
 
 
 def _require_known(estimator: Any, names: Iterable[str]) -> None:
-    """The boosters take any name, so a misspelt one would be searched to no effect."""
+    """A booster would take a misspelt name, to no effect. Case counts, unlike in `choose`."""
     known = estimator.get_params(deep=True)
     if unknown := [name for name in names if name not in known]:
         raise ValueError(

@@ -13,8 +13,8 @@ from autotrainer._log import make_log
 
 _NOT_USED_UP = io.IOBase, itertools.count, itertools.cycle, itertools.repeat
 
-# By the iterator's id. Dropping a pass would close a generator that it reads by `yield from`.
-_open_passes: dict[int, list[Iterator[Any]]] = {}
+# Each iterator and its passes, by its id. A dropped pass closes what it reads by `yield from`.
+_kept: dict[int, list[object]] = {}
 
 
 def _held_iterators(loader: Loader) -> dict[str, object]:
@@ -36,10 +36,12 @@ def partial_pass(loader: Loader) -> Iterator[Any]:
     for source, iterator in _held_iterators(loader).items():
         if before.get(source) is not iterator:
             continue
-        if id(iterator) not in _open_passes:
+        if id(iterator) not in _kept:
             make_log().warn(
                 f"{source} is an iterator, which cannot start again: what is read from it for "
                 "checks and searches is not yielded again. Make a new one in each __iter__"
             )
-        _open_passes.setdefault(id(iterator), []).append(batches)
+        kept = _kept.setdefault(id(iterator), [iterator])
+        if not loader.num_workers:  # They would never end, and it is a sampler, which stays open.
+            kept.append(batches)
     return itertools.chain(first, batches)

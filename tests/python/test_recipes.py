@@ -1,6 +1,7 @@
 """`auto`, `train` and `find_lr`, with the losses that they infer and the checks that they run."""
 
 import copy
+import multiprocessing
 import pickle
 
 import pytest
@@ -360,3 +361,11 @@ def test_a_stream_that_cannot_start_again_is_named_once_and_stays_open(capsys):
     assert "Once.samples" in warning
     (warning,) = warnings(DataLoader(data, batch_sampler=([0, 1, 2] for _ in range(10**4))))
     assert "the batch sampler" in warning
+
+
+def test_checks_on_a_one_shot_sampler_leave_no_worker_running():
+    before = set(multiprocessing.active_children())
+    order = ([0, 1, 2] for _ in range(10**4))
+    loader = DataLoader(blobs()[0].dataset, batch_sampler=order, num_workers=1)
+    assert sanity.overlap(loader, DataLoader(blobs()[0].dataset, 3), sample=3)
+    assert set(multiprocessing.active_children()) <= before
