@@ -1,9 +1,9 @@
 #include "autotrainer/base/build.h"
-#include "autotrainer/base/errors.h"
-#include "autotrainer/base/files.h"
 #include "autotrainer/base/log.h"
 #include "autotrainer/base/peers.h"
-#include "autotrainer/base/text.h"
+#include "base/errors.h"
+#include "base/files.h"
+#include "base/text.h"
 #include "module.h"
 
 namespace autotrainer::bindings {

@@ -1,9 +1,9 @@
 #include <torch/csrc/autograd/python_variable.h>
 
-#include "autotrainer/device/accelerator.h"
 #include "autotrainer/device/autocast.h"
-#include "autotrainer/device/backend.h"
 #include "autotrainer/device/upload.h"
+#include "device/accelerator.h"
+#include "speed/backend.h"
 #include "tensors.h"
 
 namespace autotrainer::bindings {

@@ -1,4 +1,4 @@
-#include "autotrainer/recipe/epoch_loop.h"
+#include "autotrainer/run/epoch_loop.h"
 
 #include "autotrainer/system/preempt.h"
 #include "python_learner.h"

@@ -1,5 +1,5 @@
-#include "autotrainer/base/errors.h"
-#include "autotrainer/data/image_queue.h"
+#include "base/errors.h"
+#include "data/image_queue.h"
 #include "tensors.h"
 
 namespace autotrainer::bindings {

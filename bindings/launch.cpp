@@ -1,8 +1,7 @@
-#include "autotrainer/plan/launch.h"
-
-#include "autotrainer/base/files.h"
-#include "autotrainer/plan/cloud.h"
-#include "autotrainer/plan/sbatch.h"
+#include "base/files.h"
+#include "launch/cloud.h"
+#include "launch/sbatch.h"
+#include "launch/start.h"
 #include "module.h"
 
 namespace autotrainer::bindings {

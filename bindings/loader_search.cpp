@@ -1,6 +1,6 @@
-#include "autotrainer/search/loader_search.h"
+#include "search/loader_search.h"
 
-#include "autotrainer/base/errors.h"
+#include "base/errors.h"
 #include "python_subject.h"
 
 namespace autotrainer::bindings {

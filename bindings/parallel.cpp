@@ -1,5 +1,5 @@
-#include "autotrainer/parallel/rendezvous.h"
-#include "autotrainer/parallel/replica.h"
+#include "parallel/rendezvous.h"
+#include "parallel/replica.h"
 #include "tensors.h"
 
 namespace autotrainer::bindings {

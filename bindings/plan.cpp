@@ -1,14 +1,15 @@
 #include "autotrainer/plan/plan.h"
 
-#include "autotrainer/base/text.h"
 #include "autotrainer/plan/candidates.h"
+#include "autotrainer/plan/data_split.h"
 #include "autotrainer/plan/doctor.h"
 #include "autotrainer/plan/info.h"
-#include "autotrainer/plan/shard.h"
-#include "autotrainer/plan/spreading.h"
-#include "autotrainer/plan/units.h"
 #include "autotrainer/search/report.h"
+#include "base/text.h"
+#include "launch/preflight.h"
 #include "module.h"
+#include "plan/spreading.h"
+#include "plan/units.h"
 
 namespace autotrainer::bindings {
 namespace {
@@ -109,12 +110,12 @@ void bind_spreading(py::module_& module) {
       .def_readwrite("bf16_parameters", &Wrapping::bf16_parameters)
       .def_readwrite("static_graph", &Wrapping::static_graph)
       .def_readwrite("find_unused_parameters", &Wrapping::find_unused_parameters);
-  plain_struct<Shard>(module, "Shard")
-      .def_readwrite("rank", &Shard::rank)
-      .def_readwrite("world", &Shard::world)
-      .def("positions", &Shard::positions)
-      .def("repeats", &Shard::repeats)
-      .def("steps", &Shard::steps);
+  plain_struct<DataSplit>(module, "DataSplit")
+      .def_readwrite("rank", &DataSplit::rank)
+      .def_readwrite("world", &DataSplit::world)
+      .def("positions", &DataSplit::positions)
+      .def("repeats", &DataSplit::repeats)
+      .def("steps", &DataSplit::steps);
   plain_struct<Layer>(module, "Layer")
       .def_readwrite("parent", &Layer::parent)
       .def_readwrite("bytes", &Layer::bytes)
@@ -127,7 +128,7 @@ void bind_spreading(py::module_& module) {
   module.def("checkpointed_blocks", checkpointed_blocks);
   module.def("will_shard", will_shard);
   module.def("spread_obstacle_of", spread_obstacle_of);
-  module.def("check_strays", check_strays);
+  module.def("check_outside_parameters", check_outside_parameters);
   module.def("require_same_length", require_same_length);
   module.def("check_same_selection", check_same_selection);
   module.attr("MEASURE_FIRST") = kMeasureFirst;
@@ -146,7 +147,7 @@ void bind_doctor(py::module_& module) {
       .def_readwrite("headers", &PythonFacts::headers)
       .def_readwrite("triton", &PythonFacts::triton);
   module.def("doctor", [](const std::optional<TorchFacts>& torch, const PythonFacts& python) {
-    return doctor({.torch = torch, .python = python});
+    return preflight({.torch = torch, .python = python});
   });
   module.def("check_build", check_build);
   module.def("check_scratch", check_scratch);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "autotrainer/recipe/epoch_loop.h"
+#include "autotrainer/run/epoch_loop.h"
 #include "module.h"
 
 namespace autotrainer::bindings {

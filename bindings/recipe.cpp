@@ -1,9 +1,9 @@
 #include "autotrainer/monitor/summary.h"
 #include "autotrainer/recipe/goal.h"
-#include "autotrainer/recipe/halving.h"
-#include "autotrainer/recipe/metric_names.h"
 #include "autotrainer/recipe/pins.h"
+#include "autotrainer/run/halving.h"
 #include "module.h"
+#include "recipe/metric_names.h"
 
 namespace autotrainer::bindings {
 namespace {

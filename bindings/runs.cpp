@@ -1,8 +1,8 @@
-#include "autotrainer/recipe/card.h"
-#include "autotrainer/recipe/forecast.h"
-#include "autotrainer/recipe/run_files.h"
-#include "autotrainer/system/usage.h"
+#include "autotrainer/run/card.h"
 #include "python_learner.h"
+#include "run/forecast.h"
+#include "run/run_files.h"
+#include "system/usage.h"
 
 namespace autotrainer::bindings {
 namespace {

@@ -1,6 +1,6 @@
 #include "autotrainer/search/batch_search.h"
-#include "autotrainer/search/joint_search.h"
 #include "python_subject.h"
+#include "search/joint_search.h"
 
 namespace autotrainer::bindings {
 namespace {

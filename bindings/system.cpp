@@ -1,11 +1,11 @@
 #include "autotrainer/plan/resources.h"
 #include "autotrainer/system/host.h"
-#include "autotrainer/system/hostlist.h"
 #include "autotrainer/system/job.h"
 #include "autotrainer/system/machine.h"
 #include "autotrainer/system/network.h"
-#include "autotrainer/system/tf_config.h"
 #include "module.h"
+#include "system/hostlist.h"
+#include "system/tf_config.h"
 
 namespace autotrainer::bindings {
 

@@ -2,9 +2,9 @@
 #include "autotrainer/train/metrics.h"
 #include "autotrainer/train/objective.h"
 #include "autotrainer/train/pins.h"
-#include "autotrainer/train/probe.h"
-#include "autotrainer/train/snapshot.h"
 #include "autotrainer/train/step.h"
+#include "speed/probe.h"
+#include "speed/snapshot.h"
 #include "tensors.h"
 
 namespace autotrainer::bindings {

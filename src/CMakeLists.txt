@@ -1,7 +1,7 @@
 set(public_headers $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
 
-file(GLOB core_sources CONFIGURE_DEPENDS base/*.cpp system/*.cpp plan/*.cpp search/*.cpp
-                                         monitor/*.cpp recipe/*.cpp)
+file(GLOB core_sources CONFIGURE_DEPENDS base/*.cpp system/*.cpp plan/*.cpp launch/*.cpp
+                                         search/*.cpp monitor/*.cpp recipe/*.cpp run/*.cpp)
 add_library(autotrainer_core SHARED ${core_sources})
 add_library(autotrainer::core ALIAS autotrainer_core)
 set_target_properties(autotrainer_core PROPERTIES EXPORT_NAME core)
@@ -31,7 +31,8 @@ function(autotrainer_image_library name)
 endfunction()
 autotrainer_image_library(autotrainer_image)
 
-file(GLOB torch_sources CONFIGURE_DEPENDS device/*.cpp data/*.cpp parallel/*.cpp train/*.cpp)
+file(GLOB torch_sources CONFIGURE_DEPENDS kernels/*.cpp device/*.cpp data/*.cpp parallel/*.cpp
+                                          speed/*.cpp train/*.cpp)
 add_library(autotrainer SHARED ${torch_sources})
 add_library(autotrainer::autotrainer ALIAS autotrainer)
 target_include_directories(autotrainer PRIVATE .)

@@ -6,7 +6,7 @@ import textwrap
 import torch
 import yaml
 
-from autotrainer._cli import main
+from autotrainer._cli._main import main
 
 WORKLOAD = """
     import os, signal

@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from autotrainer._native import native
+from autotrainer._base._native import native
 from support import ROOT, run
 
 settings.register_profile(

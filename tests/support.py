@@ -16,8 +16,8 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from autotrainer._apply import apply_settings
-from autotrainer._native import native
+from autotrainer._base._native import native
+from autotrainer._speed._apply import apply_settings
 
 ROOT = Path(__file__).parents[1]
 

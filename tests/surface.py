@@ -5,7 +5,11 @@ import inspect
 import re
 
 import autotrainer
-from autotrainer import _autotune, _cli, _core, _replay, _step
+from autotrainer import _core
+from autotrainer._cli import _main
+from autotrainer._loop import _step
+from autotrainer._runs import _replay
+from autotrainer._speed import _autotune
 
 # What public calls return.
 RESULTS = (
@@ -49,7 +53,7 @@ def entries(name, value):
 
 
 def flags():
-    (commands,) = (a for a in _cli._parser()._actions if isinstance(a, argparse._SubParsersAction))
+    (commands,) = (a for a in _main._parser()._actions if isinstance(a, argparse._SubParsersAction))
     for name, command in commands.choices.items():
         for action in command._actions[1:]:
             default = "" if action.default is None else f" = {action.default!r}"

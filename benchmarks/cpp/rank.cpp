@@ -9,8 +9,6 @@
 #include <iostream>
 #include <string_view>
 
-#include "autotrainer/device/accelerator.h"
-
 namespace {
 
 namespace nn = torch::nn;
@@ -76,7 +74,9 @@ int main(int argc, char** argv) try {
       nn::functional::cross_entropy(model(inputs), targets).backward();
       optimizer.step();
     }
-    autotrainer::synchronize(model.device());
+    if (model.device().is_cuda()) {
+      torch::cuda::synchronize(model.device().index());
+    }
     const std::chrono::duration<double> took = std::chrono::steady_clock::now() - began;
     rusage usage{};
     ::getrusage(RUSAGE_SELF, &usage);

@@ -2,6 +2,6 @@
 
 import sys
 
-from autotrainer._cli import main
+from autotrainer._cli._main import main
 
 sys.exit(main())

@@ -8,14 +8,16 @@ from typing import Any
 
 import torch
 
-from autotrainer import _core, _group, _pins
-from autotrainer._auto import next_seed
-from autotrainer._course import endless
-from autotrainer._from_lightning import LightningSteps, package_of
-from autotrainer._optimizers import stand_in
-from autotrainer._pins import BatchPin, LRPin
-from autotrainer._ranks import PathLike, process_group
-from autotrainer._streams import seeded
+from autotrainer import _core
+from autotrainer._base._ranks import PathLike, process_group
+from autotrainer._loop._optimizers import stand_in
+from autotrainer._model._random import seeded
+from autotrainer._parallel import _group
+from autotrainer._recipes import _pins
+from autotrainer._recipes._auto import next_seed
+from autotrainer._recipes._pins import BatchPin, LRPin
+from autotrainer._recipes._trainable import endless
+from autotrainer._workloads._from_lightning import LightningSteps, package_of
 
 __all__ = ["tune_batch_size", "tune_learning_rate"]
 

@@ -37,8 +37,8 @@ def is_better(new: float, current: float, direction: str, min_delta: float = 0.0
 
 def score(model: Any, loader: Any, metric: Metric, device: Any) -> float:
     """The metric over the whole loader, computed on `device`. The model then goes back."""
-    from autotrainer._evaluate import evaluate
-    from autotrainer._modules import device_of, is_spread, require_module
+    from autotrainer._loop._evaluate import evaluate
+    from autotrainer._model._modules import device_of, is_spread, require_module
 
     require_module(model)
     home = device_of(model)

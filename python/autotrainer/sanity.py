@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch.utils.data import TensorDataset
 
-from autotrainer._indices import NotNative, as_rows, unwrap_subsets
-from autotrainer._loader import Loader, require_loader
-from autotrainer._native import native
-from autotrainer._sampling import parts_of, sample_batches
+from autotrainer._base._native import native
+from autotrainer._data._indices import NotNative, as_rows, unwrap_subsets
+from autotrainer._data._loader import Loader, require_loader
+from autotrainer._data._sampling import parts_of, sample_batches
 
 __all__ = ["overlap", "report"]
 

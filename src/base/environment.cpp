@@ -6,8 +6,8 @@
 #include <stdexcept>
 #include <utility>
 
-#include "autotrainer/base/text.h"
 #include "base/format.h"
+#include "base/text.h"
 
 namespace autotrainer {
 

@@ -1,10 +1,10 @@
-#include "autotrainer/base/errors.h"
+#include "base/errors.h"
 
 #include <algorithm>
 #include <array>
 
-#include "autotrainer/base/text.h"
 #include "base/format.h"
+#include "base/text.h"
 
 namespace autotrainer {
 

@@ -1,4 +1,4 @@
-#include "autotrainer/base/files.h"
+#include "base/files.h"
 
 #include <fcntl.h>
 #include <unistd.h>
@@ -9,8 +9,8 @@
 #include <regex>
 #include <sstream>
 
-#include "autotrainer/base/text.h"
 #include "base/format.h"
+#include "base/text.h"
 
 namespace autotrainer {
 namespace fs = std::filesystem;

@@ -8,8 +8,8 @@
 #include <utility>
 
 #include "autotrainer/base/environment.h"
-#include "autotrainer/base/errors.h"
-#include "autotrainer/base/text.h"
+#include "base/errors.h"
+#include "base/text.h"
 
 namespace autotrainer {
 namespace {

@@ -1,4 +1,4 @@
-#include "autotrainer/base/sealed_file.h"
+#include "base/sealed_file.h"
 
 #include <zlib.h>
 

@@ -1,4 +1,4 @@
-#include "autotrainer/base/text.h"
+#include "base/text.h"
 
 #include <algorithm>
 #include <cctype>

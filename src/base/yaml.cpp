@@ -12,10 +12,10 @@
 #include <utility>
 #include <vector>
 
-#include "autotrainer/base/errors.h"
-#include "autotrainer/base/files.h"
-#include "autotrainer/base/text.h"
+#include "base/errors.h"
+#include "base/files.h"
 #include "base/format.h"
+#include "base/text.h"
 
 namespace autotrainer {
 namespace {

@@ -4,7 +4,7 @@
 
 #include <cmath>
 
-#include "autotrainer/base/errors.h"
+#include "base/errors.h"
 
 namespace autotrainer {
 

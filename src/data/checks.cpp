@@ -7,7 +7,7 @@
 #include <sstream>
 #include <unordered_set>
 
-#include "autotrainer/base/text.h"
+#include "base/text.h"
 
 namespace autotrainer {
 namespace {

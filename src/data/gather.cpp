@@ -5,7 +5,7 @@
 #include <cstring>
 #include <stdexcept>
 
-#include "autotrainer/base/errors.h"
+#include "base/errors.h"
 
 namespace autotrainer {
 namespace {

@@ -6,8 +6,8 @@
 #include <deque>
 #include <utility>
 
-#include "autotrainer/base/errors.h"
-#include "autotrainer/data/image_queue.h"
+#include "base/errors.h"
+#include "data/image_queue.h"
 
 namespace autotrainer {
 namespace {

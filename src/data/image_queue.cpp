@@ -1,4 +1,4 @@
-#include "autotrainer/data/image_queue.h"
+#include "data/image_queue.h"
 
 #include <ATen/ATen.h>
 #include <c10/core/CPUAllocator.h>
@@ -8,8 +8,8 @@
 #include <atomic>
 #include <deque>
 
-#include "autotrainer/base/errors.h"
 #include "autotrainer/plan/resources.h"
+#include "base/errors.h"
 #include "image/pipeline.h"
 
 namespace autotrainer {

@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "autotrainer/base/errors.h"
+#include "base/errors.h"
 
 namespace autotrainer {
 namespace {

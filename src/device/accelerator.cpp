@@ -1,11 +1,11 @@
-#include "autotrainer/device/accelerator.h"
+#include "device/accelerator.h"
 
 #include <ATen/Context.h>
 #include <ATen/DeviceAccelerator.h>
 
 #include "autotrainer/base/environment.h"
-#include "autotrainer/device/backend.h"
-#include "autotrainer/device/fast_dropout.h"
+#include "kernels/bernoulli.h"
+#include "speed/backend.h"
 
 namespace autotrainer {
 
@@ -54,9 +54,10 @@ Traits inspect(const NamedTensors& parameters, c10::Device device) {
                 .threads_set_by_user = !Environment::current().text("OMP_NUM_THREADS").empty(),
                 .deterministic = context.deterministicCuDNN() || context.deterministicAlgorithms()};
   for (const auto& [name, parameter] : parameters) {
-    const bool image = is_kernel(name, parameter, 2);
+    const bool image = is_conv_weight(name, parameter, 2);
     traits.image_weights |= image;
-    traits.convolutions |= image || is_kernel(name, parameter, 1) || is_kernel(name, parameter, 3);
+    traits.convolutions |=
+        image || is_conv_weight(name, parameter, 1) || is_conv_weight(name, parameter, 3);
     if (parameter.scalar_type() == at::kBFloat16) {
       traits.weights = Precision::bf16;
     } else if (parameter.scalar_type() == at::kHalf && traits.weights == Precision::fp32) {

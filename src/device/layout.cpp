@@ -2,7 +2,7 @@
 
 #include <ATen/ATen.h>
 
-#include "autotrainer/base/text.h"
+#include "base/text.h"
 
 namespace autotrainer {
 namespace {
@@ -18,14 +18,14 @@ bool same_order_in_memory(const at::Tensor& a, const at::Tensor& b) {
 
 }  // namespace
 
-bool is_kernel(const std::string& name, const at::Tensor& parameter, int spatial_dims) {
+bool is_conv_weight(const std::string& name, const at::Tensor& parameter, int spatial_dims) {
   return name.ends_with("weight") && parameter.dim() == 2 + spatial_dims;
 }
 
 void set_channels_last(const NamedTensors& parameters, bool on) {
   const auto format = on ? at::MemoryFormat::ChannelsLast : at::MemoryFormat::Contiguous;
   for (const auto& [name, parameter] : parameters) {
-    if (is_kernel(name, parameter, 2)) {
+    if (is_conv_weight(name, parameter, 2)) {
       // Not `contiguous`, which leaves a 1x1 kernel's strides ambiguous.
       const auto data = parameter.variable_data();
       if (const auto relaid = at::empty(data.sizes(), data.options(), format);
@@ -40,7 +40,7 @@ void set_channels_last(const NamedTensors& parameters, bool on) {
 bool is_channels_last(const NamedTensors& parameters) {
   bool any = false;
   for (const auto& [name, parameter] : parameters) {
-    if (is_kernel(name, parameter, 2)) {
+    if (is_conv_weight(name, parameter, 2)) {
       if (!parameter.is_contiguous(at::MemoryFormat::ChannelsLast)) {
         return false;
       }

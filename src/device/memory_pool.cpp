@@ -1,4 +1,4 @@
-#include "autotrainer/device/memory_pool.h"
+#include "device/memory_pool.h"
 
 #include <c10/core/CPUAllocator.h>
 #include <pthread.h>

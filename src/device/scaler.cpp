@@ -5,7 +5,7 @@
 
 #include <unordered_map>
 
-#include "autotrainer/base/errors.h"
+#include "base/errors.h"
 
 namespace autotrainer {
 

@@ -5,9 +5,9 @@
 #include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/Event.h>
 
-#include "autotrainer/device/accelerator.h"
-#include "autotrainer/search/experiment.h"
-#include "autotrainer/system/usage.h"
+#include "autotrainer/base/clock.h"
+#include "device/accelerator.h"
+#include "system/usage.h"
 
 namespace autotrainer {
 namespace {

@@ -5,8 +5,8 @@
 #include <string_view>
 #include <utility>
 
-#include "autotrainer/base/errors.h"
-#include "autotrainer/base/text.h"
+#include "base/errors.h"
+#include "base/text.h"
 
 namespace autotrainer::image {
 namespace {

@@ -4,8 +4,8 @@
 #include <cmath>
 #include <string>
 
-#include "autotrainer/base/errors.h"
-#include "autotrainer/base/text.h"
+#include "base/errors.h"
+#include "base/text.h"
 
 namespace autotrainer::image {
 namespace {

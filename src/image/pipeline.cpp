@@ -7,9 +7,9 @@
 #include <deque>
 #include <thread>
 
-#include "autotrainer/base/errors.h"
+#include "base/errors.h"
 #include "image/dice.h"
-#include "image/job.h"
+#include "image/pending_batch.h"
 
 namespace autotrainer::image {
 
@@ -51,12 +51,13 @@ class Pipeline::Work {
     require(!samples.empty(), "A batch of images is empty. Check the sampler.");
     require(has_room(), "The queue of batches is full. Take one first.");
     const auto count = samples.size();
-    auto job = std::make_unique<Job>(std::move(samples), mixed(seed_, samples_so_far_), shared_);
+    auto batch =
+        std::make_unique<PendingBatch>(std::move(samples), mixed(seed_, samples_so_far_), shared_);
     samples_so_far_ += count;
     queued_samples_ += count;
     {
       const std::scoped_lock lock(mutex_);
-      queue_.push_back({.job = std::move(job)});
+      queue_.push_back({.batch = std::move(batch)});
     }
     submitted_.notify_all();
   }
@@ -68,34 +69,34 @@ class Pipeline::Work {
     while (oldest.has_work()) {
       render_some(oldest, lock, scratch_);
     }
-    finished_.wait(lock, [&] { return oldest.done == oldest.job->size(); });
-    const auto job = std::move(oldest.job);
+    finished_.wait(lock, [&] { return oldest.done == oldest.batch->size(); });
+    const auto batch = std::move(oldest.batch);
     queue_.pop_front();
     lock.unlock();
-    queued_samples_ -= job->size();
-    return job->finish(scratch_);
+    queued_samples_ -= batch->size();
+    return batch->finish(scratch_);
   }
 
  private:
   struct Entry {
-    std::unique_ptr<Job> job;
+    std::unique_ptr<PendingBatch> batch;
     std::size_t claimed = 0;
     std::size_t done = 0;
 
-    bool has_work() const { return claimed < job->size(); }
+    bool has_work() const { return claimed < batch->size(); }
   };
 
   /// The entry stays where it is meanwhile: it cannot be taken, and a deque moves nothing.
   void render_some(Entry& entry, std::unique_lock<std::mutex>& lock, Scratch& scratch) {
     const auto begin = entry.claimed;
-    const auto end = entry.claimed = std::min(entry.job->size(), begin + entry.job->grain());
+    const auto end = entry.claimed = std::min(entry.batch->size(), begin + entry.batch->grain());
     lock.unlock();
     for (auto position = begin; position < end; ++position) {
-      entry.job->render(position, scratch);
+      entry.batch->render(position, scratch);
     }
     lock.lock();
     entry.done += end - begin;
-    if (entry.done == entry.job->size()) {
+    if (entry.done == entry.batch->size()) {
       finished_.notify_one();
     }
   }
@@ -114,7 +115,7 @@ class Pipeline::Work {
   }
 
   std::mutex allocation_;
-  Job::Shared shared_;
+  PendingBatch::Shared shared_;
   std::uint64_t seed_;
   std::size_t samples_so_far_ = 0;
   std::size_t queued_samples_ = 0;

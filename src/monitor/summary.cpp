@@ -4,8 +4,8 @@
 #include <filesystem>
 #include <mutex>
 
-#include "autotrainer/base/text.h"
 #include "base/format.h"
+#include "base/text.h"
 
 namespace autotrainer {
 namespace {

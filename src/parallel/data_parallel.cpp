@@ -1,4 +1,4 @@
-#include "autotrainer/parallel/data_parallel.h"
+#include "parallel/data_parallel.h"
 
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/nn/module.h>
@@ -6,7 +6,7 @@
 
 #include <torch/csrc/distributed/c10d/reducer.hpp>
 
-#include "autotrainer/base/errors.h"
+#include "base/errors.h"
 
 namespace autotrainer {
 namespace {

@@ -1,7 +1,7 @@
 #define USE_C10D_GLOO
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
-#include "autotrainer/base/text.h"
+#include "base/text.h"
 #include "parallel/backends.h"
 
 namespace autotrainer {

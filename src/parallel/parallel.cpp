@@ -1,4 +1,4 @@
-#include "autotrainer/parallel/parallel.h"
+#include "parallel/parallel.h"
 
 #include <torch/nn/module.h>
 

@@ -1,4 +1,4 @@
-#include "autotrainer/parallel/rendezvous.h"
+#include "parallel/rendezvous.h"
 
 #include <sys/socket.h>
 
@@ -7,9 +7,9 @@
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
-#include "autotrainer/base/text.h"
-#include "autotrainer/plan/roll_call.h"
 #include "autotrainer/system/network.h"
+#include "base/text.h"
+#include "launch/roll_call.h"
 
 namespace autotrainer {
 namespace {

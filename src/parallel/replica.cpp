@@ -1,4 +1,4 @@
-#include "autotrainer/parallel/replica.h"
+#include "parallel/replica.h"
 
 #include <ATen/ATen.h>
 #include <torch/csrc/autograd/engine.h>

@@ -4,7 +4,7 @@
 #include <ATen/record_function.h>
 #include <c10/core/GradMode.h>
 
-#include "autotrainer/base/errors.h"
+#include "base/errors.h"
 
 namespace autotrainer {
 namespace {

@@ -1,4 +1,4 @@
-#include "autotrainer/parallel/sharded.h"
+#include "parallel/sharded.h"
 
 #include <torch/csrc/autograd/engine.h>
 #include <torch/nn/module.h>
@@ -7,12 +7,12 @@
 #include <map>
 #include <set>
 
-#include "autotrainer/base/text.h"
-#include "autotrainer/plan/units.h"
 #include "autotrainer/system/host.h"
+#include "base/text.h"
 #include "parallel/accumulators.h"
 #include "parallel/shard_unit.h"
 #include "parallel/use_watch.h"
+#include "plan/units.h"
 
 namespace autotrainer {
 namespace {

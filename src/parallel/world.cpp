@@ -7,11 +7,11 @@
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
-#include "autotrainer/device/accelerator.h"
 #include "autotrainer/parallel/group.h"
-#include "autotrainer/parallel/rendezvous.h"
-#include "autotrainer/system/launcher.h"
+#include "device/accelerator.h"
+#include "launch/launcher.h"
 #include "parallel/backends.h"
+#include "parallel/rendezvous.h"
 
 namespace autotrainer {
 namespace {

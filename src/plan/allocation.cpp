@@ -1,7 +1,7 @@
-#include "autotrainer/plan/allocation.h"
+#include "plan/allocation.h"
 
-#include "autotrainer/base/text.h"
 #include "base/format.h"
+#include "base/text.h"
 
 namespace autotrainer {
 namespace {

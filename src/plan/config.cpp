@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <concepts>
 
-#include "autotrainer/base/errors.h"
-#include "autotrainer/base/text.h"
+#include "base/errors.h"
 #include "base/format.h"
+#include "base/text.h"
 #include "base/yaml.h"
 #include "plan/config_json.h"
 

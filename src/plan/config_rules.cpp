@@ -1,5 +1,5 @@
-#include "autotrainer/base/errors.h"
 #include "autotrainer/plan/config.h"
+#include "base/errors.h"
 #include "base/format.h"
 #include "plan/config_json.h"
 

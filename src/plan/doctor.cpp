@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "autotrainer/base/text.h"
-#include "autotrainer/plan/allocation.h"
 #include "autotrainer/plan/plan.h"
 #include "autotrainer/system/network.h"
 #include "base/format.h"
+#include "base/text.h"
+#include "plan/allocation.h"
 
 namespace autotrainer {
 namespace {
@@ -227,21 +227,6 @@ std::vector<Finding> diagnose(const Machine& machine, const Job& job, const Host
     findings.push_back(check_plan(machine, job, torch));
   }
   return findings;
-}
-
-std::vector<Finding> doctor(const Installation& installation) {
-  Job job;
-  Host host{.build = this_build(), .compiler = find_compiler()};
-  try {
-    job = detect_job();
-    host.scratch = probe_scratch();
-  } catch (const std::invalid_argument& error) {
-    return {failure("job", "the job's environment variables are malformed", error.what())};
-  }
-  if (job.rank == 0 && !job.agent_store) {  // No other rank will listen.
-    host.port_error = probe_port(job.master_port);
-  }
-  return diagnose(detect(), job, host, installation);
 }
 
 }  // namespace autotrainer

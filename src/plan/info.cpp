@@ -2,11 +2,11 @@
 
 #include <algorithm>
 
-#include "autotrainer/base/text.h"
-#include "autotrainer/plan/launch.h"
 #include "autotrainer/plan/resources.h"
 #include "base/format.h"
 #include "base/json.h"
+#include "base/text.h"
+#include "plan/launch.h"
 
 namespace autotrainer {
 namespace {

@@ -1,21 +1,16 @@
-#include "autotrainer/plan/launch.h"
+#include "plan/launch.h"
 
 #include <algorithm>
-#include <cstdio>
-#include <fstream>
-#include <iostream>
 #include <map>
 #include <set>
 
-#include "autotrainer/base/errors.h"
-#include "autotrainer/base/text.h"
-#include "autotrainer/plan/allocation.h"
-#include "autotrainer/system/host.h"
 #include "autotrainer/system/network.h"
+#include "base/errors.h"
 #include "base/format.h"
+#include "base/text.h"
+#include "plan/allocation.h"
 
 namespace autotrainer {
-namespace fs = std::filesystem;
 namespace {
 
 using Cores = std::vector<Cpus>;
@@ -54,10 +49,6 @@ std::map<Cores, std::vector<int>> neighbourhoods(const Machine& machine, int ran
     }
   }
   return by_socket;
-}
-
-bool is_one_of_several(const Job& job) {
-  return job.starter != Starter::none && job.world_size > 1;
 }
 
 Worker worker_for(const Job& job, const Environment& environment) {
@@ -110,8 +101,6 @@ Finding launch_summary(const Machine& machine, const Job& job, const Worker& fir
                                  where, cores, job.master_addr, job.master_port)};
 }
 
-[[gnu::constructor]] void remember_starting_folder() { starting_folder(); }
-
 }  // namespace
 
 std::vector<Cpus> share_cores(const Machine& machine, int ranks) {
@@ -124,6 +113,10 @@ std::vector<Cpus> share_cores(const Machine& machine, int ranks) {
     }
   }
   return shares;
+}
+
+bool is_one_of_several(const Job& job) {
+  return job.starter != Starter::none && job.world_size > 1;
 }
 
 Job job_to_launch(const Machine& machine, Job job, std::optional<int> nproc) {
@@ -178,66 +171,9 @@ LaunchPlan plan_launch(const Machine& machine, const Job& job, const LaunchOptio
   return plan;
 }
 
-Command command_for(const std::string& script, const Command& arguments,
-                    const std::string& python) {
-  std::error_code error;
-  const bool is_here = fs::is_regular_file(script, error);
-  const auto path = is_here && !script.starts_with('/') ? fmt::format("./{}", script) : script;
-  const auto program = find_program(path);
-  require(is_here || !program.empty(),
-          fmt::format("There is no script or program '{}'. Check its path.", script));
-  Command command = {program};
-  if (program.empty() || script.ends_with(".py")) {
-    command = {python, is_here ? (script.starts_with('-') ? path : script) : program};
-  }
-  command.insert(command.end(), arguments.begin(), arguments.end());
-  return command;
-}
-
-int run(const Command& command, const LaunchOptions& options, const Log& log) {
-  const auto environment = Environment::current();
-  auto job = detect_job(environment);
-  Descriptor reservation;
-  if (!is_one_of_several(job) && environment.text("MASTER_PORT").empty() &&
-      environment.text("AUTOTRAINER_PORT").empty()) {
-    reservation = bind_port(0, /*loopback_only=*/true);
-    job.master_port = port_of(reservation);
-  }
-  const auto plan = plan_launch(detect(), job, options, environment);
-  for (const auto& note : plan.notes) {
-    log.tell(note);
-  }
-  if (plan.workers.size() == 1) {
-    become(command, plan.workers.front());
-  }
-  return supervise(command, plan.workers, log);
-}
-
 bool should_auto_launch(const Job& job, int gpus, const Environment& environment) {
   return gpus > 1 && job.mode == Mode::single && job.starter == Starter::none &&
          !environment.has("RANK") && !environment.has("LOCAL_RANK");
-}
-
-const fs::path& starting_folder() {
-  static const fs::path folder = [] {
-    std::error_code deleted;
-    return fs::current_path(deleted);
-  }();
-  return folder;
-}
-
-void relaunch(int nproc, const Log& log) {
-  std::ifstream arguments("/proc/self/cmdline");
-  Command command;
-  for (std::string word; std::getline(arguments, word, '\0');) {
-    command.push_back(word);
-  }
-  command.at(0) = fs::read_symlink("/proc/self/exe");
-  fs::current_path(starting_folder());
-  std::cout.flush();
-  std::fflush(nullptr);
-  // Without unwinding: a destructor that saves the model would overwrite the trained one.
-  std::_Exit(run(command, {.nproc = nproc, .own_gpu_first = true}, log));
 }
 
 }  // namespace autotrainer

@@ -1,9 +1,9 @@
 #include "autotrainer/plan/plan.h"
 
-#include "autotrainer/base/errors.h"
-#include "autotrainer/base/text.h"
-#include "autotrainer/plan/allocation.h"
+#include "base/errors.h"
 #include "base/format.h"
+#include "base/text.h"
+#include "plan/allocation.h"
 
 namespace autotrainer {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "autotrainer/base/errors.h"
+#include "base/errors.h"
 
 namespace autotrainer {
 namespace {

@@ -1,10 +1,10 @@
-#include "autotrainer/plan/spreading.h"
+#include "plan/spreading.h"
 
 #include <algorithm>
 
-#include "autotrainer/base/errors.h"
-#include "autotrainer/base/text.h"
+#include "base/errors.h"
 #include "base/format.h"
+#include "base/text.h"
 
 namespace autotrainer {
 
@@ -15,11 +15,11 @@ std::string spread_obstacle_of(bool is_spread, bool is_trainable) {
   return is_trainable ? "" : "it has no trainable parameter";
 }
 
-std::optional<Finding> check_strays(std::int64_t count) {
+std::optional<Finding> check_outside_parameters(std::int64_t count) {
   if (count == 0) {
     return std::nullopt;
   }
-  return Finding{.code = "strays",
+  return Finding{.code = "outside",
                  .severity = Severity::warning,
                  .message = fmt::format("the optimizer has {} outside this model, which the ranks "
                                         "do not average",

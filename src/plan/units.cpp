@@ -1,4 +1,4 @@
-#include "autotrainer/plan/units.h"
+#include "plan/units.h"
 
 #include <algorithm>
 #include <functional>

@@ -2,8 +2,8 @@
 
 #include <array>
 
-#include "autotrainer/base/errors.h"
-#include "autotrainer/base/text.h"
+#include "base/errors.h"
+#include "base/text.h"
 
 namespace autotrainer {
 namespace {

@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <memory>
 
-#include "autotrainer/base/errors.h"
-#include "autotrainer/base/files.h"
-#include "autotrainer/base/text.h"
-#include "autotrainer/system/usage.h"
+#include "base/errors.h"
+#include "base/files.h"
 #include "base/format.h"
+#include "base/text.h"
 #include "base/yaml.h"
+#include "system/usage.h"
 
 namespace autotrainer {
 namespace {

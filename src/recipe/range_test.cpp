@@ -6,8 +6,8 @@
 #include <span>
 #include <vector>
 
-#include "autotrainer/base/errors.h"
-#include "autotrainer/search/statistics.h"
+#include "autotrainer/base/statistics.h"
+#include "base/errors.h"
 #include "base/format.h"
 
 namespace autotrainer {

@@ -4,10 +4,10 @@
 #include <array>
 #include <cmath>
 
-#include "autotrainer/base/errors.h"
-#include "autotrainer/base/text.h"
-#include "autotrainer/plan/shard.h"
+#include "autotrainer/plan/data_split.h"
+#include "base/errors.h"
 #include "base/format.h"
+#include "base/text.h"
 
 namespace autotrainer {
 namespace {

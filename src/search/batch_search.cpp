@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "autotrainer/base/errors.h"
+#include "base/errors.h"
 #include "base/format.h"
 
 namespace autotrainer {

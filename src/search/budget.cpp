@@ -3,9 +3,9 @@
 #include <cmath>
 #include <map>
 
-#include "autotrainer/base/errors.h"
-#include "autotrainer/base/text.h"
+#include "base/errors.h"
 #include "base/format.h"
+#include "base/text.h"
 
 namespace autotrainer {
 namespace {

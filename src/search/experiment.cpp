@@ -1,14 +1,13 @@
 #include "autotrainer/search/experiment.h"
 
 #include <algorithm>
-#include <chrono>
 #include <cmath>
 #include <limits>
 #include <utility>
 
-#include "autotrainer/base/errors.h"
-#include "autotrainer/base/text.h"
-#include "autotrainer/system/interrupt.h"
+#include "base/errors.h"
+#include "base/text.h"
+#include "system/interrupt.h"
 
 namespace autotrainer {
 namespace {
@@ -38,10 +37,6 @@ TrialError Subject::explain(const std::exception_ptr& error) {
   } catch (const std::exception& other) {
     return TrialError::from_message(other.what());
   }
-}
-
-double steady_seconds() {
-  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
 Experiment::Experiment(Subject& subject, Clock clock)
@@ -131,12 +126,12 @@ void Experiment::rehearse(const Settings& reference, const Settings& candidate) 
   time(candidate, block_for(reference, candidate));
 }
 
-Experiment::Duel Experiment::compare(const Settings& reference, const Settings& candidate,
-                                     double seconds) {
+Experiment::PairedTiming Experiment::compare(const Settings& reference, const Settings& candidate,
+                                             double seconds) {
   const auto block = block_for(reference, candidate);
   const double begin = elapsed();
-  Duel duel;
-  auto& comparison = duel.comparison;
+  PairedTiming paired;
+  auto& comparison = paired.comparison;
   // A verdict from few rounds is often luck, so it is taken only where rounds are dear.
   const auto settled = [&] {
     const bool enough = comparison.rounds() >= kCheapRounds || elapsed() - begin >= kCheapSeconds;
@@ -151,15 +146,15 @@ Experiment::Duel Experiment::compare(const Settings& reference, const Settings& 
       std::swap(first, second);
     }
     comparison.add(first.seconds_per_step, second.seconds_per_step);
-    duel.reference_seconds.push_back(first.seconds_per_step);
-    duel.candidate_data_share = second.data_share;
+    paired.reference_seconds.push_back(first.seconds_per_step);
+    paired.candidate_data_share = second.data_share;
     const double round_cost = (elapsed() - begin) / comparison.rounds();
     const bool late = elapsed() + (1.5 * round_cost) > std::min(begin + seconds, deadline_);
     if (late && comparison.rounds() >= kLeastRounds) {
       break;
     }
   }
-  return duel;
+  return paired;
 }
 
 double Experiment::shortest_comparison() const { return 2 * kLeastRounds * block_cost_; }

@@ -1,9 +1,9 @@
 #include <utility>
 
-#include "autotrainer/base/files.h"
-#include "autotrainer/search/loader_trial.h"
-#include "autotrainer/system/interrupt.h"
+#include "base/files.h"
+#include "search/loader_trial.h"
 #include "search/profile_json.h"
+#include "system/interrupt.h"
 
 namespace autotrainer {
 namespace {

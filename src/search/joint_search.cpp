@@ -1,11 +1,11 @@
-#include "autotrainer/search/joint_search.h"
+#include "search/joint_search.h"
 
 #include <algorithm>
 
-#include "autotrainer/base/text.h"
-#include "autotrainer/system/interrupt.h"
 #include "base/format.h"
+#include "base/text.h"
 #include "search/settings_json.h"
+#include "system/interrupt.h"
 
 namespace autotrainer {
 namespace {

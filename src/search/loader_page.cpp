@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "autotrainer/search/loader_report.h"
 #include "base/format.h"
+#include "search/loader_report.h"
 #include "search/loader_table.h"
 
 namespace autotrainer {

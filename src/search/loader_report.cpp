@@ -1,10 +1,10 @@
-#include "autotrainer/search/loader_report.h"
+#include "search/loader_report.h"
 
 #include <algorithm>
 #include <cctype>
 
-#include "autotrainer/base/text.h"
 #include "base/format.h"
+#include "base/text.h"
 #include "search/loader_table.h"
 #include "search/profile_json.h"
 

@@ -1,12 +1,12 @@
-#include "autotrainer/search/loader_search.h"
+#include "search/loader_search.h"
 
 #include <algorithm>
 #include <cmath>
 #include <set>
 
-#include "autotrainer/base/errors.h"
-#include "autotrainer/base/text.h"
+#include "base/errors.h"
 #include "base/format.h"
+#include "base/text.h"
 
 namespace autotrainer {
 namespace {
@@ -70,7 +70,7 @@ class LoaderSearch {
     log_.info(outcome.profile.diagnosis());
   }
 
-  Outcome duel(const Knobs& knobs, const Knobs& reference) {
+  Outcome paired(const Knobs& knobs, const Knobs& reference) {
     auto given = assignment(knobs);
     given.reference = reference;
     given.memory_limit = memory_limit(knobs);
@@ -113,7 +113,7 @@ class LoaderSearch {
       return Status::skipped;
     }
     log_.info(fmt::format("trial {}: {}", report_.trials.size() + 1, knobs.label()));
-    const auto outcome = duel(knobs, leader().knobs);
+    const auto outcome = paired(knobs, leader().knobs);
     LoaderTrial trial{outcome.profile, outcome.status, 0, first_line(outcome.reason)};
     set_speedup(trial, leader().speedup * outcome.speedup);
     report_.trials.push_back(std::move(trial));
@@ -286,7 +286,7 @@ class LoaderSearch {
     while (!leaders_.empty() && !report_.interrupted) {
       auto& trial = report_.trials[leaders_.back()];
       log_.info("timing the leader against the baseline again");
-      const auto outcome = duel(trial.knobs, report_.baseline.knobs);
+      const auto outcome = paired(trial.knobs, report_.baseline.knobs);
       if (outcome.speedup > 0) {
         set_speedup(trial, outcome.speedup);
       }

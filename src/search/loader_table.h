@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "autotrainer/search/loader_report.h"
+#include "search/loader_report.h"
 
 namespace autotrainer {
 

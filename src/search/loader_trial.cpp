@@ -1,12 +1,12 @@
-#include "autotrainer/search/loader_trial.h"
+#include "search/loader_trial.h"
 
 #include <algorithm>
 
-#include "autotrainer/base/errors.h"
-#include "autotrainer/base/text.h"
-#include "autotrainer/system/usage.h"
+#include "base/errors.h"
 #include "base/format.h"
-#include "search/referee.h"
+#include "base/text.h"
+#include "search/parity_check.h"
+#include "system/usage.h"
 
 namespace autotrainer {
 namespace {
@@ -129,7 +129,7 @@ void check_parity(Experiment& experiment, const WorkloadTraits& traits, const Se
       .baseline = {.threads = traits.threads, .loader = {.batch_size = loader.batch_size}},
       .weights = loader.native && traits.images ? Precision::bf16 : Precision::fp32,
       .tf32_convolutions = traits.device_bytes > 0};
-  Referee(experiment, space).check(candidate, experiment.probe(candidate));
+  ParityCheck(experiment, space).check(candidate, experiment.probe(candidate));
 }
 
 Comparison compare(Experiment& experiment, const Settings& reference, const Settings& candidate,

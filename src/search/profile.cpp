@@ -1,13 +1,13 @@
-#include "autotrainer/search/profile.h"
+#include "search/profile.h"
 
 #include <algorithm>
 #include <cmath>
 #include <ranges>
 #include <vector>
 
-#include "autotrainer/base/errors.h"
-#include "autotrainer/base/text.h"
+#include "base/errors.h"
 #include "base/format.h"
+#include "base/text.h"
 #include "search/profile_json.h"
 
 namespace autotrainer {

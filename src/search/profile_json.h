@@ -2,8 +2,8 @@
 
 // The names are Python's, and a format that users' scripts read.
 
-#include "autotrainer/search/profile.h"
 #include "base/json.h"
+#include "search/profile.h"
 
 namespace autotrainer {
 

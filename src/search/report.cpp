@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "autotrainer/base/text.h"
 #include "base/format.h"
+#include "base/text.h"
 
 namespace autotrainer {
 namespace {

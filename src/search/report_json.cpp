@@ -2,8 +2,8 @@
 
 #include <array>
 
-#include "autotrainer/base/errors.h"
 #include "autotrainer/search/report.h"
+#include "base/errors.h"
 #include "search/settings_json.h"
 
 namespace autotrainer {

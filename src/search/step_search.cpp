@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <deque>
 
-#include "autotrainer/base/text.h"
 #include "base/format.h"
-#include "search/referee.h"
+#include "base/text.h"
+#include "search/parity_check.h"
 
 namespace autotrainer {
 namespace {
@@ -20,7 +20,7 @@ class StepSearch {
         budget_(budget.seconds()),
         log_(log),
         experiment_(subject, std::move(clock)),
-        referee_(experiment_, space) {
+        parity_(experiment_, space) {
     for (const auto& candidate : space.candidates) {
       queue_.push_back({.candidate = &candidate});
     }
@@ -66,7 +66,7 @@ class StepSearch {
   double time_for_candidates() const { return budget_ - reserve() - experiment_.elapsed(); }
 
   void measure_baseline() {
-    if (!referee_.reference().finite()) {
+    if (!parity_.reference().finite()) {
       throw std::runtime_error(
           "The loss or the gradients of the plain step are NaN or infinite, so nothing can be "
           "compared with it. Check the batch and the loss function.");
@@ -160,15 +160,15 @@ class StepSearch {
       experiment_.rehearse(leader().config, settings);
       trial.compile_seconds = experiment_.elapsed() - begin;
     }
-    referee_.check(settings, fingerprint);
-    const auto duel = compare(leader().config, settings, time_for_one_candidate());
-    trial.speedup = leader().speedup.value_or(1) * duel.comparison.speedup();
-    trial.status = duel.comparison.wins() ? Status::faster : Status::not_faster;
-    if (duel.comparison.wins()) {
+    parity_.check(settings, fingerprint);
+    const auto paired = compare(leader().config, settings, time_for_one_candidate());
+    trial.speedup = leader().speedup.value_or(1) * paired.comparison.speedup();
+    trial.status = paired.comparison.wins() ? Status::faster : Status::not_faster;
+    if (paired.comparison.wins()) {
       leaders_.push_back(report_.trials.size() - 1);
-      data_share_ = duel.candidate_data_share;
-    } else if (duel.comparison.verdict() == Verdict::undecided) {
-      trial.reason = duel.comparison.describe();
+      data_share_ = paired.candidate_data_share;
+    } else if (paired.comparison.verdict() == Verdict::undecided) {
+      trial.reason = paired.comparison.describe();
       inconclusive_ = true;
     }
   }
@@ -180,13 +180,14 @@ class StepSearch {
     return time_for_candidates() / static_cast<double>(1 + waiting);
   }
 
-  Experiment::Duel compare(const Settings& reference, const Settings& candidate, double seconds) {
-    auto duel = experiment_.compare(reference, candidate, seconds);
+  Experiment::PairedTiming compare(const Settings& reference, const Settings& candidate,
+                                   double seconds) {
+    auto paired = experiment_.compare(reference, candidate, seconds);
     if (reference == space_.baseline) {
-      baseline_seconds_.insert(baseline_seconds_.end(), duel.reference_seconds.begin(),
-                               duel.reference_seconds.end());
+      baseline_seconds_.insert(baseline_seconds_.end(), paired.reference_seconds.begin(),
+                               paired.reference_seconds.end());
     }
-    return duel;
+    return paired;
   }
 
   /// The first win was picked from many tries, so it may be luck. A leader that fails here gives
@@ -197,10 +198,10 @@ class StepSearch {
       auto& trial = report_.trials[leaders_.back()];
       record_failure(trial, [&] {
         show_progress("the leader against the baseline", 0);
-        const auto duel = compare(space_.baseline, trial.config, budget_ - experiment_.elapsed());
-        trial.speedup = duel.comparison.speedup();
-        if (!duel.comparison.wins()) {
-          throw TrialError(Status::unconfirmed, "measured again: " + duel.comparison.describe());
+        const auto paired = compare(space_.baseline, trial.config, budget_ - experiment_.elapsed());
+        trial.speedup = paired.comparison.speedup();
+        if (!paired.comparison.wins()) {
+          throw TrialError(Status::unconfirmed, "measured again: " + paired.comparison.describe());
         }
       });
       if (trial.status == Status::faster) {
@@ -246,7 +247,7 @@ class StepSearch {
   double budget_;
   const Log& log_;
   Experiment experiment_;
-  Referee referee_;
+  ParityCheck parity_;
   std::deque<Entry> queue_;
   Report report_;
   std::vector<std::size_t> leaders_ = {0};

@@ -3,10 +3,10 @@
 #include <algorithm>
 
 #include "autotrainer/base/build.h"
-#include "autotrainer/base/errors.h"
-#include "autotrainer/base/files.h"
-#include "autotrainer/base/text.h"
+#include "base/errors.h"
+#include "base/files.h"
 #include "base/format.h"
+#include "base/text.h"
 
 namespace autotrainer {
 namespace fs = std::filesystem;

@@ -1,7 +1,7 @@
 #include <algorithm>
 
-#include "autotrainer/base/files.h"
-#include "autotrainer/base/text.h"
+#include "base/files.h"
+#include "base/text.h"
 #include "system/probes.h"
 
 namespace autotrainer {

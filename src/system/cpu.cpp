@@ -7,7 +7,7 @@
 #include <stdexcept>
 #include <utility>
 
-#include "autotrainer/base/text.h"
+#include "base/text.h"
 #include "system/probes.h"
 
 namespace autotrainer {

@@ -8,7 +8,7 @@
 #include <cerrno>
 #include <map>
 
-#include "autotrainer/base/text.h"
+#include "base/text.h"
 
 namespace autotrainer {
 namespace fs = std::filesystem;

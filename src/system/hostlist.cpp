@@ -1,10 +1,10 @@
-#include "autotrainer/system/hostlist.h"
+#include "system/hostlist.h"
 
 #include <algorithm>
 #include <stdexcept>
 
-#include "autotrainer/base/text.h"
 #include "base/format.h"
+#include "base/text.h"
 
 namespace autotrainer {
 namespace {

@@ -1,4 +1,4 @@
-#include "autotrainer/system/interrupt.h"
+#include "system/interrupt.h"
 
 #include <atomic>
 

@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <array>
 
-#include "autotrainer/base/errors.h"
-#include "autotrainer/base/text.h"
-#include "autotrainer/system/hostlist.h"
 #include "autotrainer/system/network.h"
+#include "base/errors.h"
 #include "base/format.h"
+#include "base/text.h"
+#include "system/hostlist.h"
 #include "system/job_counts.h"
 
 namespace autotrainer {

@@ -13,7 +13,7 @@
 #include <sstream>
 #include <system_error>
 
-#include "autotrainer/base/text.h"
+#include "base/text.h"
 
 namespace autotrainer {
 namespace {

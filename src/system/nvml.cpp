@@ -7,7 +7,7 @@
 #include <limits>
 #include <set>
 
-#include "autotrainer/base/text.h"
+#include "base/text.h"
 #include "system/probes.h"
 
 namespace autotrainer {

@@ -6,9 +6,9 @@
 #include <map>
 #include <optional>
 
-#include "autotrainer/base/errors.h"
-#include "autotrainer/base/text.h"
+#include "base/errors.h"
 #include "base/format.h"
+#include "base/text.h"
 
 namespace autotrainer::preempt {
 namespace {

@@ -1,11 +1,11 @@
-#include "autotrainer/system/tf_config.h"
+#include "system/tf_config.h"
 
 #include <vector>
 
-#include "autotrainer/base/errors.h"
-#include "autotrainer/system/hostlist.h"
+#include "base/errors.h"
 #include "base/format.h"
 #include "base/json.h"
+#include "system/hostlist.h"
 #include "system/job_counts.h"
 
 namespace autotrainer {

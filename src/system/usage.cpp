@@ -1,4 +1,4 @@
-#include "autotrainer/system/usage.h"
+#include "system/usage.h"
 
 #include <unistd.h>
 
@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "autotrainer/base/files.h"
-#include "autotrainer/base/text.h"
+#include "base/files.h"
+#include "base/text.h"
 
 namespace autotrainer {
 namespace {

@@ -1,6 +1,6 @@
 #include "autotrainer/train/autotune.h"
 
-#include "autotrainer/device/backend.h"
+#include "speed/backend.h"
 #include "train/graphed_step.h"
 #include "train/setup.h"
 

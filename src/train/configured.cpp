@@ -2,13 +2,13 @@
 
 #include <torch/optim/optimizer.h>
 
-#include "autotrainer/base/errors.h"
-#include "autotrainer/device/accelerator.h"
-#include "autotrainer/recipe/run_files.h"
 #include "autotrainer/train/monitor.h"
 #include "autotrainer/train/ranks.h"
-#include "train/course.h"
+#include "base/errors.h"
+#include "device/accelerator.h"
+#include "run/run_files.h"
 #include "train/setup.h"
+#include "train/trainable.h"
 
 namespace autotrainer {
 namespace {
@@ -27,17 +27,17 @@ Prepared prepare_as(const TrainConfig& config, const Model& model, const Loader&
   return parts;
 }
 
-Lesson lesson_of(const TrainConfig& config, const Course& course, bool validates) {
-  auto lesson = course.lesson({.grad_clip = config.max_grad_norm});
-  lesson.score = validates ? lesson.score : nullptr;
-  lesson.batches_per_step = config.gradient_accumulation_steps;
-  lesson.sets_rate = lesson.keeps_best = false;
-  lesson.saves_optimizer = config.save_optimizer_state;
-  return lesson;
+LearnerOptions lesson_of(const TrainConfig& config, const Trainable& trainable, bool validates) {
+  auto learning = trainable.learner_options({.grad_clip = config.max_grad_norm});
+  learning.score = validates ? learning.score : nullptr;
+  learning.batches_per_step = config.gradient_accumulation_steps;
+  learning.sets_rate = learning.keeps_best = false;
+  learning.saves_optimizer = config.save_optimizer_state;
+  return learning;
 }
 
-Identity identity_of(const Course& course, const Optimizer& optimizer) {
-  auto identity = course.identity();
+Identity identity_of(const Trainable& trainable, const Optimizer& optimizer) {
+  auto identity = trainable.identity();
   for (const auto* free : {"validation data set", "metric"}) {
     identity.erase(free);
   }
@@ -63,24 +63,24 @@ Position train(const Model& model, const Loader& training, const Optimizer& opti
   if (chosen.save_path) {
     watch.emplace();
   }
-  const Course course(model, training, options.validation.value_or(training),
-                      {.loss = options.loss, .seed = options.seed, .sanity = false}, log);
-  RunFiles files(chosen, identity_of(course, optimizer), peers, log);
+  const Trainable trainable(model, training, options.validation.value_or(training),
+                            {.loss = options.loss, .seed = options.seed, .sanity = false}, log);
+  RunFiles files(chosen, identity_of(trainable, optimizer), peers, log);
   const auto parts = prepare_as(
       chosen, model,
-      course.training_without_lone_samples({.batch_size = chosen.batch_size.value_or(0)}),
+      trainable.training_without_lone_samples({.batch_size = chosen.batch_size.value_or(0)}),
       optimizer, options.verbose);
   TrainingMonitor monitor({}, log_of_rank(peers.rank, false));
-  auto lesson = lesson_of(chosen, course, options.validation.has_value());
-  lesson.monitor = &monitor;
-  ModuleLearner learner(parts, lesson);
+  auto learning = lesson_of(chosen, trainable, options.validation.has_value());
+  learning.monitor = &monitor;
+  ModuleLearner learner(parts, learning);
   const auto saved = files.saved().value_or(Saved());
   if (files.saved()) {
     learner.resume(read_tensors(saved));
   }
   auto loop = files.loop(parts.loader.size(), optimizer.param_groups().front().options().get_lr());
   loop.progress_bar = options.verbose;
-  auto position = course.run(learner, loop, saved.position, peers, log);
+  auto position = trainable.run(learner, loop, saved.position, peers, log);
   if (chosen.save_path) {
     save0(parts.model, files.weights());
   }

@@ -4,7 +4,8 @@
 #include <dlfcn.h>
 #include <torch/version.h>
 
-#include "autotrainer/device/accelerator.h"
+#include "device/accelerator.h"
+#include "launch/preflight.h"
 
 namespace autotrainer {
 namespace {
@@ -30,10 +31,10 @@ std::string nccl_version() {
 }  // namespace
 
 std::vector<Finding> doctor() {
-  return doctor({.torch = TorchFacts{.version = TORCH_VERSION,
-                                     .cuda = cuda_version(),
-                                     .nccl = nccl_version(),
-                                     .gpus = usable_gpus()}});
+  return preflight({.torch = TorchFacts{.version = TORCH_VERSION,
+                                        .cuda = cuda_version(),
+                                        .nccl = nccl_version(),
+                                        .gpus = usable_gpus()}});
 }
 
 }  // namespace autotrainer

@@ -2,7 +2,7 @@
 
 #include <c10/core/GradMode.h>
 
-#include "autotrainer/parallel/parallel.h"
+#include "parallel/parallel.h"
 
 namespace autotrainer {
 
@@ -16,7 +16,7 @@ double evaluate(const Model& model, const Loader& loader, Metric metric, const L
   const auto whole = loader.with({.batch_size = loader.options().batch_size,
                                   .drop_last = loader.options().drop_last,
                                   .device = model.device()});
-  const Shard shard{.rank = group.rank(), .world = group.size()};
+  const DataSplit shard{.rank = group.rank(), .world = group.size()};
   Indices own;
   bool ends_in_a_repeat = false;
   for (std::int64_t first = 0; first < whole.size(); first += shard.world) {

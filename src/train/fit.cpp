@@ -1,13 +1,13 @@
 #include "autotrainer/train/fit.h"
 
-#include "autotrainer/base/errors.h"
-#include "autotrainer/device/backend.h"
-#include "autotrainer/recipe/run_files.h"
 #include "autotrainer/train/monitor.h"
 #include "autotrainer/train/ranks.h"
-#include "autotrainer/train/snapshot.h"
-#include "train/course.h"
+#include "base/errors.h"
+#include "run/run_files.h"
+#include "speed/backend.h"
+#include "speed/snapshot.h"
 #include "train/setup.h"
+#include "train/trainable.h"
 
 namespace autotrainer {
 namespace {
@@ -39,31 +39,32 @@ Group set_up(const Model& model) {
   return group;
 }
 
-Study search(const Model& model, const Course& course, const TuneOptions& options,
+Study search(const Model& model, const Trainable& trainable, const TuneOptions& options,
              const Peers& peers, const Log& log) {
   const auto run = [&](const Params& params, const std::function<bool(int, double)>& at_rung) {
     const Undo undo(model);
-    auto recipe = recipe_from(params, course.problem());
+    auto recipe = recipe_from(params, trainable.problem());
     recipe.epochs = recipe.epochs > 0 ? recipe.epochs : options.epochs_per_trial;
     const RecipeOptimizer owner(model, recipe);
-    const auto loader = course.training(recipe);
+    const auto loader = trainable.training(recipe);
     ModuleLearner learner({.model = model, .loader = loader, .optimizer = owner.handle()},
-                          course.lesson(recipe));
-    auto loop = course.loop(recipe, loader);
+                          trainable.learner_options(recipe));
+    auto loop = trainable.loop(recipe, loader);
     loop.at_rung = at_rung;
     loop.should_stop = [&] { return !options.journal.empty() && preempt::preempted(); };
-    course.run(learner, loop, {}, {}, Log(false));
+    trainable.run(learner, loop, {}, {}, Log(false));
   };
-  return search_by_halving(run,
-                           {.trials = options.trials,
-                            .space = options.space,
-                            .problem = course.problem(),
-                            .found_lr = [&] { return course.find_lr(OptimizerKind::adamw, {}).lr; },
-                            .direction = course.loop({}, course.training({})).direction,
-                            .seed = options.seed,
-                            .journal = options.journal,
-                            .identity = options.journal.empty() ? Identity() : course.identity()},
-                           peers, log);
+  return search_by_halving(
+      run,
+      {.trials = options.trials,
+       .space = options.space,
+       .problem = trainable.problem(),
+       .found_lr = [&] { return trainable.find_lr(OptimizerKind::adamw, {}).lr; },
+       .direction = trainable.loop({}, trainable.training({})).direction,
+       .seed = options.seed,
+       .journal = options.journal,
+       .identity = options.journal.empty() ? Identity() : trainable.identity()},
+      peers, log);
 }
 
 /// Beside its card, what a run of the winner begins with.
@@ -90,20 +91,21 @@ Prepared prepare_winner(const Model& model, const Loader& loader, const Optimize
 }
 
 /// Returns the best epoch's weights. The card gets the settings and the curve.
-TensorsByName train_winner(const Model& model, const Course& course, Card& card, Start& start) {
+TensorsByName train_winner(const Model& model, const Trainable& trainable, Card& card,
+                           Start& start) {
   const auto peers = Group::world().peers();
   const auto log = log_of_rank(peers.rank, start.verbose);
-  auto recipe = recipe_from(card.recipe, course.problem(), peers.size);
+  auto recipe = recipe_from(card.recipe, trainable.problem(), peers.size);
   recipe.epochs = recipe.epochs > 0 ? recipe.epochs : card.epochs;
   const RecipeOptimizer owner(model, recipe);
   TrainingMonitor monitor({}, log_of_rank(peers.rank, false));
-  auto lesson = course.lesson(recipe);
-  lesson.monitor = &monitor;
-  lesson.autocast = true;
-  const auto loader = course.training_without_lone_samples(recipe);
-  auto prepared = prepare_winner(model, loader, owner.handle(), lesson.loss, card, start);
+  auto learning = trainable.learner_options(recipe);
+  learning.monitor = &monitor;
+  learning.autocast = true;
+  const auto loader = trainable.training_without_lone_samples(recipe);
+  auto prepared = prepare_winner(model, loader, owner.handle(), learning.loss, card, start);
   card.settings = prepared_settings();
-  auto loop = course.loop(recipe, prepared.loader);
+  auto loop = trainable.loop(recipe, prepared.loader);
   loop.params = card.recipe;
   loop.patience = card.patience;
   loop.min_delta = card.min_delta;
@@ -114,12 +116,12 @@ TensorsByName train_winner(const Model& model, const Course& course, Card& card,
     card.set_curve(position);
   };
   card.set_curve(start.position);
-  ModuleLearner learner(std::move(prepared), lesson);
+  ModuleLearner learner(std::move(prepared), learning);
   if (start.tensors != nullptr) {
     learner.resume(*start.tensors);
   }
   try {
-    start.position = course.run(learner, loop, start.position, peers, log);
+    start.position = trainable.run(learner, loop, start.position, peers, log);
   } catch (const NotFinite& error) {
     if (learner.best().empty()) {
       throw;
@@ -129,8 +131,8 @@ TensorsByName train_winner(const Model& model, const Course& course, Card& card,
   return learner.best();
 }
 
-Card card_of(const Course& course, const FitOptions& options) {
-  auto card = course.card();
+Card card_of(const Trainable& trainable, const FitOptions& options) {
+  auto card = trainable.card();
   card.epochs = options.epochs;
   card.patience = options.patience;
   card.min_delta = options.min_delta;
@@ -139,12 +141,12 @@ Card card_of(const Course& course, const FitOptions& options) {
   return card;
 }
 
-TensorsByName search_and_train(const Model& model, const Course& course, const FitOptions& options,
-                               Fitted& fitted) {
+TensorsByName search_and_train(const Model& model, const Trainable& trainable,
+                               const FitOptions& options, Fitted& fitted) {
   const Undo undo(model);
   const auto peers = Group::world().peers();
   const auto log = log_of_rank(peers.rank, options.search.verbose);
-  auto card = card_of(course, options);  // Before a checkpoint replaces the initial weights.
+  auto card = card_of(trainable, options);  // Before a checkpoint replaces the initial weights.
   auto searching = options.search;
   std::optional<Checkpoints> checkpoints;
   Saved saved;
@@ -153,7 +155,7 @@ TensorsByName search_and_train(const Model& model, const Course& course, const F
   if (!checkpoint.empty()) {
     searching.journal =
         searching.journal.empty() ? checkpoint.string() + ".study" : searching.journal.string();
-    if (auto found = checkpoints.emplace(checkpoint, course.identity(), peers, log).load()) {
+    if (auto found = checkpoints.emplace(checkpoint, trainable.identity(), peers, log).load()) {
       saved = std::move(*found);
       tensors = read_tensors(saved);
       load_weights(model, tensors, "model/");
@@ -164,7 +166,7 @@ TensorsByName search_and_train(const Model& model, const Course& course, const F
   }
   const bool resumes = !saved.params.empty();
   searching.trials = resumes ? 1 : searching.trials;  // Then the journal is only read.
-  fitted.study = search(model, course, searching, peers, log);
+  fitted.study = search(model, trainable, searching, peers, log);
   fitted.params = resumes ? saved.params : fitted.study.best_params();
   log.info("training with " + to_text(fitted.params));
   card.recipe = fitted.params;
@@ -172,7 +174,7 @@ TensorsByName search_and_train(const Model& model, const Course& course, const F
               .checkpoints = checkpoints ? &*checkpoints : nullptr,
               .tensors = resumes ? &tensors : nullptr,
               .verbose = options.search.verbose};
-  auto best = train_winner(model, course, card, start);
+  auto best = train_winner(model, trainable, card, start);
   fitted.position = start.position;
   if (peers.rank == 0) {
     write_card(card, card_path(options.card, options.save_path, checkpoint), log);
@@ -191,7 +193,7 @@ Study tune(const Model& model, const Loader& training, const Loader& validation,
   }
   const auto peers = set_up(model).peers();
   const auto log = log_of_rank(peers.rank, options.verbose);
-  return search(model, Course(model, training, validation, options, log), options, peers, log);
+  return search(model, Trainable(model, training, validation, options, log), options, peers, log);
 }
 
 Fitted fit(const Model& model, const Loader& training, const Loader& validation,
@@ -205,15 +207,15 @@ Fitted fit(const Model& model, const Loader& training, const Loader& validation,
     watch.emplace();
   }
   const auto group = set_up(model);
-  const Course course(model, training, validation, options.search,
-                      log_of_rank(group.rank(), options.search.verbose));
+  const Trainable trainable(model, training, validation, options.search,
+                            log_of_rank(group.rank(), options.search.verbose));
   Fitted fitted;
-  load_weights(model, search_and_train(model, course, options, fitted), "best/");
+  load_weights(model, search_and_train(model, trainable, options, fitted), "best/");
   if (!options.save_path.empty()) {
     save0(model, options.save_path);
   }
   if (options.test) {
-    fitted.test_score = course.score(model, *options.test);
+    fitted.test_score = trainable.score(model, *options.test);
   }
   return fitted;
 }
@@ -225,17 +227,17 @@ Reproduction replay(const std::filesystem::path& card, const Model& model, const
   require(stored.loss != Card::kFunction || loss,
           card.string() + " is of a run with a loss of its own. Pass that loss.");
   const auto log = log_of_rank(set_up(model).rank(), true);
-  const Course course(model, training, validation,
-                      {.loss = loss,
-                       .metric = parse_metric(stored.metric),
-                       .seed = stored.seed,
-                       .lr_scaling = stored.lr_scaling,
-                       .sanity = false},
-                      log);
-  auto rerun = card_of(course, {.epochs = stored.epochs,
-                                .patience = stored.patience,
-                                .min_delta = stored.min_delta,
-                                .find_unused_parameters = stored.config.find_unused_parameters});
+  const Trainable trainable(model, training, validation,
+                            {.loss = loss,
+                             .metric = parse_metric(stored.metric),
+                             .seed = stored.seed,
+                             .lr_scaling = stored.lr_scaling,
+                             .sanity = false},
+                            log);
+  auto rerun = card_of(trainable, {.epochs = stored.epochs,
+                                   .patience = stored.patience,
+                                   .min_delta = stored.min_delta,
+                                   .find_unused_parameters = stored.config.find_unused_parameters});
   rerun.recipe = stored.recipe;
   Start start;
   if (has_same_device(stored, rerun.environment)) {
@@ -244,7 +246,7 @@ Reproduction replay(const std::filesystem::path& card, const Model& model, const
   }
   const auto best = [&] {
     const Undo undo(model);
-    return train_winner(model, course, rerun, start);
+    return train_winner(model, trainable, rerun, start);
   }();
   load_weights(model, best, "best/");
   auto comparison = compare(stored, rerun);
@@ -254,7 +256,7 @@ Reproduction replay(const std::filesystem::path& card, const Model& model, const
 
 FoundRate find_lr(const Model& model, const Loader& loader, const Loss& loss,
                   OptimizerKind optimizer, const RangeOptions& options) {
-  return Course(model, loader, loader, {.loss = loss, .sanity = false}, Log(false))
+  return Trainable(model, loader, loader, {.loss = loss, .sanity = false}, Log(false))
       .find_lr(optimizer, options);
 }
 

@@ -3,8 +3,8 @@
 #include <torch/nn/module.h>
 
 #include "autotrainer/base/log.h"
-#include "autotrainer/base/text.h"
-#include "autotrainer/train/snapshot.h"
+#include "base/text.h"
+#include "speed/snapshot.h"
 
 namespace autotrainer {
 namespace {

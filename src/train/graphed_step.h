@@ -4,9 +4,9 @@
 #include <memory>
 #include <optional>
 
-#include "autotrainer/device/graph.h"
 #include "autotrainer/train/step.h"
-#include "train/fused_update.h"
+#include "device/graph.h"
+#include "speed/fused_update.h"
 
 namespace autotrainer {
 

@@ -7,9 +7,9 @@
 #include <cstring>
 #include <span>
 
-#include "autotrainer/base/errors.h"
-#include "autotrainer/recipe/metric_names.h"
 #include "autotrainer/train/loss.h"
+#include "base/errors.h"
+#include "recipe/metric_names.h"
 
 namespace autotrainer {
 namespace {

@@ -2,10 +2,10 @@
 
 #include <torch/nn/module.h>
 
-#include "autotrainer/base/errors.h"
 #include "autotrainer/base/log.h"
 #include "autotrainer/device/autocast.h"
-#include "autotrainer/parallel/parallel.h"
+#include "base/errors.h"
+#include "parallel/parallel.h"
 
 namespace autotrainer {
 

@@ -7,9 +7,9 @@
 
 #include <fstream>
 
-#include "autotrainer/base/errors.h"
 #include "autotrainer/data/augment.h"
 #include "autotrainer/train/ranks.h"
+#include "base/errors.h"
 
 namespace autotrainer {
 namespace {
@@ -65,12 +65,12 @@ TensorsByName read_tensors(const Saved& saved) {
   return tensors;
 }
 
-ModuleLearner::ModuleLearner(Prepared prepared, Lesson lesson)
-    : parts_(std::move(prepared)), lesson_(std::move(lesson)) {}
+ModuleLearner::ModuleLearner(Prepared prepared, LearnerOptions learning)
+    : parts_(std::move(prepared)), learning_(std::move(learning)) {}
 
 void ModuleLearner::begin_epoch(int epoch, std::int64_t skip) {
   parts_.model.train();
-  epoch_seed_ = epoch_seed(lesson_.seed, epoch);
+  epoch_seed_ = epoch_seed(learning_.seed, epoch);
   at::manual_seed(epoch_seed_);
   parts_.loader.set_epoch(epoch);
   batches_.reset();
@@ -82,7 +82,8 @@ void ModuleLearner::begin_epoch(int epoch, std::int64_t skip) {
 
 std::vector<Batch> ModuleLearner::next_batches() {
   std::vector<Batch> batches;
-  while (batches_ && *batches_ != Loader::end() && std::ssize(batches) < lesson_.batches_per_step) {
+  while (batches_ && *batches_ != Loader::end() &&
+         std::ssize(batches) < learning_.batches_per_step) {
     batches.push_back(**batches_);
     ++*batches_;
   }
@@ -90,14 +91,14 @@ std::vector<Batch> ModuleLearner::next_batches() {
 }
 
 bool ModuleLearner::step(double lr_factor) {
-  const auto& recipe = lesson_.recipe;
+  const auto& recipe = learning_.recipe;
   const auto& shard = parts_.loader.options().shard;
   at::manual_seed(epoch_seed(epoch_seed_, (step_++ * shard.world) + shard.rank));
   auto batches = next_batches();
   if (batches.empty()) {
     return false;
   }
-  if (lesson_.sets_rate) {
+  if (learning_.sets_rate) {
     for (auto& group : parts_.optimizer.param_groups()) {
       group.options().set_lr(recipe.lr * lr_factor);
     }
@@ -107,17 +108,17 @@ bool ModuleLearner::step(double lr_factor) {
   }
   const auto clip = recipe.grad_clip > 0 ? std::optional(recipe.grad_clip) : std::nullopt;
   losses_.push_back(train_step_in_parts(
-      parts_.model, lesson_.loss, batches, parts_.optimizer,
-      {.autocast = lesson_.autocast, .max_grad_norm = clip, .monitor = lesson_.monitor}));
+      parts_.model, learning_.loss, batches, parts_.optimizer,
+      {.autocast = learning_.autocast, .max_grad_norm = clip, .monitor = learning_.monitor}));
   return true;
 }
 
 std::optional<double> ModuleLearner::validate() {
-  return lesson_.score ? std::optional(lesson_.score(parts_.model)) : std::nullopt;
+  return learning_.score ? std::optional(learning_.score(parts_.model)) : std::nullopt;
 }
 
 void ModuleLearner::keep_best() {
-  if (lesson_.keeps_best) {
+  if (learning_.keeps_best) {
     const GatheredState whole(parts_.model);
     best_ = weights_of(parts_.model, "best/");
   }
@@ -141,7 +142,7 @@ Checkpoints::Write ModuleLearner::collect(const std::filesystem::path& /*shards*
   const GatheredState whole(parts_.model, parts_.optimizer);
   auto tensors = weights_of(parts_.model, "model/");
   tensors.insert(best_.begin(), best_.end());
-  if (lesson_.saves_optimizer) {
+  if (learning_.saves_optimizer) {
     save_state(parts_.optimizer, parts_.model.named_parameters(), tensors);
   }
   if (parts_.optimizer.scaler().is_enabled()) {

@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "autotrainer/recipe/epoch_loop.h"
+#include "autotrainer/run/epoch_loop.h"
 #include "autotrainer/train/evaluate.h"
 #include "autotrainer/train/prepare.h"
 #include "autotrainer/train/step.h"
@@ -18,7 +18,7 @@ void load_weights(const Model& model, const TensorsByName& tensors, const std::s
 Checkpoints::Write writer_of(TensorsByName tensors);
 TensorsByName read_tensors(const Saved& saved);
 
-struct Lesson {
+struct LearnerOptions {
   Recipe recipe;
   Loss loss;
   std::uint64_t seed;
@@ -35,7 +35,7 @@ struct Lesson {
 /// checkpoint needs none of their state.
 class ModuleLearner final : public Learner {
  public:
-  ModuleLearner(Prepared prepared, Lesson lesson);
+  ModuleLearner(Prepared prepared, LearnerOptions learning);
 
   void begin_epoch(int epoch, std::int64_t skip) override;
   bool step(double lr_factor) override;
@@ -52,7 +52,7 @@ class ModuleLearner final : public Learner {
   std::vector<Batch> next_batches();
 
   Prepared parts_;
-  Lesson lesson_;
+  LearnerOptions learning_;
   std::optional<Loader::Epoch> batches_;
   std::uint64_t epoch_seed_ = 0;
   std::int64_t step_ = 0;

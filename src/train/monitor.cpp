@@ -5,9 +5,9 @@
 
 #include <cmath>
 
-#include "autotrainer/base/errors.h"
+#include "autotrainer/base/clock.h"
 #include "autotrainer/parallel/group.h"
-#include "autotrainer/search/experiment.h"
+#include "base/errors.h"
 
 namespace autotrainer {
 namespace {

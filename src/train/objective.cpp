@@ -5,8 +5,8 @@
 
 #include <array>
 
-#include "autotrainer/base/errors.h"
 #include "autotrainer/train/loss.h"
+#include "base/errors.h"
 
 namespace autotrainer {
 namespace {

@@ -4,10 +4,10 @@
 #include <c10/core/GradMode.h>
 #include <torch/optim/optimizer.h>
 
-#include "autotrainer/base/errors.h"
-#include "autotrainer/device/accelerator.h"
-#include "autotrainer/parallel/parallel.h"
-#include "train/fused_update.h"
+#include "base/errors.h"
+#include "device/accelerator.h"
+#include "parallel/parallel.h"
+#include "speed/fused_update.h"
 
 namespace autotrainer {
 

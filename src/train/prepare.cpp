@@ -1,11 +1,11 @@
 #include "autotrainer/train/prepare.h"
 
-#include "autotrainer/base/errors.h"
-#include "autotrainer/device/accelerator.h"
-#include "autotrainer/device/backend.h"
 #include "autotrainer/search/batch_search.h"
-#include "autotrainer/train/probe.h"
-#include "autotrainer/train/snapshot.h"
+#include "base/errors.h"
+#include "device/accelerator.h"
+#include "speed/backend.h"
+#include "speed/probe.h"
+#include "speed/snapshot.h"
 #include "train/setup.h"
 
 namespace autotrainer {

@@ -3,8 +3,8 @@
 #include <torch/nn/module.h>
 #include <torch/serialize/archive.h>
 
-#include "autotrainer/base/files.h"
-#include "autotrainer/parallel/sharded.h"
+#include "base/files.h"
+#include "parallel/sharded.h"
 #include "train/optimizer_state.h"
 
 namespace autotrainer {

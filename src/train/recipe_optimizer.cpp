@@ -6,7 +6,7 @@
 
 #include <unordered_set>
 
-#include "autotrainer/base/errors.h"
+#include "base/errors.h"
 
 namespace autotrainer {
 namespace {

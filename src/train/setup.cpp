@@ -8,17 +8,17 @@
 #include <sstream>
 #include <unordered_set>
 
-#include "autotrainer/base/errors.h"
-#include "autotrainer/device/accelerator.h"
-#include "autotrainer/device/graph.h"
 #include "autotrainer/monitor/summary.h"
-#include "autotrainer/parallel/data_parallel.h"
-#include "autotrainer/parallel/sharded.h"
-#include "autotrainer/plan/launch.h"
-#include "autotrainer/plan/spreading.h"
-#include "autotrainer/search/joint_search.h"
-#include "autotrainer/system/interrupt.h"
 #include "autotrainer/train/autotune.h"
+#include "base/errors.h"
+#include "device/accelerator.h"
+#include "device/graph.h"
+#include "launch/start.h"
+#include "parallel/data_parallel.h"
+#include "parallel/sharded.h"
+#include "plan/spreading.h"
+#include "search/joint_search.h"
+#include "system/interrupt.h"
 #include "train/optimizer_state.h"
 #include "train/step_subject.h"
 
@@ -44,7 +44,7 @@ Group join_ranks(const Model& model, const Request& request, bool verbose, bool 
   return Group::world();
 }
 
-std::int64_t count_strays(const Model& model, const Optimizer& optimizer) {
+std::int64_t count_outside_parameters(const Model& model, const Optimizer& optimizer) {
   std::unordered_set<const void*> own;
   for (const auto& parameter : model.parameters()) {
     own.insert(parameter.unsafeGetTensorImpl());
@@ -174,8 +174,8 @@ void Setup::spread(const Settings& settings) {
   if (wrapping.strategy == Strategy::alone) {
     return;
   }
-  if (const auto strays = check_strays(count_strays(model_, optimizer_))) {
-    log_.tell(*strays);
+  if (const auto outside = check_outside_parameters(count_outside_parameters(model_, optimizer_))) {
+    log_.tell(*outside);
   }
   std::shared_ptr<Parallel> parallel;
   if (wrapping.strategy == Strategy::fsdp) {

@@ -1,9 +1,9 @@
 #include "autotrainer/train/step.h"
 
-#include "autotrainer/base/errors.h"
-#include "autotrainer/parallel/parallel.h"
 #include "autotrainer/train/monitor.h"
 #include "autotrainer/train/ranks.h"
+#include "base/errors.h"
+#include "parallel/parallel.h"
 
 namespace autotrainer {
 namespace {

@@ -6,11 +6,11 @@
 
 #include <sstream>
 
-#include "autotrainer/device/accelerator.h"
-#include "autotrainer/device/backend.h"
-#include "autotrainer/train/probe.h"
-#include "autotrainer/train/snapshot.h"
-#include "train/fused_update.h"
+#include "device/accelerator.h"
+#include "speed/backend.h"
+#include "speed/fused_update.h"
+#include "speed/probe.h"
+#include "speed/snapshot.h"
 #include "train/graphed_step.h"
 
 namespace autotrainer {

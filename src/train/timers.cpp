@@ -2,8 +2,8 @@
 
 #include <utility>
 
-#include "autotrainer/base/errors.h"
 #include "autotrainer/system/machine.h"
+#include "base/errors.h"
 
 namespace autotrainer {
 namespace {

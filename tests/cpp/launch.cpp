@@ -1,9 +1,9 @@
 // `launch N PROGRAM [ARGS]`: the launcher, without Python. `launch N` reruns itself as `prepare`
 // would on N GPUs, and each rank says who it is.
 
-#include "autotrainer/plan/launch.h"
-
 #include <iostream>
+
+#include "launch/start.h"
 
 // NOLINTNEXTLINE(bugprone-exception-escape): an error fails the test, as it should.
 int main(int argc, char** argv) {

@@ -1,5 +1,5 @@
 #include "autotrainer/base/environment.h"
-#include "autotrainer/device/graph.h"
+#include "device/graph.h"
 #include "torch/fixtures.h"
 
 using namespace autotrainer;

@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchvision import transforms
 
 import autotrainer
-from autotrainer._native import native
+from autotrainer._base._native import native
 from pictures import cifar, epoch
 from support import (
     assert_same_weights,

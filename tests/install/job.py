@@ -22,7 +22,7 @@ def loaded_libraries():
 
 def load_autotrainer():
     others = loaded_libraries()
-    import autotrainer._native
+    import autotrainer._base._native
 
     package = Path(autotrainer.__file__).resolve().parent
     assert package.is_relative_to(Path(sys.prefix).resolve()), package

@@ -9,9 +9,10 @@ import transformers
 from torch import nn
 
 import autotrainer
-from autotrainer import _activations, _core
-from autotrainer._layers import choose_modules
-from autotrainer._step import compute_gradients
+from autotrainer import _core
+from autotrainer._loop._step import compute_gradients
+from autotrainer._model import _activations
+from autotrainer._model._layers import choose_modules
 from support import assert_same_weights
 
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import autotrainer
-from autotrainer._native import native
+from autotrainer._base._native import native
 from support import assert_same_weights, conv_net, image_loader, images, plain_step, trial_with
 
 pytestmark = pytest.mark.usefixtures("no_compiler")

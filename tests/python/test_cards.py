@@ -8,9 +8,9 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import autotrainer
-from autotrainer import _setup
-from autotrainer._cli import main
-from autotrainer._native import native
+from autotrainer._base._native import native
+from autotrainer._cli._main import main
+from autotrainer._speed import _setup
 from configs import trained
 from courses import Noisy, Tripwire, blobs, mlp, stoppable_fit
 from support import assert_same_weights, next_random_numbers, seed_everything
@@ -41,7 +41,7 @@ def test_a_fit_is_replayed_exactly_without_a_search(tmp_path, monkeypatch):
     assert max(card["curve"]["validation"]) == autotrainer.evaluate(best, val, "f1")
     assert 2 < len(card["curve"]["validation"]) < 40
 
-    monkeypatch.setattr("autotrainer._recipe_search.RecipeSearch.run", None)
+    monkeypatch.setattr("autotrainer._recipes._recipe_search.RecipeSearch.run", None)
     seed_everything(5)
     expected = next_random_numbers()
     seed_everything(5)

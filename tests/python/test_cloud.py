@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from autotrainer._cli import main
+from autotrainer._cli._main import main
 from configs import outcome, write_job
 from support import ROOT, python, run, script
 

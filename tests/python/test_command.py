@@ -33,8 +33,8 @@ def alone(tmp_path):
 
 def test_importing_and_info_load_no_framework():
     script = (
-        "import sys, autotrainer, autotrainer._cli\n"
-        "autotrainer._cli.main(['info']); autotrainer.rank()\n"
+        "import sys, autotrainer, autotrainer._cli._main\n"
+        "autotrainer._cli._main.main(['info']); autotrainer.rank()\n"
         "print({'torch', 'numpy', 'sklearn', 'tensorflow'} & set(sys.modules))"
     )
     assert python("-c", script).stdout.splitlines()[-1] == "set()"
@@ -78,7 +78,7 @@ def test_a_broken_torch_is_a_failure_with_its_cause(alone):
 
 def test_another_torch_gets_the_rebuild_command_and_no_crash(alone):
     other = "__version__ = '3.99.0'\nclass version: cuda = None"
-    result = alone("-c", "import autotrainer._native", torch_source=other)
+    result = alone("-c", "import autotrainer._base._native", torch_source=other)
     assert result.returncode == 1
     assert "but torch 3.99.0 is installed. Rebuild it" in result.stderr
 

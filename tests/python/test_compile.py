@@ -9,7 +9,7 @@ from torch import nn
 from torch._dynamo.utils import counters
 
 import autotrainer
-from autotrainer._signals import OutOfTime, time_limit
+from autotrainer._base._signals import OutOfTime, time_limit
 from support import assert_same_weights, force, plain_step, trial_with
 
 

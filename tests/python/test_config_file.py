@@ -6,7 +6,7 @@ import random
 import pytest
 
 from autotrainer import _core
-from autotrainer._cli import main
+from autotrainer._cli._main import main
 from configs import SECTIONS, write_job
 from support import ROOT
 

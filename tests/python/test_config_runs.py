@@ -10,8 +10,11 @@ import pytest
 import torch
 
 import autotrainer
-from autotrainer import _activations, _core, _log, _state_file, _streams
-from autotrainer._cli import main
+from autotrainer import _core
+from autotrainer._base import _log
+from autotrainer._cli._main import main
+from autotrainer._model import _activations, _random
+from autotrainer._recipes import _state_file
 from configs import assert_close, distance, outcome, trained, write_job
 from support import ROOT, autotrainer_command
 
@@ -41,7 +44,7 @@ def test_the_example(tmp_path):
 
 def test_it_trains_as_a_plain_loop_does(tmp_path):
     result = trained(tmp_path, "make_val_dataset=None", batch_size=96, max_grad_norm=0.05)
-    _streams.Streams([]).seed(0)
+    _random.Generators([]).seed(0)
     workload = autotrainer.load_workload(tmp_path / "job.py")
     (x, y), model = workload.make_dataset().tensors, workload.make_model()
     optimizer, losses = workload.make_optimizer(model), []

@@ -7,9 +7,9 @@ from torch.utils import data
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import autotrainer
-from autotrainer._batches import tensors_in
 from autotrainer._core import LoaderSettings
-from autotrainer._loader import rebuild, settings_of
+from autotrainer._data._loader import rebuild, settings_of
+from autotrainer._model._batches import tensors_in
 from support import image_loader
 
 SAMPLERS = {

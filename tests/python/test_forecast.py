@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from autotrainer._cli import main
+from autotrainer._cli._main import main
 from configs import write_job
 
 

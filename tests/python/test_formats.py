@@ -7,7 +7,7 @@ import torch
 
 import autotrainer
 from autotrainer import _core
-from autotrainer._cli import main
+from autotrainer._cli._main import main
 from courses import Tripwire, blobs, mlp, stoppable_fit
 from support import ROOT, run
 

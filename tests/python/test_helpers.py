@@ -12,11 +12,11 @@ from torch.nn.functional import cross_entropy, mse_loss
 from torch.utils.data import DataLoader, DistributedSampler
 
 import autotrainer
-from autotrainer._autotune import Tuned
-from autotrainer._batches import call_model, compute_loss, to_device
+from autotrainer._base._native import native
 from autotrainer._core import Report, Settings
-from autotrainer._native import native
-from autotrainer._step import compute_gradients
+from autotrainer._loop._step import compute_gradients
+from autotrainer._model._batches import call_model, compute_loss, to_device
+from autotrainer._speed._autotune import Tuned
 from support import assert_same_weights, conv_net, images, plain_step
 
 

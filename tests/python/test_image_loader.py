@@ -13,7 +13,7 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 import autotrainer
-from autotrainer._image_data import ImageData
+from autotrainer._data._image_data import ImageData
 from pictures import cifar, epoch, picture, write_photos
 from support import trial_with
 

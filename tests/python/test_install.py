@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from autotrainer import _rebuild
+from autotrainer._base import _rebuild
 from install.layouts import standalone_libtorch
 from support import ROOT, python, run
 
@@ -103,7 +103,7 @@ def test_another_torch_gets_the_rebuild_command(environment, tmp_path, version, 
     stand_in = f"__version__ = '{version}'\nclass version: cuda = {torch.version.cuda!r}"
     (tmp_path / "torch").mkdir()
     (tmp_path / "torch/__init__.py").write_text(stand_in)
-    result = run(environment / "bin/python", "-c", "import autotrainer._native", cwd=tmp_path)
+    result = run(environment / "bin/python", "-c", "import autotrainer._base._native", cwd=tmp_path)
     assert result.returncode == 1
     assert cause in result.stderr
     command = f"TORCH_ROOT={tmp_path}/torch {environment}/bin/python -m pip install {REINSTALL} ."

@@ -13,10 +13,10 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 import autotrainer
-from autotrainer._batch_size import with_grown_batch
-from autotrainer._feed import Feed
-from autotrainer._log import make_log
-from autotrainer._native import native
+from autotrainer._base._log import make_log
+from autotrainer._base._native import native
+from autotrainer._data._batch_source import BatchSource
+from autotrainer._speed._batch_size import with_grown_batch
 from support import (
     assert_same_weights,
     conv_net,
@@ -273,7 +273,7 @@ def test_auto_bs_grows_the_batch_over_the_users_sampler(loss_fn):
 
     model, loader = conv_net(), image_loader(200, shuffle=False, sampler=range(100))
     model.register_forward_pre_hook(fill_memory)
-    grown = with_grown_batch(model, Feed(loader), loss_fn, 4096, make_log())
+    grown = with_grown_batch(model, BatchSource(loader), loss_fn, 4096, make_log())
     assert [len(y) for _, y in grown] == [40, 40, 20]
     assert_same_weights(model, conv_net())
 

@@ -8,8 +8,8 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import autotrainer
 from autotrainer import _core
-from autotrainer._feed import Feed
-from autotrainer._native import native
+from autotrainer._base._native import native
+from autotrainer._data._batch_source import BatchSource
 from support import conv_net, image_loader, images
 
 
@@ -79,7 +79,7 @@ def gpu_plan(model, loader):
     machine = _core.detect()
     machine.gpus = [_core.Gpu(name="A100", capability=80)]
     traits = native.inspect(list(model.named_parameters()), torch.device("cuda:0"))
-    traits.loader = Feed(loader).traits()
+    traits.loader = BatchSource(loader).traits()
     return _core.plan(machine, _core.detect_job(), traits, _core.Request()).settings
 
 
@@ -90,7 +90,7 @@ def test_real_models_and_loaders_give_the_gpu_plan_its_facts():
 
     settings = gpu_plan(conv_net(), image_loader())
     assert (settings.cudnn_benchmark, settings.loader.pin_memory) == (True, True)
-    assert Feed(image_loader()).traits().batch_bytes == 8 * (3 * 6 * 6 * 4 + 8)
+    assert BatchSource(image_loader()).traits().batch_bytes == 8 * (3 * 6 * 6 * 4 + 8)
     settings = gpu_plan(nn.Linear(1, 1), DataLoader(Counting()))
     assert (settings.cudnn_benchmark, settings.loader.workers) == (False, 0)
     on_device = gpu_plan(conv_net(), DataLoader(TensorDataset(torch.ones(4, device="meta"))))
@@ -106,10 +106,12 @@ def test_the_loader_and_the_step_follow_the_models_device():
 
 def test_a_data_set_whose_state_workers_would_share_gets_none():
     dataset = TensorDataset(torch.ones(4))
-    assert not Feed(DataLoader(dataset)).traits().worker_obstacle
+    assert not BatchSource(DataLoader(dataset)).traits().worker_obstacle
     with Path(__file__).open() as file:
         for dataset.source in ({"nested": [torch.Generator()]}, file):
-            assert "workers would share" in Feed(DataLoader(dataset)).traits().worker_obstacle
+            assert (
+                "workers would share" in BatchSource(DataLoader(dataset)).traits().worker_obstacle
+            )
 
 
 def test_options_that_could_have_no_effect_are_named(capsys, no_compiler):

@@ -124,7 +124,7 @@ def test_a_failed_rendezvous_names_the_address_and_the_missing_ranks(tmp_path):
 
 AUTO_LAUNCHED = """
     import os, sys, torch, autotrainer
-    from autotrainer import _launch
+    from autotrainer._parallel import _launch
 
     with_gpus = _launch.auto_launch
     _launch.auto_launch = lambda _: with_gpus(2)

@@ -16,7 +16,7 @@ from torch import nn
 
 import autotrainer
 from autotrainer import _core, preempt
-from autotrainer._log import make_log
+from autotrainer._base._log import make_log
 from courses import Tripwire, blobs, mlp, stoppable_fit
 from support import ROOT, assert_same_weights, autotrainer_command, python, run
 

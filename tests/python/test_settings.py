@@ -9,7 +9,7 @@ from torch import nn
 from torch.optim import SGD, Adam, AdamW
 
 import autotrainer
-from autotrainer._native import native
+from autotrainer._base._native import native
 from support import assert_same_weights, conv_net, force, images, plain_step
 
 OPTIMIZERS = {

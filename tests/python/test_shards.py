@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
 from autotrainer import _core
-from autotrainer._shard_order import ShardedOrder
+from autotrainer._data._split_order import SplitOrder
 
 
 @st.composite
@@ -23,8 +23,8 @@ def jobs(draw):
 
 
 def orders(loader, world, may_read_ahead):
-    shards = (_core.Shard(rank=rank, world=world) for rank in range(world))
-    return [ShardedOrder(loader, shard, 5, may_read_ahead) for shard in shards]
+    shards = (_core.DataSplit(rank=rank, world=world) for rank in range(world))
+    return [SplitOrder(loader, shard, 5, may_read_ahead) for shard in shards]
 
 
 @settings(max_examples=200)

@@ -95,7 +95,7 @@ def test_doctor_finds_mismatched_allocations(tmp_path, options, status, message)
     # Without torch, which would see through the stand-in GPUs.
     doctor = """
         import sys
-        from autotrainer._cli import main
+        from autotrainer._cli._main import main
         sys.modules["torch"] = None
         main(["doctor", "--json"])
     """
@@ -280,7 +280,8 @@ def test_a_warned_job_saves_requeues_itself_and_finishes(tmp_path):
 def test_a_cancelled_job_is_not_requeued(tmp_path):
     code = """
         import pathlib, time
-        from autotrainer import _core, _log, preempt
+        from autotrainer import _core, preempt
+        from autotrainer._base import _log
         preempt.watch()
         pathlib.Path("ready").touch()
         while not preempt.preempted():

@@ -9,7 +9,7 @@ import torch
 
 import autotrainer
 from autotrainer import _core
-from autotrainer._native import native
+from autotrainer._base._native import native
 from support import ROOT, conv_net, image_loader, plain_step, run
 from surface import surface
 

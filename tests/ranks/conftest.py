@@ -6,7 +6,7 @@ autotrainer run --nproc 2 python -m pytest -x tests/ranks
 import pytest
 
 import autotrainer
-from autotrainer import _group
+from autotrainer._parallel import _group
 
 collect_ignore_glob = ["*"] if autotrainer.world_size() == 1 else []
 

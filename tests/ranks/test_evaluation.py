@@ -5,7 +5,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset, TensorDataset
 
 import autotrainer
-from autotrainer._group import all_gather
+from autotrainer._parallel._group import all_gather
 from support import conv_net, images, plain_step
 
 RANK, WORLD = autotrainer.rank(), autotrainer.world_size()

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from torchvision import transforms
 
 import autotrainer
-from autotrainer._group import all_gather
+from autotrainer._parallel._group import all_gather
 from pictures import cifar
 
 RANK, WORLD = autotrainer.rank(), autotrainer.world_size()

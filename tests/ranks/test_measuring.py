@@ -7,11 +7,11 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import autotrainer
-from autotrainer._batch_size import with_grown_batch
-from autotrainer._feed import Feed
-from autotrainer._group import all_gather
-from autotrainer._log import make_log
-from autotrainer._native import native
+from autotrainer._base._log import make_log
+from autotrainer._base._native import native
+from autotrainer._data._batch_source import BatchSource
+from autotrainer._parallel._group import all_gather
+from autotrainer._speed._batch_size import with_grown_batch
 from courses import blobs, mlp
 from support import conv_net, image_loader, images, plain_step, trial_with
 
@@ -88,7 +88,7 @@ def grown(room):
 
     model = conv_net()
     model.register_forward_pre_hook(fill_memory)
-    return with_grown_batch(model, Feed(image_loader(600)), None, 4096, make_log())
+    return with_grown_batch(model, BatchSource(image_loader(600)), None, 4096, make_log())
 
 
 def test_auto_bs_takes_the_size_that_fits_every_rank():

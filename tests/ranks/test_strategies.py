@@ -3,9 +3,10 @@
 import pytest
 
 import autotrainer
-from autotrainer import _core, _group
-from autotrainer._cards import Recorder
-from autotrainer._configured import Run
+from autotrainer import _core
+from autotrainer._parallel import _group
+from autotrainer._recipes._cards import Recorder
+from autotrainer._runs._config_run import Run
 from configs import assert_close, distance, outcome, write_job
 
 STRATEGIES = pytest.mark.parametrize("strategy", ["ddp", "fsdp", "deepspeed"])

@@ -14,11 +14,12 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 import autotrainer
-from autotrainer import _core, _fsdp, _wrapping
-from autotrainer._apply import apply_settings
-from autotrainer._group import all_gather
-from autotrainer._log import make_log
-from autotrainer._native import native
+from autotrainer import _core
+from autotrainer._base._log import make_log
+from autotrainer._base._native import native
+from autotrainer._parallel import _fsdp, _wrapping
+from autotrainer._parallel._group import all_gather
+from autotrainer._speed._apply import apply_settings
 from support import conv_net, images, plain_step
 
 RANK, WORLD = autotrainer.rank(), autotrainer.world_size()
@@ -348,7 +349,7 @@ def test_a_winners_settings_work_inside_the_wrapping(fsdp, compiled, monkeypatch
     def adam(model):
         return torch.optim.Adam(model.parameters(), lr=0.01)
 
-    monkeypatch.setattr("autotrainer._setup.wrap", wrap)
+    monkeypatch.setattr("autotrainer._speed._setup.wrap", wrap)
     (own, joined), model, reference = loaders(4), Net(), Net()
     optimizer = adam(model)
     train(*autotrainer.prepare(model, own, optimizer, fsdp=fsdp, gradient_checkpointing=True))

@@ -9,7 +9,7 @@
 
 #include "autotrainer/data/gather.h"
 #include "autotrainer/device/upload.h"
-#include "autotrainer/plan/shard.h"
+#include "autotrainer/plan/data_split.h"
 
 namespace autotrainer {
 
@@ -24,7 +24,7 @@ struct LoaderOptions {
   bool shuffle = false;
   bool drop_last = false;
   c10::Device device = c10::kCPU;
-  Shard shard = {};  ///< `prepare` sets it. `batch_size` is that of one rank.
+  DataSplit shard = {};  ///< `prepare` sets it. `batch_size` is that of one rank.
   /// With the epoch, the order on several ranks; for 0, `prepare` draws one. One process follows
   /// torch::manual_seed.
   std::uint64_t shard_seed = 0;

@@ -12,7 +12,7 @@ namespace autotrainer {
 using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
 
 /// Whether a parameter is the kernel of a convolution over `spatial_dims` dimensions.
-bool is_kernel(const std::string& name, const at::Tensor& parameter, int spatial_dims);
+bool is_conv_weight(const std::string& name, const at::Tensor& parameter, int spatial_dims);
 
 /// Re-lays the 2-D convolutions' kernels and their gradients. They stay the same objects, so an
 /// optimizer keeps working. The activations follow the kernels' layout by themselves.

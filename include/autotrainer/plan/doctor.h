@@ -47,9 +47,6 @@ struct Host {
 std::vector<Finding> diagnose(const Machine& machine, const Job& job, const Host& host,
                               const Installation& installation);
 
-/// Probes this machine and diagnoses it.
-std::vector<Finding> doctor(const Installation& installation);
-
 /// Whether `build` can be loaded beside `torch`. A failure has the command that rebuilds it.
 Finding check_build(const Build& build, const TorchFacts& torch);
 

@@ -6,9 +6,10 @@
 #include <stdexcept>
 #include <string>
 
+#include "autotrainer/base/clock.h"
+#include "autotrainer/base/statistics.h"
 #include "autotrainer/search/parity.h"
 #include "autotrainer/search/report.h"
-#include "autotrainer/search/statistics.h"
 
 namespace autotrainer {
 
@@ -58,11 +59,6 @@ class Subject {
   virtual TrialError explain(const std::exception_ptr& error);
 };
 
-/// Seconds since some fixed moment.
-using Clock = std::function<double()>;
-
-double steady_seconds();
-
 /// The measuring engine: it owns warm-up, timing, the deadline, Ctrl-C and clean-up.
 class Experiment {
  public:
@@ -71,7 +67,7 @@ class Experiment {
     int steps;
   };
 
-  struct Duel {
+  struct PairedTiming {
     Comparison comparison = {};
     std::vector<double> reference_seconds = {};
     double candidate_data_share = 0;
@@ -97,7 +93,7 @@ class Experiment {
   void rehearse(const Settings& reference, const Settings& candidate);
 
   /// Times the two in turns until the verdict is clear, or for about `seconds`.
-  Duel compare(const Settings& reference, const Settings& candidate, double seconds);
+  PairedTiming compare(const Settings& reference, const Settings& candidate, double seconds);
 
   /// The least that `compare` is expected to take.
   double shortest_comparison() const;

@@ -5,7 +5,7 @@
 
 #include "autotrainer/data/loader.h"
 #include "autotrainer/plan/config.h"
-#include "autotrainer/recipe/checkpoints.h"
+#include "autotrainer/run/checkpoints.h"
 #include "autotrainer/train/loss.h"
 #include "autotrainer/train/model.h"
 #include "autotrainer/train/optimizer.h"

@@ -4,9 +4,9 @@
 #include <optional>
 
 #include "autotrainer/data/loader.h"
-#include "autotrainer/recipe/card.h"
-#include "autotrainer/recipe/halving.h"
 #include "autotrainer/recipe/range_test.h"
+#include "autotrainer/run/card.h"
+#include "autotrainer/run/halving.h"
 #include "autotrainer/system/preempt.h"
 #include "autotrainer/train/loss.h"
 #include "autotrainer/train/metrics.h"

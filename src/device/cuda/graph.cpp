@@ -1,4 +1,4 @@
-#include "autotrainer/device/graph.h"
+#include "device/graph.h"
 
 #include <ATen/cuda/CUDAGraph.h>
 #include <c10/core/Event.h>

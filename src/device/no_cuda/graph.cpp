@@ -1,4 +1,4 @@
-#include "autotrainer/device/graph.h"
+#include "device/graph.h"
 
 #include <stdexcept>
 

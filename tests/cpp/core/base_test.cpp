@@ -1,8 +1,8 @@
 #include <fstream>
 
-#include "autotrainer/base/errors.h"
-#include "autotrainer/base/files.h"
-#include "autotrainer/base/text.h"
+#include "base/errors.h"
+#include "base/files.h"
+#include "base/text.h"
 #include "catch.h"
 #include "support.h"
 

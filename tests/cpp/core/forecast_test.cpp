@@ -1,4 +1,4 @@
-#include "autotrainer/recipe/forecast.h"
+#include "run/forecast.h"
 
 #include "autotrainer/plan/config.h"
 #include "catch.h"

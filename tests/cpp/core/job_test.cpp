@@ -1,7 +1,7 @@
 #include "autotrainer/system/job.h"
 
-#include "autotrainer/system/hostlist.h"
 #include "catch.h"
+#include "system/hostlist.h"
 
 using namespace autotrainer;
 

@@ -1,13 +1,12 @@
-#include "autotrainer/plan/launch.h"
-
 #include <numeric>
 
-#include "autotrainer/base/files.h"
-#include "autotrainer/plan/allocation.h"
-#include "autotrainer/plan/roll_call.h"
 #include "autotrainer/system/network.h"
+#include "base/files.h"
 #include "catch.h"
 #include "fixtures.h"
+#include "launch/roll_call.h"
+#include "launch/start.h"
+#include "plan/allocation.h"
 #include "support.h"
 
 using namespace autotrainer;

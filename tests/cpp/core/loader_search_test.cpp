@@ -1,4 +1,4 @@
-#include "autotrainer/search/loader_search.h"
+#include "search/loader_search.h"
 
 #include <algorithm>
 

@@ -2,9 +2,9 @@
 
 #include <sstream>
 
-#include "autotrainer/base/files.h"
-#include "autotrainer/base/text.h"
 #include "autotrainer/system/host.h"
+#include "base/files.h"
+#include "base/text.h"
 #include "catch.h"
 #include "support.h"
 #include "system/probes.h"

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "autotrainer/base/text.h"
 #include "autotrainer/plan/candidates.h"
+#include "base/text.h"
 #include "catch.h"
 #include "fixtures.h"
 

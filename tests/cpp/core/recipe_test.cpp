@@ -1,14 +1,14 @@
 #include <cmath>
 #include <set>
 
-#include "autotrainer/base/files.h"
-#include "autotrainer/base/sealed_file.h"
 #include "autotrainer/monitor/pace.h"
-#include "autotrainer/recipe/halving.h"
 #include "autotrainer/recipe/pins.h"
-#include "autotrainer/system/tf_config.h"
+#include "autotrainer/run/halving.h"
+#include "base/files.h"
+#include "base/sealed_file.h"
 #include "catch.h"
 #include "support.h"
+#include "system/tf_config.h"
 
 using namespace autotrainer;
 

@@ -1,6 +1,6 @@
-#include "autotrainer/plan/sbatch.h"
+#include "launch/sbatch.h"
 
-#include "autotrainer/base/files.h"
+#include "base/files.h"
 #include "catch.h"
 #include "support.h"
 

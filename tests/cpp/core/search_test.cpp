@@ -3,9 +3,9 @@
 #include <set>
 
 #include "autotrainer/search/batch_search.h"
-#include "autotrainer/system/interrupt.h"
 #include "catch.h"
 #include "simulation.h"
+#include "system/interrupt.h"
 
 using namespace autotrainer;
 

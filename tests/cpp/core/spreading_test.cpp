@@ -1,8 +1,8 @@
 #include "autotrainer/plan/candidates.h"
 #include "autotrainer/plan/plan.h"
-#include "autotrainer/plan/units.h"
 #include "catch.h"
 #include "fixtures.h"
+#include "plan/units.h"
 
 using namespace autotrainer;
 

@@ -1,6 +1,6 @@
 #include <thread>
 
-#include "autotrainer/base/files.h"
+#include "base/files.h"
 #include "catch.h"
 #include "simulation.h"
 

@@ -1,5 +1,5 @@
 #include "../torch/fixtures.h"
-#include "autotrainer/base/files.h"
+#include "base/files.h"
 
 using namespace autotrainer;
 

@@ -5,7 +5,7 @@
 #include <atomic>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
-#include "autotrainer/parallel/data_parallel.h"
+#include "parallel/data_parallel.h"
 #include "torch/fixtures.h"
 
 using namespace autotrainer;

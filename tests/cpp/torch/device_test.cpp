@@ -1,7 +1,7 @@
-#include "autotrainer/device/fast_dropout.h"
-#include "autotrainer/device/memory_pool.h"
-#include "autotrainer/device/small_conv.h"
+#include "device/memory_pool.h"
 #include "fixtures.h"
+#include "kernels/bernoulli.h"
+#include "kernels/small_conv.h"
 
 using namespace autotrainer;
 

@@ -1,7 +1,7 @@
 #include <random>
 
-#include "autotrainer/base/files.h"
-#include "autotrainer/base/text.h"
+#include "base/files.h"
+#include "base/text.h"
 #include "fixtures.h"
 
 using namespace autotrainer;

@@ -5,7 +5,7 @@
 
 #include <csignal>
 
-#include "autotrainer/device/backend.h"
+#include "speed/backend.h"
 
 // LibTorch's logging has a macro of the same name.
 #undef CHECK

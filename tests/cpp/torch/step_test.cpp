@@ -44,7 +44,7 @@ struct RecordedWork : Graph {
 }  // namespace
 
 TEST_CASE_METHOD(Sandbox,
-                 "fusing in mid-run, with channels_last, keeps the optimizer's own course") {
+                 "fusing in mid-run, with channels_last, keeps the optimizer's own trainable") {
   const int kind = GENERATE(range(0, 5));
   const auto run = [&](const Settings& halfway) {
     auto net = conv_net();

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <chrono>
+#include <functional>
+
+namespace autotrainer {
+
+/// A source of time, in seconds since some fixed moment. Tests pass a simulated one.
+using Clock = std::function<double()>;
+
+/// Returns the machine's monotonic time in seconds.
+inline double steady_seconds() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+}  // namespace autotrainer

@@ -1,0 +1,54 @@
+#pragma once
+
+// The recipe search of C++ programs: quasi-random points, and successive halving.
+
+#include <filesystem>
+#include <functional>
+#include <optional>
+#include <vector>
+
+#include "autotrainer/recipe/space.h"
+#include "autotrainer/run/epoch_loop.h"
+
+namespace autotrainer {
+
+struct RecipeTrial {
+  Params params = {};
+  std::vector<double> scores = {};  ///< At each rung that it reached.
+  bool complete = false;
+  std::string error = {};  ///< Without one, a trial that is not complete was pruned.
+};
+
+struct Study {
+  std::vector<RecipeTrial> trials = {};
+  std::size_t best = 0;
+
+  const Params& best_params() const { return trials.at(best).params; }
+  double best_score() const { return trials.at(best).scores.back(); }
+};
+
+struct HalvingOptions {
+  int trials = 20;
+  std::optional<Space> space = {};  ///< By default, `default_space`.
+  Problem problem = {};
+  std::function<double()> found_lr = {};  ///< For the default space's second trial.
+  Direction direction = Direction::minimize;
+  std::uint64_t seed = 0;
+  std::filesystem::path journal = {};  ///< Finished trials are kept there, and not run again.
+  Identity identity = {};
+};
+
+/// Trains under `params`, and calls `at_rung` as LoopOptions describes.
+using RunTrial =
+    std::function<void(const Params&, const std::function<bool(int, double)>& at_rung)>;
+
+/// Each rank runs one trial of each round. A trial goes on from a rung if it is in the best third
+/// there. If all fail, the first error is thrown. A trial's Preempted stops all ranks.
+Study search_by_halving(const RunTrial& run, const HalvingOptions& options, const Peers& peers,
+                        const Log& log);
+
+bool is_in_best_third(double score, const std::vector<double>& rivals, Direction direction);
+
+void check_search(int trials, int epochs_per_trial);
+
+}  // namespace autotrainer

@@ -1,0 +1,65 @@
+# The public names, each with the module that defines it. Type checkers read this file, and so
+# does __init__.py.
+
+from autotrainer import lightning as lightning
+from autotrainer import metrics as metrics
+from autotrainer import preempt as preempt
+from autotrainer import sanity as sanity
+from autotrainer._adapters._boosting import boost_params as boost_params
+from autotrainer._adapters._tensorflow import scale_batch_size as scale_batch_size
+from autotrainer._adapters._tensorflow import scope as scope
+from autotrainer._base._node import configure_nccl as configure_nccl
+from autotrainer._base._node import configure_scratch as configure_scratch
+from autotrainer._base._node import node_scratch as node_scratch
+from autotrainer._base._ranks import is_main as is_main
+from autotrainer._base._ranks import print0 as print0
+from autotrainer._base._ranks import rank as rank
+from autotrainer._base._ranks import world_size as world_size
+from autotrainer._core import Preempted as Preempted
+from autotrainer._data._loader import fast_loader as fast_loader
+from autotrainer._data._loader import set_epoch as set_epoch
+from autotrainer._loop._evaluate import evaluate as evaluate
+from autotrainer._loop._monitors import BottleneckMonitor as BottleneckMonitor
+from autotrainer._loop._monitors import SummaryTracker as SummaryTracker
+from autotrainer._loop._monitors import ThroughputMonitor as ThroughputMonitor
+from autotrainer._loop._monitors import TrainingMonitor as TrainingMonitor
+from autotrainer._loop._monitors import finish as finish
+from autotrainer._loop._monitors import log_epoch as log_epoch
+from autotrainer._loop._monitors import step as step
+from autotrainer._loop._step import accumulate as accumulate
+from autotrainer._loop._step import train_step as train_step
+from autotrainer._loop._step import zero_grad as zero_grad
+from autotrainer._model._amp import GradScaler as GradScaler
+from autotrainer._model._amp import autocast_context as autocast_context
+from autotrainer._model._modules import eval_mode as eval_mode
+from autotrainer._model._modules import state_dict as state_dict
+from autotrainer._model._modules import train_mode as train_mode
+from autotrainer._model._modules import unwrap as unwrap
+from autotrainer._parallel._together import barrier as barrier
+from autotrainer._parallel._together import save0 as save0
+from autotrainer._recipes._auto import augment_batch as augment_batch
+from autotrainer._recipes._auto import auto as auto
+from autotrainer._recipes._auto import find_lr as find_lr
+from autotrainer._recipes._by_framework import train as train
+from autotrainer._recipes._by_framework import tune as tune
+from autotrainer._recipes._fit import fit as fit
+from autotrainer._recipes._pins import BatchPin as BatchPin
+from autotrainer._recipes._pins import LRPin as LRPin
+from autotrainer._recipes._pins import tune_batch_size as tune_batch_size
+from autotrainer._recipes._pins import tune_learning_rate as tune_learning_rate
+from autotrainer._runs._replay import replay as replay
+from autotrainer._speed._apply import use_memory_pool as use_memory_pool
+from autotrainer._speed._autotune import autotune as autotune
+from autotrainer._speed._autotune import quick_optimize as quick_optimize
+from autotrainer._speed._batch_size import find_batch_size as find_batch_size
+from autotrainer._speed._prepare import prepare as prepare
+from autotrainer._speed._setup import last_report as last_report
+from autotrainer._workloads._from_hf import from_hf_trainer as from_hf_trainer
+from autotrainer._workloads._from_lightning import from_lightning as from_lightning
+from autotrainer._workloads._tune_loader import Knobs as Knobs
+from autotrainer._workloads._tune_loader import profile as profile
+from autotrainer._workloads._tune_loader import tune_loader as tune_loader
+from autotrainer._workloads._workload import Workload as Workload
+from autotrainer._workloads._workload import load_workload as load_workload
+
+__version__: str

@@ -1,0 +1,70 @@
+"""XGBoost's and LightGBM's own interfaces, which take a dict of parameters."""
+
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from autotrainer import _core
+from autotrainer._adapters._estimators import usable_cores
+from autotrainer._base._log import make_log
+from autotrainer._base._ranks import is_main
+
+_THREAD_KEYS = {"xgboost": "nthread", "lightgbm": "num_threads"}
+_ALIASES = ("nthread", "nthreads", "num_thread", "num_threads", "n_jobs")
+
+
+def boost_params(params: Mapping[str, Any] | None = None, lib: str = "xgboost") -> dict[str, Any]:
+    """A new dict with `nthread`, or for "lightgbm" `num_threads`, set to the cores that this
+    process may use. A smaller number that it holds under any of their names stays."""
+    key = _THREAD_KEYS[_core.choose("lib", str(lib), list(_THREAD_KEYS))]
+    given, cores = dict(params or {}), usable_cores()
+    asked = [int(count) for name in _ALIASES if (count := given.pop(name, None)) and int(count) > 0]
+    if asked and min(asked) > cores:
+        make_log().info(
+            f"{key} is {cores} instead of {min(asked)}, as this process has no more cores"
+        )
+    return {**given, key: min([cores, *asked])}
+
+
+def _train_xgboost(params: dict[str, Any], data: Any, rounds: int, patience: int | None) -> Any:
+    watched = {"evals": [(data, "training")], "early_stopping_rounds": patience} if patience else {}
+    return sys.modules["xgboost"].train(params, data, rounds, verbose_eval=False, **watched)
+
+
+def _train_lightgbm(params: dict[str, Any], data: Any, rounds: int, patience: int | None) -> Any:
+    if patience:
+        make_log().warn("ignored: patience (LightGBM does not stop on its training data)")
+    return sys.modules["lightgbm"].train(params, data, rounds)
+
+
+def train_booster(
+    params: dict[str, Any],
+    data: Any,
+    rounds: int,
+    lr: float | None,
+    patience: int | None,
+    save_path: str | os.PathLike[str] | None,
+) -> Any:
+    lib = type(data).__module__.split(".")[0]
+    if lib not in _THREAD_KEYS:
+        raise TypeError(
+            f"A dict of parameters needs an xgboost.DMatrix or a lightgbm.Dataset, not "
+            f"{type(data).__name__}. Wrap the data in one."
+        )
+    params = boost_params(params, lib)
+    if lr is not None:
+        params = {
+            **{name: value for name, value in params.items() if name != "eta"},
+            "learning_rate": lr,
+        }
+    make_log().info(f"{lib}: {rounds} rounds, {_THREAD_KEYS[lib]}={params[_THREAD_KEYS[lib]]}")
+    booster = (_train_xgboost if lib == "xgboost" else _train_lightgbm)(
+        params, data, rounds, patience
+    )
+    if save_path is not None and is_main():
+        kind = "json" if Path(save_path).suffix == ".json" else "ubj"
+        saved = booster.save_raw(kind) if lib == "xgboost" else booster.model_to_string().encode()
+        _core.replace_file(save_path, lambda temporary: temporary.write_bytes(saved))
+    return booster

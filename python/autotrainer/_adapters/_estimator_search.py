@@ -1,0 +1,170 @@
+"""`tune` for an estimator."""
+
+import math
+import os
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import sklearn.base
+import sklearn.exceptions
+import sklearn.metrics
+
+from autotrainer import _core, metrics
+from autotrainer._adapters import _estimators
+from autotrainer._adapters._estimator_spaces import companions, default_space
+from autotrainer._study import _space
+from autotrainer._study._coordinator import Coordinator
+from autotrainer._study._journal import open_study, optuna, quiet_optuna
+from autotrainer._study._search import Params, Search
+
+Scorer = Callable[[Any, Any, Any], float]
+
+
+def _pair(name: str, data: Any) -> tuple[Any, Any]:
+    if not isinstance(data, tuple | list) or len(data) != 2:
+        raise TypeError(f"For an estimator, {name} is a pair (X, y), not {type(data).__name__}.")
+    return data[0], data[1]
+
+
+def _describe(x: Any, y: Any) -> str:
+    def some(values: Any) -> str:
+        rows = getattr(values, "iloc", values)
+        count = values.shape[0] if hasattr(values, "shape") else len(values)
+        part = rows[:: 1 + count // 32]
+        cells = np.asarray(part.toarray() if hasattr(part, "toarray") else part).ravel()[:4096]
+        text = [f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in cells.tolist()]
+        return f"{count} rows, values {_core.digest(' '.join(text))}"
+
+    return f"X of {some(x)}\ny of {'none' if y is None else some(y)}"
+
+
+def _require_known(estimator: Any, names: Iterable[str]) -> None:
+    """A booster would take a misspelt name, to no effect. Case counts, unlike in `choose`."""
+    known = estimator.get_params(deep=True)
+    if unknown := [name for name in names if name not in known]:
+        raise ValueError(
+            f"Unknown parameter of {type(estimator).__name__} '{unknown[0]}'. Use one of: "
+            f"{', '.join(known)}. A booster knows a further one once its constructor is given it."
+        )
+
+
+class EstimatorSearch:
+    def __init__(
+        self,
+        estimator: Any,
+        train: Any,
+        val: Any,
+        space: Any,
+        seed: int,
+        n_jobs: int | None,
+        log: _core.Log,
+    ) -> None:
+        self._estimator, self._seed, self._log = estimator, int(seed) % 2**32, log
+        self._train, self._val = _pair("train", train), _pair("val", val)
+        self._is_default = space is None
+        self._space = _space.of_anything(default_space(estimator) if space is None else space)
+        _require_known(estimator, self._space)
+        if n_jobs == 0:
+            raise ValueError("n_jobs is 0. Give a number of cores, or -1 or None for all.")
+        cores = _estimators.usable_cores()
+        self._cores = (
+            cores
+            if n_jobs is None
+            else max(1, min(cores, n_jobs if n_jobs > 0 else cores + 1 + n_jobs))
+        )
+        self._best: tuple[int, float, Any] | None = None
+
+    def _by_metric(self, metric: metrics.Metric) -> Scorer:
+        if callable(metric):
+            return lambda model, x, y: metric(model, (x, y))
+        classes = (
+            len(np.unique(self._train[1])) if sklearn.base.is_classifier(self._estimator) else 0
+        )
+        names = {
+            "loss": "neg_log_loss" if classes else "neg_mean_squared_error",
+            "f1": "f1_macro",
+            "auc": "roc_auc_ovr" if classes > 2 else "roc_auc",
+        }
+        name = metrics.name_of(metric)
+        scorer, sign = (
+            sklearn.metrics.get_scorer(names.get(name, name)),
+            -1 if name == "loss" else 1,
+        )
+        return lambda *given: sign * scorer(*given)
+
+    def judge_by(self, scoring: Any, metric: metrics.Metric | None, direction: str) -> None:
+        if scoring is not None and metric is not None:
+            raise ValueError("scoring and metric both say what to judge by. Give one of them.")
+        if metric is None:
+            self._score: Scorer = sklearn.metrics.check_scoring(self._estimator, scoring)
+            self._name = (
+                scoring if isinstance(scoring, str) else getattr(scoring, "__name__", "score")
+            )
+            self._direction = _core.direction_of("", direction)
+        else:
+            self._score, self._name = self._by_metric(metric), metrics.name_of(metric)
+            self._direction = metrics.resolve(metric, direction)
+
+    def _fitted(self, params: Params) -> Any:
+        model = sklearn.base.clone(self._estimator)
+        nested = model.get_params(deep=True)
+        unseeded = (
+            name for name in nested if name.endswith("random_state") and nested[name] is None
+        )
+        model.set_params(**dict.fromkeys(unseeded, self._seed))
+        model.set_params(**params, **companions(model, params))
+        _estimators.share_cores(model, self._cores)
+        with warnings.catch_warnings():  # A poor candidate shows in its score.
+            warnings.simplefilter("ignore", sklearn.exceptions.ConvergenceWarning)
+            model.fit(*self._train)
+        return model
+
+    def _objective(self, trial: optuna.Trial) -> float:
+        model = self._fitted(trial.params)
+        if not math.isfinite(score := float(self._score(model, *self._val))):
+            raise ValueError(f"The {self._name} is {score}. Check the validation data.")
+        if self._best is None or metrics.is_better(score, self._best[1], self._direction):
+            self._best = trial.number, score, model
+        return score
+
+    def _identity(self) -> dict[str, str]:
+        parts = [self._estimator, *self._estimator.get_params(deep=True).values()]
+        return {
+            "model": "\n".join(
+                type(part).__name__ for part in parts if hasattr(part, "get_params")
+            ),
+            "training data set": _describe(*self._train),
+            "validation data set": _describe(*self._val),
+            "metric": f"{self._name}, to {self._direction}",
+            "search": " ".join(sorted(self._space)),
+        }
+
+    def run(
+        self,
+        trials: int,
+        storage: Any,
+        name: str | None,
+        resume: bool,
+        save_path: str | os.PathLike[str] | None,
+    ) -> tuple[Any, Params, optuna.Study]:
+        coordinator, identity = (
+            Coordinator(_core.Peers()),
+            {} if storage is None else self._identity(),
+        )
+        with quiet_optuna(), _estimators.within(self._cores):
+            study = open_study(
+                storage, name, identity, resume, coordinator, direction=self._direction, pruner=None
+            )
+            search = Search(study, trials, self._seed, coordinator, self._log)
+            search.space_around = lambda _: self._space
+            search.firsts = [dict] if self._is_default else []  # The estimator as it was given.
+            search.run(self._objective)
+            kept = self._best if self._best and self._best[0] == study.best_trial.number else None
+            model = kept[2] if kept else self._fitted(study.best_params)
+        self._log.info(
+            f"best {self._name} {study.best_value:.4g}, in trial {study.best_trial.number + 1}"
+        )
+        _estimators.save_estimator(model, save_path)
+        return model, {**study.best_params, **companions(self._estimator, study.best_params)}, study

@@ -1,0 +1,44 @@
+"""The core's log, written through Python's streams so that notebooks and redirection see it."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from autotrainer import _core
+from autotrainer._base._ranks import rank
+
+_verbose = ContextVar("verbose", default=True)
+
+
+def _write(is_warning: bool, line: bytes) -> None:
+    print(line.decode(errors="replace"), file=sys.stderr if is_warning else sys.stdout, flush=True)
+
+
+def make_log(verbose: bool = True) -> _core.Log:
+    """For what every rank would say alike: only rank 0 does."""
+    return _core.Log(rank(), bool(verbose) and _verbose.get(), _write)
+
+
+def is_verbose() -> bool:
+    return _verbose.get()
+
+
+@contextmanager
+def quiet_unless(verbose: bool) -> Iterator[None]:
+    """For calls that have no `verbose` of their own."""
+    token = _verbose.set(bool(verbose))
+    try:
+        yield
+    finally:
+        _verbose.reset(token)
+
+
+def name_ignored(reason: str, **given: bool) -> None:
+    if names := [name for name, is_given in given.items() if is_given]:
+        make_log().warn(f"ignored: {', '.join(names)} ({reason})")
+
+
+def warn_here(message: str) -> None:
+    """For a failure that may be this rank's alone."""
+    _core.Log(0, False, _write).warn(f"rank {rank()}: {message}" if rank() else message)

@@ -1,0 +1,131 @@
+"""The `autotrainer` command."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from autotrainer import __version__, _core
+from autotrainer._cli import _cloud, _doctor_command, _loader_commands, _run_commands, _sbatch
+
+
+def _info(arguments: argparse.Namespace) -> int:
+    render = _core.info_json if arguments.json else _core.info_text
+    print(render(_core.detect(), _core.detect_job()))
+    return 0
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    words = arguments.command[arguments.command[:1] == ["--"] :]
+    if not words:
+        arguments.usage_error("the following arguments are required: SCRIPT")
+    script, *rest = map(os.fsencode, words)
+    command = _core.command_for(script, rest, os.fsencode(sys.executable))
+    os.environ.setdefault("PYTHONUNBUFFERED", "1")  # Or a rank that is ended loses its last lines.
+    return _core.run(command, arguments.nproc, arguments.own_gpu_first)
+
+
+def _add_run(command: argparse.ArgumentParser) -> None:
+    command.usage = "autotrainer run [--nproc N] [--own-gpu-first] SCRIPT [ARGS]"
+    command.add_argument("--nproc", type=int, metavar="N", help="by default, one for each GPU")
+    command.add_argument("--own-gpu-first", **_sbatch.OWN_GPU_FIRST)
+    command.add_argument(
+        "command",
+        nargs=argparse.REMAINDER,
+        metavar="SCRIPT [ARGS]",
+        help="a Python script or any program, and its arguments",
+    )
+
+
+def _add_json(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--json", action="store_true", help="print JSON")
+
+
+_COMMANDS = {
+    "run": (_run, _add_run, "start a worker for each GPU; under srun, become the task's"),
+    "sbatch": (_sbatch.submit, _sbatch.add_options, "write a SLURM batch script and submit it"),
+    "cloud": (_cloud.write_task, _cloud.add_options, "write a SkyPilot task file"),
+    "info": (_info, _add_json, "show the job and the hardware that this process may use"),
+    "doctor": (
+        _doctor_command.doctor,
+        _doctor_command.add_options,
+        "check the installation, and say how to fix each fault",
+    ),
+    "profile": (
+        _loader_commands.profile,
+        _loader_commands.add_profile_options,
+        "time a workload's steps, and say whether they wait for data",
+    ),
+    "tune-loader": (
+        _loader_commands.tune_loader,
+        _loader_commands.add_tune_options,
+        "find the fastest loader settings for a workload",
+    ),
+    "train": (
+        _run_commands.train,
+        _run_commands.add_train_options,
+        "train a workload from a config",
+    ),
+    "replay": (
+        _run_commands.replay,
+        _run_commands.add_replay_options,
+        "rerun a training card, and say what differs",
+    ),
+}
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="autotrainer",
+        description="A drop-in training accelerator for PyTorch.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"autotrainer {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, (run, add_options, purpose) in _COMMANDS.items():
+        command = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
+        add_options(command)
+        command.set_defaults(run=run, usage_error=command.error)
+    return parser
+
+
+def _parse(words: list[str]) -> argparse.Namespace:
+    """argparse treats `--` differently from release to release, so it never sees it."""
+    end = (
+        words.index("--") if words[:1] in (["sbatch"], ["cloud"]) and "--" in words else len(words)
+    )
+    arguments = _parser().parse_args(words[:end])
+    arguments.words, arguments.script_arguments = words, words[end + 1 :]
+    return arguments
+
+
+def _explain(error: Exception) -> str:
+    """One line. For a fault in the user's own code, with its place."""
+    import sysconfig
+    import traceback
+
+    if isinstance(error, ModuleNotFoundError) and error.name == "torch":
+        return "This needs torch. Run pip install torch, then autotrainer doctor."
+    foreign = (*sysconfig.get_paths().values(), str(Path(__file__).parents[1]), "<")
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not frame.filename.startswith(foreign)]
+    place = f" ({type(error).__name__} in {own[-1].filename}, line {own[-1].lineno})" if own else ""
+    is_plain = own or isinstance(
+        error, ValueError | TypeError | RuntimeError | OSError | ImportError
+    )
+    return f"{error}{place}" if is_plain else repr(error)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parse(list(sys.argv[1:] if argv is None else argv))
+    try:
+        return int(arguments.run(arguments))
+    except Exception as error:
+        if os.environ.get("AUTOTRAINER_LOG_LEVEL", "").lower() == "debug":
+            raise
+        print(f"[autotrainer] {_explain(error)}", file=sys.stderr)
+        sys.last_value = error  # As if it were not caught: the other ranks are not waited for.
+        return 1
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,153 @@
+"""Takes batches from a user's loader for measuring, without moving the loader on."""
+
+import copy
+import functools
+import itertools
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch.utils.data import IterableDataset
+
+from autotrainer import _core
+from autotrainer._data._indices import has_stock_order
+from autotrainer._data._loader import Loader, is_foreign, rebuild, settings_of, why_not_native
+from autotrainer._model._batches import tensors_in
+from autotrainer._model._random import RandomState, holds_generator_or_file
+
+_NO_BATCH = "The loader yields no batch to measure on. Give it more samples, or drop_last=False."
+_ONE_SHOT = "its sampler cannot be copied for measuring"
+
+
+class _BegunEpoch:
+    """An epoch whose first batch we had to take. It is handed back, so no sample is lost."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._before = RandomState([loader])
+        try:
+            self._rest = iter(loader)
+            self.first = list(itertools.islice(self._rest, 1))
+            self._after = RandomState([loader])
+        finally:
+            self._before.restore()
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._before.is_current():  # Then it is as if the epoch began only now.
+            self._after.restore()
+        return itertools.chain(self.first, self._rest)
+
+
+def with_spare_sampler(loader: Loader) -> Loader:
+    """For passes that must not move a sampler that counts epochs, if that can be copied."""
+    if is_foreign(loader) or isinstance(loader.dataset, IterableDataset) or has_stock_order(loader):
+        return loader
+    samplers = {"sampler": loader.sampler, "batch_sampler": loader.batch_sampler}
+    spare = rebuild(loader, settings_of(loader))
+    with suppress(Exception):  # A generator, or a sampler that holds a file or a lock.
+        vars(spare).update(copy.deepcopy(samplers, {id(loader.dataset): loader.dataset}))
+    return spare
+
+
+def epoch_order(loader: Loader, most_batches: int) -> list[Any] | None:
+    """The start of an epoch, from a copy of the sampler; None if it cannot be drawn again."""
+    if is_foreign(loader) or isinstance(loader.dataset, IterableDataset):
+        return None
+    random_state = RandomState([loader])
+    try:
+        sampler = loader._index_sampler
+        if not has_stock_order(loader):  # It may count epochs.
+            sampler = copy.deepcopy(sampler, {id(loader.dataset): loader.dataset})
+    except Exception:  # A generator, or a sampler that holds a file or a lock.
+        return None
+    try:
+        return [copy.copy(indices) for indices in itertools.islice(sampler, most_batches)]
+    finally:
+        random_state.restore()
+
+
+class BatchSource:
+    def __init__(self, loader: Loader) -> None:
+        self.loader = loader
+        self.begun: _BegunEpoch | None = None
+
+    @functools.cached_property
+    def _order(self) -> list[Any] | None:
+        return epoch_order(self.loader, 512)
+
+    @property
+    def repeatable(self) -> bool:
+        return self._order is not None
+
+    @functools.cached_property
+    def example(self) -> Any:
+        """The first batch of the next epoch."""
+        first = self._take_first() if self._order is None else self._fetch_first(self._order)
+        if not first:
+            raise ValueError(_NO_BATCH)
+        return first[0]
+
+    def _fetch_first(self, order: list[Any]) -> list[Any]:
+        workers = min(1, self.loader.num_workers)  # The data set may count on being in a worker.
+        settings = _core.LoaderSettings(workers=workers, prefetch=workers)
+        random_state = RandomState([self.loader])
+        try:
+            return list(rebuild(self.loader, settings, order=order[:1]))
+        finally:
+            random_state.restore()
+
+    def _take_first(self) -> list[Any]:
+        epoch = _BegunEpoch(self.loader)
+        # What is told its epoch can be started again, and must be, once it has been told.
+        if not any(hasattr(part, "set_epoch") for part in self._parts()):
+            self.begun = epoch
+        return epoch.first
+
+    def _parts(self) -> tuple[object, ...]:
+        return self.loader, self.loader.dataset, self.loader.sampler, self.loader.batch_sampler
+
+    def batches(self, settings: _core.LoaderSettings, device: torch.device) -> Iterator[Any]:
+        """The same endless run of batches for every trial."""
+        loader = rebuild(self.loader, settings, device, order=self._order)
+        while True:
+            yield from loader
+
+    def _worker_obstacle(self) -> str:
+        if isinstance(self.loader.dataset, IterableDataset):
+            return "each worker would repeat an IterableDataset's samples"
+        if not has_stock_order(self.loader):
+            return "workers would read ahead of a custom sampler"
+        if any(not tensor.is_cpu for tensor in tensors_in(self.example)):
+            return "the data set makes its samples on the GPU"
+        if holds_generator_or_file(self.loader.dataset, self.loader.collate_fn):
+            return (
+                "the data set holds a random generator or an open file, which workers would share"
+            )
+        return ""
+
+    def traits(self) -> _core.LoaderTraits:
+        if is_foreign(self.loader):
+            reason = why_not_native(self.loader)
+            return _core.LoaderTraits(
+                pinnable=False,
+                native_obstacle=reason,
+                worker_obstacle=reason,
+                resize_obstacle=reason,
+            )
+        tensors = tensors_in(self.example) if self._order else []
+        resizable = self._order and self.loader.batch_size is not None
+        return _core.LoaderTraits(
+            batch_bytes=sum(tensor.numel() * tensor.element_size() for tensor in tensors),
+            pinnable=bool(tensors) and all(tensor.is_cpu for tensor in tensors),
+            # A persistent worker would never hear of what is set on the data set between epochs.
+            can_persist=not hasattr(self.loader.dataset, "set_epoch"),
+            native_obstacle=why_not_native(self.loader) or ("" if self._order else _ONE_SHOT),
+            worker_obstacle="it is empty" if self._order == [] else self._worker_obstacle(),
+            resize_obstacle="" if resizable else "the loader does not batch by a batch_size",
+        )
+
+    def prepared(self, settings: _core.LoaderSettings, device: torch.device) -> Loader:
+        """The loader for the user's loop: their own, if nothing about it has to change."""
+        if settings == settings_of(self.loader) and device.type == "cpu" and not self.begun:
+            return self.loader
+        return rebuild(self.loader, settings, device, begun=self.begun)

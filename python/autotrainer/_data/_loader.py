@@ -1,0 +1,231 @@
+"""The one way in which a user's DataLoader is rebuilt with other settings."""
+
+import copy
+import inspect
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import BatchSampler, DataLoader
+
+from autotrainer import _core
+from autotrainer._base._log import make_log
+from autotrainer._data._indices import NotNative, has_stock_order, read_ahead
+from autotrainer._data._native_loader import bound_for, native_source, uploaded
+from autotrainer._data._split_order import EpochCounter, samplers_of
+from autotrainer._data._split_stream import SplitStream
+from autotrainer._model._batches import to_device
+
+Loader = DataLoader[Any]
+
+
+class PreparedLoader(DataLoader[Any]):
+    """A DataLoader that draws the same random numbers and batches as the one it was made from."""
+
+    _native = False
+    _device: torch.device | None = None
+    # A loader of the user's own class, whose batches are only passed on.
+    _foreign: Loader | None = None
+    # The rest of an epoch that was begun to get an example, and could not be begun again.
+    _begun: Iterable[Any] | None = None
+    # The original's workers: how far they read ahead, and whether they outlive an epoch.
+    _ahead = 0
+    _seeds_once = False
+    _seeded = False
+    _seed = 0  # Of this epoch's random transforms.
+    _open_pass: "weakref.ref[Any] | None" = None
+    # On several ranks: the loader that this is a share of, and what takes the share of a stream.
+    _whole: Loader | None = None
+    _stream: SplitStream | None = None
+    _epochs: EpochCounter | None = None
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        return self._epochs.count(self._batches()) if self._epochs else self._batches()
+
+    def _batches(self) -> Iterator[Any]:
+        if self._native:
+            try:
+                return self._native_batches()
+            except NotNative as cause:
+                make_log().warn(f"the data set has changed, and is no longer native: {cause}")
+                self._native = False
+        stream, device = self._stream, self._device
+        batches = stream.for_training(self._stock_batches) if stream else self._stock_batches()
+        return batches if device is None else (to_device(batch, device) for batch in batches)
+
+    def _native_batches(self) -> Iterator[Any]:
+        source = native_source(self)  # Anew in every epoch, as programs change their transforms.
+        order, device = iter(self._index_sampler), self._device
+        self._draw_seed()
+        batches = source.batches(
+            read_ahead(order, self._ahead), self._seed, bound_for(self, device)
+        )
+        return batches if device is None else uploaded(batches, device, has_stock_order(self))
+
+    def _stock_batches(self) -> Iterator[Any]:
+        begun, self._begun = self._begun, None
+        if begun is not None:
+            return iter(begun)
+        if self._foreign is not None:
+            return iter(self._foreign)
+        if self.persistent_workers and not self._seeds_once:
+            return self._pass_on_added_workers()
+        self._seeded = True
+        batches: Iterator[Any] = super().__iter__()
+        return batches
+
+    def _pass_on_added_workers(self) -> Iterator[Any]:
+        """Persistent workers have one iterator, where the original's passes were independent."""
+        earlier = self._open_pass and self._open_pass()
+        if earlier and inspect.getgeneratorstate(earlier) != inspect.GEN_CLOSED:
+            settings = settings_of(self)
+            settings.persistent = False
+            return rebuild(self, settings)._stock_batches()
+        if self._iterator is not None:  # They skip the draw from their second pass on.
+            self._draw_seed()
+        batches = (batch for batch in super().__iter__())
+        self._open_pass = weakref.ref(batches)
+        return batches
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_iterator": None, "_open_pass": None}
+
+    def _draw_seed(self) -> None:
+        """A DataLoader draws a seed for its workers, even if it has none. Without that draw,
+        every later shuffle and dropout mask would change."""
+        if self._seeds_once and self._seeded:
+            self._seed = _core.epoch_seed(self._seed, 1)
+        else:
+            self._seed = int(torch.empty((), dtype=torch.int64).random_(generator=self.generator))
+        self._seeded = True
+
+    def __len__(self) -> int:
+        batches = super().__len__() if self._foreign is None else len(self._foreign)
+        return self._stream.length(batches) if self._stream else batches
+
+    def __getattr__(self, name: str) -> Any:
+        if self._foreign is None:
+            raise AttributeError(f"'DataLoader' object has no attribute {name!r}")
+        return getattr(self._foreign, name)
+
+
+def require_loader(loader: object) -> None:
+    if not isinstance(loader, DataLoader):
+        raise TypeError(
+            f"Expected a torch.utils.data.DataLoader, not {type(loader).__name__}. "
+            "Wrap the data in one."
+        )
+
+
+def is_foreign(loader: Loader) -> bool:
+    """Whether it is of a class that may do more than a copy of its settings would."""
+    if isinstance(loader, PreparedLoader):
+        return loader._foreign is not None
+    own = (
+        name
+        for kind in type(loader).__mro__
+        if not issubclass(DataLoader, kind)
+        for name in vars(kind)
+    )
+    return any(not name.startswith("__") or name in ("__iter__", "__len__") for name in own)
+
+
+def settings_of(loader: Loader) -> _core.LoaderSettings:
+    return _core.LoaderSettings(
+        native=isinstance(loader, PreparedLoader) and loader._native,
+        workers=loader.num_workers,
+        prefetch=loader.prefetch_factor or 0,
+        persistent=bool(loader.persistent_workers),
+        pin_memory=bool(loader.pin_memory),
+    )
+
+
+def _replace_order(loader: Loader, order: Any) -> None:
+    vars(loader)["sampler" if loader.batch_sampler is None else "batch_sampler"] = order
+    if isinstance(loader, PreparedLoader) and loader._foreign is not None:
+        loader._foreign = copy.copy(loader._foreign)
+        loader._foreign._iterator = None
+        _replace_order(loader._foreign, order)
+
+
+def rebuild(
+    loader: Loader,
+    settings: _core.LoaderSettings,
+    device: torch.device | None = None,
+    *,
+    batch_size: int | None = None,
+    order: Any = None,
+    begun: Iterable[Any] | None = None,
+) -> PreparedLoader:
+    """`loader` with the same data set and sampler under `settings`, yielding on `device`.
+
+    `order` replaces what the sampler would yield. `begun` is what the first epoch yields.
+    """
+    new = object.__new__(PreparedLoader)
+    attributes = vars(new)  # DataLoader refuses to have some of them assigned.
+    attributes.update(
+        vars(loader),
+        _iterator=None,
+        _open_pass=None,
+        _native=settings.native,
+        _device=None if device is None or device.type == "cpu" else device,
+        _begun=begun,
+        num_workers=settings.workers,
+        prefetch_factor=settings.prefetch if settings.workers else None,
+        persistent_workers=settings.persistent and settings.workers > 0,
+        pin_memory=settings.pin_memory,
+    )
+    if not isinstance(loader, PreparedLoader):
+        attributes.update(
+            _foreign=loader if is_foreign(loader) else None,
+            _ahead=loader.num_workers * (loader.prefetch_factor or 0),
+            _seeds_once=loader.persistent_workers,
+            _seeded=loader._iterator is not None,
+            _seed=getattr(loader._iterator, "_base_seed", 0),
+        )
+    if batch_size is not None:
+        sampler = BatchSampler(loader.sampler, batch_size, loader.drop_last)
+        attributes.update(batch_size=batch_size, batch_sampler=sampler)
+    if order is not None:
+        _replace_order(new, order)
+    return new
+
+
+def why_not_native(loader: Loader) -> str:
+    if is_foreign(loader):
+        return "the loader is of a class with behaviour of its own"
+    try:
+        native_source(loader)
+    except NotNative as cause:
+        return str(cause)
+    return ""
+
+
+def fast_loader(dataloader: Loader, *, device: torch.device | str | None = None) -> Loader:
+    """The native equivalent of this loader: the same samples in the same order, from tensors that
+    are gathered a batch at a time or images that are decoded and transformed on threads. Where
+    there is none, it says why and returns the loader itself.
+
+    With a GPU as `device`, batches are pinned and copied there ahead of their use.
+    """
+    require_loader(dataloader)
+    target = None if device is None else torch.empty(0, device=device).device
+    obstacle = why_not_native(dataloader)
+    settings = settings_of(dataloader)
+    settings.native = not obstacle
+    if obstacle:
+        make_log().info(f"fast_loader keeps this loader: {obstacle}")
+    else:
+        make_log().info(f"fast_loader: {native_source(dataloader).method}")
+    return dataloader if obstacle and target is None else rebuild(dataloader, settings, target)
+
+
+def set_epoch(loader: Loader, epoch: int) -> None:
+    """Make this the next epoch of a sharded loader, or of a sampler that shuffles by epoch. Other
+    loaders are left alone."""
+    for sampler in samplers_of(loader):
+        if hasattr(sampler, "set_epoch"):
+            sampler.set_epoch(epoch)
+    if isinstance(loader, PreparedLoader) and loader._stream:
+        loader._stream.epoch = epoch

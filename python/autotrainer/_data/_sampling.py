@@ -1,0 +1,89 @@
+"""Looks at a loader's data without moving the loader or any random stream."""
+
+import itertools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autotrainer import _core
+from autotrainer._base._native import native
+from autotrainer._data._batch_source import epoch_order
+from autotrainer._data._loader import Loader, rebuild, why_not_native
+from autotrainer._data._one_shot import partial_pass
+from autotrainer._model._batches import split_batch, target_key, tensors_in
+from autotrainer._model._random import seeded
+
+_MOST_BATCHES = 200_000
+
+
+class BadData(ValueError):
+    """No recipe can help, so a search does not go on."""
+
+
+def parts_of(batch: Any) -> tuple[list[Tensor], Tensor | None]:
+    """Its input tensors, and its targets if they are one."""
+    inputs, targets = split_batch(batch)
+    if isinstance(inputs, Mapping) and (key := target_key(inputs)):
+        targets = inputs[key] if targets is None else targets
+        inputs = {name: value for name, value in inputs.items() if name != key}
+    dense = [t for t in tensors_in(inputs) if t.layout == torch.strided and not t.is_nested]
+    return dense, targets if isinstance(targets, Tensor) else None
+
+
+def rows_in(batch: Any) -> int:
+    return next((len(tensor) for tensor in tensors_in(batch) if tensor.dim()), 1) or 1
+
+
+def _fetch(loader: Loader, order: list[Any]) -> Iterable[Any]:
+    workers = min(1, loader.num_workers)  # The data set may count on being in a worker.
+    is_native = not why_not_native(loader)
+    settings = _core.LoaderSettings(native=is_native, workers=workers, prefetch=workers)
+    return rebuild(loader, settings, order=order)
+
+
+def sample_batches(loader: Loader, rows: int | None = None, seed: int = 0) -> list[Any]:
+    """Batches from all over an epoch, which may be sorted by class, with about that many rows; by
+    default as many as the checks take. They are the same ones in every run; `seed` is for the data
+    set's own randomness."""
+    with seeded(0, loader):
+        order = epoch_order(loader, _MOST_BATCHES)
+    with seeded(seed if order is not None else 0, loader):
+        batches = partial_pass(loader) if order is None else iter(_fetch(loader, order[:1]))
+        if (first := next(batches, None)) is None:
+            raise ValueError("A loader yields no batch. Give it more samples, or drop_last=False.")
+        elements = sum(tensor.numel() for tensor in tensors_in(first)) // rows_in(first)
+        count = -(-(rows or native.rows_to_check(elements)) // rows_in(first))
+        if order is None:
+            return [first, *itertools.islice(batches, count - 1)]
+        count = min(count, len(order))
+        spread = [order[i * (len(order) - 1) // (count - 1)] for i in range(1, count)]
+        return [first, *_fetch(loader, spread)]
+
+
+def joined(tensors: Iterable[Tensor | None]) -> Tensor | None:
+    """Flat if their rows differ in shape, as padded sequences do."""
+    parts = [torch.atleast_1d(t.detach().cpu()) for t in tensors if t is not None]
+    if len({part.shape[1:] for part in parts}) > 1:
+        parts = [part.flatten() for part in parts]
+    return torch.cat(parts) if parts else None
+
+
+def require_finite(loader: Loader, name: str) -> None:
+    """Reads the whole loader, so it is for when a loss has already gone wrong."""
+    with seeded(0, loader):
+        order = epoch_order(loader, _MOST_BATCHES)
+        for number, batch in enumerate(loader if order is None else _fetch(loader, order)):
+            inputs, _ = parts_of(batch)
+            for tensor in tensors_in(batch):
+                if (row := native.first_non_finite_row(tensor)) < 0:
+                    continue
+                rows = order[number] if order else None
+                is_known = isinstance(rows, list) and tensor.dim() and len(rows) == len(tensor)
+                where = f"Sample {rows[row]}" if rows and is_known else f"Batch {number}"
+                part = "input" if any(tensor is each for each in inputs) else "target"
+                raise BadData(
+                    f"{where} of the {name} data has a non-finite {part} (NaN or Inf), which makes "
+                    "the loss NaN. Drop or fill it."
+                )

@@ -1,0 +1,116 @@
+"""A rank's share of what the user's sampler draws. The sampler itself is never replaced."""
+
+import copy
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from autotrainer import _core
+from autotrainer._model._random import SharedRandomness
+
+
+def rounds_of(
+    source: Callable[[], Iterable[Any]], world: int, randomness: SharedRandomness, ahead: int = 1
+) -> Iterator[list[Any]]:
+    """The source's items, `world` at a time. `ahead` rounds are drawn at once."""
+    with randomness.lent():
+        items = iter(source())
+    while True:
+        with randomness.lent():
+            drawn = list(itertools.islice(items, world * ahead))
+        yield from (drawn[first : first + world] for first in range(0, len(drawn), world))
+        if len(drawn) < world * ahead:
+            return
+
+
+def one_of(batches: list[Any], split: _core.DataSplit) -> tuple[Any, bool]:
+    """This rank's batch of a round, and whether it is a repeat of another rank's."""
+    return batches[split.positions(len(batches))[0]], split.repeats(len(batches))
+
+
+def samplers_of(loader: Any) -> list[Any]:
+    """Whatever has a say in a loader's order, each once."""
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    parts = getattr(loader, "sampler", None), batch_sampler, getattr(batch_sampler, "sampler", None)
+    return list({id(part): part for part in parts if part is not None}.values())
+
+
+class EpochCounter:
+    """Moves `holder.epoch` on with each pass, once its order is drawn, so that set_epoch wins."""
+
+    def __init__(self, holder: Any) -> None:
+        self.holder = holder
+        self._peeked = False
+        self._running = 0
+
+    def count(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """A look at one batch does not count: one rank may take it alone, and would then cut its
+        share from another order than the rest. Look after look does, as that is how some sample."""
+        epoch = self.holder.epoch
+        first = list(itertools.islice(batches, 1))
+        if self._peeked and not self._running:
+            self.holder.epoch = epoch + 1
+        self._peeked = not self._running
+        yield from first
+        if self.holder.epoch == epoch:
+            self.holder.epoch = epoch + 1
+        self._peeked = False
+        self._running += 1
+        try:
+            yield from batches
+        finally:
+            self._running -= 1
+
+
+class SplitOrder:
+    """Stands before a loader's batch sampler, or before its sampler if it does not batch. Every
+    rank draws the whole epoch alike, and keeps its share of each round."""
+
+    def __init__(
+        self, loader: DataLoader[Any], split: _core.DataSplit, seed: int, may_read_ahead: bool
+    ) -> None:
+        self.source: Any = loader._index_sampler
+        self.epoch = 0
+        self._rank, self._world, self._seed = split.rank, split.world, seed
+        self._dataset = loader.dataset
+        self._by_sample = loader.batch_size is not None  # A batch sampler's batches stay whole.
+        self._drop_last = getattr(self.source, "drop_last", False) is True
+        self._ahead = 64 if may_read_ahead else 1
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "source" or name.startswith("__"):  # While it is being copied.
+            raise AttributeError(name)
+        return getattr(self.source, name)
+
+    @property
+    def _split(self) -> _core.DataSplit:
+        return _core.DataSplit(rank=self._rank, world=self._world)
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+        if hasattr(self.source, "set_epoch"):
+            self.source.set_epoch(epoch)
+
+    def __len__(self) -> int:
+        return self._split.steps(len(self.source), self._drop_last)
+
+    def _rounds(self) -> Iterator[list[Any]]:
+        seed = _core.epoch_seed(self._seed, self.epoch)
+        randomness = SharedRandomness(seed, self.source, self._dataset)
+        # Copies, as a batch sampler may fill the same list again.
+        return rounds_of(lambda: map(copy.copy, self.source), self._world, randomness, self._ahead)
+
+    def __iter__(self) -> Iterator[Any]:
+        split = self._split
+        for batches in self._rounds():
+            if self._drop_last and len(batches) < self._world:
+                return
+            items = list(itertools.chain.from_iterable(batches)) if self._by_sample else batches
+            own = [items[position] for position in split.positions(len(items))]
+            yield own if self._by_sample else own[0]
+
+    def for_evaluation(self) -> list[tuple[Any, bool]]:
+        """Whole batches, each with whether it is a repeat of another rank's."""
+        return [one_of(batches, self._split) for batches in self._rounds()]

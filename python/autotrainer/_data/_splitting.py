@@ -1,0 +1,167 @@
+"""Splits a user's DataLoader among the ranks, for training or for evaluation."""
+
+import copy
+import itertools
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    Subset,
+    TensorDataset,
+)
+
+from autotrainer import _core
+from autotrainer._data._indices import has_stock_order
+from autotrainer._data._loader import Loader, PreparedLoader, rebuild, settings_of
+from autotrainer._data._split_order import EpochCounter, SplitOrder, samplers_of
+from autotrainer._data._split_stream import SplitStream
+from autotrainer._model._random import seed_behind
+from autotrainer._parallel import _group
+
+
+def whole_of(loader: Loader) -> Loader:
+    """The loader as it was before we split it."""
+    whole = loader._whole if isinstance(loader, PreparedLoader) else None
+    return loader if whole is None else whole
+
+
+def unsplit(loader: Loader) -> Loader:
+    """Also without a DistributedSampler of the user's, for work that a rank does by itself."""
+    loader = whole_of(loader)
+    if (sampler := _splitting_sampler(loader)) is None:
+        return loader
+    if type(sampler) is not DistributedSampler or sampler is not loader.sampler:
+        raise ValueError(
+            f"Each rank runs whole trials, and this loader's {type(sampler).__name__} gives it "
+            "only a share. Pass a loader of all the data, which is split where that is needed."
+        )
+    whole, rows = copy.copy(loader), range(len(sampler.dataset))  # type: ignore[arg-type]
+    order = RandomSampler(rows) if sampler.shuffle else SequentialSampler(rows)
+    batches = loader.batch_size and BatchSampler(order, loader.batch_size, loader.drop_last)
+    vars(whole).update(sampler=order, batch_sampler=batches, _iterator=None)
+    return whole
+
+
+def is_split(loader: Loader) -> bool:
+    return whole_of(loader) is not loader or _splitting_sampler(loader) is not None
+
+
+def _splitting_sampler(loader: Loader) -> Any:
+    """The user's own, if it takes a rank's share by itself, as a DistributedSampler does."""
+    splitting = (s for s in samplers_of(loader) if (getattr(s, "num_replicas", 1) or 1) > 1)
+    return max(splitting, key=lambda s: isinstance(s, DistributedSampler), default=None)
+
+
+def _is_stream(loader: Loader) -> bool:
+    """Whether its batches can be had only by iterating over it."""
+    if isinstance(loader, PreparedLoader):
+        if loader._begun is not None:
+            return True
+        if loader._foreign is not None:
+            return _is_stream(loader._foreign)
+    elif type(loader).__iter__ is not DataLoader.__iter__:
+        return True
+    return isinstance(loader.dataset, IterableDataset)
+
+
+def _length(sized: Any) -> int:
+    try:
+        return len(sized)
+    except (TypeError, NotImplementedError):  # Not even a loader need have one.
+        return -1
+
+
+def _is_array(value: Any) -> bool:
+    """Of torch or NumPy, and dense."""
+    is_dense = not isinstance(value, torch.Tensor) or value.layout == torch.strided
+    return is_dense and hasattr(type(value), "reshape") and hasattr(type(value), "tolist")
+
+
+def _is_plain(rows: Any) -> bool:
+    """Whether it is a sequence that can be read without side effects."""
+    return _is_array(rows) or isinstance(rows, list | tuple | range)
+
+
+def _glimpse(rows: Any) -> str:
+    some = (rows[i] for i in range(0, len(rows), 1 + len(rows) // 32))
+    values = [row.reshape(-1)[:512].tolist() if _is_array(row) else row for row in some]
+    return re.sub(r"0x[0-9a-f]+|cuda:\d+", "", repr(values))  # Where it lies differs anyway.
+
+
+def _selection(loader: Loader) -> str:
+    """Which samples it draws from, as far as can be seen without fetching one."""
+    parts, dataset = [getattr(loader.sampler, "indices", None)], loader.dataset
+    while isinstance(dataset, Subset):
+        parts, dataset = [*parts, dataset.indices], dataset.dataset
+    held = [dataset, *getattr(dataset, "__dict__", {}).values()]
+    held += dataset.tensors if isinstance(dataset, TensorDataset) else ()
+    parts += [part for part in filter(_is_plain, held) if _length(part) == _length(dataset) > 0]
+    glimpses = map(_glimpse, filter(_is_plain, parts))
+    # HuggingFace's data sets keep a hash of how they were made.
+    return _core.digest(repr([*glimpses, getattr(dataset, "_fingerprint", None)]))
+
+
+def _shared_seed(loader: Loader) -> int:
+    return int(_group.all_gather(seed_behind(loader._index_sampler, loader.dataset))[0])
+
+
+def _split_order(loader: Loader) -> SplitOrder:
+    return SplitOrder(loader, _group.data_split(), _shared_seed(loader), has_stock_order(loader))
+
+
+def _with_order(loader: Loader, order: Any) -> PreparedLoader:
+    device = loader._device if isinstance(loader, PreparedLoader) else None
+    begun = loader._begun if isinstance(loader, PreparedLoader) else None
+    return rebuild(loader, settings_of(loader), device, order=order, begun=begun)
+
+
+def split_for_training(loader: Loader, log: _core.Log) -> Loader:
+    """Every rank gets the same number of steps, and another order in each epoch."""
+    if (sampler := _splitting_sampler(loader)) is not None:
+        log.info(f"the loader's {type(sampler).__name__} splits the data itself, and is kept")
+        if not isinstance(sampler, DistributedSampler):
+            return loader
+        split = _with_order(loader, None)
+        split._epochs = EpochCounter(sampler)
+    elif _is_stream(loader):
+        split = _with_order(loader, None)
+        split._stream = SplitStream(_shared_seed(loader), bool(loader.drop_last))
+    else:
+        _core.require_same_length(_group.peers(), _length(loader))
+        if finding := _core.check_same_selection(_group.peers(), _selection(loader)):
+            log.tell(finding)
+        split = _with_order(loader, order := _split_order(loader))
+        split._epochs = EpochCounter(order)
+    if isinstance(loader, PreparedLoader):
+        loader._begun = None  # That epoch is now the share's.
+    split._whole = loader
+    return split
+
+
+def split_for_evaluation(loader: Loader) -> Iterator[tuple[Any, bool]]:
+    """This rank's batches, each with whether another rank counts it. They are the batches of one
+    process, so that the result is too. Ranks that hold different data get different counts."""
+    loader = whole_of(loader)
+    sampler = _splitting_sampler(loader)
+    if _is_stream(loader):
+        return SplitStream(_shared_seed(loader), drop_last=False).share(lambda: loader)
+    if type(sampler) is DistributedSampler and sampler is loader.sampler:  # Its shares are padded.
+        rows = range(len(sampler.dataset))  # type: ignore[arg-type]
+        size = loader.batch_size
+        loader = _with_order(loader, rows if size is None else BatchSampler(rows, size, False))
+    elif (
+        sampler is not None
+        or len(set(_group.all_gather((_length(loader), _selection(loader))))) > 1
+    ):
+        return zip(loader, itertools.repeat(False))
+    share = _split_order(loader).for_evaluation()
+    batches = _with_order(loader, [indices for indices, _ in share])
+    return zip(batches, (repeats for _, repeats in share), strict=True)

@@ -1,0 +1,196 @@
+"""Reads torchvision's transforms, v1 and v2, as steps of the native image pipeline."""
+
+import numbers
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from autotrainer._base._native import native
+from autotrainer._data._indices import NotNative
+
+_PILLOW_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
+
+
+def _is_torchvisions(transform: object) -> bool:
+    """A subclass lives in another module, and may do anything."""
+    return type(transform).__module__.startswith("torchvision.transforms.")
+
+
+def _is_v2(transform: object) -> bool:
+    return ".v2." in type(transform).__module__
+
+
+def _is_altered(transform: object) -> bool:
+    own = getattr(transform, "__dict__", {})
+    hooks = own.get("_forward_hooks") or own.get("_forward_pre_hooks")
+    return bool(hooks) or any(callable(getattr(type(transform), name, None)) for name in own)
+
+
+def _name_of(transform: object) -> str:
+    return getattr(transform, "__name__", type(transform).__name__)
+
+
+def steps_of(transform: Any) -> Iterator[Any]:
+    """What is applied, in turn, however it is nested."""
+    if _is_altered(transform):
+        yield transform
+    elif _is_torchvisions(transform) and _name_of(transform) == "Compose":
+        for step in transform.transforms:
+            yield from steps_of(step)
+    elif type(transform) is nn.Sequential:
+        for step in transform:
+            yield from steps_of(step)
+    elif transform is not None:
+        yield transform
+
+
+def _fixed(transform: Any) -> Any:
+    """Nearly the same work, without its random numbers."""
+    name, package = _name_of(transform), sys.modules[type(transform).__module__]
+    if name == "RandomCrop":
+        return package.CenterCrop(transform.size)
+    if name == "RandomResizedCrop":
+        return package.Resize(transform.size, transform.interpolation, None, transform.antialias)
+    return type(transform)(p=1) if name.endswith("Flip") else transform
+
+
+def fixed_version(transform: Any) -> Any:
+    """Of a transform that has a TransformSteps."""
+    steps = [_fixed(step) for step in steps_of(transform)]
+    return sys.modules["torchvision.transforms"].Compose(steps)
+
+
+def _listed(value: Any) -> list[Any]:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return list(value) if isinstance(value, Sequence) else [value]
+
+
+def _pair(size: Any) -> list[int]:
+    return (_listed(size) * 2)[:2]
+
+
+class TransformSteps:
+    """Raises NotNative, naming the transform, at the first one that is not known for certain."""
+
+    def __init__(self, transform: Any, channels: int) -> None:
+        self.steps: list[native.ImageTransform] = []
+        self.values = ""  # Empty while the image is still Pillow's.
+        self.normalization: tuple[list[float], list[float]] | None = None
+        self._channels = channels
+        for step in steps_of(transform):
+            self._add(step)
+        if not self.values:
+            raise NotNative("the transforms do not convert the image to a tensor")
+
+    def _add(self, transform: Any) -> None:
+        read = _READERS.get(_name_of(transform)) if _is_torchvisions(transform) else None
+        try:
+            if read is None:
+                raise NotNative("has no native equivalent")
+            if _is_altered(transform):
+                raise NotNative("has a hook or a method of its own")
+            read(self, transform)
+        except NotNative as cause:
+            raise NotNative(f"the transform {_name_of(transform)} {cause}") from None
+        except (TypeError, ValueError, AttributeError, IndexError):
+            raise NotNative(f"the transform {_name_of(transform)} has unusual arguments") from None
+
+    def _filter(self, transform: Any) -> str:
+        given = getattr(transform.interpolation, "value", transform.interpolation)
+        name = str(_PILLOW_FILTERS.get(given, given))
+        if name not in _PILLOW_FILTERS.values():
+            raise NotNative(f"interpolates by {name}")
+        if self.values and (name != "bilinear" or transform.antialias is not True):
+            raise NotNative("resizes a tensor other than by antialiased bilinear interpolation")
+        return name
+
+    def _before_normalize(self) -> None:
+        if self.normalization:
+            raise NotNative("comes after Normalize")
+
+    def _resize(self, transform: Any) -> None:
+        sides = [] if transform.size is None else _listed(transform.size)
+        size, shorter = (sides, 0) if len(sides) == 2 else ([0, 0], sum(sides))
+        longest, kind = transform.max_size or 0, self._filter(transform)
+        self.steps.append(native.ImageTransform.resize(size, shorter, longest, kind))
+
+    def _center_crop(self, transform: Any) -> None:
+        self._before_normalize()  # It may pad, and zero would then not be black.
+        self.steps.append(native.ImageTransform.center_crop(_pair(transform.size)))
+
+    def _fill(self, transform: Any) -> list[int]:
+        fill = _listed(transform.fill or 0)
+        if len(fill) not in (1, self._channels) or not isinstance(fill[0], numbers.Real):
+            raise NotNative("has an unusual fill")
+        if self.values not in ("", "bytes") and any(fill):
+            raise NotNative("fills a float tensor with a colour")
+        return [int(level) for level in (fill * 3)[:3]]
+
+    def _random_crop(self, transform: Any) -> None:
+        self._before_normalize()
+        given = _listed(transform.padding or 0)
+        padding = [given[i] for i in (0, 2, 1, 3)] if _is_v2(transform) and any(given) else given
+        mode, grows = transform.padding_mode, bool(transform.pad_if_needed)
+        if mode in ("reflect", "symmetric") and grows and any(padding) and not _is_v2(transform):
+            raise NotNative("mirrors its own padding")
+        size, fill = _pair(transform.size), self._fill(transform)
+        step = native.ImageTransform.random_crop(size, (padding * 4)[:4], grows, fill, mode)
+        self.steps.append(step)
+
+    def _random_resized_crop(self, transform: Any) -> None:
+        ranges = _listed(transform.scale), _listed(transform.ratio)
+        size, kind = _pair(transform.size), self._filter(transform)
+        self.steps.append(native.ImageTransform.random_resized_crop(size, *ranges, kind))
+
+    def _horizontal_flip(self, transform: Any) -> None:
+        self.steps.append(native.ImageTransform.horizontal_flip(transform.p))
+
+    def _vertical_flip(self, transform: Any) -> None:
+        self.steps.append(native.ImageTransform.vertical_flip(transform.p))
+
+    def _to_tensor(self, _: Any) -> None:
+        if self.values or torch.get_default_dtype() != torch.float32:
+            raise NotNative("does not make float32 from a Pillow image")
+        self.values = "unit"
+
+    def _to_bytes(self, _: Any) -> None:
+        self.values = self.values or "bytes"
+
+    def _to_dtype(self, transform: Any) -> None:
+        if transform.dtype == torch.uint8 and self.values == "bytes":
+            return
+        if transform.dtype != torch.float32 or not self.values:
+            raise NotNative("does not make float32 from a tensor")
+        if self.values == "bytes":
+            self.values = "unit" if getattr(transform, "scale", True) else "levels"
+
+    def _normalize(self, transform: Any) -> None:
+        self._before_normalize()
+        if self.values not in ("unit", "levels"):
+            raise NotNative("is not given a float tensor")
+        mean, spread = ([float(v) for v in _listed(p)] for p in (transform.mean, transform.std))
+        self.normalization = mean, spread
+
+    def _keep(self, _: Any) -> None:
+        pass
+
+
+_READERS: dict[str, Callable[[TransformSteps, Any], None]] = {
+    "Resize": TransformSteps._resize,
+    "CenterCrop": TransformSteps._center_crop,
+    "RandomCrop": TransformSteps._random_crop,
+    "RandomResizedCrop": TransformSteps._random_resized_crop,
+    "RandomHorizontalFlip": TransformSteps._horizontal_flip,
+    "RandomVerticalFlip": TransformSteps._vertical_flip,
+    "ToTensor": TransformSteps._to_tensor,
+    "PILToTensor": TransformSteps._to_bytes,
+    "ToImage": TransformSteps._to_bytes,
+    "ToDtype": TransformSteps._to_dtype,
+    "ConvertImageDtype": TransformSteps._to_dtype,
+    "Normalize": TransformSteps._normalize,
+    "ToPureTensor": TransformSteps._keep,
+    "Identity": TransformSteps._keep,
+}

@@ -1,0 +1,91 @@
+"""`evaluate`: one number for a model on a data set, the same on any number of ranks."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from autotrainer import _core
+from autotrainer._base._native import native
+from autotrainer._base._ranks import world_size
+from autotrainer._data._loader import Loader, require_loader
+from autotrainer._data._splitting import is_split, split_for_evaluation, whole_of
+from autotrainer._model._batches import (
+    LossFn,
+    call_model,
+    compute_loss,
+    predictions_in,
+    split_batch,
+    tensors_in,
+    to_device,
+)
+from autotrainer._model._modules import device_of, eval_mode, is_sharded, is_spread, require_module
+from autotrainer._parallel import _group
+
+Share = Iterator[tuple[Any, bool]]
+
+
+def _in_step(share: Share) -> Share:
+    """A sharded model's forward pass needs every rank, so one that is done repeats a batch."""
+    last = next(share, None)
+    started = _group.count_ranks(last is not None)
+    if 0 < started < world_size():
+        raise ValueError("A sharded model needs a batch on every rank. Give each rank some data.")
+    step = last
+    while last and _group.count_ranks(step is not None):
+        yield step or (last[0], True)
+        last, step = step or last, next(share, None)
+
+
+def _add(
+    meter: native.Meter, output: Any, inputs: Any, targets: Any, loss_fn: LossFn | None
+) -> None:
+    if meter.of_loss:
+        rows = (len(tensor) for tensor in tensors_in((targets, inputs)) if tensor.dim())
+        meter.add_loss(compute_loss(output, targets, loss_fn), next(rows, 1))
+    elif isinstance(targets, Tensor):
+        meter.add(predictions_in(output), targets)
+    else:
+        raise TypeError(
+            f"This metric needs a tensor of targets, and the batch has {type(targets).__name__}. "
+            "Yield (input, target), or a mapping with labels."
+        )
+
+
+def _score(model: nn.Module, share: Share, meter: native.Meter, loss_fn: LossFn | None) -> None:
+    device = device_of(model)
+    for batch, is_repeat in share:
+        inputs, targets = split_batch(to_device(batch, device))
+        output, targets = call_model(model, inputs, targets)
+        if not is_repeat:
+            _add(meter, output, inputs, targets, loss_fn)
+
+
+def evaluate(
+    model: nn.Module,
+    loader: Loader,
+    metric: str | Callable[[nn.Module, Loader], float] = "loss",
+    *,
+    loss_fn: LossFn | None = None,
+) -> float:
+    """The model's "loss", "accuracy", "f1", "auc" or "r2" on all of the loader's data.
+
+    If the model or the loader is prepared for several ranks, all of them must call this. They
+    split the work, count each sample once, and get the same value. A function as `metric` gets
+    the whole loader on every rank.
+    """
+    require_module(model)
+    require_loader(loader)
+    meter = native.Meter("loss" if callable(metric) else str(metric))
+    together = world_size() > 1 and (is_spread(model) or is_split(loader))
+    peers = _group.peers() if together else _core.Peers()
+    if together and is_spread(model):
+        _group.broadcast(model.buffers())  # The model that is saved is rank 0's.
+    with eval_mode(model), torch.no_grad():
+        if callable(metric):
+            return float(metric(model, whole_of(loader)))
+        share = split_for_evaluation(loader) if together else zip(loader, itertools.repeat(False))
+        _score(model, _in_step(share) if together and is_sharded(model) else share, meter, loss_fn)
+    return meter.value(peers)

@@ -1,0 +1,44 @@
+"""Autocast and loss scaling in the precision that `prepare` chose."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+
+from autotrainer._base._native import native
+
+_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def autocast_in(precision: str, device_type: str) -> AbstractContextManager[Any]:
+    if precision == "fp32":
+        return nullcontext()
+    return torch.autocast(device_type, dtype=_TYPES[precision])
+
+
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    """In fp32, if autocast could have narrowed it."""
+    return tensor.float() if tensor.dtype in _TYPES.values() else tensor
+
+
+def autocast_context() -> AbstractContextManager[Any]:
+    """Autocast as `prepare` chose it, for the forward pass and the loss. A no-op on a CPU."""
+    return autocast_in(native.prepared_precision(), "cuda")
+
+
+class GradScaler(torch.amp.GradScaler):
+    """torch's scaler, enabled only if `prepare` chose fp16. Make it after `prepare`."""
+
+    def __init__(
+        self,
+        device: str = "cuda",
+        init_scale: float = 2.0**16,
+        growth_factor: float = 2.0,
+        backoff_factor: float = 0.5,
+        growth_interval: int = 2000,
+        enabled: bool = True,
+    ) -> None:
+        enabled = enabled and native.prepared_precision() == "fp16"
+        super().__init__(
+            device, init_scale, growth_factor, backoff_factor, growth_interval, enabled
+        )

@@ -1,0 +1,137 @@
+"""The process group: joining it, and the few collectives that decisions need."""
+
+import atexit
+import functools
+import sys
+import threading
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, TCPStore
+
+from autotrainer import _core
+from autotrainer._base._log import make_log
+from autotrainer._base._native import native
+from autotrainer._base._ranks import current_job, process_group
+
+
+def _is_a_native_thread_running() -> bool:
+    """Any, since older releases of torch do not name Gloo's."""
+    pythons = {str(thread.native_id) for thread in threading.enumerate()}
+    for task in Path("/proc/self/task").glob("*"):
+        with suppress(OSError):  # The thread has ended.
+            if task.name not in pythons and b") R " in (task / "stat").read_bytes():
+                return True
+    return False
+
+
+def _let_gloo_finish() -> None:
+    """Its threads free a collective's tensors after the caller has gone on, and need the GIL for
+    that. One that asks for it while Python shuts down aborts a job that had succeeded."""
+    for _ in range(50):
+        time.sleep(0.02)
+        if not _is_a_native_thread_running():
+            return
+
+
+def _leave(ours: bool) -> None:
+    _core.note_leaving()
+    # After an error the others may be inside a collective, for which NCCL would wait.
+    if ours and process_group() and not hasattr(sys, "last_value"):
+        dist.destroy_process_group()
+    _let_gloo_finish()
+
+
+@functools.cache
+def _leave_at_exit(ours: bool) -> None:
+    atexit.register(_leave, ours)
+
+
+def _select_gpu(job: _core.Job) -> torch.device | None:
+    gpu = _core.gpu_of(job, torch.cuda.device_count() if torch.cuda.is_available() else 0)
+    if gpu is None:
+        return None
+    if torch.cuda.current_device() == 0:  # Any other is the script's own choice.
+        torch.cuda.set_device(gpu)
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def _connect(job: _core.Job, gloo: bool) -> None:
+    gpu, timeout = _select_gpu(job), timedelta(seconds=job.timeout_seconds)
+    gpu = None if gloo else gpu
+    meeting = native.rendezvous(job, make_log())
+    store = TCPStore(meeting.host, meeting.port, timeout=timeout)
+    dist.init_process_group(
+        "gloo" if gpu is None else "cpu:gloo,cuda:nccl",
+        store=PrefixStore(meeting.prefix, store),
+        rank=job.rank,
+        world_size=job.world_size,
+        timeout=timeout,
+        device_id=gpu,
+    )
+
+
+def join(*, gloo: bool = False) -> _core.Job:
+    """Wait for the job's other ranks, unless there are none or the program has a group already.
+    GPUs talk through NCCL, unless `gloo`."""
+    job = current_job()
+    if job.world_size > 1:
+        ours = process_group() is None
+        if ours:
+            _connect(job, gloo)
+        elif "nccl" in dist.get_backend_config():
+            _select_gpu(job)
+        _leave_at_exit(ours)
+    return job
+
+
+def _carrier(device: torch.device) -> torch.device:
+    """Where the group can send from: this rank's GPU, and unless it has only NCCL the host."""
+    on_host = device.type == "cpu" and "cpu" in dist.get_backend_config()
+    return device if on_host else torch.device("cuda", torch.cuda.current_device())
+
+
+def all_gather(value: Any) -> list[Any]:
+    values: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def all_reduce(tensor: torch.Tensor) -> None:
+    """In place, the sum over the ranks."""
+    sent = tensor.to(_carrier(tensor.device)).contiguous()
+    dist.all_reduce(sent)
+    tensor.copy_(sent)
+
+
+def count_ranks(condition: bool) -> int:
+    """On how many ranks it holds."""
+    count = torch.tensor([int(condition)], device="cpu")
+    all_reduce(count)
+    return int(count)
+
+
+def broadcast(tensors: Iterable[torch.Tensor], source: int = 0) -> None:
+    """Give every rank one rank's values, one tensor at a time."""
+    for tensor in tensors:
+        sent = tensor.data.to(_carrier(tensor.device)).contiguous()
+        dist.broadcast(sent, source)
+        tensor.data.copy_(sent)
+
+
+def peers() -> _core.Peers:
+    job = join()
+    return (
+        _core.Peers(job.rank, job.world_size, all_gather) if job.world_size > 1 else _core.Peers()
+    )
+
+
+def shard() -> _core.DataSplit:
+    job = join()
+    return _core.DataSplit(rank=job.rank, world=job.world_size)

@@ -1,0 +1,50 @@
+"""The one order in which a model is wrapped."""
+
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+from autotrainer import _core
+from autotrainer._model import _activations
+from autotrainer._model._amp import autocast_in
+from autotrainer._model._forward import around_forward
+from autotrainer._model._modules import require_initialized, unwrap
+from autotrainer._parallel import _group
+from autotrainer._parallel._ddp import DataParallelModel
+
+
+def _layout(model: nn.Module) -> str:
+    return "\n".join(
+        f"{name} {list(tensor.shape)} {tensor.dtype}{'' if tensor.requires_grad else ' frozen'}"
+        for name, tensor in (*model.named_parameters(), *model.named_buffers())
+    )
+
+
+def wrap(
+    model: nn.Module,
+    device: torch.device,
+    wrapping: _core.Wrapping,
+    speed_up: Callable[[], None],
+    log: _core.Log,
+) -> nn.Module:
+    """From the inside out, around blocks that are checkpointed already:
+
+    1. FSDP, so that a block is gathered once for its rerun and its backward pass.
+    2. `speed_up`: layout, autocast and compile, which must trace the parameters that will be used.
+    3. The offloading of activations, whose hooks cannot be compiled.
+    4. DDP, whose buckets take the final layout, and which has compile leave gaps for them.
+    """
+    if wrapping.ddp or wrapping.fsdp:
+        require_initialized(model)
+        _core.require_same_model(_group.peers(), _layout(model))
+    if wrapping.fsdp:
+        from autotrainer._parallel import _fsdp  # It takes a second to load.
+
+        _fsdp.shard(unwrap(model), device, wrapping, log)
+    speed_up()
+    if wrapping.bf16_parameters:  # Inputs and buffers stay fp32, and must meet these weights.
+        around_forward(unwrap(model), lambda: autocast_in("bf16", device.type))
+    if wrapping.activation_offload:
+        _activations.offload_activations(unwrap(model))
+    return DataParallelModel(model, wrapping) if wrapping.ddp else model

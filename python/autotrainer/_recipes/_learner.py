@@ -1,0 +1,133 @@
+"""A model, its optimizer and its data, as the core's epoch loop drives them."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from autotrainer import _core
+from autotrainer._base._native import native
+from autotrainer._data._indices import length_of
+from autotrainer._data._loader import Loader, set_epoch
+from autotrainer._loop._monitors import TrainingMonitor
+from autotrainer._loop._step import Scaler, scaler_of, take_step
+from autotrainer._model._batches import LossFn, split_batch
+from autotrainer._model._modules import device_of, gathered, is_spread, local_part, unwrap
+from autotrainer._model._random import Generators
+from autotrainer._parallel import _group
+from autotrainer._recipes import _state_file
+
+
+class Learner:
+    """Every random generator is seeded anew for each epoch, so an epoch can begin again and only
+    a checkpoint from within one needs the generators' state."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loader: Loader,
+        optimizer: Optimizer,
+        loss_fn: LossFn | None,
+        recipe: _core.Recipe,
+        seed: int,
+    ) -> None:
+        self.model, self.best = model, dict[str, Any]()
+        self.score: Callable[[nn.Module], float] | None = None
+        self.monitor: TrainingMonitor | None = None
+        self.autocast = True
+        self.batches_per_step = 1
+        self._loader, self._optimizer, self._loss_fn = loader, optimizer, loss_fn
+        self._clip, self._strength = recipe.grad_clip or None, recipe.aug_strength
+        self._rates = [float(group["lr"]) for group in optimizer.param_groups]
+        self._seed = seed
+        self._split = _group.data_split() if is_spread(model) else _core.DataSplit()
+        self._generators = Generators([loader, *model.modules()], device_of(model))
+        self._resumed_generators: list[Any] = []
+        self._batches: Iterator[Any] = iter(())
+        self._losses: list[Tensor] = []
+
+    def batches_per_epoch(self) -> int:
+        """A stream has to be counted, since its length may be unknown or a guess."""
+        is_stream = isinstance(self._loader.dataset, torch.utils.data.IterableDataset)
+        if not is_stream and (steps := length_of(self._loader)):
+            return steps
+        self.begin_epoch(0, 0)
+        return max(1, sum(1 for _ in self._batches))
+
+    def begin_epoch(self, epoch: int, skip: int) -> None:
+        self.model.train()
+        self._generators.seed(
+            _core.epoch_seed(_core.epoch_seed(self._seed, epoch), self._split.rank)
+        )
+        set_epoch(self._loader, epoch)
+        self._batches = iter(self._loader)
+        for _ in itertools.islice(self._batches, skip * self.batches_per_step):
+            pass
+        if skip and len(self._resumed_generators) == self._split.world:
+            self._generators.load(self._resumed_generators[self._split.rank])
+
+    def set_rates(self, factor: float) -> None:
+        for group, rate in zip(self._optimizer.param_groups, self._rates, strict=True):
+            group["lr"] = rate * factor
+
+    def step(self, lr_factor: float) -> bool:
+        if (batch := next(self._batches, None)) is None:
+            return False
+        inputs, targets = split_batch(batch)
+        if self._strength:
+            inputs = native.augment_batch(inputs, self._strength)
+        self.set_rates(lr_factor)
+        step = self.model, self._loss_fn, inputs, targets, self._optimizer
+        self._losses.append(take_step(*step, None, self.autocast, self._clip, self.monitor))
+        return True
+
+    def take_losses(self) -> list[float]:
+        losses, self._losses = self._losses, []
+        return torch.stack(losses).flatten().tolist() if losses else []
+
+    def has_finite_weights(self) -> bool:
+        weights = (local_part(parameter.detach()) for parameter in self.model.parameters())
+        return all(bool(weight.isfinite().all()) for weight in weights)
+
+    def validate(self) -> float | None:
+        return None if self.score is None else self.score(self.model)
+
+    def keep_best(self) -> None:
+        weights = unwrap(self.model).state_dict()
+        weights.update({name: gathered(value) for name, value in weights.items()})
+        self.best = _state_file.on_host(weights)
+
+    def _scaler(self) -> Scaler | None:
+        return scaler_of(self._optimizer)
+
+    def _optimizer_state(self) -> dict[str, Any]:
+        return _state_file.state_by_name(self._optimizer, unwrap(self.model))
+
+    def _load_optimizer_state(self, state: dict[str, Any]) -> None:
+        _state_file.load_state_by_name(self._optimizer, unwrap(self.model), state)
+
+    def _state(self) -> _state_file.State:
+        scaler, generators = self._scaler(), self._generators.save()
+        return {
+            "model": unwrap(self.model).state_dict(),
+            "best": self.best,
+            "optimizer": self._optimizer_state(),
+            "scaler": scaler.state_dict() if scaler else {},
+            "random": {
+                "ranks": _group.all_gather(generators) if self._split.world > 1 else [generators]
+            },
+        }
+
+    def collect(self, shards: Path) -> Callable[[Path], None]:
+        return _state_file.writer_of(self._state(), shards)
+
+    def resume(self, state: _state_file.State) -> None:
+        self._load_optimizer_state(state["optimizer"])
+        unwrap(self.model).load_state_dict(state["model"])
+        self.best, self._resumed_generators = state["best"], state["random"]["ranks"]
+        if state["scaler"] and (scaler := self._scaler()):
+            scaler.load_state_dict(state["scaler"])

@@ -1,0 +1,178 @@
+"""A model with its data and loss, looked over and ready for any recipe."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from autotrainer import _core
+from autotrainer import sanity as checks
+from autotrainer._base._native import native
+from autotrainer._base._ranks import world_size
+from autotrainer._base._signals import uninterrupted
+from autotrainer._data._batch_source import with_spare_sampler
+from autotrainer._data._indices import length_of
+from autotrainer._data._loader import (
+    Loader,
+    PreparedLoader,
+    is_foreign,
+    rebuild,
+    require_loader,
+    settings_of,
+    why_not_native,
+)
+from autotrainer._data._one_shot import partial_pass
+from autotrainer._data._sampling import joined, parts_of, require_finite, sample_batches
+from autotrainer._data._splitting import whole_of
+from autotrainer._loop._optimizers import stand_in
+from autotrainer._loop._step import compute_gradients, train_step
+from autotrainer._model._batches import split_batch, tensors_in
+from autotrainer._model._losses import InferredLoss, choose_loss, kind_of
+from autotrainer._model._modules import device_of, is_spread, parameters_of, require_module
+from autotrainer._model._random import seeded
+from autotrainer._model._undo import SavedState
+from autotrainer._parallel import _ddp, _group
+from autotrainer._recipes._recipe_optimizer import fused, make_optimizer
+from autotrainer._speed._prepare_module import launch_for
+
+
+def join_job(model: nn.Module) -> torch.device:
+    """For what comes before `prepare`: auto-launches, joins the ranks, and gives the device."""
+    require_module(model)
+    if is_spread(model):
+        raise ValueError("The model is spread over the ranks already. Pass it before prepare.")
+    launch_for(model)
+    return native.training_device(list(model.named_parameters()), _group.join())
+
+
+def fastest(loader: Loader, device: torch.device, batch_size: int = 0) -> PreparedLoader:
+    """With the user's sampler, and natively where that is certain to give the same."""
+    settings = settings_of(loader)
+    settings.native = not why_not_native(loader)
+    size = batch_size if batch_size and batch_size != loader.batch_size else None
+    return rebuild(loader, settings, device, batch_size=size)
+
+
+def name_shortcuts(given: Loader, loader: Loader, is_fused_by_us: bool, log: _core.Log) -> None:
+    is_native = settings_of(loader).native and not settings_of(given).native
+    has_fresh_workers = given.persistent_workers and not (loader.persistent_workers or is_native)
+    _core.announce_shortcuts(is_native, is_fused_by_us, has_fresh_workers, log)
+
+
+def endless(loader: Loader) -> Iterator[Any]:
+    while True:
+        batches = partial_pass(loader)
+        if (first := next(batches, None)) is None:
+            raise ValueError("The loader yields no more batches. A stream must be able to restart.")
+        yield first
+        yield from batches
+
+
+class Trainable:
+    def __init__(self, model: nn.Module, loader: Loader, loss: Any, log: _core.Log) -> None:
+        require_loader(loader)
+        self.model, self.loader, self.log = model, whole_of(loader), log
+        self.device = device_of(model)
+        batches = sample_batches(self.loader)
+        self._example = batches[0]
+        parts = [parts_of(batch) for batch in batches]
+        self._inputs = joined(inputs[0] for inputs, _ in parts if inputs)
+        self._targets = joined(targets for _, targets in parts)
+        self._is_plain = isinstance(split_batch(batches[0])[0], torch.Tensor)
+        self._rank = max((tensor.dim() for tensor in tensors_in(batches[0])), default=0)
+        with seeded(0, model):
+            self.loss_fn, reason = choose_loss(model, batches[0], self._targets, loss)
+        log.info(f"loss: {reason}")
+
+    def check_data(self, validation: Loader | None = None) -> None:
+        findings = checks.report(self._inputs, self._targets, kind_of(self.loss_fn))
+        if validation is not None:
+            findings += checks.overlap(self.loader, validation)
+        for finding in findings:
+            self.log.warn(finding)
+
+    def problem(self, scales_lr: bool) -> _core.Problem:
+        loader, has_kernels = self.loader, any(p.dim() == 4 for p in self.model.parameters())
+        is_stream = isinstance(loader.dataset, torch.utils.data.IterableDataset)
+        return _core.Problem(
+            samples=0 if is_stream else length_of(loader.sampler),
+            batch_size=loader.batch_size or 0,
+            resizable=bool(loader.batch_size) and not is_foreign(loader),
+            classifies=isinstance(self.loss_fn, InferredLoss) and self.loss_fn.objective.classifies,
+            images=has_kernels and self._is_plain and self._rank == 4,
+            scales_lr=scales_lr,
+        )
+
+    def training_loss(self, recipe: _core.Recipe) -> Any:
+        return (
+            self.loss_fn.smoothed(recipe.label_smoothing)
+            if recipe.label_smoothing
+            else self.loss_fn
+        )
+
+    @functools.cached_property
+    def _finite(self) -> bool:
+        require_finite(self.loader, "training")
+        return True
+
+    def explain(self, error: Exception, lr: float, validation: Loader | None = None) -> Exception:
+        """The cause of a NotFinite: raises for a row of the data, and else blames the rate."""
+        if self._finite and validation is not None:
+            require_finite(validation, "validation")
+        return _core.NotFinite(_core.diverged(str(error), lr))
+
+    def find_lr(
+        self,
+        optimizer: _core.Recipe | Optimizer,
+        seed: int,
+        span: tuple[float, float, int] | None = None,
+    ) -> _core.FoundRate:
+        """The range test, with the optimizer that will train. It leaves no trace."""
+        model = self.model
+        given = optimizer if isinstance(optimizer, Optimizer) else None
+        saved = SavedState((model, self.loss_fn), parameters_of(given), self.loader)
+        if isinstance(optimizer, Optimizer):
+            twin = stand_in(optimizer, saved.modules)
+        else:
+            twin = fused(model, make_optimizer(model, optimizer))
+        loader = with_spare_sampler(self.loader)
+        batches = endless(fastest(loader, self.device))
+
+        def step(lr: float) -> float:
+            for group in twin.param_groups:
+                group["lr"] = lr
+            batch = next(batches)
+            loss = train_step(model, self.loss_fn, *split_batch(batch), twin, autocast=False)
+            if (
+                not loss.isfinite()
+                and max(map(native.first_non_finite_row, tensors_in(batch))) >= 0
+            ):
+                require_finite(self.loader, "training")
+            return float(loss)
+
+        with self._undone(saved, seed, loader):
+            return _core.range_test(step, *span) if span else _core.range_test(step)
+
+    @contextmanager
+    def _undone(self, saved: SavedState, seed: int, loader: Loader) -> Iterator[None]:
+        try:
+            saved.tensors.set_gradients_aside()
+            self.model.train()
+            with seeded(seed, loader), torch.enable_grad(), _ddp.alone(self.model):
+                yield
+        finally:
+            with uninterrupted():
+                saved.restore()
+
+    def preparing(self) -> dict[str, Any]:
+        """Options for `prepare`. DDP must be told of parameters that a step leaves out."""
+        if world_size() == 1:
+            return {"loss_fn": self.loss_fn}
+        with self._undone(SavedState((self.model, self.loss_fn)), 0, self.loader):
+            compute_gradients(self.model, self.loss_fn, *split_batch(self._example))
+            unused = any(p.requires_grad and p.grad is None for p in self.model.parameters())
+        return {"loss_fn": self.loss_fn, "find_unused_parameters": bool(_group.count_ranks(unused))}

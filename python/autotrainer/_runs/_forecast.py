@@ -1,0 +1,102 @@
+"""`doctor --profile`: a few steps of a workload's real run, for the core to project from."""
+
+import itertools
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import IterableDataset, Subset
+
+from autotrainer import _core
+from autotrainer._base._log import quiet_unless
+from autotrainer._base._ranks import world_size
+from autotrainer._data._indices import length_of
+from autotrainer._model._batches import tensors_in
+from autotrainer._model._layers import choose_modules
+from autotrainer._recipes._cards import Recorder
+from autotrainer._recipes._learner import Learner
+from autotrainer._runs._config_run import Run
+from autotrainer._speed._setup import gpu_at
+
+_VALIDATION_BATCHES = 8
+
+
+def _bytes(tensors: Any) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+
+
+def _activations(learner: Learner) -> int:
+    """What one batch's forward pass saves, beside the weights. A shared storage counts once."""
+    weights = {p.untyped_storage().data_ptr() for p in learner.model.parameters()}
+    saved: dict[int, int] = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        if tensor.layout == torch.strided and type(tensor) is Tensor:
+            saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    learner.batches_per_step = 1
+    learner.begin_epoch(0, 0)
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        learner.step(1)
+    return sum(size for address, size in saved.items() if address not in weights)
+
+
+def _largest_unit(model: nn.Module) -> int:
+    units = [_bytes(unit.parameters()) for unit in choose_modules(model, _core.sharding_units)]
+    return max([*units, _bytes(model.parameters()) - sum(units)])
+
+
+def _validation_seconds(run: Run, model: nn.Module) -> float:
+    """Of a part, scaled up. A stream has no parts, and is left out."""
+    samples = 0 if isinstance(run.validation, IterableDataset) else length_of(run.validation)
+    if not samples:
+        return 0
+    part = min(samples, _VALIDATION_BATCHES * (run.config.batch_size or 1))
+    dataset = Subset(run.validation, range(part))
+    run.score(model, dataset)
+    began = time.perf_counter()
+    run.score(model, dataset)
+    return (time.perf_counter() - began) * samples / part
+
+
+def _footprint(run: Run, learner: Learner, resting: int) -> _core.Footprint:
+    model, device = run.instance.model, run.instance.device
+    memory = _core.Footprint(
+        parameters=_bytes(itertools.chain(model.parameters(), model.buffers())),
+        gradients=_bytes(p for p in model.parameters() if p.requires_grad),
+        optimizer_state=_bytes(tensors_in(list(run.instance.optimizer.state.values()))),
+        largest_unit=_largest_unit(model),
+    )
+    if device.type == "cuda":
+        free, memory.capacity = torch.cuda.mem_get_info(device)
+        outside_torch = memory.capacity - free - torch.cuda.memory_reserved(device)
+        memory.peak = torch.cuda.max_memory_reserved(device) + outside_torch
+    else:
+        memory.peak, memory.capacity = _core.resident_memory()[1], _core.usable_memory()
+        memory.host_only = resting - memory.parameters
+    memory.activations = _activations(learner)
+    return memory
+
+
+def measure(workload: Path, config: _core.TrainConfig) -> _core.Measurement:
+    if world_size() > 1:
+        raise ValueError("--profile measures one process, and projects more. Start it alone.")
+    with quiet_unless(False):
+        run = Run(Recorder(_core.Card(workload=workload, config=config.unsaved())))
+        learner, resting = run.learner(), _core.resident_memory()[0]
+    gpu = gpu_at(run.instance.device)
+    samples = (run.config.batch_size or 1) * config.gradient_accumulation_steps
+    count = length_of(run.instance.dataset)
+    measured = _core.Measurement(
+        name=run.instance.workload.name,
+        gpu=gpu and gpu.name,
+        samples_per_step=min(samples, count or samples),
+        steps_per_epoch=-(-count // samples),
+    )
+    measured.time_steps(learner)
+    measured.validation_seconds = _validation_seconds(run, learner.model)
+    measured.memory = _footprint(run, learner, resting)
+    return measured

@@ -1,0 +1,114 @@
+"""`autotune` and `quick_optimize`: the fastest step, for a caller who lets us run it."""
+
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import SGD, Adam, AdamW, Optimizer
+
+from autotrainer import _core
+from autotrainer._loop._step import train_step, use_scaler
+from autotrainer._model._amp import autocast_in
+from autotrainer._model._batches import LossFn, split_batch, tensors_in
+from autotrainer._model._modules import device_of
+from autotrainer._speed._setup import Setup, make_request, parse_budget
+
+MakeOptimizer = Callable[[Iterable[nn.Parameter]], Optimizer]
+
+_OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {"adamw": AdamW, "adam": Adam, "sgd": SGD}
+
+
+class Tuned:
+    """A model and an optimizer under the settings that were found, and their step."""
+
+    def __init__(
+        self, model: nn.Module, optimizer: Optimizer, loss_fn: LossFn | None, report: _core.Report
+    ) -> None:
+        self.model = model
+        self.optimizer = optimizer
+        self.report = report
+        self.config = report.config
+        self.speedup = report.speedup
+        self._loss_fn = loss_fn
+        self._device_type = device_of(model).type
+        self.scaler = torch.amp.GradScaler(
+            self._device_type, enabled=self.config.precision == "fp16"
+        )
+        use_scaler(optimizer, self.scaler)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        """The winner's precision. The model applies it by itself; this covers other code too."""
+        return autocast_in(self.config.precision, self._device_type)
+
+    def step(self, batch: Any, targets: Any = None) -> Tensor:
+        """One whole training step, on `(x, y)` or on a batch. Returns the detached loss."""
+        inputs, targets = split_batch(batch) if targets is None else (batch, targets)
+        return train_step(
+            self.model,
+            self._loss_fn,
+            inputs,
+            targets,
+            self.optimizer,
+            scaler=self.scaler,
+            autocast=False,
+        )
+
+
+def _optimizer_factory(optimizer: object, lr: float) -> MakeOptimizer:
+    if isinstance(optimizer, Optimizer):
+        return lambda _: optimizer
+    if callable(optimizer):
+        return optimizer
+    kind = _OPTIMIZERS[_core.choose("optimizer", str(optimizer), list(_OPTIMIZERS))]
+    return lambda parameters: kind(parameters, lr=lr)
+
+
+def _make_optimizer(setup: Setup, model: nn.Module, factory: MakeOptimizer) -> Optimizer:
+    optimizer = factory(model.parameters())
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"optimizer(params) gave {optimizer!r}. It must return an Optimizer.")
+    setup.add_optimizer(optimizer)
+    return optimizer
+
+
+def autotune(
+    model: nn.Module,
+    example_batch: Any,
+    *,
+    loss_fn: LossFn | None = None,
+    optimizer: str | MakeOptimizer | Optimizer = "adamw",
+    lr: float = 1e-3,
+    budget: str | float = "balanced",
+    cache: bool | str = True,
+    allow_cudagraphs: bool = True,
+    verbose: bool = True,
+) -> Tuned:
+    """Measure which settings make this model's step fastest, and apply them.
+
+    `budget` is "fast" (2 minutes), "balanced" (6), "max" (15) or seconds. `cache` is True, False
+    or "refresh". Measuring leaves no trace, and Ctrl-C keeps the best so far.
+    """
+    seconds, factory = parse_budget(budget), _optimizer_factory(optimizer, lr)
+    if cache not in (True, False, "refresh"):
+        raise ValueError(f"Unknown cache {cache!r}. Use one of: True, False, 'refresh'.")
+    if not tensors_in(example_batch):
+        raise ValueError("example_batch holds no tensor. Pass one batch, as the loader yields it.")
+    request = make_request(autotune=True, owns_step=True, allow_cudagraphs=allow_cudagraphs)
+    setup = Setup(model, loss_fn, request, verbose)
+    if not isinstance(optimizer, str) and lr != 1e-3:
+        setup.log.warn("lr is ignored: your optimizer has its own")
+    made = _make_optimizer(setup, model, factory)
+    _core.announce(setup.plan(), setup.log)
+    report = setup.search(example_batch, None, seconds, cache)
+    return Tuned(setup.apply(report.config), made, loss_fn, report)
+
+
+def quick_optimize(model: nn.Module) -> Tuned:
+    """The same kind of result as `autotune`'s, with AdamW, from fixed rules and no measuring."""
+    setup = Setup(model, None, make_request(owns_step=True))
+    optimizer = _make_optimizer(setup, model, AdamW)
+    plan = setup.plan()
+    _core.announce(plan, setup.log)
+    return Tuned(setup.apply(plan.settings), optimizer, None, _core.Report(config=plan.settings))

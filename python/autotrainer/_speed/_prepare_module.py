@@ -1,0 +1,111 @@
+"""`prepare` for a torch model."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from autotrainer import _core
+from autotrainer._base._native import native
+from autotrainer._base._ranks import world_size
+from autotrainer._data._loader import Loader, require_loader
+from autotrainer._data._splitting import split_for_training, whole_of
+from autotrainer._model._batches import LossFn
+from autotrainer._model._modules import require_module
+from autotrainer._parallel import _launch
+from autotrainer._speed._batch_size import with_grown_batch
+from autotrainer._speed._setup import Setup, budget_of, make_request
+
+
+@dataclass
+class Record:
+    settings: _core.Settings | None
+
+
+_record: ContextVar[Record | None] = ContextVar("record", default=None)
+
+
+@contextmanager
+def recorded(settings: _core.Settings | None) -> Iterator[Record]:
+    """Inside, `prepare` applies these settings. Without any, it notes those that it chooses."""
+    token = _record.set(record := Record(settings))
+    try:
+        yield record
+    finally:
+        _record.reset(token)
+
+
+def _check_arguments(dataloader: object, optimizer: object, measures: bool) -> None:
+    if dataloader is not None:
+        require_loader(dataloader)
+    elif measures:
+        raise ValueError(
+            "autotune measures on real batches. Pass the dataloader, or call "
+            "autotrainer.autotune(model, example_batch)."
+        )
+    if optimizer is not None and not isinstance(optimizer, Optimizer):
+        raise TypeError(f"Expected a torch.optim.Optimizer, not {type(optimizer).__name__}.")
+
+
+def launch_for(model: nn.Module) -> None:
+    """Auto-launch; not for a model that the script has split, or has put on a GPU of its choice."""
+    require_module(model)
+    is_unplaced = all(p.is_cpu or p.device == torch.device("cuda", 0) for p in model.parameters())
+    if is_unplaced and not isinstance(model, nn.DataParallel):
+        _launch.auto_launch(torch.cuda.device_count() if torch.cuda.is_available() else 0)
+
+
+def _apply_rules(setup: Setup, settings: _core.Settings) -> nn.Module:
+    """Rules leave lower precision to `train_step` and `autocast_context`, which have a scaler."""
+    precision, settings.precision = settings.precision, "fp32"
+    native.set_prepared_precision(precision)
+    model, settings.precision = setup.apply(settings), precision
+    return model
+
+
+def prepare_module(
+    model: nn.Module,
+    dataloader: Loader | None,
+    optimizer: Optimizer | None,
+    switches: dict[str, Any],
+    loss_fn: LossFn | None,
+    max_bs: int,
+    auto_launch: bool,
+    autotune: bool | str | float,
+) -> Any:
+    if isinstance(dataloader, Optimizer) and optimizer is None:
+        dataloader, optimizer = None, dataloader
+    budget = budget_of(autotune)
+    measures = budget is not None
+    request = make_request(**switches, autotune=measures, sets_max_bs=max_bs != 4096)
+    _check_arguments(dataloader, optimizer, measures)
+    if auto_launch:
+        launch_for(model)
+    setup = Setup(model, loss_fn, request)
+    setup.add_optimizer(optimizer)
+    source = None if dataloader is None else setup.add_loader(whole_of(dataloader))
+    plan = setup.plan()
+    if source and plan.grow_batch:
+        grown = with_grown_batch(model, source, loss_fn, max_bs, setup.log)
+        source = setup.add_loader(grown)
+        plan = setup.plan()  # Larger batches fit fewer workers.
+    _core.announce(plan, setup.log)
+    record = _record.get() or Record(None)
+    if source and budget and record.settings is None:
+        record.settings = setup.search(source.example, source, budget, cache=True).config
+    record.settings = settings = record.settings or plan.settings
+    if measures:
+        model = setup.apply(settings)
+        native.set_prepared_precision(settings.precision if setup.device.type == "cuda" else "fp32")
+    else:
+        model = _apply_rules(setup, settings)
+    loader = source.prepared(settings.loader, setup.device) if source else None
+    if loader is not None and world_size() > 1:
+        loader = split_for_training(loader, setup.log)
+    given = tuple(part for part in (model, loader, optimizer) if part is not None)
+    return given if len(given) > 1 else model

@@ -1,0 +1,246 @@
+"""What `prepare`, `autotune` and `quick_optimize` share: from joining the job to applying."""
+
+import numbers
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from autotrainer import _core
+from autotrainer._base import _installation
+from autotrainer._base._log import make_log
+from autotrainer._base._native import native
+from autotrainer._data._batch_source import BatchSource
+from autotrainer._data._loader import Loader, settings_of
+from autotrainer._loop import _optimizers
+from autotrainer._model import _activations
+from autotrainer._model._batches import LossFn
+from autotrainer._model._compiled import CompiledCall, stop_compile_workers
+from autotrainer._model._forward import users_own_call
+from autotrainer._model._modules import (
+    is_spread,
+    parameters_of,
+    require_initialized,
+    require_module,
+    unwrap,
+)
+from autotrainer._parallel import _group
+from autotrainer._parallel._ddp import wrapper_of
+from autotrainer._parallel._wrapping import wrap
+from autotrainer._speed._apply import apply_settings
+from autotrainer._speed._cache_key import workload_key
+from autotrainer._speed._subject import StepSubject
+
+_last_report: _core.Report | None = None
+
+
+def last_report() -> _core.Report | None:
+    """The report of this process's last search; None before the first."""
+    return _last_report
+
+
+def parse_budget(budget: object) -> _core.Budget:
+    if isinstance(budget, numbers.Real) and not isinstance(budget, bool):
+        return _core.Budget(float(budget))
+    return _core.Budget(str(budget))
+
+
+def budget_of(autotune: object) -> _core.Budget | None:
+    """None if that option asks for no search."""
+    if autotune is False or autotune is None:
+        return None
+    return parse_budget("fast" if autotune is True else autotune)
+
+
+def make_request(*, compile_mode: str = "default", **switches: object) -> _core.Request:
+    for name, value in switches.items():
+        if value not in (True, False, None):
+            raise TypeError(f"{name} is {value!r}. Use True or False.")
+    given = {name: bool(value) for name, value in switches.items() if value is not None}
+    return _core.Request(compile_mode=compile_mode, **given)
+
+
+def _machine(device: torch.device) -> _core.Machine:
+    """With the GPUs as torch numbers them, which on a mixed machine is not NVML's order."""
+    machine = _core.detect()
+    count = torch.cuda.device_count() if device.type == "cuda" else 0
+    machine.gpus = [
+        _core.Gpu(
+            name=gpu.name, capability=10 * gpu.major + gpu.minor, memory_bytes=gpu.total_memory
+        )
+        for gpu in map(torch.cuda.get_device_properties, range(count))
+    ]
+    return machine
+
+
+def gpu_at(device: torch.device) -> _core.Gpu | None:
+    return _machine(device).gpus[device.index or 0] if device.type == "cuda" else None
+
+
+def place(model: nn.Module, device: torch.device) -> nn.Module:
+    if native.must_move([*model.parameters(), *model.buffers()], device):
+        model.to(device)
+    return model
+
+
+def _may_drop(module: nn.Module) -> bool:
+    """By its name, a setting, or a function that its forward pass calls."""
+    calls = getattr(
+        getattr(getattr(type(module), "forward", None), "__code__", None), "co_names", ()
+    )
+    return any("drop" in name.lower() for name in (type(module).__name__, *vars(module), *calls))
+
+
+def _compile_obstacle(model: nn.Module, device: torch.device) -> str:
+    if isinstance(model, torch.jit.ScriptModule):
+        return "the model is scripted"
+    if users_own_call(model) or "_orig_mod" in model._modules:
+        return "the model is compiled already"
+    facts = _installation.python_facts(frameworks=())
+    fault = _core.check_compile(_core.find_compiler(), facts, device.type == "cuda")
+    return "" if fault is None else fault.text()
+
+
+def _traits_of(model: nn.Module, device: torch.device, request: _core.Request) -> _core.Traits:
+    traits = native.inspect(list(model.named_parameters()), device)
+    traits.layers = sum(not module._modules for module in model.modules())
+    traits.dropout = any(map(_may_drop, model.modules()))
+    traits.compile_obstacle = _compile_obstacle(model, device)
+    is_trainable = any(parameter.requires_grad for parameter in model.parameters())
+    traits.spread_obstacle = _core.spread_obstacle_of(is_spread(model), is_trainable)
+    traits.casts_shards = not any(
+        getattr(module, "track_running_stats", False) for module in model.modules()
+    )
+    if request.gradient_checkpointing:
+        require_initialized(model)
+        traits.checkpoint_obstacle = _activations.checkpoint_obstacle(unwrap(model))
+    return traits
+
+
+def _baseline_failure(error: Exception) -> str:
+    cause = f"{type(error).__name__}: {_core.first_line(str(error))}"
+    remedy = (
+        "Use a smaller batch, or call it before an optimizer's state is loaded."
+        if _core.is_out_of_memory(cause)
+        else "It calls the model on a batch's first item, or with a mapping as keywords, and then "
+        "loss_fn(output, target) with the second. Pass a loss_fn and batches that fit: for "
+        "model(x, lengths), yield ((x, lengths), y)."
+    )
+    return f"autotune cannot run the plain training step ({cause}). {remedy}"
+
+
+class Setup:
+    def __init__(
+        self, model: nn.Module, loss_fn: LossFn | None, request: _core.Request, verbose: bool = True
+    ) -> None:
+        """Joins the other ranks, and moves the model to its GPU unless it is to be sharded."""
+        require_module(model)
+        if loss_fn is not None and not callable(loss_fn):
+            raise TypeError(
+                f"loss_fn is {loss_fn!r}. Pass a function of (output, target), or None."
+            )
+        _core.validate(request)
+        model = wrapper_of(model)
+        self._job = _group.join()
+        self.log = make_log(verbose)
+        self.device = native.training_device(list(model.named_parameters()), self._job)
+        self._model, self._loss_fn, self._request = model, loss_fn, request
+        self._optimizer: Optimizer | None = None
+        self._compiled: dict[str, CompiledCall] = {}
+        self._machine = _machine(self.device)
+        self._traits = _traits_of(model, self.device, request)
+        self._place()
+        if self.plan().wrapping.gradient_checkpointing:  # First, so that what is measured has it.
+            _activations.recompute_activations(unwrap(model))
+
+    def _place(self) -> None:
+        model, measures = self._model, self._request.autotune or self._request.auto_bs
+        if isinstance(self._loss_fn, nn.Module) and self.device.type == "cuda":
+            self._loss_fn.to(self.device)
+        if is_spread(model):
+            if measures:
+                raise ValueError(_core.MEASURE_FIRST)
+        elif measures or not _core.will_shard(self._job, self._traits, self._request):
+            place(model, self.device)
+
+    def add_optimizer(self, optimizer: Optimizer | None) -> None:
+        self._optimizer = optimizer
+        _optimizers.follow_parameters(optimizer)
+        self._traits.current.fused_optimizer = _optimizers.is_fused(optimizer)
+        self._traits.fusion_obstacle = _optimizers.fusion_obstacle(self._model, optimizer)
+        if optimizer is not None and _optimizers.needs_closure(optimizer):
+            self._traits.layout_obstacle = (
+                "no trial can check it with an optimizer that needs a closure"
+            )
+
+    def add_loader(self, loader: Loader) -> BatchSource:
+        source = BatchSource(loader)
+        self._traits.current.loader = settings_of(loader)
+        self._traits.batch_size = loader.batch_size or 0
+        if self._request.autotune or self.device.type == "cuda":  # Or no batch need be read.
+            self._traits.loader = source.traits()
+        return source
+
+    def plan(self) -> _core.Plan:
+        return _core.plan(self._machine, self._job, self._traits, self._request)
+
+    def apply(self, settings: _core.Settings) -> nn.Module:
+        """Returns the model to train, which under DDP is another object."""
+        model, optimizer, wrapping = self._model, self._optimizer, self.plan().wrapping
+        if wrapping.ddp or wrapping.fsdp:
+            self._warn_of_outside_parameters()
+            self._compiled.clear()  # They were compiled with no gaps for the collectives.
+
+        def speed_up() -> None:
+            if self._request.autotune or self.device.type == "cuda":
+                apply_settings(
+                    unwrap(model) if is_spread(model) else model,
+                    optimizer,
+                    settings,
+                    self._compiled,
+                )
+            else:
+                native.apply_backend(settings)
+
+        wrapped = wrap(model, self.device, wrapping, speed_up, self.log)
+        _core.note_applied(settings, self._traits.current, wrapping)
+        return wrapped
+
+    def _warn_of_outside_parameters(self) -> None:
+        own = set(self._model.parameters())
+        outside = [p for p in parameters_of(self._optimizer) if p.requires_grad and p not in own]
+        if finding := _core.check_outside_parameters(len(outside)):
+            self.log.tell(finding)
+
+    def search(
+        self, example: Any, source: BatchSource | None, budget: _core.Budget, cache: bool | str
+    ) -> _core.Report:
+        global _last_report
+        model, optimizer, loss_fn = self._model, self._optimizer, self._loss_fn
+        require_initialized(model)
+        key = workload_key(model, optimizer, loss_fn, example, source.loader if source else None)
+        space = _core.search_space(self._machine, self._job, self._traits, self._request)
+        subject = StepSubject(model, optimizer, loss_fn, example, source)
+        if subject.flat_inputs:
+            self.log.info(f"trials give the model a batch's first {subject.flat_inputs} items")
+        try:
+            report = _core.search(
+                _group.peers(),
+                subject,
+                space,
+                budget,
+                bool(cache),
+                cache == "refresh",
+                key,
+                self.log,
+            )
+        except Exception as error:
+            raise RuntimeError(_baseline_failure(error)) from error
+        finally:
+            subject.undo()
+            if subject.compiled:
+                stop_compile_workers()
+            native.release_cached_memory(self.device)
+        self._compiled, _last_report = subject.compiled, report
+        return report

@@ -1,0 +1,68 @@
+"""Carries a workload to a trial's fresh process, and is that process's program."""
+
+import os
+import pickle
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import torch
+
+from autotrainer import _core
+from autotrainer._base._native import native
+from autotrainer._workloads._workload import Workload, file_of, load_workload
+
+_PICKLE_NAME = "workload.pickle"
+_BACKEND = ("threads", "tf32", "cudnn_benchmark", "memory_pool", "small_conv", "fast_dropout")
+
+
+def _torch_flags() -> tuple[torch.dtype, dict[str, Any]]:
+    backend = native.current_backend()
+    return torch.get_default_dtype(), {name: getattr(backend, name) for name in _BACKEND}
+
+
+def _set_torch_flags(dtype: torch.dtype, backend: dict[str, Any]) -> None:
+    torch.set_default_dtype(dtype)
+    native.apply_backend(_core.Settings(**backend))
+
+
+def send(workload: Workload, folder: Path) -> str:
+    """Returns why it cannot be sent, or nothing."""
+    # A workload file that no import would find has to travel with what was taken from it.
+    nameless = [m for name, m in sys.modules.items() if name.startswith("autotrainer_workload_")]
+    with (folder / _PICKLE_NAME).open("wb") as file, ExitStack() as registered:
+        for module in nameless:
+            cloudpickle.register_pickle_by_value(module)
+            registered.callback(cloudpickle.unregister_pickle_by_value, module)
+        pickle.dump((sys.path, sys.argv, _torch_flags()), file)
+        try:
+            cloudpickle.dump(file_of(workload) or workload, file)
+        except Exception as error:
+            return _core.first_line(f"{type(error).__name__}: {error}")
+    return ""
+
+
+def _receive(folder: Path) -> Workload:
+    with (folder / _PICKLE_NAME).open("rb") as file:
+        sys.path[:], sys.argv[:], flags = pickle.load(file)
+        _set_torch_flags(*flags)
+        sent: Workload | Path = pickle.load(file)
+    return load_workload(sent) if isinstance(sent, Path) else sent
+
+
+def _main(folder: Path) -> None:
+    from autotrainer._workloads._workload_subject import WorkloadSubject
+
+    def make_subject() -> Any:
+        return WorkloadSubject(_receive(folder), ExitStack())
+
+    _core.serve(make_subject, folder)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(0)  # A thread that the workload left running would hold up an ordinary exit.
+
+
+if __name__ == "__main__":
+    _main(Path(sys.argv[1]))

@@ -1,0 +1,234 @@
+"""A workload, as the core's search of the input pipeline drives it."""
+
+import functools
+import itertools
+import os
+import random
+import time
+import warnings
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.data import IterableDataset
+
+from autotrainer import _core
+from autotrainer._base import _signals
+from autotrainer._base._native import native
+from autotrainer._data._batch_source import BatchSource
+from autotrainer._data._image_data import holds_images, without_randomness
+from autotrainer._data._indices import length_of
+from autotrainer._data._loader import Loader, rebuild, why_not_native
+from autotrainer._loop._optimizers import stand_in
+from autotrainer._model._batches import map_tensors
+from autotrainer._model._modules import parameters_of
+from autotrainer._model._random import RandomState
+from autotrainer._model._undo import SavedState
+from autotrainer._workloads._instance import WorkloadInstance
+from autotrainer._workloads._workload import Workload
+
+
+class _ShortFirstEpoch:
+    def __init__(self, order: Iterable[Any]) -> None:
+        self._order = order
+        self._lengths = iter([1])
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from itertools.islice(self._order, next(self._lengths, None))
+
+
+def _endless(loader: Loader) -> Generator[tuple[Any, bool]]:
+    """Its batches, each with whether it begins an epoch."""
+    while True:
+        is_first = True
+        for batch in loader:
+            yield batch, is_first
+            is_first = False
+        if is_first:
+            raise ValueError("The data set yields no batch. Give it at least one sample.")
+
+
+class WorkloadSubject:
+    """It is built at its first use, so that an error in doing so is a trial's."""
+
+    OutOfTime = _signals.OutOfTime
+
+    def __init__(self, workload: Workload, clean_up: ExitStack) -> None:
+        self._workload, self._clean_up = workload, clean_up
+        self._backend = native.current_backend()
+        self._examples: dict[tuple[bool, bool, int], Any] = {}
+        self._trial = ExitStack()
+
+    @functools.cached_property
+    def _instance(self) -> WorkloadInstance:
+        instance = WorkloadInstance(self._workload)
+        self._backend = native.current_backend()  # As the workload's own code left it.
+        if instance.moved:
+            self._clean_up.callback(instance.move_to, instance.home)
+        return instance
+
+    @functools.cached_property
+    def _saved(self) -> SavedState:
+        instance = self._instance
+        held = (
+            parameters_of(instance.optimizer) if isinstance(instance.optimizer, Optimizer) else []
+        )
+        return SavedState((instance.model, self._workload.loss_fn), held, instance.dataset)
+
+    @functools.cached_property
+    def _traits(self) -> _core.WorkloadTraits:
+        instance, samples = self._instance, length_of(self._instance.dataset)
+        batch_size = min(self._workload.default_batch_size, samples or float("inf"))
+        source = BatchSource(instance.loader(int(batch_size)))
+        if any(map(torch.nn.parameter.is_lazy, instance.model.parameters())):
+            instance.step(
+                instance.optimizer, source.example
+            )  # Only then are there weights to save.
+        gpu = (
+            torch.cuda.get_device_properties(instance.device)
+            if instance.device.type == "cuda"
+            else None
+        )
+        return _core.WorkloadTraits(
+            loader=source.traits(),
+            samples=samples,
+            batch_size=batch_size,
+            threads=self._backend.threads,
+            threads_set_by_user="OMP_NUM_THREADS" in os.environ,
+            images=holds_images(instance.dataset),
+            device_bytes=gpu.total_memory if gpu else 0,
+        )
+
+    def traits(self) -> _core.WorkloadTraits:
+        return self._traits
+
+    def _rebuilt(self, loader: Loader, **options: Any) -> Loader:
+        settings = self._settings
+        if settings.native and (obstacle := why_not_native(loader)):
+            raise ValueError(f"There is no native loader: {obstacle}. Leave out native.")
+        device = self._instance.device if settings.non_blocking else None
+        return rebuild(loader, settings, device, **options)
+
+    def _make_loader(self) -> Loader:
+        # Another order each time, or all turns but the first would find their files cached.
+        generator = torch.Generator().manual_seed(random.SystemRandom().getrandbits(63))
+        is_stream = isinstance(self._instance.dataset, IterableDataset)
+        size = self._settings.batch_size
+        loader = self._instance.loader(size, drop_last=not is_stream, generator=generator)
+        restarts = self._settings.persistent and not is_stream
+        order = _ShortFirstEpoch(loader._index_sampler) if restarts else None
+        return self._rebuilt(loader, order=order)
+
+    def apply(self, settings: _core.Settings, seconds: float) -> None:
+        instance = self._instance
+        self._deadline = time.monotonic() + seconds
+        self._settings = settings.loader
+        self._trial.callback(native.release_cached_memory, instance.device)
+        self._trial.callback(native.apply_backend, self._backend)
+        self._trial.callback(self._saved.restore)
+        self._trial.callback(self._drop_trial)
+        self._saved.tensors.set_gradients_aside()
+        backend = native.current_backend()
+        backend.threads = settings.threads
+        backend.memory_pool |= settings.memory_pool
+        native.apply_backend(backend)
+        if not instance.model.training:
+            instance.model.train()
+        is_plain = isinstance(instance.optimizer, Optimizer)
+        self._twin = (
+            stand_in(instance.optimizer, self._saved.modules) if is_plain else instance.optimizer
+        )
+        self._batches: Generator[tuple[Any, bool]] | None = None
+        self._times: list[_core.StepTime] = []
+        if instance.device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(instance.device)
+
+    def _drop_trial(self) -> None:
+        self._twin = self._batches = None
+
+    def undo(self) -> None:
+        with _signals.uninterrupted():
+            self._trial.close()
+
+    def _stop_workers(self, loader: Loader, batches: Generator[Any]) -> None:
+        """Now, and not when an error's traceback lets go of them."""
+        batches.close()
+        if loader._iterator is not None:
+            loader._iterator._shutdown_workers()  # type: ignore[attr-defined]
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        limit = _signals.time_limit(self._deadline - time.monotonic())
+        with limit, torch.enable_grad(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "This DataLoader will create")  # That is measured.
+            yield
+
+    def advance(self, steps: int) -> float:
+        if self._batches is None:
+            self._batches = _endless(loader := self._make_loader())
+            self._trial.callback(self._stop_workers, loader, self._batches)
+        mark = functools.partial(native.Mark, self._instance.device)
+        marks, notes = [mark()], []
+        with self._running():
+            for _ in range(steps):
+                began = time.thread_time()
+                batch, begins_epoch = next(self._batches)
+                notes.append((time.thread_time() - began, begins_epoch))
+                marks.append(mark())
+                self._instance.step(self._twin, batch)
+                marks.append(mark())
+            spans = [later.seconds_since(earlier) for earlier, later in itertools.pairwise(marks)]
+        for wait, compute, note in zip(spans[::2], spans[1::2], notes, strict=True):
+            self._times.append(_core.StepTime(wait, compute, *note))
+        return sum(spans[::2])
+
+    def step_times(self) -> list[_core.StepTime]:
+        return self._times
+
+    def device_memory(self) -> tuple[int, int]:
+        device = self._instance.device
+        if device.type != "cuda":
+            return 0, 0
+        return torch.cuda.memory_allocated(device), torch.cuda.max_memory_reserved(device)
+
+    def _example(self) -> Any:
+        """The first samples. Each kind of loader reads them once, as they may be random."""
+        settings = self._settings
+        kind = settings.native, settings.non_blocking and settings.native, settings.batch_size
+        if kind not in self._examples:
+            state = RandomState([self._instance.dataset])
+            dataset = without_randomness(self._instance.dataset)
+            loader = self._instance.loader(settings.batch_size, dataset, shuffle=False)
+            self._examples[kind] = next(iter(self._rebuilt(loader) if settings.native else loader))
+            state.restore()
+        return map_tensors(torch.clone, self._examples[kind])
+
+    def probe(self, _without_dropout: bool, weight_noise: float) -> _core.Fingerprint:
+        parameters = list(self._instance.model.named_parameters())
+        gradients: dict[torch.Tensor, torch.Tensor] = {}
+
+        def keep_gradients(*_: Any) -> None:  # The step may drop them before it returns.
+            gradients.update((p, p.grad.clone()) for _, p in parameters if p.grad is not None)
+
+        native.perturb(parameters, weight_noise)
+        with self._running(), register_optimizer_step_pre_hook(keep_gradients):
+            loss = self._instance.step(self._twin, self._example())
+        for _, parameter in parameters:
+            parameter.grad = gradients.get(parameter)
+        value = loss.detach().float().mean() if isinstance(loss, torch.Tensor) else loss
+        is_number = isinstance(value, torch.Tensor | float)
+        return native.fingerprint(float(value) if is_number else 0.0, parameters, 1.0, False)
+
+
+@contextmanager
+def subject_of(workload: Workload) -> Iterator[WorkloadSubject]:
+    """Afterwards the process's random streams and settings are as before."""
+    gpus = [torch.cuda.current_device()] if torch.cuda.is_available() else []
+    with ExitStack() as clean_up:
+        clean_up.enter_context(torch.random.fork_rng(gpus))
+        clean_up.callback(RandomState([]).restore)
+        clean_up.callback(native.apply_backend, native.current_backend())
+        yield WorkloadSubject(workload, clean_up)

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <exception>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "image/pipeline.h"
+
+namespace autotrainer::image {
+
+/// One batch in the making. Threads render different samples of it at the same time.
+class PendingBatch {
+ public:
+  struct Shared {
+    Options options;
+    int channels;
+    Allocate allocate;
+  };
+
+  PendingBatch(std::vector<Sample> samples, std::uint64_t seed, const Shared& shared);
+
+  std::size_t size() const { return samples_.size(); }
+  /// How many samples are worth a thread's turn.
+  std::size_t grain() const;
+
+  /// An error is kept for `finish`.
+  void render(std::size_t position, Scratch& scratch) noexcept;
+  /// Once all are rendered: gives the undecodable ones to the options' decoder.
+  Rendered finish(Scratch& scratch);
+
+ private:
+  template <typename Source>
+  void render_from(const Source& source, std::size_t position, Scratch& scratch);
+  std::byte* place_for(std::size_t position, Size size);
+  void settle(std::size_t position, Scratch& scratch);
+  std::string name_of(std::size_t position) const;
+
+  std::vector<Sample> samples_;
+  std::uint64_t seed_;
+  const Shared& shared_;
+  std::vector<std::exception_ptr> errors_;
+  std::mutex mutex_;  ///< For the two below. The first image to be ready sets them.
+  Rendered batch_;
+  std::size_t first_ready_ = 0;
+};
+
+}  // namespace autotrainer::image

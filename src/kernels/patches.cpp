@@ -1,0 +1,119 @@
+#include "kernels/patches.h"
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+
+namespace autotrainer {
+
+std::int64_t Axis::outputs() const {
+  const auto slack = size + (2 * padding) - (dilation * (kernel - 1)) - 1;
+  return stride < 1 || dilation < 1 || padding < 0 || slack < 0 ? 0 : (slack / stride) + 1;
+}
+
+std::int64_t Axis::source(std::int64_t output, std::int64_t tap) const {
+  const auto position = (output * stride) - padding + (tap * dilation);
+  return position >= 0 && position < size ? position : -1;
+}
+
+Patches::Taps Patches::live_taps(const Axis& axis) {
+  std::int64_t first = axis.kernel - 1;
+  std::int64_t last = 0;
+  for (std::int64_t tap = 0; tap < axis.kernel; ++tap) {
+    for (std::int64_t output = 0; output < axis.outputs(); ++output) {
+      if (axis.source(output, tap) >= 0) {
+        first = std::min(first, tap);
+        last = tap;
+      }
+    }
+  }
+  return {.first = first, .count = std::max<std::int64_t>(1, last - first + 1)};
+}
+
+Patches::Patches(const Axis& height, const Axis& width, bool channels_innermost)
+    : height_(height),
+      width_(width),
+      rows_(live_taps(height)),
+      columns_(live_taps(width)),
+      channels_innermost_(channels_innermost) {
+  for (std::int64_t pixel = 0; pixel < height.outputs() * width.outputs(); ++pixel) {
+    for (std::int64_t tap = 0; tap < taps(); ++tap) {
+      const auto y = height.source(pixel / width.outputs(), rows_.first + (tap / columns_.count));
+      const auto x = width.source(pixel % width.outputs(), columns_.first + (tap % columns_.count));
+      sources_.push_back(y < 0 || x < 0 ? -1 : (y * width.size) + x);
+    }
+  }
+}
+
+template <typename Visit>
+void Patches::for_each_tap(std::int64_t images, std::int64_t channels, Visit visit) const {
+  const auto entries = std::ssize(sources_);
+  for (std::int64_t image = 0; image < images; ++image) {
+    for (std::int64_t entry = 0; entry < entries; ++entry) {
+      if (const auto pixel = sources_[entry]; pixel >= 0) {
+        const auto tap = entry % taps();
+        const auto row = ((image * entries) + entry - tap) * channels;
+        visit(row + (channels_innermost_ ? tap * channels : tap), channels_innermost_ ? 1 : taps(),
+              ((image * height_.size * width_.size) + pixel) * channels);
+      }
+    }
+  }
+}
+
+at::Tensor Patches::unfold(const at::Tensor& input) const {
+  const auto channels = input.size(1);
+  const auto pixels = input.permute({0, 2, 3, 1}).contiguous();
+  auto rows = at::zeros({input.size(0) * height_.outputs() * width_.outputs(), channels * taps()},
+                        input.options());
+  const auto* from = pixels.const_data_ptr<float>();
+  auto* to = rows.data_ptr<float>();
+  for_each_tap(input.size(0), channels, [=](auto row, auto step, auto pixel) {
+    for (std::int64_t channel = 0; channel < channels; ++channel) {
+      to[row + (channel * step)] = from[pixel + channel];
+    }
+  });
+  return rows;
+}
+
+at::Tensor Patches::fold(const at::Tensor& rows, at::IntArrayRef input_sizes) const {
+  const auto channels = input_sizes[1];
+  const auto pixels =
+      at::zeros({input_sizes[0], height_.size, width_.size, channels}, rows.options());
+  const auto dense = rows.contiguous();
+  const auto* from = dense.const_data_ptr<float>();
+  auto* to = pixels.data_ptr<float>();
+  for_each_tap(input_sizes[0], channels, [=](auto row, auto step, auto pixel) {
+    for (std::int64_t channel = 0; channel < channels; ++channel) {
+      to[pixel + channel] += from[row + (channel * step)];
+    }
+  });
+  return pixels.permute({0, 3, 1, 2});
+}
+
+at::Tensor Patches::live_part(const at::Tensor& weight) const {
+  return weight.narrow(2, rows_.first, rows_.count).narrow(3, columns_.first, columns_.count);
+}
+
+at::Tensor Patches::filters(const at::Tensor& weight) const {
+  const auto live = live_part(weight);
+  return (channels_innermost_ ? live.permute({0, 2, 3, 1}) : live).reshape({weight.size(0), -1});
+}
+
+at::Tensor Patches::as_weight(const at::Tensor& filters, at::IntArrayRef sizes,
+                              at::MemoryFormat format) const {
+  auto live = channels_innermost_
+                  ? filters.view({sizes[0], rows_.count, columns_.count, -1}).permute({0, 3, 1, 2})
+                  : filters.view({sizes[0], -1, rows_.count, columns_.count});
+  if (live.sizes() == sizes && live.is_contiguous(format)) {
+    return live;
+  }
+  auto weight = at::empty(sizes, filters.options(), format).zero_();
+  live_part(weight).copy_(live);
+  return weight;
+}
+
+at::Tensor Patches::as_output(const at::Tensor& rows) const {
+  return rows.view({-1, height_.outputs(), width_.outputs(), rows.size(1)}).permute({0, 3, 1, 2});
+}
+
+}  // namespace autotrainer

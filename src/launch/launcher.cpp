@@ -1,0 +1,184 @@
+#include "launch/launcher.h"
+
+#include <algorithm>
+#include <chrono>
+#include <cstring>
+#include <deque>
+#include <thread>
+
+#include "base/format.h"
+#include "base/text.h"
+#include "launch/process.h"
+#include "system/interrupt.h"
+
+namespace autotrainer {
+namespace {
+
+using namespace std::chrono_literals;
+using Time = std::chrono::steady_clock::time_point;
+
+constexpr const char* kLauncherVariable = "AUTOTRAINER_LAUNCHER";
+constexpr auto kGraceAfterFailure = 3s;
+constexpr auto kGraceAfterSignal = 30s;  // The others may be saving a checkpoint.
+constexpr int kInterruptsToKill = 3;
+constexpr auto kInterruptsApart = 5s;
+
+Time now() { return std::chrono::steady_clock::now(); }
+
+class Supervisor {
+ public:
+  Supervisor(const Command& command, const std::vector<Worker>& workers) {
+    std::vector<pid_t> ids;
+    for (auto worker : workers) {
+      worker.variables[kLauncherVariable] = std::to_string(::getpid());
+      ids.push_back(ranks_.emplace_back(command, worker).process.id());
+    }
+    watchdog_.emplace(ids);
+  }
+
+  int wait(const Log& log) {
+    constexpr int kTickMilliseconds = 100;
+    while (std::ranges::any_of(ranks_, [](auto& rank) { return !rank.status; })) {
+      // Every notice that was sent before an exit is read before that exit counts.
+      for (auto signal = signals_.next(kTickMilliseconds); signal; signal = signals_.next(0)) {
+        handle(*signal);
+      }
+      collect_exits();
+      if (kill_at_ && now() >= *kill_at_) {
+        end_the_rest(SIGKILL);
+      }
+    }
+    return verdict(log);
+  }
+
+ private:
+  struct Rank {
+    Rank(const Command& command, const Worker& worker) : process(command, worker) {}
+
+    Process process;
+    std::optional<int> status;
+    bool ended_by_us = false;
+  };
+
+  bool has_left(const Rank& rank) const { return std::ranges::count(departures_, &rank) > 0; }
+
+  void note_departure(const Rank& rank) {
+    if (!has_left(rank)) {
+      departures_.push_back(&rank);
+    }
+  }
+
+  void handle(const SignalQueue::Entry& signal) {
+    if (signal.number == SIGRTMIN || signal.number == SIGCHLD) {
+      for (const auto& rank : ranks_) {
+        if (rank.process.id() == signal.sender &&
+            (signal.number != SIGCHLD || rank.process.status())) {
+          note_departure(rank);
+        }
+      }
+    } else if (signal.number == SIGTSTP) {
+      forward(SIGSTOP);
+      ::raise(SIGSTOP);
+      forward(SIGCONT);
+    } else {
+      const bool insists = signal.number == SIGINT && now() - signalled_at_ < kInterruptsApart;
+      interrupts_ = insists ? interrupts_ + 1 : 1;
+      signalled_at_ = now();
+      interrupts_ < kInterruptsToKill ? forward(signal.number) : end_the_rest(SIGKILL);
+    }
+  }
+
+  /// A terminal's signals reach a worker's children too, as they would without us. Those that ask
+  /// for a checkpoint do not, or its loader's workers would die first.
+  void forward(int number) const {
+    const bool asks_to_save = number == SIGTERM || number == SIGUSR1 || number == SIGUSR2;
+    for (const auto& rank : ranks_) {
+      asks_to_save ? rank.process.signal(number) : rank.process.signal_group(number);
+    }
+  }
+
+  void collect_exits() {
+    bool failed = false;
+    for (auto& rank : ranks_) {
+      rank.status = rank.process.status();
+      failed |= rank.status.value_or(0) != 0;
+      if (rank.status) {
+        note_departure(rank);
+      }
+    }
+    if (failed && !kill_at_) {
+      kill_at_ = std::max(now() + kGraceAfterFailure, signalled_at_ + kGraceAfterSignal);
+      if (now() > signalled_at_ + kGraceAfterSignal) {
+        end_the_rest(SIGTERM);
+      }
+    }
+  }
+
+  /// A rank that is on its way out is not asked to go, as its own status may be the one to report.
+  void end_the_rest(int number) {
+    for (auto& rank : ranks_) {
+      if (!rank.process.status() && (number == SIGKILL || !has_left(rank))) {
+        rank.ended_by_us = true;
+        rank.process.signal_group(number);
+      }
+    }
+  }
+
+  int verdict(const Log& log) const {
+    for (const auto* first : departures_) {
+      const int status = first->status.value_or(0);
+      if (status != 0 && !first->ended_by_us) {
+        const auto rank = std::ranges::find(ranks_, first, [](auto& each) { return &each; });
+        log.error(fmt::format("rank {} of {} {}. It was the first to fail; the job has ended.",
+                              rank - ranks_.begin(), ranks_.size(), describe_exit(status)));
+        return status;
+      }
+    }
+    constexpr int kInterrupted = 130;
+    return std::ranges::any_of(ranks_, &Rank::ended_by_us) ? kInterrupted : 0;
+  }
+
+  SignalQueue signals_{
+      {SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGTSTP, SIGCHLD, SIGRTMIN}};
+  std::deque<Rank> ranks_;
+  std::optional<Process> watchdog_;
+  std::vector<const Rank*> departures_;
+  Time signalled_at_ = now() - kGraceAfterSignal;
+  int interrupts_ = 0;
+  std::optional<Time> kill_at_;
+};
+
+}  // namespace
+
+std::string describe_exit(int status) {
+  constexpr int kBySignal = 128;
+  const int number = status - kBySignal;
+  if (number < 1 || number >= SIGRTMIN) {
+    return fmt::format("failed with exit status {}", status);
+  }
+  return fmt::format("was ended by signal {} ({}){}", number, ::strsignal(number),
+                     number == SIGKILL ? ", as the kernel does when memory runs out" : "");
+}
+
+std::optional<int> run_within(const Command& command, double seconds) {
+  const Process process(command, {});
+  const Process watchdog(std::vector{process.id()});
+  const auto deadline = now() + std::chrono::duration<double>(seconds);
+  while (!process.status() && now() < deadline && !InterruptGuard::interrupted()) {
+    std::this_thread::sleep_for(20ms);
+  }
+  return process.status();
+}
+
+int supervise(const Command& command, const std::vector<Worker>& workers, const Log& log) {
+  return Supervisor(command, workers).wait(log);
+}
+
+void note_leaving() {
+  const pid_t parent = ::getppid();
+  if (Environment::current().text(kLauncherVariable) == std::to_string(parent)) {
+    ::kill(parent, SIGRTMIN);
+  }
+}
+
+}  // namespace autotrainer

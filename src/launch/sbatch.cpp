@@ -1,0 +1,141 @@
+#include "launch/sbatch.h"
+
+#include <algorithm>
+#include <cctype>
+#include <cmath>
+#include <regex>
+
+#include "base/errors.h"
+#include "base/files.h"
+#include "base/format.h"
+#include "base/text.h"
+
+namespace autotrainer {
+namespace {
+
+constexpr std::int64_t kMinute = 60;
+constexpr std::int64_t kHour = 60 * kMinute;
+constexpr std::int64_t kDay = 24 * kHour;
+
+bool is_control(char letter) { return static_cast<unsigned char>(letter) < ' '; }
+
+bool is_plain(char letter) {
+  return (letter > 0 && std::isalnum(letter) != 0) || contains("_-+./:,@%=", {&letter, 1});
+}
+
+/// The sum of a pattern's groups, each in its unit; nothing unless it matches.
+std::optional<double> read_as(const std::string& text, const char* pattern,
+                              std::initializer_list<std::int64_t> units) {
+  std::smatch groups;
+  if (!std::regex_match(text, groups, std::regex(pattern))) {
+    return std::nullopt;
+  }
+  double seconds = 0;
+  auto group = groups.begin();
+  for (const auto unit : units) {
+    seconds += (++group)->matched ? std::stod(group->str()) * static_cast<double>(unit) : 0;
+  }
+  return seconds;
+}
+
+/// sbatch splits a directive at spaces and ends it at '#', but knows quotes and backslashes.
+std::string directive(std::string_view option, const std::string& value) {
+  require(std::ranges::none_of(value, is_control),
+          fmt::format("--{} holds a line break or a control character. Give plain text.", option));
+  const auto quoted = '"' + std::regex_replace(value, std::regex(R"(["\\])"), R"(\$&)") + '"';
+  return fmt::format("#SBATCH --{}={}\n", option,
+                     std::ranges::all_of(value, is_plain) ? value : quoted);
+}
+
+void require_count(std::string_view option, int value, int least) {
+  require(value >= least, fmt::format("--{} is {}. Give {} or more.", option, value, least));
+}
+
+int tasks_per_node(const BatchJob& job) {
+  require_count("gpus-per-node", job.gpus_per_node, 0);
+  const int tasks = job.tasks_per_node.value_or(std::max(1, job.gpus_per_node));
+  require_count("tasks-per-node", tasks, 1);
+  require(job.gpus_per_node == 0 || tasks == job.gpus_per_node,
+          "Each GPU gets one task. Leave out --tasks-per-node, or give --gpus-per-node 0.");
+  return tasks;
+}
+
+std::string resource_directives(const BatchJob& job) {
+  require_count("nodes", job.nodes, 1);
+  require_count("cpus-per-task", job.cpus_per_task.value_or(1), 1);
+  const auto seconds = parse_duration(job.time);
+  const std::pair<const char*, std::string> options[] = {
+      {"job-name", job.name},
+      {"nodes", std::to_string(job.nodes)},
+      {"ntasks-per-node", std::to_string(tasks_per_node(job))},
+      // Not --gpus-per-task, which hides the node's other GPUs from NCCL.
+      {"gres", job.gpus_per_node > 0 ? fmt::format("gpu:{}", job.gpus_per_node) : ""},
+      {"cpus-per-task", job.cpus_per_task ? std::to_string(*job.cpus_per_task) : ""},
+      {"mem", job.memory},
+      {"time", fmt::format("{}-{:02}:{:02}:{:02}", seconds / kDay, seconds % kDay / kHour,
+                           seconds % kHour / kMinute, seconds % kMinute)},
+      {"partition", job.partition},
+      {"account", job.account},
+      {"output", job.output},
+      // Without "B:", with which it would reach only the batch shell.
+      {"signal", fmt::format("USR1@{}", std::clamp<std::int64_t>(seconds / 10, 1, 2 * kMinute))}};
+  std::string lines;
+  for (const auto& [option, value] : options) {
+    lines += value.empty() ? "" : directive(option, value);
+  }
+  return lines;
+}
+
+}  // namespace
+
+std::int64_t parse_duration(std::string_view text) {
+  constexpr std::size_t kLongest = 40;
+  constexpr double kMostSeconds = 10'000.0 * kDay;
+  const auto typed = text.size() > kLongest ? "" : lowercase(trim(text));
+  for (const auto seconds :
+       {read_as(typed, R"((\d+)(?::(\d+))?)", {kMinute, 1}),
+        read_as(typed, R"((\d+):(\d+):(\d+))", {kHour, kMinute, 1}),
+        read_as(typed, R"((\d+)-(\d+)(?::(\d+)(?::(\d+))?)?)", {kDay, kHour, kMinute, 1}),
+        read_as(typed,
+                R"((?:(\d*\.?\d+) ?d(?:ays?)? ?)?(?:(\d*\.?\d+) ?h(?:rs?|ours?)? ?)?)"
+                R"((?:(\d*\.?\d+) ?m(?:ins?|inutes?)? ?)?(?:(\d+) ?s(?:ecs?|econds?)?)?)",
+                {kDay, kHour, kMinute, 1})}) {
+    if (seconds && *seconds >= 1 && *seconds <= kMostSeconds) {
+      return std::llround(*seconds);
+    }
+  }
+  throw std::invalid_argument(fmt::format(
+      "'{}' is no time limit. Give one such as 4h, 90m, 1d12h or 04:00:00.", first_line(text)));
+}
+
+std::string shell_quote(std::string_view word) {
+  if (!word.empty() && std::ranges::all_of(word, is_plain)) {
+    return std::string(word);
+  }
+  std::string quoted = "'";
+  for (const char letter : word) {
+    if (is_control(letter)) {  // sbatch refuses a script with a carriage return in it.
+      quoted += fmt::format(R"('$'\x{:02x}'')", static_cast<int>(letter));
+    } else {
+      quoted += letter == '\'' ? R"('\'')" : std::string(1, letter);
+    }
+  }
+  return quoted + "'";
+}
+
+std::string batch_script(const BatchJob& job) {
+  require(!job.command.empty(), "The job has no command. Name the script to run.");
+  Command words = {"exec", "srun", "--kill-on-bad-exit=1"};
+  if (job.cpus_per_task) {  // Since SLURM 22.05, srun may not inherit it.
+    words.push_back(fmt::format("--cpus-per-task={}", *job.cpus_per_task));
+  }
+  std::ranges::transform(job.command, std::back_inserter(words), shell_quote);
+  return fmt::format("#!/bin/bash\n{}#SBATCH --requeue\n#SBATCH --open-mode=append\n\n{}\n",
+                     resource_directives(job), join(words, " "));
+}
+
+std::filesystem::path write_batch_script(const BatchJob& job, const std::filesystem::path& folder) {
+  return write_new_file(folder, job.name, ".sbatch", batch_script(job));
+}
+
+}  // namespace autotrainer

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "parallel/parallel.h"
+#include "parallel/replica.h"
+
+namespace c10d {
+class Reducer;
+}  // namespace c10d
+
+namespace autotrainer {
+
+struct DataParallelOptions {
+  bool find_unused_parameters = false;  ///< For a forward pass that may leave some out.
+  std::int64_t bucket_bytes = 25 << 20;
+};
+
+/// Every rank holds the whole module. Gradients are averaged in buckets while `backward` still
+/// runs, and buffers follow rank 0's. A forward pass without gradients involves no other rank.
+/// In training mode, the gradients of a pass that went around `forward` are averaged after it.
+class DataParallel final : public Parallel {
+ public:
+  /// Gives every rank rank 0's weights. The module must have its final device and layout.
+  DataParallel(std::shared_ptr<torch::nn::Module> module, Group group,
+               const DataParallelOptions& options = {});
+
+  at::Tensor forward(const Pass& pass) override;
+  void finish_reduction() override;
+  void broadcast_buffers() override;
+
+ private:
+  struct Entry {
+    std::string name;
+    at::Tensor parameter;
+    at::TensorOptions kind;  ///< As the reducer knows it, with whether it is trained.
+  };
+
+  void make_reducer();
+  void follow_changes();
+  void require_finished() const;
+  void after_backward();
+  void reduce_with_zeros();
+  void send_buffers();
+  void receive_buffers();
+
+  DataParallelOptions options_;
+  std::vector<Entry> entries_;
+  std::vector<at::Tensor> trained_;
+  std::shared_ptr<c10d::Reducer> reducer_;
+  std::optional<BackwardWatch> watch_;
+  bool armed_ = false;  ///< Whether the reducer expects the next backward pass.
+  bool unreduced_ = false;
+  std::function<void()> receive_;  ///< Set while buffers are on their way.
+};
+
+}  // namespace autotrainer

@@ -1,0 +1,30 @@
+#pragma once
+
+// What both languages check before they spread a model and its data over ranks.
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "autotrainer/base/finding.h"
+#include "autotrainer/base/peers.h"
+
+namespace autotrainer {
+
+inline constexpr const char* kMeasureFirst =
+    "autotune and auto_bs measure the plain model, and this one is spread over ranks already. Ask "
+    "for them in the first call of prepare, with the model as it was built.";
+
+/// For Traits::spread_obstacle.
+std::string spread_obstacle_of(bool is_spread, bool is_trainable);
+
+/// A warning if the optimizer has `count` trained parameters that the model lacks.
+std::optional<Finding> check_outside_parameters(std::int64_t count);
+
+/// Throws on every rank unless all have `length` samples or batches to split.
+void require_same_length(const Peers& peers, std::int64_t length);
+
+/// A warning if the ranks' `selection`s differ: which samples their loaders draw from.
+std::optional<Finding> check_same_selection(const Peers& peers, const std::string& selection);
+
+}  // namespace autotrainer

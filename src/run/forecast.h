@@ -1,0 +1,70 @@
+#pragma once
+
+// What a run will take, from a few of its real steps.
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "autotrainer/plan/plan.h"
+#include "autotrainer/run/epoch_loop.h"
+
+namespace autotrainer {
+
+/// In bytes.
+struct Footprint {
+  std::int64_t parameters = 0;
+  std::int64_t gradients = 0;
+  std::int64_t optimizer_state = 0;
+  std::int64_t activations = 0;   ///< What a forward pass keeps for the backward pass.
+  std::int64_t peak = 0;          ///< Of the GPU's memory, or without one the process's.
+  std::int64_t capacity = 0;      ///< Of the same.
+  std::int64_t host_only = 0;     ///< The part of `peak` that a GPU would not hold.
+  std::int64_t largest_unit = 0;  ///< The most parameters that FSDP would gather at once.
+};
+
+struct Measurement {
+  std::string name = {};
+  std::optional<std::string> gpu = {};
+  std::int64_t samples_per_step = 1;
+  std::int64_t steps_per_epoch = 0;  ///< 0 for a stream without a length.
+  std::int64_t timed_steps = 0;
+  double step_seconds = 0;
+  double validation_seconds = 0;  ///< For each epoch.
+  Footprint memory = {};
+};
+
+/// Warms up, and times some seconds of steps with their loading. Sets the count and the mean.
+void time_steps(Learner& learner, Measurement& measurement);
+
+struct ForecastOptions {
+  int epochs = 10;
+  std::optional<double> price = {};             ///< For a GPU and an hour.
+  std::optional<std::int64_t> gpu_memory = {};  ///< By default, that of the measured device.
+};
+
+void validate(const ForecastOptions& options);
+
+struct Projection {
+  int gpus = 1;
+  std::optional<Strategy> strategy = {};  ///< Unset if none fits.
+  std::int64_t bytes = 0;                 ///< On each.
+  std::optional<double> epoch_seconds = {};
+  std::optional<double> cost = {};  ///< Of all epochs.
+};
+
+struct Forecast {
+  Measurement measured = {};
+  ForecastOptions options = {};
+  std::vector<Projection> projections = {};  ///< The first is for the measured device.
+  std::vector<std::string> assumptions = {};
+
+  std::string text() const;
+  std::string to_json() const;
+};
+
+/// A pure function of its arguments.
+Forecast forecast(const Measurement& measured, const ForecastOptions& options);
+
+}  // namespace autotrainer

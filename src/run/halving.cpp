@@ -1,0 +1,214 @@
+#include "autotrainer/run/halving.h"
+
+#include <algorithm>
+
+#include "autotrainer/system/preempt.h"
+#include "base/errors.h"
+#include "base/files.h"
+#include "base/format.h"
+#include "base/text.h"
+#include "recipe/params_json.h"
+
+namespace autotrainer {
+namespace {
+
+constexpr int kJournalFormat = 1;
+
+Json write_trial(const RecipeTrial& trial) {
+  return {{"params", write_params(trial.params)},
+          {"scores", trial.scores},
+          {"complete", trial.complete},
+          {"error", trial.error}};
+}
+
+RecipeTrial read_trial(const Json& json) {
+  return {.params = read_params(json.at("params")),
+          .scores = json.at("scores").get<std::vector<double>>(),
+          .complete = json.at("complete").get<bool>(),
+          .error = json.at("error").get<std::string>()};
+}
+
+class Halving {
+ public:
+  Halving(const RunTrial& run, const HalvingOptions& options, const Peers& peers, const Log& log)
+      : run_(run), options_(options), peers_(peers), log_(log) {}
+
+  Study search() && {
+    read_journal();
+    while (std::ssize(study_.trials) < options_.trials && run_round()) {
+    }
+    if (!has_best()) {
+      if (first_error_) {
+        std::rethrow_exception(first_error_);
+      }
+      throw std::runtime_error("Every trial failed. The first: " + study_.trials.at(0).error);
+    }
+    return std::move(study_);
+  }
+
+ private:
+  bool has_best() const { return !study_.trials.empty() && study_.trials[study_.best].complete; }
+
+  void add(RecipeTrial trial) {
+    const bool leads =
+        trial.complete &&
+        (!has_best() || is_better(trial.scores.back(), study_.best_score(), options_.direction));
+    study_.best = leads ? study_.trials.size() : study_.best;
+    study_.trials.push_back(std::move(trial));
+  }
+
+  void read_journal() {
+    const auto path = options_.journal.string();
+    const auto text =
+        peers_.all_gather(peers_.rank == 0 ? read_file(path).value_or("") : "").front();
+    if (text.empty()) {
+      return;
+    }
+    try {
+      const auto journal = Json::parse(text);
+      require(journal.at("format") <= kJournalFormat,
+              path + " has a newer format. Upgrade autotrainer.");
+      require_same(journal.at("identity").get<Identity>(), options_.identity, path);
+      for (const auto& entry : journal.at("trials")) {
+        add(read_trial(entry));
+      }
+    } catch (const Json::exception&) {
+      throw std::runtime_error(path + " is damaged, or is no journal of a C++ search. Remove it.");
+    }
+    if (!has_best()) {  // Whatever failed them may have been put right.
+      study_ = {};
+    }
+  }
+
+  void write_journal() const {
+    Json journal = {{"format", kJournalFormat}, {"identity", options_.identity}};
+    for (const auto& trial : study_.trials) {
+      journal["trials"].push_back(write_trial(trial));
+    }
+    least_of(peers_, [&] {
+      if (peers_.rank == 0 && !options_.journal.empty() && !study_.trials.empty()) {
+        write_file(options_.journal, dump(journal));
+      }
+      return 0;
+    });
+  }
+
+  /// Nothing once a small space has no new point left.
+  std::optional<Params> point(std::int64_t number, const std::vector<Params>& taken) const {
+    constexpr std::int64_t kTries = 1000;
+    const auto& problem = options_.problem;
+    if (!options_.space && number < 2) {
+      return number == 0 ? plain_params(problem) : Params();
+    }
+    const auto space = options_.space.value_or(
+        widened(default_space(problem), has_best() ? study_.best_params() : Params()));
+    for (auto place = number; place < number + kTries; ++place) {
+      if (auto params = quasi_random(space, place, options_.seed);
+          std::ranges::count(taken, params) == 0) {
+        return params;
+      }
+    }
+    return std::nullopt;
+  }
+
+  std::vector<Params> plan_round() const {
+    std::vector<Params> taken(study_.trials.size());
+    std::ranges::transform(study_.trials, taken.begin(), &RecipeTrial::params);
+    const auto first = std::ssize(taken);
+    while (std::ssize(taken) < std::min<std::int64_t>(options_.trials, first + peers_.size)) {
+      const auto params = point(std::ssize(taken), taken);
+      if (!params) {
+        break;
+      }
+      taken.push_back(*params);
+    }
+    return {taken.begin() + first, taken.end()};
+  }
+
+  bool goes_on(std::size_t rung, double score) const {
+    std::vector<double> rivals;
+    for (const auto& trial : study_.trials) {
+      if (trial.scores.size() > rung) {
+        rivals.push_back(trial.scores[rung]);
+      }
+    }
+    return is_in_best_third(score, rivals, options_.direction);
+  }
+
+  /// Empty params stand for the standard recipe, whose rate only this rank need find.
+  std::string run_trial(const Params& params) {
+    RecipeTrial trial{.params = params};
+    try {
+      if (params.empty()) {
+        trial.params = standard_params(options_.problem, options_.found_lr());
+      }
+      run_(trial.params, [&](int rung, double score) {
+        trial.scores.push_back(score);
+        trial.complete = rung == kRungs;
+        return goes_on(trial.scores.size() - 1, score);
+      });
+    } catch (const Preempted&) {
+      return "stop";
+    } catch (const std::exception& error) {
+      first_error_ = first_error_ ? first_error_ : std::current_exception();
+      trial.error = first_line(error.what());
+    }
+    return dump(write_trial(trial));
+  }
+
+  bool run_round() {
+    const auto points = plan_round();
+    const bool has_one = peers_.rank < std::ssize(points);
+    bool stop = false;
+    for (const auto& result : peers_.all_gather(has_one ? run_trial(points[peers_.rank]) : "")) {
+      stop |= result == "stop";
+      if (!stop && !result.empty()) {  // A gap would give the next run other points.
+        add(read_trial(Json::parse(result)));
+        announce(study_.trials.back());
+      }
+    }
+    write_journal();
+    if (stop) {
+      preempt::stop("in the search", peers_, log_);
+    }
+    return !points.empty();
+  }
+
+  void announce(const RecipeTrial& trial) const {
+    const auto outcome = trial.complete        ? fmt::format("{:.4g}", trial.scores.back())
+                         : trial.error.empty() ? "pruned"
+                                               : fmt::format("failed ({})", trial.error);
+    log_.info(fmt::format("trial {}/{}: {}; {}", study_.trials.size(), options_.trials, outcome,
+                          to_text(trial.params)));
+  }
+
+  const RunTrial& run_;
+  const HalvingOptions& options_;
+  const Peers& peers_;
+  const Log& log_;
+  Study study_;
+  std::exception_ptr first_error_;
+};
+
+}  // namespace
+
+bool is_in_best_third(double score, const std::vector<double>& rivals, Direction direction) {
+  const auto beats_it = [&](double rival) { return is_better(rival, score, direction); };
+  return 3 * std::ranges::count_if(rivals, beats_it) <= std::ssize(rivals);
+}
+
+void check_search(int trials, int epochs_per_trial) {
+  require(trials >= 1, fmt::format("trials is {}. Give 1 or more.", trials));
+  require(epochs_per_trial >= 1,
+          fmt::format("epochs_per_trial is {}. Give 1 or more.", epochs_per_trial));
+}
+
+Study search_by_halving(const RunTrial& run, const HalvingOptions& options, const Peers& peers,
+                        const Log& log) {
+  if (options.space) {
+    validate(*options.space, options.problem);
+  }
+  return Halving(run, options, peers, log).search();
+}
+
+}  // namespace autotrainer

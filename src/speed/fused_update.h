@@ -1,0 +1,74 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <vector>
+
+namespace torch::optim {
+class Optimizer;
+class OptimizerOptions;
+}  // namespace torch::optim
+
+namespace autotrainer {
+
+/// A step of LibTorch's SGD, Adam or AdamW on ATen's fused kernels, with the optimizer's own
+/// state. The host's part and the device's are apart, so that a CUDA graph can hold the latter.
+class FusedUpdate {
+ public:
+  static bool supports(const torch::optim::Optimizer& optimizer);
+
+  /// Covers the parameters that have a gradient now, and makes the state that they lack.
+  explicit FusedUpdate(torch::optim::Optimizer& optimizer);
+
+  /// The host's part: counts the step, and hands the count and the learning rate to the device.
+  void tick();
+  /// The device's part, on the gradients that the parameters have when it is called.
+  void launch() const;
+
+  /// Whether the optimizer still has the state and, learning rates aside, the options it had.
+  bool is_current() const;
+
+ private:
+  struct Hyperparameters {
+    enum class Kind : std::uint8_t { sgd, adam, adamw };
+
+    static Hyperparameters of(const torch::optim::OptimizerOptions& options);
+    bool operator==(const Hyperparameters&) const = default;
+
+    Kind kind = Kind::sgd;
+    double weight_decay = 0;
+    double beta1 = 0;  ///< For SGD, the momentum.
+    double beta2 = 0;  ///< For SGD, the dampening.
+    double eps = 0;
+    bool variant = false;  ///< Nesterov or AMSGrad.
+  };
+
+  /// Parameters that one kernel call can update together.
+  struct Bucket {
+    std::size_t group;
+    Hyperparameters hyper;
+    std::int64_t steps;  ///< Taken so far. SGD tells only none from some.
+    std::vector<at::Tensor> parameters = {};
+    std::vector<at::Tensor> means = {};
+    std::vector<at::Tensor> squares = {};
+    std::vector<at::Tensor> max_squares = {};
+    at::Tensor step = {};
+    at::Tensor lr = {};
+  };
+
+  Bucket& bucket_for(std::size_t group, const Hyperparameters& hyper, std::int64_t steps,
+                     const at::Tensor& parameter);
+  void add_sgd(std::size_t group, const Hyperparameters& hyper, const at::Tensor& parameter);
+  template <typename State>
+  void add_adam(std::size_t group, const Hyperparameters& hyper, const at::Tensor& parameter);
+  /// The momentum or first moment that the optimizer holds now; undefined if it has none.
+  at::Tensor mean_of(Hyperparameters::Kind kind, const at::Tensor& parameter) const;
+  void launch(const Bucket& bucket) const;
+
+  torch::optim::Optimizer* optimizer_;
+  std::size_t groups_;
+  std::vector<Bucket> buckets_;
+};
+
+}  // namespace autotrainer
