@@ -1,3 +1,5 @@
+// Reports the library, torch and CUDA versions that CMake passes in as macros.
+
 #include "autotrainer/base/build.h"
 
 namespace autotrainer {

@@ -1,3 +1,5 @@
+// Takes snapshots of the process's environment variables, and parses and sets their values.
+
 #include "autotrainer/base/environment.h"
 
 #include <unistd.h>

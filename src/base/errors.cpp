@@ -1,3 +1,5 @@
+// Matches a user's choice against the valid values, and recognizes out-of-memory errors.
+
 #include "base/errors.h"
 
 #include <algorithm>

@@ -1,5 +1,7 @@
 #pragma once
 
+// Declares helpers that validate arguments and recognize out-of-memory errors.
+
 #include <cstddef>
 #include <span>
 #include <stdexcept>
@@ -15,11 +17,12 @@ inline void require(bool condition, const std::string& message) {
   }
 }
 
-/// The position of `value` in `valid`, in any case. Otherwise throws, listing the valid values.
+/// Returns the position of `value` in `valid`, ignoring letter case. Throws if it is absent,
+/// listing the valid values.
 std::size_t choose(std::string_view what, std::string_view value,
                    std::span<const std::string_view> valid);
 
-/// Whether an error's text says that a host or device allocation failed.
+/// Returns whether an error's text says that a host or device allocation failed.
 bool is_out_of_memory(std::string_view message);
 
 }  // namespace autotrainer

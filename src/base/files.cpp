@@ -1,3 +1,5 @@
+// Reads whole files, and writes them atomically by syncing and renaming a temporary file.
+
 #include "base/files.h"
 
 #include <fcntl.h>
@@ -20,7 +22,7 @@ namespace {
   throw fs::filesystem_error("cannot write", path, {error, std::generic_category()});
 }
 
-/// Returns errno, or 0.
+/// Flushes a file or folder to disk. Returns errno, or 0 on success.
 int sync_to_disk(const fs::path& path) {
   const int file = ::open(path.c_str(), O_RDONLY | O_CLOEXEC);
   if (file < 0) {
@@ -35,7 +37,7 @@ std::string temporary_prefix(const fs::path& path) {
   return fmt::format(".autotrainer-{}-", digest(path.filename().string()));
 }
 
-// Random, since process ids repeat across the nodes that share a file system.
+// The name is random, since process ids repeat across the nodes that share a file system.
 fs::path temporary_beside(const fs::path& path) {
   std::random_device random;
   return path.parent_path() /

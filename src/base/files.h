@@ -1,5 +1,7 @@
 #pragma once
 
+// Declares functions that read whole files and write them atomically.
+
 #include <filesystem>
 #include <functional>
 #include <optional>
@@ -7,23 +9,24 @@
 
 namespace autotrainer {
 
-/// The file's content; nothing if it is no regular file or cannot be read.
+/// Returns the file's content, or no value if it is not a regular file or cannot be read.
 std::optional<std::string> read_file(const std::filesystem::path& path);
 
-/// Has `write` fill a temporary file beside `path`, syncs it and renames it into place. Readers
-/// see the old file or the new one, whole; after an error the old one is untouched. Missing
-/// folders are made, and a symbolic link keeps pointing at the file.
+/// Replaces a file atomically: `write` fills a temporary file beside `path`, which is then synced
+/// and renamed into place. Readers see the old file or the new one, whole; after an error the old
+/// one is untouched. Missing folders are made, and a symbolic link keeps pointing at the file.
 void replace_file(const std::filesystem::path& path,
                   const std::function<void(const std::filesystem::path&)>& write);
 
 /// Removes the temporary files that killed runs of `replace_file` left for `path`.
 void remove_leftovers(const std::filesystem::path& path);
 
-/// Writes `<name><ending>` in `folder`, or a numbered one if that holds something else.
+/// Writes `<name><ending>` in `folder` and returns its path. If that file has other content, a
+/// number is added to the name.
 std::filesystem::path write_new_file(const std::filesystem::path& folder, const std::string& name,
                                      const std::string& ending, const std::string& content);
 
-/// `replace_file` for text.
+/// Writes `content` to `path` atomically, as `replace_file` does.
 void write_file(const std::filesystem::path& path, const std::string& content);
 
 }  // namespace autotrainer

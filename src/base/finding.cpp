@@ -1,3 +1,5 @@
+// Formats the findings of checks as text or JSON.
+
 #include "autotrainer/base/finding.h"
 
 #include <algorithm>

@@ -1,4 +1,5 @@
 #pragma once
 
-// The fmt that spdlog was built with. For the core only: torch's headers bring another version.
+// Includes the version of fmt that spdlog was built with. Only code that does not use torch may
+// include this file, since torch's headers bring another version.
 #include <spdlog/fmt/fmt.h>

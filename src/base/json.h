@@ -1,5 +1,7 @@
 #pragma once
 
+// Defines the JSON type that the library uses, and helpers that read and write structs.
+
 #include <nlohmann/json.hpp>
 #include <optional>
 #include <string>
@@ -8,7 +10,8 @@ namespace autotrainer {
 
 using Json = nlohmann::ordered_json;
 
-/// Paths and error messages need not be UTF-8; stray bytes are replaced instead of thrown at.
+/// Returns indented JSON text. Bytes that are not UTF-8, as in some paths and error messages, are
+/// replaced and cause no error.
 inline std::string dump(const Json& json) {
   return json.dump(2, ' ', false, Json::error_handler_t::replace);
 }
@@ -18,7 +21,8 @@ Json or_null(const std::optional<T>& value) {
   return value ? Json(*value) : Json();
 }
 
-/// For a function that calls `visit(name, member)` with each member of a struct.
+/// Returns a visitor that stores each member in `json`. Pass it to a function that calls
+/// `visit(name, member)` for each member of a struct.
 inline auto writing_to(Json& json) {
   return [&json](const char* name, const auto& member) { json[name] = member; };
 }

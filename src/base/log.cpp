@@ -1,3 +1,5 @@
+// Filters log messages by level, and writes them to the console or to the caller's sink.
+
 #include "autotrainer/base/log.h"
 
 #include <spdlog/logger.h>
@@ -23,7 +25,7 @@ LogLevel configured_level() {
   return static_cast<LogLevel>(choose("AUTOTRAINER_LOG_LEVEL", name, kNames));
 }
 
-// Not registered with spdlog, so a program's own loggers and their settings are left alone.
+// The logger is not registered with spdlog, so a program's own loggers and settings are left alone.
 template <typename Stream>
 spdlog::logger bare_logger() {
   spdlog::logger logger("autotrainer", std::make_shared<Stream>());

@@ -1,3 +1,5 @@
+// Makes the ranks of a job agree on a number, and checks that they have the same model.
+
 #include "autotrainer/base/peers.h"
 
 #include <algorithm>

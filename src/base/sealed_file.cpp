@@ -1,3 +1,5 @@
+// Writes and verifies the checksummed trailer that shows whether a stored file is whole.
+
 #include "base/sealed_file.h"
 
 #include <zlib.h>

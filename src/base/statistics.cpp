@@ -1,3 +1,5 @@
+// Estimates a speedup and its noise from paired timings, and decides when to stop timing.
+
 #include "autotrainer/base/statistics.h"
 
 #include <algorithm>
@@ -35,10 +37,10 @@ double Comparison::noise() const {
   for (const double value : log_ratios_) {
     distances.push_back(std::abs(value - centre));
   }
-  // The median distance is often near zero by luck in few rounds, so the largest has a say too.
+  // With few rounds the median distance is often near zero by luck, so the largest counts too.
   const double spread = std::max(1.4826 * median(distances), std::ranges::max(distances) / 3);
   const double student_t = 2 + (2.5 / (count - 1));
-  constexpr double kMedianOverMean = 1.25;  // How much more a median scatters.
+  constexpr double kMedianOverMean = 1.25;  // A median scatters this much more than a mean.
   return std::expm1(student_t * kMedianOverMean * spread / std::sqrt(count));
 }
 
@@ -59,7 +61,7 @@ Verdict Comparison::verdict() const {
   if (hopeless || speedup() * (1 + noise()) < kLeastSpeedup) {
     return Verdict::not_faster;
   }
-  // Each look is another chance to win by luck, so stopping early needs a wider margin.
+  // Each check is another chance to win by luck, so stopping early needs a wider margin.
   const bool clear = rounds() >= 4 && speedup() > kLeastSpeedup + noise();
   return clear ? Verdict::faster : Verdict::undecided;
 }

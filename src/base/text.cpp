@@ -1,3 +1,5 @@
+// Implements the library's helpers that split, parse, format and hash strings.
+
 #include "base/text.h"
 
 #include <algorithm>
@@ -82,7 +84,7 @@ std::string count_of(std::int64_t count, std::string_view noun) {
 }
 
 std::string digest(std::string_view text) {
-  std::uint64_t hash = 0xcbf29ce484222325U;  // FNV-1a
+  std::uint64_t hash = 0xcbf29ce484222325U;  // The hash is FNV-1a.
   for (const char byte : text) {
     hash = (hash ^ static_cast<unsigned char>(byte)) * 0x100000001b3U;
   }

@@ -1,3 +1,6 @@
+// Parses a YAML file into dotted keys and scalar values, and converts the values to numbers,
+// booleans and choices. Errors name the file and the line.
+
 #include "base/yaml.h"
 
 #include <yaml-cpp/eventhandler.h>
@@ -26,7 +29,7 @@ constexpr int kMostAliases = 32;
 
 using Entries = std::map<std::string, YamlValue>;
 
-/// From the parser's events, so that the limits hold before any tree is built.
+/// Collects entries from the parser's events, so that the limits apply without building a tree.
 class Collector final : public YAML::EventHandler {
  public:
   explicit Collector(std::string file) : file_(std::move(file)) {}
@@ -102,7 +105,8 @@ class Collector final : public YAML::EventHandler {
   int aliases_ = 0;
 };
 
-/// The parser would take some of these for a syntax error on another line, and some for a key.
+/// Throws if a line is indented with a tab. The parser would take some tabs for a syntax error on
+/// another line, and some for a key.
 void refuse_tabs(const std::string& text, const std::string& file) {
   int number = 0;
   for (const auto& line : split(text, '\n')) {
@@ -131,7 +135,8 @@ std::size_t edits_between(const std::string& from, const std::string& to) {
 std::string nearest(const std::string& word, const std::vector<std::string>& choices) {
   const auto typed = lowercase(first_line(word));
   return std::ranges::min(choices, {}, [&](const std::string& choice) {
-    const bool is_part = contains(choice, typed) || contains(typed, choice);  // "grad_norm".
+    // A user may type part of a name, such as "grad_norm".
+    const bool is_part = contains(choice, typed) || contains(typed, choice);
     return std::tuple(!is_part, edits_between(typed, choice), typed.size() != choice.size());
   });
 }
@@ -189,7 +194,7 @@ Entries read_yaml(const std::filesystem::path& path) {
   require(bytes.has_value(),
           fmt::format("{} is no file that can be read. Check the path.", path.string()));
   auto text = bytes.value_or("");
-  if (!contains(text, "\n")) {  // The parser ends no line at a carriage return alone.
+  if (!contains(text, "\n")) {  // The parser does not end a line at a carriage return alone.
     std::ranges::replace(text, '\r', '\n');
   }
   refuse_tabs(text, path.string());
@@ -197,7 +202,7 @@ Entries read_yaml(const std::filesystem::path& path) {
   try {
     std::istringstream stream(text);
     YAML::Parser parser(stream);
-    // Two at most: a stray comma makes it report empty documents for ever.
+    // Read at most two documents: a stray comma makes the parser report empty ones for ever.
     for (int i = 0; i < 2 && parser.HandleNextDocument(collector); ++i) {
     }
     require(!parser, path.string() + " goes on after its settings. Keep one YAML document.");

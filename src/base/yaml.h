@@ -1,6 +1,6 @@
 #pragma once
 
-// YAML as people type it, with errors that name the file and the line.
+// Reads handwritten YAML files of settings, with errors that name the file and the line.
 
 #include <cstdint>
 #include <filesystem>
@@ -12,10 +12,10 @@
 namespace autotrainer {
 
 struct YamlValue {
-  std::string text = {};   ///< Empty for a key without a value.
-  std::string where = {};  ///< "config.yaml, line 3".
+  std::string text = {};   ///< The value as typed; empty for a key without one.
+  std::string where = {};  ///< The location, such as "config.yaml, line 3".
 
-  /// These throw, with `key` and the place.
+  /// These functions convert the value. Their errors name `key` and the value's location.
   double number(const std::string& key) const;
   std::int64_t whole(const std::string& key) const;
   bool truth(const std::string& key) const;
@@ -23,11 +23,13 @@ struct YamlValue {
   [[noreturn]] void refuse(const std::string& why) const;
 };
 
-/// The choice that the fewest edits make of `word`.
+/// Returns the choice most like `word`: one that contains it or is part of it, if there is any, and
+/// then the one with the smallest edit distance.
 std::string nearest(const std::string& word, const std::vector<std::string>& choices);
 
-/// The file's scalars, by their keys joined with dots. A section has an entry too, with no text.
-/// Throws std::invalid_argument for a repeated key, a list, or a file past the limits.
+/// Returns the file's scalars, by their keys joined with dots. A section has an entry too, with no
+/// text. Throws std::invalid_argument for a repeated key, a list, or a file that exceeds the limits
+/// on size, depth or aliases.
 std::map<std::string, YamlValue> read_yaml(const std::filesystem::path& path);
 
 }  // namespace autotrainer

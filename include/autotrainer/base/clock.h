@@ -1,5 +1,7 @@
 #pragma once
 
+// Defines the clock that timing code reads, so that tests can replace it.
+
 #include <chrono>
 #include <functional>
 

@@ -6,7 +6,7 @@
 
 namespace autotrainer {
 
-/// Owns a file descriptor.
+/// Owns a file descriptor and closes it on destruction.
 class Descriptor {
  public:
   explicit Descriptor(int number = -1) : number_(number) {}

@@ -1,5 +1,7 @@
 #pragma once
 
+// Reads and sets environment variables.
+
 #include <map>
 #include <optional>
 #include <string>
@@ -8,18 +10,19 @@ namespace autotrainer {
 
 using Variables = std::map<std::string, std::string>;
 
-/// Environment variables as a value, so that what depends on them is tested on fixtures.
+/// A snapshot of environment variables. Code that takes one can be tested on fixtures.
 class Environment {
  public:
   Environment() = default;
   explicit Environment(Variables variables);
   static Environment current();
 
-  /// Whether the variable is set, even to nothing.
+  /// Returns whether the variable is set, even to the empty string.
   bool has(const std::string& name) const;
-  /// The value; `fallback` when it is unset or empty.
+  /// Returns the variable's value, or `fallback` if it is unset or empty.
   std::string text(const std::string& name, const std::string& fallback = {}) const;
-  /// The value; nothing when it is unset or empty. Throws unless it is a whole number in range.
+  /// Returns the variable as an integer, or no value if it is unset or empty. Throws unless it is a
+  /// whole number from `least` to `most`.
   std::optional<int> integer(const std::string& name, int least, int most = 1 << 30) const;
 
   const Variables& variables() const { return variables_; }
@@ -28,7 +31,7 @@ class Environment {
   Variables variables_;
 };
 
-/// Sets them in this process.
+/// Sets the variables in this process's environment.
 void set_variables(const Variables& variables);
 
 }  // namespace autotrainer

@@ -1,5 +1,7 @@
 #pragma once
 
+// Declares the logger through which the library prints its messages.
+
 #include <cstdint>
 #include <functional>
 #include <string>
@@ -10,13 +12,13 @@ namespace autotrainer {
 
 enum class LogLevel : std::uint8_t { debug, info, warning, error, off };
 
-/// Where messages go. Each starts `[autotrainer] ` and obeys AUTOTRAINER_LOG_LEVEL.
+/// A logger that starts each message with `[autotrainer] ` and obeys AUTOTRAINER_LOG_LEVEL.
 class Log {
  public:
   using Sink = std::function<void(LogLevel, const std::string&)>;
 
-  /// Unless `verbose`, only warnings pass. Without a sink, warnings go to standard error and
-  /// the rest to standard output.
+  /// Makes a logger, which passes only warnings and errors unless `verbose`. Without a sink, those
+  /// go to standard error and the rest to standard output.
   explicit Log(bool verbose = true, Sink sink = {});
 
   void debug(const std::string& message) const { write(LogLevel::debug, message); }
@@ -32,7 +34,7 @@ class Log {
   Sink sink_;
 };
 
-/// For what every rank would say alike: only rank 0 does.
+/// Returns a logger that is silent except on rank 0, for messages that all ranks would repeat.
 Log log_of_rank(int rank, bool verbose, Log::Sink sink = {});
 
 }  // namespace autotrainer

@@ -1,12 +1,14 @@
 #pragma once
 
+// Declares the statistics that decide whether a candidate is faster than a reference.
+
 #include <cstdint>
 #include <string>
 #include <vector>
 
 namespace autotrainer {
 
-/// A candidate must be faster than this ratio to win.
+/// The speedup that a candidate must exceed to win.
 inline constexpr double kLeastSpeedup = 1.03;
 
 double median(std::vector<double> values);
@@ -21,13 +23,13 @@ class Comparison {
 
   int rounds() const { return static_cast<int>(log_ratios_.size()); }
   double speedup() const;
-  /// The relative uncertainty of `speedup`, at about 95% confidence.
+  /// Returns the relative uncertainty of `speedup`, at about 95% confidence.
   double noise() const;
-  /// Whether the gain exceeds both kLeastSpeedup and the noise.
+  /// Returns whether the speedup exceeds both kLeastSpeedup and the noise.
   bool wins() const;
-  /// Whether more rounds are worth their time.
+  /// Returns the result so far, which is `undecided` while more rounds are worth their time.
   Verdict verdict() const;
-  /// "+2.1% with 4.0% of noise".
+  /// Returns the result as text, such as "+2.1% with 4.0% of noise".
   std::string describe() const;
 
  private:
