@@ -1,3 +1,5 @@
+// Reads the CPU and memory limits that cgroups, version 1 or 2, put on this process.
+
 #include <algorithm>
 
 #include "base/files.h"
@@ -17,7 +19,8 @@ std::vector<std::string> lines_of(const fs::path& path) {
   return split(read_file(path).value_or(""), '\n');
 }
 
-/// Version 2 has one hierarchy, whose list of controllers is empty.
+/// Finds where the hierarchy with these controllers is mounted. Version 2 has one hierarchy, whose
+/// list of controllers is empty.
 std::optional<Mount> find_mount(const fs::path& root, const std::string& controllers) {
   for (const auto& line : lines_of(root / "proc/self/mountinfo")) {
     const auto fields = split(line, ' ');
@@ -33,7 +36,7 @@ std::optional<Mount> find_mount(const fs::path& root, const std::string& control
   return std::nullopt;
 }
 
-/// Nothing for "max" and -1, which mean no limit.
+/// Parses a limit. Returns no value for "max" and -1, which mean no limit.
 std::optional<std::int64_t> positive(const std::string& text) {
   const auto value = parse_integer(text);
   return value && *value > 0 ? value : std::nullopt;
@@ -67,7 +70,7 @@ void read_path(const Mount& mount, const fs::path& group, CgroupLimits& limits) 
   read_limits(folder, limits);
   for (const auto& part : group.lexically_relative(mount.group)) {
     if (part == "..") {
-      return;  // A container that sees only its own cgroup, under the host's name for it.
+      return;  // This is a container that sees only its own cgroup, under the host's name for it.
     }
     read_limits(folder /= part, limits);
   }
@@ -78,7 +81,8 @@ void read_path(const Mount& mount, const fs::path& group, CgroupLimits& limits) 
 CgroupLimits probe_cgroups(const fs::path& root) {
   CgroupLimits limits;
   for (const auto& line : lines_of(root / "proc/self/cgroup")) {
-    const auto fields = split(line, ':');  // id:controllers:path; the path may hold colons.
+    // A line is id:controllers:path, and the path may hold colons.
+    const auto fields = split(line, ':');
     if (fields.size() < 3) {
       continue;
     }

@@ -1,3 +1,6 @@
+// Detects the CPU's topology with hwloc and its features from /proc/cpuinfo, and binds work to
+// cores.
+
 #include <hwloc.h>
 
 #include <algorithm>
@@ -21,7 +24,8 @@ Topology load_topology() {
   if (hwloc_topology_init(&raw) == 0) {
     Topology topology(raw, hwloc_topology_destroy);
 #if HWLOC_API_VERSION >= 0x00020500
-    // Otherwise discovery moves this thread over every core, which is slow on a large machine.
+    // Without this flag, discovery moves this thread over every core, which is slow on a large
+    // machine.
     hwloc_topology_set_flags(raw, HWLOC_TOPOLOGY_FLAG_DONT_CHANGE_BINDING);
 #endif
     if (hwloc_topology_load(raw) == 0) {
@@ -108,13 +112,13 @@ void with_cpus(const Cpus& cpus, const std::function<void()>& work) {
   };
   const std::unique_ptr<hwloc_bitmap_s, decltype(unbind)> before(hwloc_bitmap_alloc());
   hwloc_get_cpubind(topology.get(), before.get(), HWLOC_CPUBIND_THREAD);
-  // Where a sandbox forbids binding, the work is only slower.
+  // A failure is ignored: where a sandbox forbids binding, the work is only slower.
   hwloc_set_cpubind(topology.get(), set.get(), HWLOC_CPUBIND_THREAD);
   work();
 }
 
 void read_cpuinfo(std::istream& cpuinfo, Cpu& cpu) {
-  // The first processor's block is enough, and the kernel is slow to produce the others.
+  // The first processor's block is enough, and Linux is slow to produce the others.
   for (std::string line; std::getline(cpuinfo, line) && !line.empty();) {
     const auto colon = line.find(':');
     const auto key = trim(line.substr(0, colon));

@@ -1,3 +1,5 @@
+// Creates and inspects the private scratch folder, finds programs on the PATH, and tunes malloc.
+
 #include "autotrainer/system/host.h"
 
 #include <malloc.h>
@@ -14,7 +16,8 @@ namespace autotrainer {
 namespace fs = std::filesystem;
 namespace {
 
-/// In a shared /tmp the name may be another user's folder, or a link planted there.
+/// Creates the folder if needed, and returns whether it is private to this user. In a shared /tmp
+/// the name may be another user's folder, or a link planted there.
 bool claim_private_folder(const fs::path& path) {
   if (::mkdir(path.c_str(), S_IRWXU) != 0 && errno != EEXIST) {
     throw fs::filesystem_error("cannot make the scratch folder; set TMPDIR to a writable one", path,

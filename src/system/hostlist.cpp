@@ -1,3 +1,6 @@
+// Parses a SLURM host list such as "node[01-04],gpu7" into host names, with limits on their number
+// and length.
+
 #include "system/hostlist.h"
 
 #include <algorithm>
@@ -44,8 +47,8 @@ class HostlistReader {
 
   bool at_separator() const { return kSeparators.find(rest_.front()) != std::string_view::npos; }
 
-  /// One entry such as "r[1-2]n[3,5]": every combination. In SLURM's order, the last brackets
-  /// run fastest, and of those before them the first.
+  /// Expands one entry such as "r[1-2]n[3,5]" into every combination. In SLURM's order the last
+  /// brackets vary fastest, and among the others the first do.
   Names read_pattern(std::int64_t room) {
     constexpr std::size_t kLongestName = 255;
     Names names = {""};

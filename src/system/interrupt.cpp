@@ -1,3 +1,5 @@
+// Installs the SIGINT handler that turns the first Ctrl-C into a flag, which long work polls.
+
 #include "system/interrupt.h"
 
 #include <atomic>

@@ -4,8 +4,8 @@
 
 namespace autotrainer {
 
-/// While it lives, Ctrl-C only sets a flag, so that work stops at a point of its own choosing.
-/// A second Ctrl-C goes to the program's own handler. An ignored SIGINT stays ignored.
+/// Makes Ctrl-C only set a flag while the guard lives, so that work can stop at a safe point. A
+/// second Ctrl-C goes to the program's own handler. An ignored SIGINT stays ignored.
 class InterruptGuard {
  public:
   InterruptGuard();

@@ -1,3 +1,6 @@
+// Works out this process's rank, the job's layout and its rendezvous address from the environment
+// variables of SLURM, torchrun or our launcher.
+
 #include "autotrainer/system/job.h"
 
 #include <algorithm>
@@ -44,7 +47,8 @@ Allocation read_allocation(const Environment& env) {
       .gpus_on_node = env.integer("SLURM_GPUS_ON_NODE", 0).value_or(0),
       .gpus_per_task = static_cast<int>(
           parse_integer(split(env.text("SLURM_GPUS_PER_TASK"), ':').back()).value_or(0))};
-  const int per_node = env.integer("SLURM_MEM_PER_NODE", 0).value_or(0);  // 0 is all of it.
+  // SLURM uses 0 for all of the node's memory.
+  const int per_node = env.integer("SLURM_MEM_PER_NODE", 0).value_or(0);
   const int per_cpu = env.integer("SLURM_MEM_PER_CPU", 0).value_or(0);
   if (per_node > 0) {
     allocation.memory_bytes = kMebibyte * per_node;
@@ -54,8 +58,8 @@ Allocation read_allocation(const Environment& env) {
   return allocation;
 }
 
-/// The same on every node, and another for each job and step that may share the first node. It lies
-/// below the ports that the kernel hands out.
+/// Returns a rendezvous port that is the same on every node, and differs between the jobs and steps
+/// that may share the first node. It lies below Linux's ephemeral ports.
 int port_of_step(const Environment& env) {
   constexpr int kFirst = 20000;
   constexpr int kPorts = 9001;
@@ -89,8 +93,8 @@ void read_slurm(const Environment& env, Job& job) {
   job.allocation.cpus_per_task = env.integer("SLURM_CPUS_PER_TASK", 1);
 }
 
-/// Kubernetes operators and scripts by hand set no LOCAL_WORLD_SIZE. Then only a master on loopback
-/// shows that the ranks share a host.
+/// Reads how a launcher has placed the ranks on nodes. Kubernetes operators and handwritten scripts
+/// set no LOCAL_WORLD_SIZE. Then only a master on loopback shows that the ranks share a host.
 void read_launchers_layout(const Environment& env, Job& job) {
   const bool one_host = is_loopback(job.master_addr);
   job.local_rank = env.integer("LOCAL_RANK", 0).value_or(one_host ? job.rank : 0);
@@ -171,7 +175,8 @@ std::optional<int> gpu_of(const Job& job, int visible) {
   if (visible == 0) {
     return std::nullopt;
   }
-  // A rank that sees no more than its due was given that, by SLURM or through CUDA_VISIBLE_DEVICES.
+  // A rank that sees only one GPU, or only its task's, was given them by SLURM or through
+  // CUDA_VISIBLE_DEVICES.
   if (visible <= std::max(1, job.allocation.gpus_per_task) || job.own_gpu_first) {
     return 0;
   }

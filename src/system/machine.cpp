@@ -1,3 +1,6 @@
+// Combines the probes of the CPU, cgroups, shared memory and GPUs into one description of the
+// machine.
+
 #include "autotrainer/system/machine.h"
 
 #include <algorithm>

@@ -1,3 +1,6 @@
+// Binds and probes TCP ports, finds the default route's interface, and derives the interface
+// variables of Gloo and NCCL.
+
 #include "autotrainer/system/network.h"
 
 #include <arpa/inet.h>
@@ -52,7 +55,7 @@ bool own_name_is_loopback() {
                     is_loopback(address.data()));
 }
 
-/// Where one of the kernel's routing tables has what we need.
+/// The positions of the columns that we read in one of Linux's routing tables.
 struct RouteColumns {
   std::size_t interface;
   std::size_t mask;
@@ -106,7 +109,7 @@ Descriptor bind_port(int port, bool loopback_only) {
 }
 
 int port_of(const Descriptor& socket) {
-  sockaddr_in6 address{};  // Both families keep the port in the same place.
+  sockaddr_in6 address{};  // IPv4 and IPv6 addresses keep the port in the same place.
   socklen_t size = sizeof address;
   ::getsockname(socket.get(), reinterpret_cast<sockaddr*>(&address), &size);
   return ntohs(address.sin6_port);

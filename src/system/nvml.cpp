@@ -1,4 +1,5 @@
-// NVML is loaded at run time: it comes with the driver, which a build machine need not have.
+// Detects NVIDIA GPUs and their driver through NVML, without creating a CUDA context. NVML is
+// loaded at run time, since it comes with the driver, which a build machine need not have.
 
 #include <dlfcn.h>
 
@@ -25,7 +26,8 @@ struct Memory {
 
 class Nvml {
  public:
-  // Never unloaded: torch may use the same library, and the driver's threads outlive a shutdown.
+  // The library is never unloaded: torch may use it too, and the driver's threads outlive a
+  // shutdown.
   explicit Nvml(const std::string& library)
       : library_(dlopen(library.c_str(), RTLD_NOW | RTLD_LOCAL)),
         status_(library_ == nullptr ? kDriverNotLoaded : call("nvmlInit_v2")) {}
@@ -78,7 +80,8 @@ Cpus cpus_near(const Nvml& nvml, Handle device) {
   return cpus;
 }
 
-/// A MIG instance has its own name and memory, but only its `parent` tells the capability.
+/// Describes a GPU or a MIG instance. An instance has its own name and memory, but only its
+/// `parent` tells the compute capability.
 Gpu describe(const Nvml& nvml, Handle device, Handle parent) {
   Memory memory{};
   int major = 0;
@@ -116,7 +119,8 @@ std::optional<Gpu> find_mig_instance(const Nvml& nvml, const std::string& uuid) 
   return describe(nvml, instance, parent);
 }
 
-/// One entry of CUDA_VISIBLE_DEVICES: an index, a MIG UUID, or the unique start of a GPU's UUID.
+/// Finds the GPU that one entry of CUDA_VISIBLE_DEVICES names: an index, a MIG UUID, or the unique
+/// start of a GPU's UUID.
 std::optional<Gpu> find_gpu(const Nvml& nvml, const std::vector<Gpu>& gpus, const std::string& id) {
   if (id.starts_with("MIG-")) {
     return find_mig_instance(nvml, id);
@@ -134,7 +138,8 @@ std::optional<Gpu> find_gpu(const Nvml& nvml, const std::vector<Gpu>& gpus, cons
   return gpus[index];
 }
 
-/// As in CUDA, the list ends at its first invalid entry, and a repeated GPU hides them all.
+/// Returns the GPUs that a CUDA_VISIBLE_DEVICES list selects. As in CUDA, the list ends at its
+/// first invalid entry, and a repeated GPU hides them all.
 std::vector<Gpu> select_visible(const Nvml& nvml, const std::vector<Gpu>& installed,
                                 const std::string& list) {
   std::vector<Gpu> visible;

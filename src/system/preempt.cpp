@@ -1,3 +1,5 @@
+// Catches the signals that warn of preemption, and requeues the SLURM job once the run is saved.
+
 #include "autotrainer/system/preempt.h"
 
 #include <array>
@@ -22,7 +24,8 @@ std::map<int, struct sigaction>& displaced() {
   return handlers;
 }
 
-/// Nothing if it fails. `words` hold only our own text and numbers.
+/// Runs scontrol and returns its output, or no value if it fails. `words` goes through a shell, and
+/// holds only our own text and numbers.
 std::optional<std::string> scontrol(const std::string& words) {
   // NOLINTNEXTLINE(bugprone-command-processor)
   auto* pipe = ::popen(fmt::format("scontrol {} 2>/dev/null", words).c_str(), "re");
@@ -36,7 +39,8 @@ std::optional<std::string> scontrol(const std::string& words) {
   return ::pclose(pipe) == 0 ? std::optional(output) : std::nullopt;
 }
 
-/// An array's task is named in full, as one of them has the id of the whole array.
+/// Returns the job's id for scontrol. A task of a job array is named in full, as one of the tasks
+/// has the id of the whole array.
 std::string job_name(const Environment& environment) {
   const auto number = [&](const char* name) { return parse_integer(environment.text(name)); };
   const auto array = number("SLURM_ARRAY_JOB_ID");
@@ -100,7 +104,7 @@ void stop(const std::string& where, const Peers& peers, const Log& log) {
   if (peers.rank == 0 && requeue()) {
     log.warn("the job is requeued");
   }
-  peers.all_gather("");  // The first rank to exit ends the rest.
+  peers.all_gather("");  // All ranks wait here, since the first to exit ends the rest.
   throw Preempted(message);
 }
 

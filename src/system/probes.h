@@ -1,6 +1,7 @@
 #pragma once
 
-// The parts of `detect`. Each takes where to look, so that tests can point it at fixtures.
+// Declares the probes from which `detect` builds its description of the machine. Most take the
+// place to read from, so that tests can point them at fixtures.
 
 #include <filesystem>
 #include <functional>
@@ -16,13 +17,13 @@ struct CgroupLimits {
   std::optional<std::int64_t> memory_bytes;
 };
 
-/// The tightest limits on this process's cgroup and its ancestors, in cgroup v1 or v2.
+/// Returns the tightest limits on this process's cgroup and its ancestors, in cgroup v1 or v2.
 CgroupLimits probe_cgroups(const std::filesystem::path& root = "/");
 
 /// Fills in core counts and physical memory.
 void probe_topology(Machine& machine);
 
-/// Runs `work` bound to `cpus`, as are the processes that it starts. An empty list binds nothing.
+/// Runs `work`, and the processes that it starts, bound to `cpus`. An empty list binds nothing.
 void with_cpus(const Cpus& cpus, const std::function<void()>& work);
 
 /// Fills in the model and the instruction sets from /proc/cpuinfo.

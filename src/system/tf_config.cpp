@@ -1,3 +1,5 @@
+// Builds TensorFlow's TF_CONFIG value from the job's hosts and this process's place among them.
+
 #include "system/tf_config.h"
 
 #include <vector>
@@ -23,7 +25,7 @@ std::string tf_config(const Job& job, const Environment& environment) {
   } else {
     const auto hosts = expand_hosts(environment.text("SLURM_STEP_NODELIST"));
     for (std::int64_t node = 0; node < std::ssize(hosts); ++node) {
-      // By place and not by rank, as srun may deal the ranks out in turns.
+      // The index follows the node and local rank, as srun may assign ranks to nodes round-robin.
       if (node == environment.integer("SLURM_NODEID", 0)) {
         index = std::ssize(workers) + job.local_rank;
       }

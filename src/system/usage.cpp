@@ -1,3 +1,5 @@
+// Reads from /proc the CPU time and memory that this process and its descendants use.
+
 #include "system/usage.h"
 
 #include <unistd.h>
@@ -15,10 +17,11 @@ namespace {
 
 struct Member {
   std::int64_t id = 0;
-  std::int64_t ticks = 0;  ///< Its own, and those of the children that it has waited for.
+  /// The CPU time of the process, and of the children that it has waited for.
+  std::int64_t ticks = 0;
 };
 
-/// From a line such as "VmRSS:   12 kB".
+/// Returns the bytes that `key` has in a /proc table, from a line such as "VmRSS:   12 kB".
 std::int64_t bytes_in(const std::string& table, const std::string& key) {
   const auto line = table.find("\n" + key + ":");
   if (line == std::string::npos) {
@@ -32,14 +35,16 @@ std::string proc_file(std::int64_t id, const char* name) {
   return read_file("/proc/" + std::to_string(id) + "/" + name).value_or("");
 }
 
-/// The process's parent, and the process; parent 0 if it is gone.
+/// Returns the id of a process's parent, and the process's CPU time. The parent is 0 if the process
+/// is gone.
 std::pair<std::int64_t, Member> read_member(std::int64_t id) {
   constexpr std::size_t kParent = 1;
   constexpr std::size_t kFirstTime = 11;
   constexpr std::size_t kTimes = 4;
   const auto stat = proc_file(id, "stat");
   const auto fields =
-      split(trim(stat.substr(stat.rfind(')') + 1)), ' ');  // A name may hold anything.
+      // The process's name may hold any character, so parsing starts after it.
+      split(trim(stat.substr(stat.rfind(')') + 1)), ' ');
   Member member{.id = id};
   if (fields.size() < kFirstTime + kTimes) {
     return {0, member};
@@ -68,7 +73,7 @@ std::vector<Member> family() {
 }
 
 std::int64_t memory_of(std::int64_t id) {
-  // Some sandboxes have no rollup. Counting shared pages in full errs on the safe side.
+  // Some sandboxes have no smaps_rollup. Counting shared pages in full errs on the safe side.
   const auto shared_out = bytes_in(proc_file(id, "smaps_rollup"), "Pss");
   return shared_out > 0 ? shared_out : bytes_in(proc_file(id, "status"), "VmRSS");
 }

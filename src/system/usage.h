@@ -1,30 +1,32 @@
 #pragma once
 
+// Declares measurements of the CPU time and memory that this process and its descendants use.
+
 #include <atomic>
 #include <cstdint>
 #include <thread>
 
 namespace autotrainer {
 
-/// What this process and all of its descendants use, such as a loader's workers.
+/// The resources used by this process and all of its descendants, such as a loader's workers.
 struct Usage {
   double cpu_seconds = 0;
-  std::int64_t memory_bytes = 0;  ///< A page that several of them share counts once.
+  std::int64_t memory_bytes = 0;  ///< The resident memory, counting each shared page once.
 };
 
-/// Takes some milliseconds for each GiB.
+/// Returns the usage of this process and its descendants. It takes some milliseconds for each GiB.
 Usage family_usage();
 
 struct Residence {
   std::int64_t bytes = 0;
-  std::int64_t peak_bytes = 0;  ///< Since the process began.
+  std::int64_t peak_bytes = 0;  ///< The peak since the process began.
 };
 
-/// Of this process alone.
+/// Returns the resident memory of this process alone.
 Residence resident_memory();
 
-/// The most that this process holds while the watch lives. The kernel's own peak is exact, but
-/// tells only once it passes an earlier one; so a thread also looks every millisecond.
+/// Measures this process's peak memory while the watch lives. Linux's own peak is exact, but helps
+/// only once it passes an earlier one, so a thread also samples every millisecond.
 class MemoryWatch {
  public:
   MemoryWatch();

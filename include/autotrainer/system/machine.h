@@ -1,5 +1,7 @@
 #pragma once
 
+// Describes the CPUs, memory and GPUs that this process may use.
+
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -7,18 +9,19 @@
 
 namespace autotrainer {
 
-/// Hardware threads, by the numbers that the kernel gives them.
+/// A list of hardware threads, by the numbers that the operating system gives them.
 using Cpus = std::vector<int>;
 
 struct Cpu {
   std::string model = {};
-  int logical = 1;   ///< Hardware threads that this process may run on.
-  int physical = 1;  ///< The cores that those threads belong to.
+  int logical = 1;   ///< The number of hardware threads that this process may run on.
+  int physical = 1;  ///< The number of cores that those threads belong to.
   int numa_nodes = 1;
   std::optional<double> quota = {};  ///< The cgroup's limit, in cores.
-  std::string vector_isa = {};       ///< The widest: "avx512", "avx2", "sve", "neon" or none.
-  bool bf16 = false;                 ///< Whether it multiplies bf16 in hardware.
-  std::vector<Cpus> cores = {};      ///< The physical cores, with neighbours side by side.
+  /// The widest vector instruction set: "avx512", "avx2", "avx", "sve", "neon" or empty.
+  std::string vector_isa = {};
+  bool bf16 = false;             ///< Whether it multiplies bf16 in hardware.
+  std::vector<Cpus> cores = {};  ///< The physical cores, with neighbours side by side.
 };
 
 struct Gpu {
@@ -30,21 +33,21 @@ struct Gpu {
 };
 
 struct Driver {
-  std::string version = {};  ///< Empty when there is no NVIDIA driver.
-  int cuda = 0;              ///< The newest CUDA that it runs: 12040 for 12.4.
-  std::string error = {};    ///< Why an installed driver did not answer.
-  int installed_gpus = 0;    ///< Before CUDA_VISIBLE_DEVICES hides any.
+  std::string version = {};  ///< The NVIDIA driver's version; empty if there is none.
+  int cuda = 0;              ///< The newest CUDA version that the driver runs: 12040 for 12.4.
+  std::string error = {};    ///< The reason that an installed driver did not answer.
+  int installed_gpus = 0;    ///< The number of GPUs before CUDA_VISIBLE_DEVICES hides any.
 };
 
 struct Machine {
   Cpu cpu = {};
   std::int64_t memory_bytes = 0;         ///< Physical memory, or the cgroup's limit if lower.
-  std::int64_t shared_memory_bytes = 0;  ///< Free in /dev/shm.
-  std::vector<Gpu> gpus = {};            ///< Those that CUDA_VISIBLE_DEVICES lets us see.
+  std::int64_t shared_memory_bytes = 0;  ///< The free space in /dev/shm.
+  std::vector<Gpu> gpus = {};            ///< The GPUs that CUDA_VISIBLE_DEVICES leaves visible.
   Driver driver = {};
 };
 
-/// What this process may use of the machine. Creates no CUDA context.
+/// Returns the parts of the machine that this process may use. Creates no CUDA context.
 Machine detect();
 
 }  // namespace autotrainer

@@ -1,6 +1,7 @@
 #pragma once
 
-// A warning from the scheduler only sets a flag, so that a run stops at a point of its choosing.
+// Declares the handling of preemption. The job scheduler's warning signal only sets a flag, so that
+// a run can save itself and stop at a safe point.
 
 #include <csignal>
 #include <stdexcept>
@@ -12,25 +13,25 @@
 
 namespace autotrainer {
 
-/// A run has saved itself and stopped. Running it again resumes it.
+/// The error that says that a run has saved itself and stopped. Running it again resumes it.
 class Preempted : public std::runtime_error {
  public:
-  static constexpr int kExitStatus = 75;  ///< EX_TEMPFAIL.
+  static constexpr int kExitStatus = 75;  ///< This is EX_TEMPFAIL of sysexits.h.
 
   using std::runtime_error::runtime_error;
 };
 
 namespace preempt {
 
-/// Returns those that were not watched before.
+/// Makes these signals set the `preempted` flag. Returns the signals that were not watched before.
 std::vector<int> watch(const std::vector<int>& signals = {SIGUSR1, SIGUSR2, SIGTERM});
 bool preempted();
 void reset();
-/// Gives these signals, by default all, the handlers that they had.
+/// Restores the previous handlers of the given signals, or of all watched signals.
 void restore();
 void restore(const std::vector<int>& signals);
 
-/// Watches while it lives, and leaves no flag behind for the next run.
+/// Watches the default signals while it lives, and then clears the flag for the next run.
 class Watch {
  public:
   Watch() : added_(watch()) {}
@@ -48,7 +49,7 @@ class Watch {
 /// Asks SLURM to run this job again, unless it may not be requeued or has been cancelled.
 bool requeue(const Environment& environment = Environment::current());
 
-/// For all ranks, once the run is saved: requeues the job, and throws Preempted.
+/// Requeues the job and throws Preempted. All ranks must call it, once the run is saved.
 [[noreturn]] void stop(const std::string& where, const Peers& peers, const Log& log);
 
 }  // namespace preempt
