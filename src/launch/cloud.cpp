@@ -1,3 +1,6 @@
+// Generates a SkyPilot task file: the resources, mounts, setup script and run script of a cloud
+// job.
+
 #include "launch/cloud.h"
 
 #include <yaml-cpp/emitter.h>
@@ -37,7 +40,8 @@ std::string accelerators_of(const CloudJob& job) {
   return contains(gpus, ":") ? gpus : gpus + ":1";
 }
 
-/// One that SkyPilot takes for a task, and every cloud for a part of a bucket's name.
+/// Returns the job's name in a form that is valid for a SkyPilot task and within every cloud's
+/// bucket names.
 std::string name_of(const CloudJob& job) {
   constexpr std::size_t kLongest = 30;
   auto name =
@@ -57,7 +61,8 @@ std::string bucket_of(const CloudJob& job) {
 
 bool is_url(const std::string& source) { return contains(source, "://"); }
 
-/// pip reads a wheel's tags from its name.
+/// Returns the remote path of a local source. It keeps the file name, from which pip reads a
+/// wheel's tags.
 std::string uploaded(const std::string& source) {
   return "/tmp/autotrainer-source/" + std::filesystem::path(source).filename().string();
 }
@@ -81,14 +86,15 @@ std::string setup_of(const CloudJob& job) {
        fmt::format("source {}/bin/activate", kVenv),
        fmt::format("pip install {} numpy optuna", shell_quote(pinned)),
        "pip install " + shell_quote(is_url(job.source) ? job.source : uploaded(job.source)),
-       // Pinned again, or a requirement could replace the torch that we were built for.
+       // torch is pinned again, so that no requirement replaces the one that we were built for.
        fmt::format("if [ -f requirements.txt ]; then pip install -r requirements.txt {}; fi",
                    shell_quote(pinned))});
   return join(lines, "\n") + "\n";
 }
 
 std::string run_of(const CloudJob& job) {
-  // A subshell, since SkyPilot appends a wait for the bucket's uploads, which must still run.
+  // The script runs in a subshell, since SkyPilot appends a wait for the bucket's uploads, which
+  // must still run.
   std::vector<std::string> lines = {"(", "set -e", fmt::format("source {}/bin/activate", kVenv)};
   if (!bucket_of(job).empty()) {  // A managed job keeps its id when it is recovered.
     lines.push_back(
@@ -111,7 +117,7 @@ std::string run_of(const CloudJob& job) {
 }
 
 void add_text(YAML::Emitter& yaml, const std::string& key, const std::string& text) {
-  // Quoted, or a name such as "no" would be read as something else.
+  // Text is quoted, so that a name such as "no" is not read as another type.
   yaml << key << (contains(text, "\n") ? YAML::Literal : YAML::DoubleQuoted) << text;
 }
 
@@ -123,7 +129,7 @@ void add_mounts(YAML::Emitter& yaml, const CloudJob& job) {
   if (const auto bucket = bucket_of(job); !bucket.empty()) {
     yaml << kMount << YAML::BeginMap;
     add_text(yaml, "name", bucket);
-    if (cloud_of(job) != "lambda") {  // It has no buckets of its own.
+    if (cloud_of(job) != "lambda") {  // Lambda has no buckets of its own.
       add_text(yaml, "store", cloud_of(job) == "aws" ? "s3" : "gcs");
     }
     add_text(yaml, "mode", "MOUNT_CACHED");  // A plain mount cannot append to a file.

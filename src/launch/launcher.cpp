@@ -1,3 +1,6 @@
+// Supervises a job's worker processes: it forwards signals, ends the others when one fails, and
+// reports which failed first.
+
 #include "launch/launcher.h"
 
 #include <algorithm>
@@ -19,7 +22,7 @@ using Time = std::chrono::steady_clock::time_point;
 
 constexpr const char* kLauncherVariable = "AUTOTRAINER_LAUNCHER";
 constexpr auto kGraceAfterFailure = 3s;
-constexpr auto kGraceAfterSignal = 30s;  // The others may be saving a checkpoint.
+constexpr auto kGraceAfterSignal = 30s;  // The other ranks may be saving a checkpoint.
 constexpr int kInterruptsToKill = 3;
 constexpr auto kInterruptsApart = 5s;
 
@@ -39,7 +42,7 @@ class Supervisor {
   int wait(const Log& log) {
     constexpr int kTickMilliseconds = 100;
     while (std::ranges::any_of(ranks_, [](auto& rank) { return !rank.status; })) {
-      // Every notice that was sent before an exit is read before that exit counts.
+      // Drain the signals first, so that a `note_leaving` sent before an exit is seen before it.
       for (auto signal = signals_.next(kTickMilliseconds); signal; signal = signals_.next(0)) {
         handle(*signal);
       }
@@ -88,8 +91,9 @@ class Supervisor {
     }
   }
 
-  /// A terminal's signals reach a worker's children too, as they would without us. Those that ask
-  /// for a checkpoint do not, or its loader's workers would die first.
+  /// Forwards a signal to the workers. A terminal's signals reach their children too, as they would
+  /// without a launcher. Signals that ask for a checkpoint do not, since the loader's workers would
+  /// die before it is saved.
   void forward(int number) const {
     const bool asks_to_save = number == SIGTERM || number == SIGUSR1 || number == SIGUSR2;
     for (const auto& rank : ranks_) {
@@ -114,7 +118,8 @@ class Supervisor {
     }
   }
 
-  /// A rank that is on its way out is not asked to go, as its own status may be the one to report.
+  /// Signals the ranks that still run. A rank that is already exiting gets only SIGKILL, since its
+  /// own status may be the one to report.
   void end_the_rest(int number) {
     for (auto& rank : ranks_) {
       if (!rank.process.status() && (number == SIGKILL || !has_left(rank))) {

@@ -1,3 +1,5 @@
+// Gathers the facts about this machine and job that the `doctor` checks need, and runs the checks.
+
 #include "launch/preflight.h"
 
 #include <stdexcept>
@@ -18,7 +20,7 @@ std::vector<Finding> preflight(const Installation& installation) {
              .message = "the job's environment variables are malformed",
              .remedy = error.what()}};
   }
-  if (job.rank == 0 && !job.agent_store) {  // No other rank will listen.
+  if (job.rank == 0 && !job.agent_store) {  // Only rank 0 will listen on the port.
     host.port_error = probe_port(job.master_port);
   }
   return diagnose(detect(), job, host, installation);

@@ -1,5 +1,7 @@
 #pragma once
 
+// Declares the entry point of the `doctor` checks, which both languages call.
+
 #include <vector>
 
 #include "autotrainer/plan/doctor.h"

@@ -1,3 +1,5 @@
+// Starts, signals and reaps child processes, and queues the signals that the launcher receives.
+
 #include "launch/process.h"
 
 #include <fcntl.h>
@@ -35,7 +37,8 @@ bool is_ignored(int number) {
   throw std::system_error(error, std::generic_category(), "Cannot run " + command.at(0) + remedy);
 }
 
-/// The arrays that exec takes. They are made beforehand, as a forked child may not allocate.
+/// The argument and environment arrays for exec. They are built before the fork, since a forked
+/// child may not allocate.
 class Image {
  public:
   Image(Command command, const Worker& worker)
@@ -50,10 +53,11 @@ class Image {
     environment_ = pointers(assignments_);
   }
 
-  /// Returns only if it fails, with the error.
+  /// Replaces this process with the program. Returns errno if that fails.
   int execute() const {
     for (int number = 1; number < NSIG; ++number) {
-      // What nohup ignores stays ignored. Python ignores these two for its own sake.
+      // Ignored signals stay ignored, as under nohup, except the two that Python ignores for
+      // itself.
       if (!is_ignored(number) || number == SIGPIPE || number == SIGXFSZ) {
         std::signal(number, number == SIGUSR1 && survives_warning_ ? SIG_IGN : SIG_DFL);
       }
@@ -79,7 +83,8 @@ class Image {
   std::vector<char*> environment_;
 };
 
-/// The child starts with every signal blocked, so that it runs none of the parent's handlers.
+/// Forks a child in a new session. The child starts with every signal blocked, so that it runs none
+/// of the parent's handlers.
 pid_t fork_session() {
   sigset_t all;
   sigset_t before;
@@ -88,7 +93,8 @@ pid_t fork_session() {
   const pid_t id = ::fork();
   const int error = errno;
   if (id == 0) {
-    // Not merely a group: one in the background is stopped when it reads the terminal, as pdb does.
+    // A process group is not enough: one in the background is stopped when it reads the terminal,
+    // as pdb does.
     ::setsid();
     return 0;
   }
@@ -163,7 +169,7 @@ Process::~Process() {
 std::optional<int> Process::status() const {
   constexpr int kBySignal = 128;
   siginfo_t info{};
-  // It is left a zombie, so that its id cannot pass to a stranger while we may still signal it.
+  // The child is left a zombie, so that no other process gets its id while we may still signal it.
   if (::waitid(P_PID, id_, &info, WEXITED | WNOHANG | WNOWAIT) != 0 || info.si_pid == 0) {
     return std::nullopt;
   }
@@ -180,7 +186,8 @@ SignalQueue::SignalQueue(const std::vector<int>& numbers) {
   struct sigaction action{};
   action.sa_sigaction = enqueue;
   action.sa_flags = SA_SIGINFO | SA_RESTART;
-  ::sigfillset(&action.sa_mask);  // Or a later signal could overtake one that is being queued.
+  // Blocking all signals in the handler keeps a later one from being queued first.
+  ::sigfillset(&action.sa_mask);
   for (const int number : numbers) {
     if (number != SIGHUP || !is_ignored(number)) {
       ::sigaction(number, &action, &displaced_[number]);

@@ -1,6 +1,6 @@
 #pragma once
 
-// The operating system's side of the launcher.
+// Declares the launcher's wrappers of POSIX child processes, pipes and signals.
 
 #include <sys/types.h>
 
@@ -21,19 +21,20 @@ struct Pipe {
   Descriptor writing;
 };
 
-/// A child in a session of its own. It and its process group are killed with this object.
+/// A child process in a session of its own. The destructor kills it and its process group.
 class Process {
  public:
-  /// Returns once the program runs, and throws if it cannot.
+  /// Starts the program and returns once it runs. Throws if it cannot be started.
   Process(const Command& command, const Worker& worker);
-  /// A child that kills the groups of `others` when this process dies, even by SIGKILL.
+  /// Starts a watchdog that kills the process groups of `others` when this process dies, even by
+  /// SIGKILL.
   explicit Process(const std::vector<pid_t>& others);
   Process(const Process&) = delete;
   Process& operator=(const Process&) = delete;
   ~Process();
 
   pid_t id() const { return id_; }
-  /// As a shell would give it; nothing while it runs.
+  /// Returns the exit status as a shell would give it, or no value while the child runs.
   std::optional<int> status() const;
   void signal(int number) const;
   void signal_group(int number) const;
@@ -45,7 +46,8 @@ class Process {
   Descriptor lifeline_;
 };
 
-/// While it lives, these signals are queued instead of handled, whichever thread they reach.
+/// Queues the given signals for as long as it lives, whichever thread they reach, in place of their
+/// usual handling.
 class SignalQueue {
  public:
   struct Entry {
@@ -58,7 +60,7 @@ class SignalQueue {
   SignalQueue& operator=(const SignalQueue&) = delete;
   ~SignalQueue();
 
-  /// The oldest signal; nothing if none comes in that time.
+  /// Returns the oldest signal, or no value if none comes in that time.
   std::optional<Entry> next(int milliseconds) const;
 
  private:

@@ -1,3 +1,6 @@
+// Tracks which ranks have reached a rendezvous, and words the messages about missing or unexpected
+// ranks.
+
 #include "launch/roll_call.h"
 
 #include <algorithm>
@@ -13,7 +16,7 @@ namespace {
 constexpr const char* kAnotherPort =
     "Set AUTOTRAINER_PORT, or MASTER_PORT if that is set, to a free port on every rank.";
 
-/// "rank 2", "ranks 1, 4-7".
+/// Names the missing ranks, as in "rank 2" or "ranks 1, 4-7".
 std::string name_absentees(const std::vector<bool>& present) {
   std::vector<std::string> runs;
   for (auto first = std::ranges::find(present, false); first != present.end();) {

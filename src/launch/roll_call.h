@@ -8,19 +8,23 @@
 
 namespace autotrainer {
 
-/// Who has come to a rendezvous. Each rank appends its `entry` to one text that all can read.
+/// Tracks which ranks have reached a rendezvous. Each rank appends its `entry` to one text that all
+/// can read.
 class RollCall {
  public:
   explicit RollCall(Job job) : job_(std::move(job)) {}
 
-  /// Where this rank connects: loopback, unless ranks or torchrun's store may be elsewhere.
+  /// Returns the host that this rank connects to. That is loopback, unless other ranks or
+  /// torchrun's store may be elsewhere.
   std::string host() const;
   std::string entry() const;
 
-  /// Whether all are there. Throws if the entries are not those of one job.
+  /// Reads the entries and returns whether every rank is present. Throws if they are not those of
+  /// one job.
   bool read(const std::string& entries);
 
-  /// What this rank has been waiting for. `obstacle` is why the store cannot be reached, if so.
+  /// Returns a warning that says what this rank is waiting for. `obstacle` is why the store cannot
+  /// be reached, or empty.
   Finding waiting(int seconds, const std::string& obstacle) const;
   Finding cannot_listen(const std::string& cause) const;
 
@@ -28,7 +32,8 @@ class RollCall {
   std::string address() const;
 
   Job job_;
-  std::vector<bool> present_;  ///< Empty until the store has answered.
+  /// Whether each rank has arrived; empty until the store has answered.
+  std::vector<bool> present_;
 };
 
 }  // namespace autotrainer

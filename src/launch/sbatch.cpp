@@ -1,3 +1,5 @@
+// Generates SLURM batch scripts, with the parsing of time limits and the quoting that they need.
+
 #include "launch/sbatch.h"
 
 #include <algorithm>
@@ -23,7 +25,7 @@ bool is_plain(char letter) {
   return (letter > 0 && std::isalnum(letter) != 0) || contains("_-+./:,@%=", {&letter, 1});
 }
 
-/// The sum of a pattern's groups, each in its unit; nothing unless it matches.
+/// Returns the sum of the pattern's groups, each times its unit, or no value if it does not match.
 std::optional<double> read_as(const std::string& text, const char* pattern,
                               std::initializer_list<std::int64_t> units) {
   std::smatch groups;
@@ -38,7 +40,8 @@ std::optional<double> read_as(const std::string& text, const char* pattern,
   return seconds;
 }
 
-/// sbatch splits a directive at spaces and ends it at '#', but knows quotes and backslashes.
+/// Returns an #SBATCH line, quoted if needed. sbatch splits a directive at spaces and ends it at
+/// '#', but understands quotes and backslashes.
 std::string directive(std::string_view option, const std::string& value) {
   require(std::ranges::none_of(value, is_control),
           fmt::format("--{} holds a line break or a control character. Give plain text.", option));
@@ -68,7 +71,7 @@ std::string resource_directives(const BatchJob& job) {
       {"job-name", job.name},
       {"nodes", std::to_string(job.nodes)},
       {"ntasks-per-node", std::to_string(tasks_per_node(job))},
-      // Not --gpus-per-task, which hides the node's other GPUs from NCCL.
+      // --gres is used since --gpus-per-task hides the node's other GPUs from NCCL.
       {"gres", job.gpus_per_node > 0 ? fmt::format("gpu:{}", job.gpus_per_node) : ""},
       {"cpus-per-task", job.cpus_per_task ? std::to_string(*job.cpus_per_task) : ""},
       {"mem", job.memory},
@@ -77,7 +80,7 @@ std::string resource_directives(const BatchJob& job) {
       {"partition", job.partition},
       {"account", job.account},
       {"output", job.output},
-      // Without "B:", with which it would reach only the batch shell.
+      // The signal has no "B:" prefix, with which it would reach only the batch shell.
       {"signal", fmt::format("USR1@{}", std::clamp<std::int64_t>(seconds / 10, 1, 2 * kMinute))}};
   std::string lines;
   for (const auto& [option, value] : options) {
@@ -126,7 +129,7 @@ std::string shell_quote(std::string_view word) {
 std::string batch_script(const BatchJob& job) {
   require(!job.command.empty(), "The job has no command. Name the script to run.");
   Command words = {"exec", "srun", "--kill-on-bad-exit=1"};
-  if (job.cpus_per_task) {  // Since SLURM 22.05, srun may not inherit it.
+  if (job.cpus_per_task) {  // From SLURM 22.05 on, srun may not inherit this option.
     words.push_back(fmt::format("--cpus-per-task={}", *job.cpus_per_task));
   }
   std::ranges::transform(job.command, std::back_inserter(words), shell_quote);

@@ -1,5 +1,7 @@
 #pragma once
 
+// Declares the writer of SLURM batch scripts.
+
 #include <cstdint>
 #include <filesystem>
 #include <optional>
@@ -10,14 +12,15 @@
 
 namespace autotrainer {
 
-/// Texts that are empty are left to the cluster's defaults.
+/// A SLURM job to submit. Strings that are empty are left to the cluster's defaults.
 struct BatchJob {
-  Command command = {};  ///< What each task runs.
+  Command command = {};  ///< The command that each task runs.
   std::string name = {};
   int nodes = 1;
-  std::string time = {};  ///< As `parse_duration` reads it.
+  std::string time = {};  ///< The time limit, in a form that `parse_duration` reads.
   int gpus_per_node = 1;
-  std::optional<int> tasks_per_node = {};  ///< Only without GPUs; with them there is a task each.
+  /// The task count for a job without GPUs. With GPUs there is one task for each.
+  std::optional<int> tasks_per_node = {};
   std::optional<int> cpus_per_task = {};
   std::string memory = {};
   std::string partition = {};
@@ -25,16 +28,18 @@ struct BatchJob {
   std::string output = {};
 };
 
-/// Seconds, from "4h", "1h30m", "1.5d", or SLURM's own "30", "4:00:00" and "2-12".
+/// Returns the seconds in a duration such as "4h", "1h30m", "1.5d", or SLURM's own "30", "4:00:00"
+/// and "2-12".
 std::int64_t parse_duration(std::string_view text);
 
-/// `word` as bash must see it to take it for one word of plain text.
+/// Quotes `word` so that bash reads it as one word of plain text.
 std::string shell_quote(std::string_view word);
 
-/// A script for sbatch. A pure function of its argument.
+/// Returns the text of a script for sbatch. It is a pure function of its argument.
 std::string batch_script(const BatchJob& job);
 
-/// Writes it as `<name>.sbatch` in `folder`, or under a numbered name if another script is there.
+/// Writes the job's script as `<name>.sbatch` in `folder`, or under a numbered name if another
+/// script is there. Returns its path.
 std::filesystem::path write_batch_script(const BatchJob& job, const std::filesystem::path& folder);
 
 }  // namespace autotrainer

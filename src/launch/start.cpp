@@ -1,3 +1,6 @@
+// Implements `autotrainer run` and the auto-launch of `prepare`: it plans the workers for this
+// machine and starts them.
+
 #include "launch/start.h"
 
 #include <cstdio>
@@ -70,7 +73,7 @@ void relaunch(int nproc, const Log& log) {
   fs::current_path(starting_folder());
   std::cout.flush();
   std::fflush(nullptr);
-  // Without unwinding: a destructor that saves the model would overwrite the trained one.
+  // Exit without running destructors: one that saves the model would overwrite the trained one.
   std::_Exit(run(command, {.nproc = nproc, .own_gpu_first = true}, log));
 }
 
