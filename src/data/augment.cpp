@@ -1,3 +1,5 @@
+// Applies a random horizontal flip and a cutout to each image of a batch.
+
 #include "autotrainer/data/augment.h"
 
 #include <ATen/ATen.h>

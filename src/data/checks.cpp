@@ -1,3 +1,6 @@
+// Checks training data for non-finite values, unscaled inputs, class imbalance and overlap with the
+// validation data.
+
 #include "autotrainer/data/checks.h"
 
 #include <ATen/ATen.h>
@@ -24,7 +27,7 @@ void add(Findings& findings, const auto&... parts) {
   findings.push_back(text.str());
 }
 
-/// The finite values, after a finding about the others.
+/// Returns the tensor's finite values, and adds a finding if there are others.
 at::Tensor finite_part(Findings& findings, const at::Tensor& tensor, const char* what) {
   const auto values = tensor.detach().to(at::kCPU, at::kDouble).flatten();
   auto finite = values.index({values.isfinite()});
@@ -68,7 +71,7 @@ void check_classes(Findings& findings, const at::Tensor& labels) {
   if (counts.numel() == 1 && labels.numel() > 1) {
     add(findings, "the targets are of a single class. Check the labels and the split");
   }
-  // With few samples for each class, or thousands of tokens, the rarest says nothing.
+  // With few samples for each class, or thousands of tokens, the rarest class's count is noise.
   if (counts.numel() > 1 && labels.numel() >= 5 * counts.numel() * counts.numel() / 2 &&
       number(counts.max()) >= kImbalance * number(counts.min())) {
     add(findings, "class imbalance of ", std::lround(number(counts.max()) / number(counts.min())),
@@ -160,7 +163,8 @@ std::string describe_values(const at::Tensor& rows) {
   std::ostringstream text;
   if (rows.defined() && rows.numel() > 0 && rows.layout() == at::kStrided) {
     const auto values = as_rows(rows).to(at::kCPU, at::kDouble).abs();
-    const auto weights = at::linspace(1, 2, values.size(1), at::kDouble);  // So that order counts.
+    // The weights make the sum depend on the order of the values.
+    const auto weights = at::linspace(1, 2, values.size(1), at::kDouble);
     const auto sums = (values * weights).mean(1);
     for (std::int64_t i = 0; i < sums.size(0); ++i) {
       text << std::setprecision(3) << number(sums[i]) << ' ';

@@ -1,3 +1,5 @@
+// Copies the chosen rows of in-memory tensors into new batch tensors.
+
 #include "autotrainer/data/gather.h"
 
 #include <ATen/ATen.h>

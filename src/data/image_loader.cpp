@@ -1,3 +1,5 @@
+// Implements ImageLoader, which pairs batches from the threaded image pipeline with their targets.
+
 #include "autotrainer/data/image_loader.h"
 
 #include <ATen/ATen.h>

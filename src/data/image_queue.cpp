@@ -1,3 +1,5 @@
+// Feeds the image pipeline and wraps its batches as tensors, in recycled or pinned memory.
+
 #include "data/image_queue.h"
 
 #include <ATen/ATen.h>
@@ -17,7 +19,7 @@ namespace {
 
 using Memory = std::shared_ptr<std::byte>;
 
-/// Holds the tensor behind a batch's memory.
+/// A deleter that keeps alive the tensor that owns a batch's memory.
 struct Owner {
   at::Tensor bytes;
 
@@ -29,8 +31,8 @@ Memory memory_of(at::Tensor bytes) {
   return {data, Owner{.bytes = std::move(bytes)}};
 }
 
-/// Uses a batch's memory again once the program has let go of it. Fresh memory costs a page fault
-/// for every 4 KiB, which is as much as resizing the image.
+/// An allocator that reuses a batch's memory once the program has released it. Fresh memory costs a
+/// page fault for every 4 KiB, which takes as long as resizing the image.
 class Recycler {
  public:
   Memory operator()(std::size_t bytes) {
@@ -38,7 +40,8 @@ class Recycler {
     const auto free = std::ranges::find_if(
         recent_, [&](auto& kept) { return kept.bytes == bytes && kept.memory.use_count() == 1; });
     if (free != recent_.end()) {
-      std::atomic_thread_fence(std::memory_order_acquire);  // After the last user's reads.
+      // The fence orders our writes after the last user's reads.
+      std::atomic_thread_fence(std::memory_order_acquire);
       return free->memory;
     }
     if (recent_.size() == kRemembered) {
@@ -58,13 +61,15 @@ class Recycler {
   std::deque<Kept> recent_;
 };
 
-/// torch recycles pinned memory itself, and alone knows when a copy from it is over.
+/// Returns the allocator for batches bound for `device`. Pinned memory is left to torch to recycle,
+/// since only torch knows when a copy from it is over.
 image::Allocate allocator_for(c10::Device device) {
   if (!device.is_cuda()) {
     return Recycler();
   }
   return [device](std::size_t bytes) {
-    const c10::DeviceGuard guard(device);  // Or each thread would make a context on the first GPU.
+    // Without the guard, each thread would make a CUDA context on the first GPU.
+    const c10::DeviceGuard guard(device);
     return memory_of(at::empty({static_cast<std::int64_t>(bytes)},
                                at::TensorOptions(at::kByte).pinned_memory(true)));
   };
@@ -88,7 +93,8 @@ image::Array array_at(const at::Tensor& pixels, std::int64_t row) {
 }
 
 int spare_cores() {
-  constexpr int kMostThreads = 32;  // They feed any one GPU, and each adds to the queue.
+  // This many threads can feed any one GPU, and each lengthens the queue.
+  constexpr int kMostThreads = 32;
   static const int cores = share_of(detect(), detect_job()).cores;
   return std::min(kMostThreads, cores - 1);
 }

@@ -1,5 +1,7 @@
 #pragma once
 
+// Declares the adapter between torch's tensors and the image pipeline, which does not use torch.
+
 #include <ATen/core/Tensor.h>
 
 #include <filesystem>
@@ -14,11 +16,12 @@ namespace image {
 class Pipeline;
 }
 
-/// One epoch of the image pipeline, as tensors. Its threads end with it.
+/// Runs the image pipeline for one epoch and returns its batches as tensors. The destructor ends
+/// the pipeline's threads.
 class ImageQueue {
  public:
-  /// `pixels` are as for ImageLoader, or undefined for files. Batches that are bound for a GPU are
-  /// pinned.
+  /// Starts the pipeline. `pixels` is as for ImageLoader, or undefined for files. Batches that are
+  /// bound for a GPU are pinned.
   ImageQueue(const at::Tensor& pixels, image::Options options, std::uint64_t seed,
              c10::Device bound_for);
   ImageQueue(const ImageQueue&) = delete;
@@ -26,7 +29,7 @@ class ImageQueue {
   ~ImageQueue();
 
   bool has_room() const;
-  /// `files` has a path for each index, or none for `pixels`.
+  /// Queues a batch. `files` has a path for each index, or is empty for images in memory.
   void submit(const Indices& indices, std::vector<std::filesystem::path> files);
   at::Tensor take();
 
@@ -34,10 +37,11 @@ class ImageQueue {
   at::Tensor pixels_;
   at::ScalarType type_;
   bool pinned_;
-  std::unique_ptr<image::Pipeline> pipeline_;  ///< Last, so that its threads end first.
+  /// The pipeline is declared last, so that its threads end first.
+  std::unique_ptr<image::Pipeline> pipeline_;
 };
 
-/// Throws std::invalid_argument unless an ImageQueue takes them.
+/// Throws std::invalid_argument unless an ImageQueue accepts these arguments.
 void validate_images(const at::Tensor& pixels, const image::Options& options);
 
 }  // namespace autotrainer

@@ -1,3 +1,5 @@
+// Orders the samples of each epoch, splits them among the ranks and uploads the batches.
+
 #include "autotrainer/data/loader.h"
 
 #include <ATen/ATen.h>
@@ -109,7 +111,7 @@ std::optional<Upload> Loader::Epoch::start_next() {
   }
   --queued_;
   Upload upload(queue_->take(), options_.device);
-  fill_queue();  // Or the threads would run dry during the step.
+  fill_queue();  // Refill now, so that the threads have work during the step.
   return upload;
 }
 

@@ -1,3 +1,5 @@
+// Implements TensorLoader, which gathers each batch from in-memory tensors.
+
 #include "autotrainer/data/tensor_loader.h"
 
 #include <utility>

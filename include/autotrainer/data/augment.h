@@ -1,12 +1,14 @@
 #pragma once
 
+// Declares the random flip and cutout augmentation for batches of images.
+
 #include <ATen/core/Tensor.h>
 
 namespace autotrainer {
 
-/// With s = min(strength, 0.5): mirrors each image with probability s, and zeroes one square of it
-/// whose side is s of the shorter one. Gives `images` themselves if s <= 0, or if they are no 4-D
-/// float tensor; otherwise a new one.
+/// Returns a randomly augmented copy of a batch of images. With s = min(strength, 0.5), each image
+/// is mirrored with probability s, and a square whose side is s times the shorter side is zeroed.
+/// Returns `images` itself if s <= 0 or if it is not a 4-D float tensor.
 at::Tensor augment_batch(const at::Tensor& images, double strength);
 
 }  // namespace autotrainer

@@ -1,6 +1,7 @@
 #pragma once
 
-// Each finding starts "data check:", and names its remedy.
+// Declares checks that find common faults in training data. Each finding starts with "data check:"
+// and names its remedy.
 
 #include <ATen/core/Tensor.h>
 
@@ -11,24 +12,25 @@
 
 namespace autotrainer {
 
-/// Of a sample of the data, with a row for each. Either may be undefined. `loss` is "cross_entropy"
-/// or "bce" for classes, and anything else for quantities.
+/// Returns the faults found in some samples, given one to a row. Either tensor may be undefined.
+/// `loss` is "cross_entropy" or "bce" for classification, and anything else for regression.
 std::vector<std::string> check_data(const at::Tensor& inputs, const at::Tensor& targets,
                                     std::string_view loss);
 
-/// One number for each row, equal for equal rows.
+/// Returns one hash for each row. Equal rows have equal hashes.
 std::vector<std::uint64_t> hash_rows(const std::vector<at::Tensor>& columns);
 
 std::vector<std::string> check_overlap(const std::vector<std::uint64_t>& training,
                                        const std::vector<std::uint64_t>& validation);
 
-/// How many rows the checks look at, for rows of this size.
+/// Returns how many rows the checks look at, for rows of this size.
 std::int64_t rows_to_check(std::int64_t elements_in_a_row);
 
-/// The first row in which it is NaN or infinite; -1 if there is none.
+/// Returns the first row that has a NaN or infinite value, or -1 if there is none.
 std::int64_t first_non_finite_row(const at::Tensor& tensor);
 
-/// A few digits of each of some rows, which the last bits of another CPU leave as they are.
+/// Returns a short text that identifies the rows' values. It keeps three digits for each row, so
+/// that rounding differences between CPUs do not change it.
 std::string describe_values(const at::Tensor& rows);
 
 }  // namespace autotrainer

@@ -1,5 +1,7 @@
 #pragma once
 
+// Declares Gather, which builds a batch from in-memory tensors by index.
+
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
@@ -9,18 +11,20 @@ namespace autotrainer {
 
 using Indices = std::vector<std::int64_t>;
 
-/// A negative index counts from the end. One that is out of range throws std::out_of_range.
+/// Returns `index` as a position below `size`; a negative index counts from the end. Throws
+/// std::out_of_range if it is out of range.
 std::int64_t checked_index(std::int64_t index, std::int64_t size);
 
 /// Makes a whole batch from in-memory tensors at once, instead of slicing and stacking each sample.
 class Gather {
  public:
-  /// `columns` have a sample in each row, and are shared, not copied. An index passes through each
-  /// of `subsets` in turn. With `pinned`, batches from host tensors are in page-locked memory.
+  /// Shares `columns`, which have a sample in each row, without copying them. An index is mapped
+  /// through each of `subsets` in turn. With `pinned`, batches from host tensors are in page-locked
+  /// memory.
   explicit Gather(std::vector<at::Tensor> columns, std::vector<Indices> subsets = {},
                   bool pinned = false);
 
-  /// One new contiguous tensor for each column. Indices are taken as by `checked_index`.
+  /// Returns one new contiguous tensor for each column. Indices are read as by `checked_index`.
   std::vector<at::Tensor> operator()(Indices indices) const;
 
   std::int64_t size() const;

@@ -1,5 +1,7 @@
 #pragma once
 
+// Declares Loader, the C++ data loader, and the interfaces that its data sources implement.
+
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
@@ -13,10 +15,11 @@
 
 namespace autotrainer {
 
-/// The members are named as in torch::data::Example, so a loop reads the same with either.
+/// A batch of inputs and targets. The members are named as in torch::data::Example, so a loop reads
+/// the same with either.
 struct Batch {
   at::Tensor data;
-  at::Tensor target = {};  ///< Undefined for data without targets.
+  at::Tensor target = {};  ///< The targets; undefined for data that has none.
 };
 
 struct LoaderOptions {
@@ -24,41 +27,42 @@ struct LoaderOptions {
   bool shuffle = false;
   bool drop_last = false;
   c10::Device device = c10::kCPU;
-  DataSplit shard = {};  ///< `prepare` sets it. `batch_size` is that of one rank.
-  /// With the epoch, the order on several ranks; for 0, `prepare` draws one. One process follows
-  /// torch::manual_seed.
+  /// This rank's share of the data, which `prepare` sets. `batch_size` is that of one rank.
+  DataSplit shard = {};
+  /// The seed that, with the epoch number, sets the order on several ranks. If it is 0, `prepare`
+  /// draws one. A single process follows torch::manual_seed.
   std::uint64_t shard_seed = 0;
 };
 
-/// The batches of one epoch, given back in the order in which they were asked for.
+/// A queue of one epoch's batches, which returns them in the order in which they were submitted.
 class BatchQueue {
  public:
   virtual ~BatchQueue() = default;
 
   virtual bool has_room() const = 0;
   virtual void submit(Indices indices) = 0;
-  /// The inputs, and the targets if there are any.
+  /// Returns the oldest batch: its inputs, and its targets if there are any.
   virtual std::vector<at::Tensor> take() = 0;
 };
 
-/// What a loader draws from.
+/// The data source that a loader draws its batches from.
 class Samples {
  public:
   virtual ~Samples() = default;
 
   virtual std::int64_t size() const = 0;
-  /// Whether a sample depends on the seed.
+  /// Returns whether a sample depends on the seed.
   virtual bool is_random() const { return false; }
-  /// Batches that are bound for a GPU are pinned.
+  /// Returns a queue for one epoch. Batches that are bound for a GPU are pinned.
   virtual std::unique_ptr<BatchQueue> open(std::uint64_t seed, c10::Device bound_for) const = 0;
 };
 
-/// Orders, shards and uploads batches; TensorLoader and ImageLoader make one. Shuffled, an epoch
-/// has the order that LibTorch's RandomSampler would draw from the same seed. On a GPU, each batch
-/// is pinned and copied one step ahead.
+/// Orders batches, splits them among the ranks and uploads them. Make one as a TensorLoader or an
+/// ImageLoader. A shuffled epoch has the order that LibTorch's RandomSampler would draw from the
+/// same seed. On a GPU, each batch is pinned and copied one step ahead.
 class Loader {
  public:
-  /// One pass over the data.
+  /// An iterator over one pass through the data.
   class Epoch {
    public:
     using value_type = Batch;
@@ -90,21 +94,23 @@ class Loader {
   Epoch begin() const;
   static std::default_sentinel_t end() { return {}; }
 
-  /// Makes this the next epoch of a sharded loader, which otherwise counts them by itself.
+  /// Sets the number of the next epoch, which seeds the order when the data is split among ranks.
+  /// Otherwise the loader counts epochs itself.
   void set_epoch(std::int64_t epoch) const { *epoch_ = epoch; }
 
-  /// The batches in an epoch.
+  /// Returns the number of batches in an epoch.
   std::int64_t size() const;
   std::int64_t samples() const { return samples_->size(); }
   const LoaderOptions& options() const { return options_; }
-  /// Whether its epochs differ, by their order or by their samples.
+  /// Returns whether epochs differ from each other, in their order or in their samples.
   bool is_random() const { return options_.shuffle || samples_->is_random(); }
 
-  /// The same data with other options.
+  /// Returns a loader of the same data with other options.
   Loader with(const LoaderOptions& options) const { return {samples_, options}; }
-  /// The first `count` samples, on the loader's device. Draws no random numbers.
+  /// Returns the first `count` samples, on the loader's device. Draws no random numbers.
   Batch example(std::int64_t count) const;
-  /// Some batches, by rising number, of an epoch that is neither shuffled nor sharded.
+  /// Returns the batches with these ascending numbers, from an epoch that is neither shuffled nor
+  /// split among ranks.
   Epoch batches(const Indices& numbers) const;
 
  private:

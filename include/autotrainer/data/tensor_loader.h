@@ -4,10 +4,10 @@
 
 namespace autotrainer {
 
-/// Batches of in-memory tensors, each gathered at once.
+/// Loads batches from in-memory tensors, gathering each batch in one operation.
 class TensorLoader : public Loader {
  public:
-  /// `targets` may be undefined. The tensors are shared, not copied.
+  /// Shares the tensors without copying them. `targets` may be undefined.
   TensorLoader(const at::Tensor& inputs, const at::Tensor& targets, const LoaderOptions& options);
 };
 
