@@ -1,5 +1,7 @@
 #pragma once
 
+// Finds the autograd node that accumulates a parameter's gradient, and attaches hooks to it.
+
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/utils/lambda_post_hook.h>
 
@@ -7,8 +9,8 @@
 
 namespace autotrainer {
 
-/// The node that adds to a parameter's gradient; null for a frozen one. A parameter gets another
-/// when its type or device changes.
+/// Returns the autograd node that adds to a parameter's gradient, or null for a frozen parameter. A
+/// parameter gets a new node when its type or device changes.
 inline auto gradient_node(const at::Tensor& parameter) {
   return torch::autograd::impl::grad_accumulator(parameter);
 }

@@ -1,3 +1,5 @@
+// Implements distributed data-parallel training (DDP) for LibTorch modules on c10d's reducer.
+
 #include "parallel/data_parallel.h"
 
 #include <torch/csrc/autograd/autograd.h>
@@ -11,11 +13,11 @@
 namespace autotrainer {
 namespace {
 
-/// Gradients lie in the buckets, which saves their memory and a copy. Made under this guard, they
-/// do not count as views, which LibTorch's own zero_grad would refuse.
+/// A guard under which aliases do not count as views, which LibTorch's own zero_grad would refuse.
+/// Gradients alias the reducer's buckets, which saves their memory and a copy.
 using PlainAliases = at::AutoDispatchBelowADInplaceOrView;
 
-/// Newer releases take a further list, of sizes for single buckets.
+/// Constructs the reducer. Newer torch releases take a further list, of sizes for single buckets.
 template <typename Reducer, typename... Arguments>
 std::shared_ptr<Reducer> construct(const Arguments&... arguments) {
   const PlainAliases aliases;
@@ -66,7 +68,7 @@ void DataParallel::make_reducer() {
     }
   }
   require(!trained_.empty(), "The model has no trainable parameter. Unfreeze at least one.");
-  // Gradients come roughly in reverse. After the first step the reducer knows their true order.
+  // Gradients arrive roughly in reverse order. After one step the reducer knows the true order.
   const auto first = std::min<std::int64_t>(options_.bucket_bytes, c10d::kDefaultFirstBucketBytes);
   const std::vector<std::size_t> limits = {static_cast<std::size_t>(first),
                                            static_cast<std::size_t>(options_.bucket_bytes)};
@@ -81,7 +83,8 @@ void DataParallel::make_reducer() {
   watch_.emplace(trained_, [this] { after_backward(); });
 }
 
-/// A reducer serves the parameters that were trained when it was made, as they then were.
+/// Rebuilds the reducer if parameters were frozen or unfrozen, and throws if one changed its type
+/// or device. A reducer serves only the parameters as they were when it was made.
 void DataParallel::follow_changes() {
   bool changed = false;
   for (const auto& [name, parameter, kind] : entries_) {
@@ -146,8 +149,8 @@ void DataParallel::finish_reduction() {
   require_finished();
 }
 
-/// The reducer has noted which parameters were used, and works only inside a backward pass. So it
-/// gets one that adds zeros.
+/// Averages the gradients that have stayed on this rank. The reducer has noted which parameters
+/// were used, and works only inside a backward pass, so this runs one that adds zeros.
 void DataParallel::reduce_with_zeros() {
   const at::AutoGradMode grad_mode(true);
   std::vector<at::Tensor> views;

@@ -1,5 +1,7 @@
 #pragma once
 
+// Declares distributed data-parallel training (DDP) for LibTorch modules.
+
 #include <cstdint>
 #include <optional>
 
@@ -13,13 +15,15 @@ class Reducer;
 namespace autotrainer {
 
 struct DataParallelOptions {
-  bool find_unused_parameters = false;  ///< For a forward pass that may leave some out.
+  /// Whether a forward pass may leave some parameters unused.
+  bool find_unused_parameters = false;
   std::int64_t bucket_bytes = 25 << 20;
 };
 
-/// Every rank holds the whole module. Gradients are averaged in buckets while `backward` still
-/// runs, and buffers follow rank 0's. A forward pass without gradients involves no other rank.
-/// In training mode, the gradients of a pass that went around `forward` are averaged after it.
+/// Trains a module of which every rank holds a whole copy. Gradients are averaged in buckets while
+/// `backward` still runs, and buffers follow rank 0's. A forward pass without gradients involves no
+/// other rank. In training mode, the gradients of a pass that bypassed `forward` are averaged after
+/// it.
 class DataParallel final : public Parallel {
  public:
   /// Gives every rank rank 0's weights. The module must have its final device and layout.
@@ -34,7 +38,8 @@ class DataParallel final : public Parallel {
   struct Entry {
     std::string name;
     at::Tensor parameter;
-    at::TensorOptions kind;  ///< As the reducer knows it, with whether it is trained.
+    /// The type, device and `requires_grad` with which the reducer knows the parameter.
+    at::TensorOptions kind;
   };
 
   void make_reducer();
@@ -52,7 +57,8 @@ class DataParallel final : public Parallel {
   std::optional<BackwardWatch> watch_;
   bool armed_ = false;  ///< Whether the reducer expects the next backward pass.
   bool unreduced_ = false;
-  std::function<void()> receive_;  ///< Set while buffers are on their way.
+  /// Finishes a broadcast of the buffers; set while one is in flight.
+  std::function<void()> receive_;
 };
 
 }  // namespace autotrainer

@@ -1,3 +1,5 @@
+// Creates the Gloo back end, which carries collectives on CPU tensors.
+
 #define USE_C10D_GLOO
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 

@@ -1,8 +1,9 @@
 #pragma once
 
-// torch ships its Gloo back end without Gloo's headers, so CMake points those that
-// ProcessGroupGloo.hpp includes at this file. That header holds Gloo's objects only by pointer, and
-// we make none of them; the members are those that its inline functions name.
+// Declares the few Gloo types that torch's ProcessGroupGloo.hpp needs in order to compile. torch
+// ships without Gloo's headers, so CMake points those includes at this file. That header holds
+// Gloo's objects only by pointer, and we make none; the members are those that its inline functions
+// name.
 
 #include <chrono>
 #include <string>

@@ -1,3 +1,6 @@
+// Implements the collective operations of a group of ranks on c10d, moving tensors to a device that
+// the back end serves.
+
 #include "autotrainer/parallel/group.h"
 
 #include <ATen/ATen.h>
@@ -12,7 +15,8 @@
 namespace autotrainer {
 namespace {
 
-// torch has renamed these two, and deprecated the names that older releases have.
+// torch has renamed the collectives that the next two functions call, and deprecated the names that
+// older releases have.
 
 void gather_into(auto& group, at::Tensor all, at::Tensor own) {
   if constexpr (requires { group.all_gather_single(all, own); }) {
@@ -58,7 +62,8 @@ int Group::rank() const { return group_ ? handle()->getRank() : 0; }
 
 int Group::size() const { return group_ ? handle()->getSize() : 1; }
 
-/// Where the group can send it from. One that the program made may serve only GPUs or only CPUs.
+/// Returns the device from which the group can send `tensor`. A group that the program made may
+/// serve only GPUs or only CPUs.
 c10::Device Group::carrier(const at::Tensor& tensor) const {
   const auto served = handle()->getDeviceTypes();
   if (std::ranges::count(served, tensor.device().type(), &c10::Device::type) > 0) {

@@ -1,3 +1,6 @@
+// Implements what data-parallel and sharded training share: checking that the ranks have the same
+// model, broadcasting its buffers and listing its parameters.
+
 #include "parallel/parallel.h"
 
 #include <torch/nn/module.h>

@@ -12,8 +12,8 @@ class Module;
 
 namespace autotrainer {
 
-/// A way to train one module on several ranks. After `backward` on what `forward` returned, the
-/// parameters' gradients are the mean over the ranks.
+/// This is the base class of the strategies that train one module on several ranks. After
+/// `backward` on what `forward` returned, the parameters' gradients are the mean over the ranks.
 class Parallel {
  public:
   using Pass = std::function<at::Tensor()>;
@@ -27,13 +27,13 @@ class Parallel {
   /// Runs `pass`, which calls the module's own forward.
   virtual at::Tensor forward(const Pass& pass) = 0;
 
-  /// While deferred, the gradients of new forward passes may stay on their rank.
+  /// Sets whether the gradients of new forward passes may stay on their rank, unaveraged.
   void defer_reduction(bool on) { deferred_ = on; }
   bool defers_reduction() const { return deferred_; }
-  /// Averages what has stayed, so that the gradients can be used.
+  /// Averages any gradients whose reduction was deferred, so that they can be used.
   virtual void finish_reduction() {}
 
-  /// Whether each rank holds only a part of each parameter and gradient.
+  /// Returns whether each rank holds only a shard of each parameter and gradient.
   virtual bool is_sharded() const { return false; }
 
   /// Gives every rank rank 0's buffers.
@@ -43,7 +43,7 @@ class Parallel {
 
  protected:
   const torch::nn::Module& module() const { return *module_; }
-  /// Each once, though it be registered under several names.
+  /// Returns each parameter once, even if it is registered under several names.
   NamedTensors distinct_parameters() const;
 
  private:

@@ -1,3 +1,6 @@
+// Connects a job's ranks to one TCP store and waits for all of them, with a timeout that names the
+// missing ones.
+
 #include "parallel/rendezvous.h"
 
 #include <sys/socket.h>
@@ -17,7 +20,8 @@ namespace {
 using namespace std::chrono_literals;
 using Store = c10::intrusive_ptr<c10d::Store>;
 
-/// Never destroyed: slower ranks may still be reading when rank 0 is done with its group.
+/// Returns the cached connection to the store on `port`. It is never destroyed, since slower ranks
+/// may still be reading when rank 0 is done with its group.
 Store& connection_to(int port) {
   static auto* const connections = new std::map<int, Store>;
   return (*connections)[port];
@@ -48,7 +52,8 @@ class Waiter {
             .timeout = std::chrono::seconds(job_.timeout_seconds)};
   }
 
-  /// On a socket of ours, as TCPStore's own would be open on every interface.
+  /// Starts the store's server on a socket that we bind, since TCPStore's own would be open on
+  /// every interface.
   Store listen() const {
     auto server = options();
     server.isServer = true;
@@ -64,7 +69,8 @@ class Waiter {
     return c10::make_intrusive<c10d::TCPStore>(kLoopback, server);
   }
 
-  /// TCPStore would wait too, but beyond the reach of Ctrl-C and with a stack trace for each try.
+  /// Connects to the store once it answers. TCPStore would wait too, but would ignore Ctrl-C and
+  /// print a stack trace for each try.
   Store connect() {
     for (;;) {
       const auto obstacle = probe_server(roll_.host(), job_.master_port);

@@ -1,5 +1,7 @@
 #pragma once
 
+// Declares the rendezvous, at which a job's ranks find each other before they form a process group.
+
 #include <c10/util/intrusive_ptr.h>
 
 #include <functional>
@@ -14,19 +16,20 @@ class Store;
 
 namespace autotrainer {
 
-/// The store at which a job's ranks have met. It lives as long as the process.
+/// The address of the store at which a job's ranks have met. The store lives as long as the
+/// process.
 struct Meeting {
   std::string host;
   int port = 0;
-  std::string prefix;  ///< For its keys; another for each meeting.
+  std::string prefix;  ///< The prefix of this rendezvous's keys, unique to it.
 };
 
-/// Waits until every rank has come, and tells Gloo and NCCL their interface. After the job's
-/// timeout it throws, naming the address and the missing ranks. `poll` is called while it waits,
-/// and may throw to end that.
+/// Waits until every rank has arrived, and tells Gloo and NCCL which network interface to use.
+/// After the job's timeout it throws, naming the address and the missing ranks. `poll` is called
+/// during the wait, and may throw to end it.
 Meeting rendezvous(const Job& job, const Log& log, const std::function<void()>& poll = [] {});
 
-/// A view of that store, under the meeting's prefix.
+/// Returns a view of the meeting's store, under the meeting's prefix.
 c10::intrusive_ptr<c10d::Store> store_of(const Meeting& meeting);
 
 }  // namespace autotrainer

@@ -1,3 +1,6 @@
+// Implements helpers of data-parallel training: detecting the end of a backward pass, averaging
+// gradients without a reducer, and packing buffers for a broadcast.
+
 #include "parallel/replica.h"
 
 #include <ATen/ATen.h>
@@ -13,7 +16,8 @@ namespace autotrainer {
 
 struct BackwardWatch::State {
   std::function<void()> listener;
-  std::vector<GradientNode> nodes;  ///< A parameter holds its own only weakly.
+  /// The nodes are kept alive here, since a parameter holds its own only weakly.
+  std::vector<GradientNode> nodes;
   std::atomic<int> last_pass = -1;
 };
 
@@ -60,7 +64,7 @@ BufferMessage::BufferMessage(const std::vector<at::Tensor>& buffers) {
   for (const auto& buffer : buffers) {
     buffers_.emplace_back(buffer, buffer._version());
   }
-  // The widest first, so that each starts at a multiple of its element's size.
+  // The widest types go first, so that each buffer starts at a multiple of its element's size.
   std::ranges::stable_sort(buffers_, std::greater(),
                            [](auto& each) { return each.first.itemsize(); });
   std::vector<at::Tensor> parts(buffers.size());
@@ -75,7 +79,7 @@ void BufferMessage::deliver() const {
   for (const auto& [buffer, version] : buffers_) {
     const auto size = static_cast<std::int64_t>(buffer.nbytes());
     if (std::cmp_equal(buffer._version(), version)) {
-      // Unseen by autograd, to which batch norm has handed them.
+      // The copy bypasses autograd, for which batch norm has saved these buffers.
       buffer.variable_data().copy_(
           bytes_.narrow(0, offset, size).view(buffer.scalar_type()).view(buffer.sizes()));
     }

@@ -1,6 +1,7 @@
 #pragma once
 
-// What DDP needs beside c10d's reducer, in either language. The collectives are the caller's.
+// Declares the helpers that data-parallel training needs beside c10d's reducer, in C++ and Python.
+// The caller supplies the collectives.
 
 #include <ATen/core/Tensor.h>
 
@@ -11,7 +12,7 @@
 namespace autotrainer {
 
 /// Calls `listener` at the end of each backward pass that has given one of `parameters` a gradient.
-/// A pass inside another one, as of reentrant checkpointing, does not count.
+/// A nested pass, as in reentrant checkpointing, does not count.
 class BackwardWatch {
  public:
   BackwardWatch(const std::vector<at::Tensor>& parameters, std::function<void()> listener);
@@ -25,24 +26,25 @@ class BackwardWatch {
 /// Sums a tensor over the ranks, in place.
 using AllReduce = std::function<void(const at::Tensor&)>;
 
-/// Averages gradients that no reducer was waiting for. A parameter that has none on any rank stays
-/// without.
+/// Averages gradients that no reducer was waiting for. A parameter that has no gradient on any rank
+/// is left without one.
 void average_gradients(const std::vector<at::Tensor>& parameters, int ranks,
                        const AllReduce& all_reduce);
 
-/// A module's buffers as one message, so that rank 0's can travel while the backward pass runs.
+/// Packs a module's buffers into one tensor, so that rank 0's can be sent during the backward pass.
 class BufferMessage {
  public:
-  /// At least one, all on one device.
+  /// Packs `buffers`. There must be at least one, and all must be on one device.
   explicit BufferMessage(const std::vector<at::Tensor>& buffers);
 
-  /// To be overwritten with rank 0's.
+  /// Returns the packed bytes, which the caller overwrites with rank 0's.
   const at::Tensor& bytes() const { return bytes_; }
-  /// Writes them to the buffers, but not to one that the program has written since.
+  /// Unpacks the bytes into the buffers, skipping any that the program has written since.
   void deliver() const;
 
  private:
-  std::vector<std::pair<at::Tensor, std::int64_t>> buffers_;  ///< Each with its version.
+  /// Each buffer, with its version counter when it was packed.
+  std::vector<std::pair<at::Tensor, std::int64_t>> buffers_;
   at::Tensor bytes_;
 };
 

@@ -1,3 +1,6 @@
+// Cuts parameters into one shard for each rank, gathers them for use, and reduces their gradients
+// back to shards.
+
 #include "parallel/shard_unit.h"
 
 #include <ATen/ATen.h>
@@ -57,7 +60,8 @@ std::vector<at::Tensor> ShardUnit::parameters() const {
 }
 
 void ShardUnit::open() {
-  const at::DisableRecordFunctionGuard unwatched;  // Or set_data would count as a use.
+  // Without the guard, UseWatch would count set_data as a use.
+  const at::DisableRecordFunctionGuard unwatched;
   for (auto& [parameter, rows, whole, part, part_grad] : pieces_) {
     require(parameter.sizes().equals({rows.size(1)}) && parameter.dtype() == rows.dtype() &&
                 parameter.device() == rows.device(),
@@ -87,7 +91,8 @@ void ShardUnit::allocate() const {
       storage.set_data_ptr_noswap(storage.allocator()->allocate(storage.nbytes()));
     }
   } catch (const c10::Error&) {
-    // The operator that asked runs all the same. It should throw, and not read a null pointer.
+    // The operator that needs these weights still runs. It should throw, and not read a null
+    // pointer.
     for (const auto& piece : pieces_) {
       piece.rows.storage()
           .unsafeGetStorageImpl()
@@ -136,7 +141,7 @@ void ShardUnit::reduce() {
   const auto mean = group_.reduce_scatter(rows.div_(group_.size()));
   std::int64_t offset = 0;
   for (auto* piece : used) {
-    // Not as a view, which LibTorch's own zero_grad would refuse.
+    // The gradient must not be a view, which LibTorch's own zero_grad would refuse.
     const auto own = mean.narrow(0, offset, piece->part.numel()).variable_data();
     piece->part_grad = piece->part_grad.defined() ? piece->part_grad.add_(own) : own;
     offset += own.numel();

@@ -1,5 +1,7 @@
 #pragma once
 
+// Declares the unit of sharded training: a group of parameters that are gathered together.
+
 #include <ATen/core/Tensor.h>
 
 #include <vector>
@@ -8,31 +10,33 @@
 
 namespace autotrainer {
 
-/// A rank's part of `whole`: it is flattened, padded with zeros, and cut into equal parts.
+/// Returns this rank's shard of `whole`, which is flattened, padded with zeros and cut equally.
 at::Tensor own_part(const at::Tensor& whole, const Group& group, c10::Device device);
-/// The inverse, in host memory.
+/// Gathers the ranks' shards into the whole tensor, in host memory. This inverts `own_part`.
 at::Tensor joined_parts(const at::Tensor& part, at::IntArrayRef sizes, const Group& group);
 
 /// Neighbouring parameters that are gathered together, and whose gradients are reduced together.
-/// A parameter stays the same object. Closed, it is this rank's part. Open, it has its true shape,
-/// and memory only between `gather` and `release`; views that autograd has saved share that memory.
+/// Each parameter stays the same object. While the unit is closed, it holds this rank's shard.
+/// While the unit is open, it has its true shape, but has memory only between `gather` and
+/// `release`; views that autograd has saved share that memory.
 class ShardUnit {
  public:
-  /// They are whole, of one type, and about to become parts.
+  /// Takes parameters of one type that are still whole and are about to be sharded.
   ShardUnit(const std::vector<at::Tensor>& parameters, Group group, c10::Device device);
 
-  /// The tensors that the parameters are while they are open.
+  /// Returns the full-size tensors that back the parameters while the unit is open.
   std::vector<at::Tensor> wholes() const;
   std::vector<at::Tensor> parameters() const;
 
   void open();
-  /// Drops gradients that were not reduced.
+  /// Turns the parameters back into shards, and drops gradients that were not reduced.
   void close();
 
   void gather();
   void release();
 
-  /// Adds the ranks' mean of the whole gradients to those of the parts, and frees the whole ones.
+  /// Adds the ranks' mean of the whole gradients to the shards' gradients, and frees the whole
+  /// ones.
   void reduce();
 
  private:
@@ -40,7 +44,7 @@ class ShardUnit {
     at::Tensor parameter;
     at::Tensor rows;  ///< The memory of `whole`, with a row for each rank.
     at::Tensor whole;
-    at::Tensor part = {};  ///< The parameter's own data and gradient, while it is open.
+    at::Tensor part = {};  ///< The shard and its gradient, kept here while the unit is open.
     at::Tensor part_grad = {};
   };
 

@@ -1,3 +1,6 @@
+// Implements fully sharded training (FSDP) for LibTorch modules. It gathers parameters just before
+// an operator reads them, and reduces gradients as they become ready.
+
 #include "parallel/sharded.h"
 
 #include <torch/csrc/autograd/engine.h>
@@ -40,7 +43,7 @@ std::vector<ShardUnit> make_units(const NamedTensors& parameters, const Group& g
 
 }  // namespace
 
-/// Decides when units are gathered, dropped and reduced. Autograd's hooks share it.
+/// Decides when units are gathered, dropped and reduced. Autograd's hooks share ownership of it.
 class Sharded::Passes : public std::enable_shared_from_this<Passes> {
  public:
   Passes(std::vector<ShardUnit> units, Group group)
@@ -59,7 +62,8 @@ class Sharded::Passes : public std::enable_shared_from_this<Passes> {
       open();
       hook_gradients();
       output = pass();
-      // A view may be of a weight, whose memory goes; and changed in place, it loses its hooks.
+      // The output is cloned if it may alias a weight, whose memory is about to be freed. A view
+      // would also lose its hooks if it were changed in place.
       output = output.is_view() || output.is_leaf() ? output.clone() : output;
     } catch (...) {
       finish();
@@ -95,7 +99,8 @@ class Sharded::Passes : public std::enable_shared_from_this<Passes> {
     }
   }
 
-  /// The dispatcher would swallow an error, so it is kept for the end of the pass.
+  /// Runs `work`, and keeps any error for the end of the pass, since the dispatcher would swallow
+  /// it.
   void attempt(const std::function<void()>& work) {
     try {
       work();
@@ -116,7 +121,7 @@ class Sharded::Passes : public std::enable_shared_from_this<Passes> {
     auto missing = needed;
     std::erase_if(resident_, [&](auto unit) { return missing.erase(unit) > 0; });
     resident_.insert(resident_.begin(), needed.begin(), needed.end());
-    // One more than is needed stays, as a layer's weight and bias may be in neighbours.
+    // One extra unit stays gathered, as a layer's weight and bias may be in neighbouring units.
     for (; !missing.empty() && resident_.size() > needed.size() + 1; resident_.pop_back()) {
       units_[resident_.back()].release();
     }
@@ -151,7 +156,8 @@ class Sharded::Passes : public std::enable_shared_from_this<Passes> {
     for (std::size_t unit = 0; unit < units_.size(); ++unit) {
       awaited_[unit] = std::ranges::count_if(units_[unit].parameters(), &at::Tensor::requires_grad);
     }
-    // A pass that throws drops its callbacks uncalled, and must not leave the parameters open.
+    // A pass that throws destroys its callbacks without calling them, so this deleter closes the
+    // units.
     const std::shared_ptr<Passes> self(this, [owner = shared_from_this(), pass](Passes* passes) {
       if (passes->open_for_ == pass) {
         passes->close();
@@ -172,10 +178,11 @@ class Sharded::Passes : public std::enable_shared_from_this<Passes> {
 
   void end_backward() {
     for (std::size_t unit = 0; unit < units_.size(); ++unit) {
-      reduce(unit);  // What is left are those with a parameter that was not used.
+      reduce(unit);  // Only units with an unused parameter still have gradients here.
     }
     finish();
-    // Collectives of equal size match, whichever weights each rank has put in.
+    // Collectives of equal size succeed even if the ranks put in different weights, so the ranks
+    // compare their histories.
     const auto own =
         static_cast<std::int64_t>(std::hash<std::string>()(std::exchange(history_, {})));
     if (!(group_.all_gather(at::full({1}, own, at::kLong)) == own).all().item<bool>()) {
@@ -188,13 +195,14 @@ class Sharded::Passes : public std::enable_shared_from_this<Passes> {
 
   std::vector<ShardUnit> units_;
   Group group_;
-  std::vector<std::size_t> unit_of_;  ///< For each tensor that is watched.
+  std::vector<std::size_t> unit_of_;  ///< The unit of each watched tensor.
   std::unordered_map<const void*, GradientNode> nodes_;
 
-  std::optional<int> open_for_;          ///< The backward pass's id; negative for a forward pass.
-  std::deque<std::size_t> resident_;     ///< The most recently used first.
-  std::vector<std::ptrdiff_t> awaited_;  ///< The gradients that each unit still lacks.
-  std::string history_;  ///< Stands for the collectives since the last backward pass.
+  /// The id of the backward pass that opened the units; negative for a forward pass.
+  std::optional<int> open_for_;
+  std::deque<std::size_t> resident_;     ///< The gathered units, most recently used first.
+  std::vector<std::ptrdiff_t> awaited_;  ///< The number of gradients that each unit still lacks.
+  std::string history_;  ///< A digest of the collectives since the last backward pass.
   std::exception_ptr error_;
   std::optional<UseWatch> watch_;
 };

@@ -6,13 +6,13 @@
 
 namespace autotrainer {
 
-/// Full sharding of any module. Outside of a pass, each parameter is a flat part of itself, and so
-/// are its gradient and whatever an optimizer keeps for it. During `forward` and `backward`, a few
-/// parameters are gathered when an operator first needs them, and dropped when others are needed.
-/// Every rank must use the same parameters in the same order.
+/// Trains any module with its parameters fully sharded over the ranks. Outside a pass, each
+/// parameter is a flat shard, and so are its gradient and optimizer state. During `forward` and
+/// `backward`, a few parameters are gathered when an operator first needs them, and dropped when
+/// others are needed. Every rank must use the same parameters in the same order.
 class Sharded final : public Parallel {
  public:
-  /// Cuts up rank 0's weights and moves the parts to `device`, which need not hold them whole.
+  /// Shards rank 0's weights and moves the shards to `device`, which need not fit the whole model.
   Sharded(std::shared_ptr<torch::nn::Module> module, Group group, c10::Device device);
 
   at::Tensor forward(const Pass& pass) override;
@@ -20,10 +20,11 @@ class Sharded final : public Parallel {
 
   /// Makes every parameter whole again, in host memory. The module is then a plain one.
   void unshard();
-  /// Cuts the parameters up as they are now. It involves no other rank.
+  /// Shards the parameters with their current values. It involves no other rank.
   void reshard();
 
-  /// The same for a tensor with a value for each element of `parameter`, as an optimizer keeps.
+  /// These overloads gather or shard a tensor that has a value for each element of `parameter`,
+  /// such as optimizer state.
   void unshard(const at::Tensor& parameter, at::Tensor& companion) const;
   void reshard(const at::Tensor& parameter, at::Tensor& companion) const;
 

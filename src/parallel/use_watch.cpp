@@ -1,3 +1,6 @@
+// Observes every torch operator through a RecordFunction callback, and reports those that are about
+// to read a watched tensor.
+
 #include "parallel/use_watch.h"
 
 #include <ATen/core/ivalue.h>
@@ -18,7 +21,7 @@ struct Watched {
 
 using Uses = std::map<const UseWatch::Listener*, std::vector<std::size_t>>;
 
-// The observer is a plain function, so what it looks for is global.
+// The observer is a plain function, so the table of watched tensors is global.
 struct Registry {
   std::mutex mutex;
   std::unordered_map<const c10::StorageImpl*, Watched> watched;

@@ -7,12 +7,13 @@
 
 namespace autotrainer {
 
-/// LibTorch's modules have no hooks, as `forward` is an ordinary function. So to learn when a
-/// weight is needed, this looks at the arguments of every operator, on any thread, while it lives.
+/// Reports when an operator is about to read one of the given tensors. While it lives, it checks
+/// the arguments of every operator on any thread. That is how sharding learns when a weight is
+/// needed, since LibTorch's modules have no hooks: `forward` is an ordinary function.
 class UseWatch {
  public:
-  /// Gets the positions of those tensors that an operator is about to read, itself or through a
-  /// view. Its own operators are not watched, and it must not throw.
+  /// A callback that gets the positions of the tensors that an operator is about to read, directly
+  /// or through a view. Its own operators are not watched, and it must not throw.
   using Listener = std::function<void(const std::vector<std::size_t>&)>;
 
   UseWatch(const std::vector<at::Tensor>& tensors, Listener listener);

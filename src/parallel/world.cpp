@@ -1,4 +1,4 @@
-// The process's one group: how it is made, found and ended.
+// Creates, holds and shuts down the process's one group of all ranks.
 
 #include <ATen/DeviceAccelerator.h>
 
@@ -21,7 +21,7 @@ using Kind = c10d::ProcessGroup::BackendType;
 std::mutex world_mutex;
 
 std::optional<Group>& kept_world() {
-  static auto* const world = new std::optional<Group>;  // Only `leave` may end it.
+  static auto* const world = new std::optional<Group>;  // Only `leave` may destroy the group.
   return *world;
 }
 
@@ -45,10 +45,10 @@ Group::Handle connect(const Job& job) {
   return group;
 }
 
-/// While CUDA is still there, which NCCL's watchdog calls.
+/// Shuts the group down at exit, while CUDA is still loaded, since NCCL's watchdog calls CUDA.
 void leave(int status, void* /*argument*/) {
   note_leaving();
-  // After a failure the others may be inside a collective, for which NCCL would wait.
+  // After a failure the other ranks may be inside a collective, for which NCCL would wait.
   if (auto& world = kept_world(); world && status == 0) {
     world->handle()->shutdown();
     world.reset();

@@ -1,5 +1,7 @@
 #pragma once
 
+// Declares the group of a job's ranks, its collective operations, and this process's rank.
+
 #include <ATen/core/Tensor.h>
 
 #include <memory>
@@ -14,8 +16,8 @@ class ProcessGroup;
 
 namespace autotrainer {
 
-/// Ranks and their collectives, on c10d. Every rank must make the same calls in the same order.
-/// Tensors may lie on any device. In a group of one, each call does what is left of it.
+/// A group of ranks and its collectives, on c10d. Every rank must make the same calls in the same
+/// order. Tensors may lie on any device. In a group of one, each call works without communication.
 class Group {
  public:
   using Handle = c10::intrusive_ptr<c10d::ProcessGroup>;
@@ -23,27 +25,27 @@ class Group {
   Group() = default;
   explicit Group(const Handle& group);
 
-  /// The job's ranks. The first call selects this rank's GPU and waits for the others: NCCL serves
-  /// GPUs, and Gloo the CPU.
+  /// Returns the group of all the job's ranks. The first call selects this rank's GPU and waits for
+  /// the others. NCCL serves GPUs, and Gloo the CPU.
   static Group world();
-  /// Makes a group of the program's own the one that `world` returns.
+  /// Makes `world` return a process group that the program has created itself.
   static void adopt(const Handle& group);
 
   int rank() const;
   int size() const;
 
   void barrier() const;
-  /// In place, the sum over the ranks.
+  /// Replaces the tensor with its sum over the ranks.
   void all_reduce(const at::Tensor& tensor) const;
-  /// In place, rank 0's values. Autograd does not see the change.
+  /// Overwrites the tensors with rank 0's values. Autograd does not see the change.
   void broadcast(const std::vector<at::Tensor>& tensors) const;
-  /// A row for each rank's flat `tensor`.
+  /// Returns a matrix whose rows are the ranks' flattened tensors.
   at::Tensor all_gather(const at::Tensor& tensor) const;
-  /// The sum, over the ranks, of the one of `rows` that is this rank's.
+  /// Returns the sum, over the ranks, of the row of `rows` whose index is this rank.
   at::Tensor reduce_scatter(const at::Tensor& rows) const;
 
   Peers peers() const;
-  /// Throws in the default group, which has none.
+  /// Returns the c10d process group. Throws for a default-constructed Group, which has none.
   const Handle& handle() const;
 
  private:
@@ -52,7 +54,8 @@ class Group {
   std::shared_ptr<const Handle> group_;
 };
 
-/// `detect_job()`, corrected by a group that the program has made itself. Waits for no one.
+/// Returns `detect_job()`, corrected by any group that the program has made itself. It does not
+/// wait for other ranks.
 Job current_job();
 
 inline int rank() { return current_job().rank; }

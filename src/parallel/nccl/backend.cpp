@@ -1,3 +1,6 @@
+// Creates the NCCL back end, which carries collectives on GPU tensors. This file is compiled only
+// in builds with NCCL.
+
 #define USE_C10D_NCCL
 #if __has_include(<torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>)
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>

@@ -1,3 +1,6 @@
+// Stands in for the NCCL back end in builds without NCCL, and throws an error that says how to get
+// it.
+
 #include <stdexcept>
 
 #include "parallel/backends.h"
