@@ -1,3 +1,5 @@
+// Reads an image file and passes it to the JPEG or PNG decoder, or copies pixels from an array.
+
 #include "image/decode.h"
 
 #include <fcntl.h>
@@ -15,7 +17,7 @@ namespace {
 
 [[noreturn]] void fail_with_errno() { throw Undecodable(std::generic_category().message(errno)); }
 
-/// Returns the bytes that there were.
+/// Reads the file into `bytes`, and returns how many bytes were read.
 std::size_t read_into(const Descriptor& file, std::span<std::uint8_t> bytes) {
   std::size_t done = 0;
   while (done < bytes.size()) {

@@ -1,10 +1,13 @@
 #pragma once
 
+// Defines the small seeded random generator from which image transforms draw their parameters.
+
 #include <cstdint>
 
 namespace autotrainer::image {
 
-/// The `number`-th value of SplitMix64 from `seed`. Neighbouring arguments give unrelated values.
+/// Returns the `number`-th value of SplitMix64 from `seed`. Neighbouring arguments give unrelated
+/// values.
 constexpr std::uint64_t mixed(std::uint64_t seed, std::uint64_t number) {
   auto bits = seed + ((number + 1) * 0x9E3779B97F4A7C15);
   bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9;
@@ -12,7 +15,8 @@ constexpr std::uint64_t mixed(std::uint64_t seed, std::uint64_t number) {
   return bits ^ (bits >> 31);
 }
 
-/// Not <random>, whose distributions differ between standard libraries.
+/// A random generator that gives the same values on every platform. It avoids <random>, whose
+/// distributions differ between standard libraries.
 class Dice {
  public:
   explicit Dice(std::uint64_t seed) : seed_(seed) {}

@@ -1,3 +1,5 @@
+// Scans a folder of class folders for image files, in the order of torchvision's ImageFolder.
+
 #include "autotrainer/image/folder.h"
 
 #include <algorithm>

@@ -1,3 +1,6 @@
+// Draws the random parameters of an image's transforms, and reduces its crops, pads, flips and
+// resizes to maps from output positions to input positions.
+
 #include "image/geometry.h"
 
 #include <algorithm>
@@ -15,10 +18,10 @@ std::string describe(std::int64_t height, std::int64_t width) {
   return std::to_string(width) + "x" + std::to_string(height);
 }
 
-/// Halves go to the even neighbour, as in Python.
+/// Rounds halves to the even neighbour, as Python does.
 double rounded(double value) { return std::nearbyint(value); }
 
-/// Where a position outside `0..length` takes its pixel from.
+/// Returns the position from which a padded position outside `0..length` takes its pixel.
 int folded(int position, int length, Padding mode) {
   if (mode == Padding::edge || length == 1) {
     return std::clamp(position, 0, length - 1);
@@ -106,7 +109,8 @@ class Planner {
   Size size() { return stage().mapped(); }
 
   void check_limit(const char* verb, std::int64_t height, std::int64_t width) const {
-    constexpr std::int64_t kLongestSide = 1 << 24;  // Keeps all index arithmetic within an int.
+    // This bound keeps all index arithmetic within an int.
+    constexpr std::int64_t kLongestSide = 1 << 24;
     if (height < 1 || width < 1) {
       throw std::runtime_error(verb + describe(height, width) + " pixels. Remove it");
     }
@@ -166,7 +170,7 @@ class Planner {
   void resize(std::int64_t height, std::int64_t width, Filter filter) {
     constexpr auto kVerb = "resizing would give it ";
     check_limit(kVerb, height, width);
-    check_limit(kVerb, size().height, width);  // Between the two passes.
+    check_limit(kVerb, size().height, width);  // This is the size between the two passes.
     const Size target{.height = static_cast<int>(height), .width = static_cast<int>(width)};
     if (target != size()) {
       stage().resized = target;

@@ -1,6 +1,6 @@
 #pragma once
 
-// What the transforms do to one image, worked out before any pixel is decoded.
+// Describes what a list of transforms does to one image, worked out before any pixel is decoded.
 
 #include <cstdint>
 #include <span>
@@ -10,14 +10,15 @@
 
 namespace autotrainer::image {
 
-/// For each position along an axis, the input's position; or -1 - n for the n-th fill.
+/// Maps each output position along an axis to an input position, or to -1 - n for the n-th fill
+/// colour.
 using AxisMap = std::vector<int>;
 
-/// Any run of crops, pads and flips, and the resize that follows it.
+/// A sequence of crops, pads and flips, and the resize that follows it.
 struct Stage {
   AxisMap rows = {};
   AxisMap columns = {};
-  Size resized = {};  ///< Empty in the last stage, and only there.
+  Size resized = {};  ///< The size after the resize; empty in the last stage, and only there.
   Filter filter = Filter::bilinear;
 
   Size mapped() const {
@@ -27,11 +28,12 @@ struct Stage {
 
 struct Geometry {
   std::vector<Stage> stages = {};
-  std::vector<Pixel> fills = {};  ///< Where two meet, the later one covers the earlier.
+  /// The padding colours. Where two meet, the later one covers the earlier.
+  std::vector<Pixel> fills = {};
 };
 
-/// Draws the random parameters from `seed` alone. Throws if the image is too small for a crop, or
-/// is or becomes larger than `pixel_limit`.
+/// Returns the geometry of one image, drawing the random parameters from `seed` alone. Throws if
+/// the image is too small for a crop, or is or becomes larger than `pixel_limit`.
 Geometry draw_geometry(Size source, std::span<const Transform> transforms, std::uint64_t seed,
                        std::int64_t pixel_limit);
 

@@ -1,10 +1,12 @@
+// Decodes the needed window of a JPEG file with libjpeg-turbo.
+
 #include <algorithm>
 #include <array>
 #include <cstdio>
 
 // jpeglib.h needs <cstdio> before it, and jerror.h after it.
 #include <jpeglib.h>
-// Keeps the formatter from sorting them.
+// This comment keeps the formatter from sorting these includes.
 #include <jerror.h>
 
 #include "image/decode.h"
@@ -12,14 +14,16 @@
 namespace autotrainer::image {
 namespace {
 
-/// It unwinds through the library, whose memory all hangs on the decompressor.
+/// Throws libjpeg's error as Undecodable. Unwinding through the library leaks nothing, since the
+/// decompressor owns all of its memory.
 [[noreturn]] void fail(j_common_ptr state) {
   std::array<char, JMSG_LENGTH_MAX> message{};
   state->err->format_message(state, message.data());
   throw Undecodable(message.data());
 }
 
-/// The library would paint the missing part grey. Other warnings pass, as they do in Pillow.
+/// Throws for a truncated file, whose missing part libjpeg would paint grey. Other warnings are
+/// ignored, as they are in Pillow.
 void fail_if_truncated(j_common_ptr state, int /*level*/) {
   if (state->err->msg_code == JWRN_JPEG_EOF) {
     throw Undecodable("it is truncated");
@@ -41,7 +45,8 @@ struct Decompressor {
   jpeg_decompress_struct state{};
 };
 
-/// JPEG files hold their inks inverted, as Adobe's programs write them.
+/// Converts a CMYK pixel to RGB. JPEG files hold their inks inverted, as Adobe's programs write
+/// them.
 Pixel from_cmyk(Pixel inks) {
   const Pixel light = inks >> 24;
   const auto level = [&](int channel) {
@@ -51,9 +56,11 @@ Pixel from_cmyk(Pixel inks) {
   return pixel_of(level(0), level(1), level(2));
 }
 
-/// The decoded columns, which begin at a block's edge.
+/// Limits decoding to the wanted columns. Returns the columns that will be decoded, which begin at
+/// a block's edge.
 Span crop_columns(jpeg_decompress_struct& state, Span wanted) {
-  constexpr int kMargin = 8;  // Colour is interpolated, and differently at the edge of a crop.
+  // A margin is needed, since colour is interpolated differently at the edge of a crop.
+  constexpr int kMargin = 8;
   JDIMENSION first = std::max(0, wanted.begin - kMargin);
   JDIMENSION count = std::min<JDIMENSION>(state.output_width, wanted.end + kMargin) - first;
   jpeg_crop_scanline(&state, &first, &count);
@@ -87,7 +94,8 @@ Picture decode_jpeg(std::span<const std::uint8_t> file, const WindowFor& window_
   jpeg_read_header(&state, TRUE);
   const auto height = static_cast<int>(state.image_height);
   auto window = window_for({.height = height, .width = static_cast<int>(state.image_width)});
-  // Without the end marker it may be cut short, and that must not go unseen for a lucky crop.
+  // A file without the end marker may be truncated. Read every row, so that a crop cannot hide
+  // that.
   if (!std::ranges::equal(file.last(2), std::array{0xFF, 0xD9})) {
     window.rows.end = height;
   }

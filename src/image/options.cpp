@@ -1,3 +1,5 @@
+// Validates the image pipeline's options and the parameters of each transform.
+
 #include "autotrainer/image/options.h"
 
 #include <algorithm>

@@ -1,3 +1,6 @@
+// Decodes and transforms each image of a batch into the batch's memory, and reports or retries the
+// images that failed.
+
 #include "image/pending_batch.h"
 
 #include <optional>
@@ -102,7 +105,7 @@ void PendingBatch::settle(std::size_t position, Scratch& scratch) {
   } catch (const std::exception& error) {
     throw failure(error.what());
   }
-  // The decoder's own errors pass as they are: they may be another language's.
+  // The decoder's own errors pass through unchanged, since they may be Python exceptions.
   const auto decoded =
       shared_.options.decoder(std::get<std::filesystem::path>(samples_[position].source));
   try {

@@ -9,7 +9,8 @@
 
 namespace autotrainer::image {
 
-/// One batch in the making. Threads render different samples of it at the same time.
+/// Holds a batch of images while they are decoded and transformed. Several threads may render
+/// different samples of it at the same time.
 class PendingBatch {
  public:
   struct Shared {
@@ -21,12 +22,13 @@ class PendingBatch {
   PendingBatch(std::vector<Sample> samples, std::uint64_t seed, const Shared& shared);
 
   std::size_t size() const { return samples_.size(); }
-  /// How many samples are worth a thread's turn.
+  /// Returns how many samples a thread should claim at a time.
   std::size_t grain() const;
 
-  /// An error is kept for `finish`.
+  /// Decodes and transforms one sample. An error is kept for `finish`.
   void render(std::size_t position, Scratch& scratch) noexcept;
-  /// Once all are rendered: gives the undecodable ones to the options' decoder.
+  /// Returns the batch, after passing undecodable files to the options' decoder. Call it once every
+  /// sample is rendered.
   Rendered finish(Scratch& scratch);
 
  private:
@@ -40,7 +42,7 @@ class PendingBatch {
   std::uint64_t seed_;
   const Shared& shared_;
   std::vector<std::exception_ptr> errors_;
-  std::mutex mutex_;  ///< For the two below. The first image to be ready sets them.
+  std::mutex mutex_;  ///< Guards the two members below, which the first finished image sets.
   Rendered batch_;
   std::size_t first_ready_ = 0;
 };

@@ -1,5 +1,7 @@
 #pragma once
 
+// Defines the image pipeline's pixel format, its views of pixels and its working memory.
+
 #include <bit>
 #include <cstddef>
 #include <cstdint>
@@ -10,7 +12,8 @@
 
 namespace autotrainer::image {
 
-/// Red in the lowest byte, then green and blue. Grey is red alone. The highest byte means nothing.
+/// A pixel with red in the lowest byte, then green and blue. A grey image uses red alone. The
+/// highest byte is unused.
 using Pixel = std::uint32_t;
 static_assert(std::endian::native == std::endian::little, "decoders write pixels as bytes");
 
@@ -18,7 +21,8 @@ constexpr Pixel pixel_of(Pixel red, Pixel green, Pixel blue) {
   return red | (green << 8) | (blue << 16);
 }
 
-/// The pixels in the widest vector. Kernels may read and write that far past a row's end.
+/// The number of pixels in the widest SIMD vector. Kernels may read and write that far past a row's
+/// end.
 inline constexpr int kLanes = 16;
 
 struct Span {
@@ -46,10 +50,10 @@ struct Picture {
   Pixel* row(int number) const { return at(number, window.columns.begin); }
 };
 
-/// One thread's working memory, which each image takes over from the one before it.
+/// One thread's working memory, which is reused from one image to the next.
 class Scratch {
  public:
-  /// Valid until `reset`.
+  /// Returns an uninitialized picture that is valid until `reset`.
   Picture take(const Window& window) {
     const auto stride = (window.columns.length() + kLanes - 1) / kLanes * kLanes;
     const auto pixels = (static_cast<std::size_t>(stride) * window.rows.length()) + kLanes;

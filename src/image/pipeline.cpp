@@ -1,3 +1,5 @@
+// Runs the image pipeline's worker threads and its queue of batches.
+
 #include "image/pipeline.h"
 
 #include <unistd.h>
@@ -86,7 +88,8 @@ class Pipeline::Work {
     bool has_work() const { return claimed < batch->size(); }
   };
 
-  /// The entry stays where it is meanwhile: it cannot be taken, and a deque moves nothing.
+  /// Renders some of the entry's samples with the lock released. The entry stays valid meanwhile,
+  /// since an unfinished one cannot be taken and a deque does not move its elements.
   void render_some(Entry& entry, std::unique_lock<std::mutex>& lock, Scratch& scratch) {
     const auto begin = entry.claimed;
     const auto end = entry.claimed = std::min(entry.batch->size(), begin + entry.batch->grain());
@@ -137,7 +140,8 @@ Pipeline::Pipeline(Options options, int channels, std::uint64_t seed, Allocate a
 }
 
 Pipeline::~Pipeline() {
-  if (::getpid() != process_) {  // A fork has no threads to join, and their locks may be held.
+  // A forked child has no threads to join, and their locks may be held.
+  if (::getpid() != process_) {
     [[maybe_unused]] const auto* abandoned = work_.release();
   }
 }

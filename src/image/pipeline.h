@@ -1,5 +1,7 @@
 #pragma once
 
+// Declares the pipeline that decodes and transforms batches of images on threads, without torch.
+
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
@@ -15,22 +17,22 @@ namespace autotrainer::image {
 
 struct Sample {
   std::variant<std::filesystem::path, Array> source;
-  std::int64_t index = 0;  ///< In its data set.
+  std::int64_t index = 0;  ///< The sample's index in its data set.
 };
 
-/// Images in the order of their samples, each as a plane for each channel.
+/// A finished batch: images in the order of their samples, each with one plane for each channel.
 struct Rendered {
   std::shared_ptr<std::byte> memory = {};
   std::int64_t count = 0;
   Size size = {};
 };
 
-/// Called from any thread, by one at a time.
+/// Allocates a batch's memory. Any thread may call it, but only one at a time.
 using Allocate = std::function<std::shared_ptr<std::byte>(std::size_t bytes)>;
 
-/// Makes batches on threads. A sample's random parameters follow from the seed, its index and the
-/// number of samples before it, so the output is the same for any number of threads.
-/// One thread at a time may call it.
+/// Makes batches of images on threads. A sample's random parameters follow from the seed, its index
+/// and the number of samples before it, so the output is the same for any number of threads. Only
+/// one thread at a time may call its methods.
 class Pipeline {
  public:
   Pipeline(Options options, int channels, std::uint64_t seed, Allocate allocate);
@@ -38,11 +40,12 @@ class Pipeline {
   Pipeline& operator=(const Pipeline&) = delete;
   ~Pipeline();
 
-  /// Whether the queue takes another batch. It holds two, or four images for each thread.
+  /// Returns whether the queue can take another batch. It holds two batches, or four images for
+  /// each thread if that is more.
   bool has_room() const;
-  /// Arrays must stay alive until their batch is taken or the pipeline is gone.
+  /// Queues a batch. Its arrays must stay alive until it is taken or the pipeline is destroyed.
   void submit(std::vector<Sample> samples);
-  /// The oldest batch, which it helps to finish. If samples failed, it throws the first one's
+  /// Returns the oldest batch, and helps to finish it. If samples failed, it throws the first one's
   /// error, and the next call goes on with the next batch.
   Rendered take();
 

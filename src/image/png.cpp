@@ -1,3 +1,5 @@
+// Decodes the needed rows of a PNG file with libpng.
+
 #include <png.h>
 
 #include <algorithm>
@@ -11,7 +13,8 @@ namespace {
 
 using Bytes = std::span<const std::uint8_t>;
 
-/// It unwinds through the library, whose memory all hangs on the reader.
+/// Throws libpng's error as Undecodable. Unwinding through the library leaks nothing, since the
+/// reader owns all of its memory.
 [[noreturn]] void fail(png_structp /*state*/, png_const_charp message) {
   throw Undecodable(message);
 }
@@ -37,7 +40,8 @@ struct Reader {
   png_infop info = png_create_info_struct(state);
 };
 
-/// Alpha is dropped, not blended, and gamma is ignored. Returns the passes over the rows.
+/// Sets libpng to produce our pixel format, and returns the number of passes over the rows. Alpha
+/// is dropped, not blended, and gamma is ignored.
 int ask_for_pixels(const Reader& reader) {
   if (png_get_bit_depth(reader.state, reader.info) == 16 &&
       png_get_color_type(reader.state, reader.info) == PNG_COLOR_TYPE_GRAY) {

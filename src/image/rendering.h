@@ -1,5 +1,8 @@
 #pragma once
 
+// Declares the step that applies crops, pads, flips and resizes to decoded pixels, and writes the
+// normalized result.
+
 #include <cstddef>
 #include <vector>
 
@@ -9,16 +12,17 @@
 
 namespace autotrainer::image {
 
-/// A geometry cut down, from its end backwards, to the pixels that reach the output.
+/// Applies a geometry to an image. It works backwards from the output, so that only the pixels that
+/// reach the output are decoded and computed.
 class Rendering {
  public:
   explicit Rendering(Geometry geometry);
 
   Size size() const { return geometry_.stages.back().mapped(); }
-  /// All that has to be decoded.
+  /// Returns the window of the source image that must be decoded.
   Window needed() const { return needed_; }
 
-  /// `source` covers at least `needed()`.
+  /// Returns the transformed image. `source` must cover at least `needed()`.
   Picture apply(Picture source, Scratch& scratch) const;
 
  private:
@@ -31,7 +35,7 @@ class Rendering {
                 Scratch& scratch) const;
 
   Geometry geometry_;
-  std::vector<Resizing> resizings_;  ///< The last stage's first.
+  std::vector<Resizing> resizings_;  ///< One entry for each resize, from the last to the first.
   Window needed_;
 };
 

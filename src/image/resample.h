@@ -1,5 +1,7 @@
 #pragma once
 
+// Declares image resizing that gives the same pixels as Pillow.
+
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -8,15 +10,16 @@
 
 namespace autotrainer::image {
 
-/// How some of the positions along a resized axis are blended from the input's.
+/// The filter weights with which a range of positions along a resized axis is blended from the
+/// input.
 class Taps {
  public:
   Taps(int input_length, int output_length, Span wanted, Filter filter);
 
   Span output() const { return output_; }
-  /// What the wanted positions read.
+  /// Returns the input positions that the wanted output positions read.
   Span input() const { return input_; }
-  /// By how many positions the whole axis gets shorter.
+  /// Returns by how many positions the whole axis gets shorter.
   int shrinkage() const { return shrinkage_; }
 
   int first(int position) const { return reads_[position - output_.begin].begin; }
@@ -37,7 +40,7 @@ class Taps {
   std::vector<std::int32_t> weights_;
 };
 
-/// One axis after the other, rounding to bytes after each, in the order of Pillow 13.
+/// Resizes one axis after the other, rounding to bytes after each, in the order of Pillow 13.
 Picture resample(const Picture& input, const Taps& rows, const Taps& columns, Scratch& scratch);
 
 }  // namespace autotrainer::image

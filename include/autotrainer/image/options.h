@@ -1,5 +1,7 @@
 #pragma once
 
+// Declares the options of the image pipeline: its transforms, output values, threads and limits.
+
 #include <cstdint>
 #include <filesystem>
 #include <functional>
@@ -18,27 +20,29 @@ enum class Values : std::uint8_t {
 
 struct Decoded {
   Size size = {};
-  std::vector<std::uint8_t> rgb = {};  ///< Row by row, three bytes a pixel.
+  std::vector<std::uint8_t> rgb = {};  ///< The pixels row by row, three bytes each.
 };
 
-/// Pillow's limit too.
+/// The default limit on an image's pixels, which is Pillow's limit too.
 inline constexpr std::int64_t kPixelLimit = 178'956'970;
 
 struct Options {
   std::vector<Transform> transforms = {};
   Values values = Values::unit;
-  /// Normalize: one number, or one for each channel.
+  /// The mean and standard deviation to normalize with: one number, or one for each channel.
   std::vector<double> mean = {0};
   std::vector<double> std = {1};
-  /// Beside the thread that takes the batches, which helps. By default, the rank's other cores.
+  /// The number of worker threads, beside the thread that takes the batches, which also works. The
+  /// default is one for each of the rank's other cores.
   std::optional<int> threads = {};
-  /// No larger image is decoded or made.
+  /// The most pixels that a decoded or transformed image may have.
   std::int64_t pixel_limit = kPixelLimit;
-  /// Reads the files that are no sound JPEG or PNG, on the thread that takes the batches.
+  /// A fallback decoder for files that are not valid JPEG or PNG. It runs on the thread that takes
+  /// the batches.
   std::function<Decoded(const std::filesystem::path&)> decoder = {};
 };
 
-/// Throws std::invalid_argument unless images of that many channels can be made so.
+/// Throws std::invalid_argument unless the options are valid for images with that many channels.
 void validate(const Options& options, int channels);
 
 }  // namespace autotrainer::image

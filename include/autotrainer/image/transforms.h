@@ -1,6 +1,6 @@
 #pragma once
 
-// torchvision's geometric transforms, with its defaults and its distributions.
+// Declares the geometric image transforms, with torchvision's defaults and random distributions.
 
 #include <array>
 #include <cstdint>
@@ -15,12 +15,12 @@ struct Size {
   bool operator==(const Size&) const = default;
 };
 
-/// Each but `nearest` is antialiased, and gives Pillow's pixels.
+/// A resampling filter. Each but `nearest` is antialiased, and gives Pillow's pixels.
 enum class Filter : std::uint8_t { nearest, bilinear, bicubic, lanczos };
 
 enum class Padding : std::uint8_t { constant, edge, reflect, symmetric };
 
-/// Give `size`; or keep the aspect ratio with `shorter`, `longest` or both.
+/// Resizes an image. Set `size`, or keep the aspect ratio by setting `shorter`, `longest` or both.
 struct Resize {
   Size size = {};
   int shorter = 0;
@@ -28,14 +28,14 @@ struct Resize {
   Filter filter = Filter::bilinear;
 };
 
-/// A smaller image is padded with black.
+/// Crops the centre of an image. A smaller image is padded with black.
 struct CenterCrop {
   Size size;
 };
 
 struct RandomCrop {
   Size size;
-  std::array<int, 4> padding = {};  ///< Left, top, right, bottom.
+  std::array<int, 4> padding = {};  ///< The pixels to add at the left, top, right and bottom.
   bool pad_if_needed = false;
   std::array<std::uint8_t, 3> fill = {};
   Padding padding_mode = Padding::constant;
@@ -59,7 +59,7 @@ struct RandomVerticalFlip {
 using Transform = std::variant<Resize, CenterCrop, RandomCrop, RandomResizedCrop,
                                RandomHorizontalFlip, RandomVerticalFlip>;
 
-/// Throws std::invalid_argument if it could transform no image.
+/// Throws std::invalid_argument if the transform's parameters suit no image.
 void validate(const Transform& transform);
 
 bool is_random(const Transform& transform);
