@@ -1,3 +1,6 @@
+// Detects non-finite values, divergence, plateaus, fp16 overflows, gradient spikes and vanishing
+// gradients in a training run.
+
 #include "autotrainer/monitor/health.h"
 
 #include <algorithm>
@@ -26,7 +29,8 @@ double median_of_last(const std::deque<double>& values, std::ptrdiff_t count) {
   return median({values.end() - std::min(count, std::ssize(values)), values.end()});
 }
 
-/// Gradients flow from the output, so a fault began in the last layer that has it.
+/// Returns the last faulty layer, or null. Gradients flow from the output, so the fault began
+/// there.
 const LayerNorm* last_with(std::span<const LayerNorm> layers, const auto& is_faulty) {
   const auto found = std::find_if(layers.rbegin(), layers.rend(), is_faulty);
   return found == layers.rend() ? nullptr : &*found;
@@ -63,7 +67,8 @@ void Health::flag(const char* code, const std::string& message, const char* reme
   }
 }
 
-/// What a change of the loss is measured by. Near zero, a ratio to the loss itself is only noise.
+/// Returns the scale against which a change of the loss is measured. It is not the loss itself,
+/// since a ratio to a loss near zero is only noise.
 double Health::yardstick() const {
   return std::max(std::abs(best_level_), std::abs(first_loss_.value_or(0)) / 4);
 }
@@ -90,7 +95,8 @@ void Health::check_trend() {
   const double mean =
       std::reduce(losses_.begin(), losses_.end()) / static_cast<double>(losses_.size());
   const double too_high = best_level_ + ((options_.divergence_factor - 1) * yardstick());
-  // A few hard batches can lift the last steps, and a single spike the window's mean.
+  // Both tests must hold: a few hard batches can lift the last steps, and one spike the window's
+  // mean.
   const auto count = static_cast<double>(losses_.size());
   const auto without_spike = [&] {
     return count > 1 ? ((mean * count) - std::ranges::max(losses_)) / (count - 1) : mean;
@@ -123,7 +129,7 @@ void Health::check_scale(const Vitals& vitals, bool overflowed) {
   // A scaler starts high on purpose, and finds its level by overflowing.
   constexpr double kLowScale = 256;
   const double scale = vitals.scale.value_or(1);
-  // The scale falls a step after the gradients show the overflow, and that is not a second one.
+  // The scale falls one step after the gradients overflow, and that is not a second overflow.
   const bool was_counted = std::exchange(last_overflowed_, overflowed);
   const bool bad = overflowed || (scale < scale_.value_or(0) && !was_counted);
   const bool is_static = was_counted && scale == scale_;
@@ -144,7 +150,8 @@ void Health::check_scale(const Vitals& vitals, bool overflowed) {
 
 void Health::check_norm(std::span<const LayerNorm> layers, double norm) {
   constexpr double kOverEarly = 3;
-  // A converged model's gradients are tiny but for a hard batch, so the early ones count too.
+  // A converged model's gradients are tiny except on a hard batch, so a spike must exceed the early
+  // norms too.
   const bool is_large =
       is_warm() && std::ssize(norms_) >= kFewSteps && norm > kOverEarly * largest_early_norm_;
   if (const double usual = is_large ? median_of_last(norms_, options_.window) : 0;
@@ -162,7 +169,7 @@ void Health::check_norm(std::span<const LayerNorm> layers, double norm) {
 
 void Health::check_vanishing(const Vitals& vitals, double norm) {
   constexpr double kConverged = 0.1;
-  // Whether the gradients are still scaled is unknown, so they are then held against each other.
+  // With a scaler, the gradients may still be scaled, so the threshold is relative to their norm.
   const double least = options_.vanish_threshold * (vitals.scale ? std::max(1.0, norm) : 1);
   const bool converged = std::abs(vitals.loss) < kConverged * std::abs(first_loss_.value_or(0));
   const auto& layers = vitals.gradients;

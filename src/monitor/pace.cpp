@@ -1,3 +1,6 @@
+// Averages a training loop's recent timings into bottleneck and throughput figures, and looks up a
+// GPU's peak FLOPS.
+
 #include "autotrainer/monitor/pace.h"
 
 #include <algorithm>
@@ -57,7 +60,8 @@ BottleneckStats Pace::bottleneck() const {
     waits.push_back(lap.wait);
     stats.step_time += lap.step / static_cast<double>(laps_.size());
   }
-  // One long gap is a validation or a checkpoint. A median would miss workers' bursts too.
+  // The longest wait is trimmed, as it may be a validation or a checkpoint. A median would also
+  // hide the waits between the workers' bursts.
   std::ranges::sort(waits, std::greater());
   if (waits.size() >= kEnoughToTrim) {
     waits[0] = waits[1];
@@ -81,7 +85,7 @@ double Pace::samples_per_second() const {
 }
 
 std::optional<double> peak_flops(std::string_view gpu_name) {
-  // In TFLOPS. The first row whose words are all in the name counts.
+  // The peaks are in TFLOPS. The first row whose words are all in the name is used.
   constexpr std::pair<std::string_view, double> kPeaks[] = {
       {"b200", 2250},     {"gh200", 989}, {"h200 nvl", 835}, {"h200", 989},     {"h100 pcie", 756},
       {"h100 nvl", 835},  {"h100", 989},  {"a100", 312},     {"a40", 150},      {"a30", 165},

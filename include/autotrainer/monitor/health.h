@@ -1,5 +1,8 @@
 #pragma once
 
+// Declares the rules that diagnose a training run from its losses and gradient norms, without
+// torch.
+
 #include <cstdint>
 #include <deque>
 #include <optional>
@@ -19,7 +22,8 @@ struct HealthOptions {
   int plateau_patience = 200;
   int overflow_patience = 3;
   double vanish_threshold = 1e-7;
-  bool may_be_scaled = false;  ///< By a scaler that is not shown, whose overflows are routine.
+  /// Whether a gradient scaler that is not passed in may be in use. Its overflows are routine.
+  bool may_be_scaled = false;
 };
 
 struct LayerNorm {
@@ -27,15 +31,18 @@ struct LayerNorm {
   double norm;
 };
 
-/// What is known of one step.
+/// The measurements of one training step.
 struct Vitals {
   double loss = 0;
-  std::vector<LayerNorm> gradients = {};  ///< From the input on; empty if they were not looked at.
-  std::optional<double> scale = {};       ///< Of an enabled scaler. The gradients may carry it.
-  bool skipped = false;                   ///< The scaler is known to have left out its update.
+  /// The gradient norms, from the input layer on; empty if they were not measured.
+  std::vector<LayerNorm> gradients = {};
+  /// The scale of an enabled gradient scaler. The gradients may still be multiplied by it.
+  std::optional<double> scale = {};
+  bool skipped = false;  ///< Whether the scaler is known to have skipped this update.
 };
 
-/// Finds what is wrong with a run. Each finding starts "triage:", comes once, and names its fix.
+/// Finds what is wrong with a run. Each finding starts with "triage:", is reported once, and names
+/// its remedy.
 class Health {
  public:
   explicit Health(const HealthOptions& options = {});
@@ -43,7 +50,7 @@ class Health {
   void add(const Vitals& vitals);
 
   const std::vector<Finding>& findings() const { return findings_; }
-  /// Nothing before the first step.
+  /// Returns a summary of the findings, or no value before the first step.
   std::optional<std::string> summary() const;
 
  private:
@@ -64,8 +71,8 @@ class Health {
 
   std::deque<double> losses_;
   std::optional<double> first_loss_;
-  double best_level_ = 0;  ///< The lowest median of a few steps in a row.
-  double best_mean_ = 0;   ///< The lowest mean of a window, as of `improved_at_`.
+  double best_level_ = 0;  ///< The lowest median loss of a few steps in a row.
+  double best_mean_ = 0;   ///< The lowest mean loss of a window, as of `improved_at_`.
   std::int64_t improved_at_ = 0;
 
   std::deque<double> norms_;

@@ -1,6 +1,6 @@
 #pragma once
 
-// Where a loop's time goes: numbers in, findings out.
+// Declares the statistics of a training loop's timings: data wait, compute time and throughput.
 
 #include <cstdint>
 #include <deque>
@@ -11,21 +11,21 @@
 namespace autotrainer {
 
 struct WindowOptions {
-  int warmup = 10;  ///< Steps that are left out.
-  int window = 50;  ///< The latest steps, which the figures are of.
+  int warmup = 10;  ///< The number of first steps that are left out.
+  int window = 50;  ///< The number of latest steps that the figures cover.
   int report_every = 100;
 };
 
-/// One turn of a loop, in seconds.
+/// The timings of one loop iteration, in seconds.
 struct Lap {
-  double wait = 0;  ///< From the end of the turn before to the start of the step.
+  double wait = 0;  ///< The time from the end of the previous iteration to the start of the step.
   double step = 0;
   double total = 0;
   std::int64_t samples = 0;
 };
 
 struct BottleneckStats {
-  double data_time = 0;  ///< Seconds a step.
+  double data_time = 0;  ///< The mean seconds that a step waits for data.
   double step_time = 0;
   double data_fraction = 0;
 
@@ -46,7 +46,7 @@ class Pace {
 
   void add(const Lap& lap);
   bool is_empty() const { return laps_.empty(); }
-  /// Whether a report is due after this many steps.
+  /// Returns whether a report is due after this many steps.
   bool is_due(std::int64_t steps) const;
 
   BottleneckStats bottleneck() const;
@@ -58,7 +58,8 @@ class Pace {
   std::deque<Lap> laps_;
 };
 
-/// Dense half-precision operations a second, from the maker's data sheet; nothing if unknown.
+/// Returns a GPU's dense half-precision operations a second, from the maker's data sheet, or no
+/// value if the model is unknown.
 std::optional<double> peak_flops(std::string_view gpu_name);
 
 }  // namespace autotrainer
