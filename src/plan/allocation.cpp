@@ -1,3 +1,5 @@
+// Checks a SLURM allocation for idle or shared GPUs, too few cores and unused nodes.
+
 #include "plan/allocation.h"
 
 #include "base/format.h"
@@ -10,7 +12,8 @@ Finding fault(Severity severity, const std::string& message, const std::string& 
   return {.code = "allocation", .severity = severity, .message = message, .remedy = remedy};
 }
 
-/// In a batch script, the tasks that `srun` will start.
+/// Returns the number of ranks on this node. In a batch script, that is the number of tasks that
+/// `srun` will start.
 int ranks_on_node(const Job& job) {
   return job.starter == Starter::none ? job.allocation.tasks_on_node : job.procs_per_node;
 }
@@ -77,7 +80,7 @@ std::vector<Finding> check_allocation(const Machine& machine, const Job& job) {
 }
 
 std::optional<Finding> check_idle_nodes(const Job& job) {
-  // A step on some of the nodes is a choice, as in a sweep.
+  // An srun step on only some of the nodes is deliberate, as in a sweep.
   if (job.starter != Starter::none || job.allocation.nodes == 1) {
     return std::nullopt;
   }

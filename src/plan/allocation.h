@@ -1,5 +1,7 @@
 #pragma once
 
+// Declares the checks that a SLURM job's tasks, GPUs, cores and nodes fit each other.
+
 #include <optional>
 #include <vector>
 
@@ -9,13 +11,14 @@
 
 namespace autotrainer {
 
-/// Where a SLURM job's tasks, GPUs and cores do not fit each other; empty outside SLURM.
+/// Returns the mismatches between a SLURM job's tasks, GPUs and cores, or one passing finding if
+/// there are none. The list is empty outside SLURM.
 std::vector<Finding> check_allocation(const Machine& machine, const Job& job);
 
-/// Under SLURM, a fault if this node's tasks and GPUs do not pair up.
+/// Returns a finding if the tasks and GPUs that SLURM granted on this node do not pair up.
 std::optional<Finding> check_granted_gpus(const Machine& machine, const Job& job);
 
-/// A warning if training that starts now would leave nodes of the allocation unused.
+/// Returns a warning if training that starts now would leave nodes of the allocation unused.
 std::optional<Finding> check_idle_nodes(const Job& job);
 
 }  // namespace autotrainer

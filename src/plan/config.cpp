@@ -1,3 +1,6 @@
+// Lists the keys of a training config, and reads and writes them as YAML or JSON. An error suggests
+// the nearest valid key or value.
+
 #include "autotrainer/plan/config.h"
 
 #include <algorithm>
@@ -27,7 +30,7 @@ struct Choices {
 
 struct Anything {};
 
-/// The one list of the keys.
+/// Calls `visit(key, member, rule)` for each config key. This is the only list of the keys.
 void visit_keys(auto& config, auto visit) {
   visit("training.epochs", config.epochs, Range{.least = 1});
   visit("training.batch_size", config.batch_size, Range{.least = 1});
@@ -103,7 +106,7 @@ Json written(const T& member, const auto& rule) {
   }
 }
 
-/// Of a section, or with an empty one of all.
+/// Returns the names of a section's keys, or of all keys if `section` is empty.
 Names keys_in(const std::string& section) {
   const TrainConfig defaults;
   Names names;
@@ -142,7 +145,8 @@ Names keys_in(const std::string& section) {
                            first_line(key), home, name, join(keys_in(section_of(key)), ", ")));
 }
 
-/// YAML's nulls arrive empty. Python's is typed often enough.
+/// Returns whether the value is null. YAML's nulls arrive empty, and users often type Python's
+/// None.
 bool is_unset(const YamlValue& value) {
   return value.text.empty() || lowercase(value.text) == "none";
 }

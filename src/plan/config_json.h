@@ -1,5 +1,7 @@
 #pragma once
 
+// Converts a training config to and from a JSON object, for files that embed one.
+
 #include "autotrainer/plan/config.h"
 #include "base/json.h"
 

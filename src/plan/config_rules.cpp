@@ -1,3 +1,6 @@
+// Resolves a training config for the hardware and language that run it, resetting the settings that
+// can have no effect there, each with a warning.
+
 #include "autotrainer/plan/config.h"
 #include "base/errors.h"
 #include "base/format.h"
@@ -86,7 +89,8 @@ TrainConfig with_backend(TrainConfig config, bool has_gpu) {
 }
 
 TrainConfig resolve(TrainConfig config, const Venue& venue, const Log& log) {
-  read_config(write_config(config), "TrainConfig");  // Checks the ranges of one made in code.
+  // The round trip checks the ranges of a config that was made in code.
+  read_config(write_config(config), "TrainConfig");
   return Resolver(std::move(config), venue, log).run();
 }
 

@@ -1,3 +1,5 @@
+// Computes which samples each rank takes, how many steps an epoch has, and each epoch's seed.
+
 #include "autotrainer/plan/data_split.h"
 
 #include "base/format.h"

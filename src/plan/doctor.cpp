@@ -1,3 +1,6 @@
+// Implements the checks of `autotrainer doctor` on torch, our build, the CPU, GPUs, the driver,
+// NCCL, shared memory, scratch space and the rendezvous port.
+
 #include "autotrainer/plan/doctor.h"
 
 #include <algorithm>
@@ -29,7 +32,7 @@ Finding failure(const char* code, const std::string& message, const std::string&
   return {.code = code, .severity = Severity::failure, .message = message, .remedy = remedy};
 }
 
-/// {2, 9} for "2.9.1+cu128".
+/// Returns the major and minor version, such as {2, 9} for "2.9.1+cu128".
 std::pair<std::int64_t, std::int64_t> major_minor(const std::string& version) {
   const auto parts = split(version + ".", '.');
   return {parse_integer(parts[0]).value_or(0), parse_integer(parts[1]).value_or(0)};
@@ -101,7 +104,8 @@ Finding check_driver(const Driver& driver, const TorchFacts& torch) {
                                  newest.first, newest.second, torch.cuda);
   const auto remedy = fmt::format("Update the driver, or install a torch built for CUDA {}.{}.",
                                   newest.first, newest.second);
-  if (torch.gpus > 0) {  // Within a major version, and with compatibility packages, older works.
+  // An older driver can work, within a major version or with compatibility packages.
+  if (torch.gpus > 0) {
     return ok("driver", facts);
   }
   if (newest.first < needed.first) {

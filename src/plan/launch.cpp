@@ -1,3 +1,6 @@
+// Plans the workers that `autotrainer run` starts on this node, with their ranks, cores and
+// environment variables. It starts no process itself.
+
 #include "plan/launch.h"
 
 #include <algorithm>
@@ -15,7 +18,8 @@ namespace {
 
 using Cores = std::vector<Cpus>;
 
-/// Neighbours stay together, as they share caches.
+/// Returns one of `parts` near-equal slices of the cores. Neighbouring cores stay together, as they
+/// share caches.
 Cpus part_of(const Cores& cores, std::size_t part, std::size_t parts) {
   Cpus cpus;
   for (auto i = cores.size() * part / parts; i < cores.size() * (part + 1) / parts; ++i) {
@@ -31,8 +35,8 @@ Cores cores_near(const Machine& machine, int rank) {
   return cores;
 }
 
-/// The ranks that split each set of cores. An allocation may have too few on a GPU's socket, and
-/// then all split all.
+/// Maps each set of cores to the ranks that split it. If an allocation has too few cores on some
+/// GPU's socket, all ranks split all cores.
 std::map<Cores, std::vector<int>> neighbourhoods(const Machine& machine, int ranks) {
   std::map<Cores, std::vector<int>> by_socket;
   std::map<Cores, std::vector<int>> as_one;
@@ -80,7 +84,8 @@ std::vector<Worker> local_workers(const Machine& machine, Job job, const Environ
   return workers;
 }
 
-/// The others stay visible, as NCCL reaches them directly.
+/// Makes `gpu` the worker's first visible GPU. The others stay visible, as NCCL reaches them
+/// directly.
 void put_gpu_first(Worker& worker, int gpu, const Machine& machine,
                    const Environment& environment) {
   const auto listed = environment.text("CUDA_VISIBLE_DEVICES");

@@ -1,3 +1,6 @@
+// Divides a node's cores and memory among its ranks, within the limits of cgroups and SLURM, and
+// sizes the loader's workers to fit.
+
 #include "autotrainer/plan/resources.h"
 
 #include <algorithm>
@@ -48,7 +51,8 @@ std::int64_t batches_in_shared_memory(const Share& share, std::int64_t batch_byt
 }
 
 WorkerPlan plan_workers(const Share& share, std::int64_t batch_bytes) {
-  constexpr int kMostWorkers = 8;  // Each is a copy of the process; more rarely pay unmeasured.
+  // Each worker is a copy of the process, so more are rarely worth starting without a measurement.
+  constexpr int kMostWorkers = 8;
   constexpr int kPrefetch = 2;
   const int workers = std::min(kMostWorkers, share.cores - 1);  // One core runs the loop.
   const auto room = batches_in_shared_memory(share, batch_bytes);

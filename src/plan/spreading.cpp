@@ -1,3 +1,5 @@
+// Checks that a model can be distributed over ranks, and that the ranks' loaders agree.
+
 #include "plan/spreading.h"
 
 #include <algorithm>

@@ -1,3 +1,6 @@
+// Chooses, from a model's tree of modules and their sizes, which layers to shard or recompute as
+// units and which parameters to gather together.
+
 #include "plan/units.h"
 
 #include <algorithm>
@@ -33,7 +36,7 @@ class Tree {
     return self.parent >= 0 && layers_[self.parent].is_stack && self.callable && bytes(layer) > 0;
   }
 
-  /// Those that have one end of a tie inside them and the other outside.
+  /// Marks the layers that contain one of two tied layers but not the other.
   std::vector<bool> entangled() const {
     std::vector<bool> marks(size());
     for (int layer = 0; layer < size(); ++layer) {
@@ -47,8 +50,8 @@ class Tree {
     return marks;
   }
 
-  /// The outermost layers below `top` that pass. One that `is_coarse` gives way to those inside it,
-  /// if they hold most of it.
+  /// Returns the outermost layers below `top` for which `passes` holds. One that `is_coarse` is
+  /// replaced by the passing layers inside it, if they hold most of its bytes.
   std::vector<int> outermost(int top, const Filter& passes, const Filter& is_coarse) const {
     std::vector<int> found;
     for (const int child : children_[top]) {
@@ -86,7 +89,7 @@ std::vector<int> sharding_units(const std::vector<Layer>& layers) {
     };
     return tree.outermost(0, is_large_matrix, is_coarse);
   }
-  // A norm between two matrices is not worth a collective of its own.
+  // A normalization layer between two matrices is not worth a collective of its own.
   const int largest = std::ranges::max(units, {}, [&](int unit) { return tree.bytes(unit); });
   const auto least = std::min(tree.bytes(largest) / 10, kMebibyte);
   std::erase_if(units, [&](int unit) { return tree.bytes(unit) < least; });
@@ -95,15 +98,15 @@ std::vector<int> sharding_units(const std::vector<Layer>& layers) {
 
 std::vector<int> checkpointed_blocks(const std::vector<Layer>& layers) {
   const Tree tree(layers);
-  // Recomputing most of the model at once would bring the peak back.
+  // Recomputing most of the model at once would bring the peak memory back.
   return tree.outermost(
       0, [&](int layer) { return tree.is_stacked(layer) && tree.has_children(layer); },
       [&](int layer) { return 2 * tree.bytes(layer) > tree.bytes(0); });
 }
 
 std::vector<std::size_t> gather_runs(const std::vector<std::int64_t>& sizes) {
-  // Small enough that the few in memory at once are a fraction of the model, and no larger than a
-  // network needs to reach its full speed.
+  // A run is small enough that the few in memory at once are a fraction of the model, and no larger
+  // than the interconnect needs to reach its full speed.
   const auto total = std::reduce(sizes.begin(), sizes.end(), std::int64_t{0});
   const auto room = std::min(total / 16, 64 * kMebibyte);
   std::vector<std::size_t> ends;

@@ -1,5 +1,7 @@
 #pragma once
 
+// Declares the checks of `autotrainer doctor`, and the facts about an installation that they judge.
+
 #include <map>
 #include <optional>
 #include <string>
@@ -15,27 +17,28 @@ namespace autotrainer {
 
 struct TorchFacts {
   std::string version = {};
-  std::string cuda = {};  ///< "12.8"; empty for a CPU build.
-  std::string nccl = {};  ///< Its version; empty without NCCL.
-  int gpus = 0;           ///< Those that torch can use.
+  std::string cuda = {};  ///< The CUDA version, such as "12.8"; empty for a CPU build.
+  std::string nccl = {};  ///< The NCCL version; empty without NCCL.
+  int gpus = 0;           ///< The number of GPUs that torch can use.
   std::string load_error = {};
-  std::string rebuild = {};  ///< How to rebuild us for this torch, if the front end knows.
+  /// Instructions to rebuild autotrainer for this torch, if the caller knows them.
+  std::string rebuild = {};
 };
 
-/// What exists only for a Python program.
+/// The facts that apply only to a Python program.
 struct PythonFacts {
-  std::map<std::string, std::string> frameworks = {};  ///< Versions of those installed.
-  bool headers = false;                                ///< Whether Python.h is there.
+  std::map<std::string, std::string> frameworks = {};  ///< The version of each installed framework.
+  bool headers = false;                                ///< Whether Python.h is installed.
   bool triton = false;
 };
 
-/// The software, as a front end found it.
+/// The installed software, as the Python or C++ caller found it.
 struct Installation {
   std::optional<TorchFacts> torch = {};
   std::optional<PythonFacts> python = {};
 };
 
-/// What the operating system and our own build say.
+/// The facts that come from the operating system and from our own build.
 struct Host {
   Build build = {};
   std::string compiler = {};
@@ -43,16 +46,16 @@ struct Host {
   std::string port_error = {};
 };
 
-/// Every check of `doctor`. A pure function of its arguments.
+/// Runs every check of `doctor`. It is a pure function of its arguments.
 std::vector<Finding> diagnose(const Machine& machine, const Job& job, const Host& host,
                               const Installation& installation);
 
-/// Whether `build` can be loaded beside `torch`. A failure has the command that rebuilds it.
+/// Checks whether `build` can be loaded beside `torch`. A failure gives the command to rebuild it.
 Finding check_build(const Build& build, const TorchFacts& torch);
 
 Finding check_scratch(const Scratch& scratch);
 
-/// Why torch.compile cannot work here; nothing if it can.
+/// Returns why torch.compile cannot work here, or no value if it can.
 std::optional<Finding> check_compile(const std::string& compiler, const PythonFacts& python,
                                      bool on_gpu);
 

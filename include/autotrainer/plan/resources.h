@@ -1,5 +1,8 @@
 #pragma once
 
+// Declares each rank's share of a node's cores and memory, and the threads and loader workers that
+// fit in it.
+
 #include <cstdint>
 #include <string>
 
@@ -9,31 +12,33 @@
 
 namespace autotrainer {
 
-/// One rank's part of the node.
+/// One rank's share of the node's cores and memory.
 struct Share {
-  int cores = 1;    ///< Processes that it may keep busy.
-  int threads = 1;  ///< Compute threads: no more than its physical cores.
+  int cores = 1;    ///< The number of processes that the rank may keep busy.
+  int threads = 1;  ///< The number of compute threads, at most the rank's physical cores.
   std::int64_t memory_bytes = 0;
   std::int64_t shared_memory_bytes = 0;
-  std::string limited_by = {};  ///< What sets `cores`.
+  std::string limited_by = {};  ///< The name of the limit that sets `cores`.
 };
 
 Share share_of(const Machine& machine, const Job& job);
 
-/// The compute threads that a rank starts from. Left to torch, each would take the whole node.
+/// Returns the number of compute threads that a rank starts with. By torch's default, each rank
+/// would take the whole node.
 int threads_of(const Share& share, const Job& job, const Traits& traits);
 
-/// How many batches workers may have queued. Each lives in /dev/shm, as does the one in use.
+/// Returns how many batches the workers may have queued. Each lives in /dev/shm, as does the one in
+/// use.
 std::int64_t batches_in_shared_memory(const Share& share, std::int64_t batch_bytes);
 
 struct WorkerPlan {
   int workers = 0;
   int prefetch = 0;
   std::string reason = {};
-  bool capped = false;  ///< By shared memory.
+  bool capped = false;  ///< Whether shared memory limited the plan.
 };
 
-/// As many loader workers as the share has cores and shared memory for.
+/// Plans as many loader workers as the share has cores and shared memory for.
 WorkerPlan plan_workers(const Share& share, std::int64_t batch_bytes);
 
 }  // namespace autotrainer
