@@ -1,3 +1,6 @@
+// Finds the largest batch size that fits in memory by doubling and bisection, and applies the
+// headroom of `auto_bs`.
+
 #include "autotrainer/search/batch_search.h"
 
 #include <algorithm>

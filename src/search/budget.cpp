@@ -1,3 +1,5 @@
+// Converts a search's time budget from a name or a number to seconds, and validates it.
+
 #include "autotrainer/search/budget.h"
 
 #include <cmath>

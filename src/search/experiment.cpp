@@ -1,3 +1,6 @@
+// Times a training step under different settings: it calibrates the number of steps, alternates
+// reference and candidate, and enforces the deadline.
+
 #include "autotrainer/search/experiment.h"
 
 #include <algorithm>
@@ -132,13 +135,13 @@ Experiment::PairedTiming Experiment::compare(const Settings& reference, const Se
   const double begin = elapsed();
   PairedTiming paired;
   auto& comparison = paired.comparison;
-  // A verdict from few rounds is often luck, so it is taken only where rounds are dear.
+  // A verdict from few rounds is often luck, so it is accepted only where rounds are slow.
   const auto settled = [&] {
     const bool enough = comparison.rounds() >= kCheapRounds || elapsed() - begin >= kCheapSeconds;
     return enough && comparison.verdict() != Verdict::undecided;
   };
   while (!settled() && comparison.rounds() < kMostRounds) {
-    // Whichever runs second finds warmer caches, so they swap places.
+    // Whichever runs second finds warmer caches, so the two swap places each round.
     const bool swapped = comparison.rounds() % 2 == 1;
     auto first = time(swapped ? candidate : reference, block);
     auto second = time(swapped ? reference : candidate, block);

@@ -1,3 +1,6 @@
+// Runs each trial of the loader search in a fresh process, passing its settings and its result
+// through JSON files.
+
 #include <utility>
 
 #include "base/files.h"

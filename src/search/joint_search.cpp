@@ -1,3 +1,6 @@
+// Runs the search for faster settings on all ranks in lockstep: rank 0 decides, and the others
+// repeat each of its calls.
+
 #include "search/joint_search.h"
 
 #include <algorithm>
@@ -10,13 +13,13 @@
 namespace autotrainer {
 namespace {
 
-// The ranks exchange two messages for each call of a Subject: rank 0's order, then the outcomes.
+// The ranks exchange two messages for each call of a Subject: rank 0's command, then the outcomes.
 
 Json send_order(const Peers& peers, const Json& order) {
   return Json::parse(peers.all_gather(dump(order)).front());
 }
 
-/// Rank 0's subject, with the other ranks in tow.
+/// Wraps rank 0's subject, and has the other ranks repeat each call on theirs.
 class Leader final : public Subject {
  public:
   Leader(const Peers& peers, Subject& own) : peers_(peers), own_(own) {}
@@ -28,7 +31,8 @@ class Leader final : public Subject {
     together(order, [&] { own_.apply(settings, seconds); });
   }
 
-  /// Parity is judged on rank 0's batch; the others only have to stay finite.
+  /// Returns rank 0's fingerprint, on which parity is judged. The other ranks only have to stay
+  /// finite.
   Fingerprint probe(const Probe& probe) override {
     Fingerprint fingerprint;
     const Json order = {
@@ -123,7 +127,7 @@ Report search_jointly(const Peers& peers, Subject& subject, const SearchSpace& s
   if (peers.size == 1) {
     return search_cached(subject, space, options, log, std::move(clock));
   }
-  const InterruptGuard interrupt;  // Ctrl-C must not land between an order and its outcome.
+  const InterruptGuard interrupt;  // Ctrl-C must not land between a command and its outcome.
   if (peers.rank != 0) {
     return follow(peers, subject);
   }

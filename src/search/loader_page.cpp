@@ -1,4 +1,5 @@
-// A loader report as a web page. The bars are plain boxes, so they reflow and print.
+// Renders the loader search's report as a web page. The bars of its plots are plain boxes, so they
+// reflow and print.
 
 #include <algorithm>
 

@@ -1,3 +1,6 @@
+// Builds the table and conclusions of the loader search's report, and renders them as text,
+// Markdown or JSON.
+
 #include "search/loader_report.h"
 
 #include <algorithm>
@@ -30,7 +33,7 @@ Cells cells_of(const LoaderTrial& trial) {
   return cells;
 }
 
-/// A control character could end a row, or command the terminal.
+/// Replaces control characters with spaces, since one could end a row or command the terminal.
 std::string on_one_line(std::string text) {
   std::ranges::replace_if(text, [](unsigned char c) { return std::iscntrl(c) != 0; }, ' ');
   return text;
@@ -41,7 +44,7 @@ std::string as_markdown(const std::string& text) {
   const auto line = trim(on_one_line(text));
   std::string escaped;
   for (std::size_t i = 0; i < line.size(); ++i) {
-    // These are markup only where they begin a list or a link.
+    // These characters are markup only where they begin a list or a link.
     const bool harmless = contains("+-(", line.substr(i, 1))
                               ? i > 0
                               : contains(".:)", line.substr(i, 1)) &&

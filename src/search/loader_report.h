@@ -1,5 +1,7 @@
 #pragma once
 
+// Declares the report of the search for loader settings.
+
 #include <optional>
 #include <string>
 #include <utility>
@@ -12,7 +14,8 @@ namespace autotrainer {
 
 struct LoaderTrial : Profile {
   Status status = Status::skipped;
-  double speedup = 0;  ///< Over the baseline. It and the throughput are 0 after a failure.
+  /// The speedup over the baseline. It and the throughput are 0 after a failure.
+  double speedup = 0;
   std::string reason = {};
 };
 
@@ -21,8 +24,10 @@ struct LoaderReport {
   std::string description = {};
   LoaderTrial baseline = {};
   std::vector<LoaderTrial> trials = {};
-  std::vector<std::pair<std::string, std::string>> skipped = {};  ///< What was not tried, and why.
-  std::optional<std::size_t> winner = {};  ///< Among `trials`; nothing if the baseline won.
+  /// Each setting that was not tried, with the reason.
+  std::vector<std::pair<std::string, std::string>> skipped = {};
+  /// The winner's index in `trials`; no value if the baseline won.
+  std::optional<std::size_t> winner = {};
   double search_seconds = 0;
   bool interrupted = false;
 
@@ -30,7 +35,7 @@ struct LoaderReport {
 
   std::string to_text() const;
   std::string to_markdown() const;
-  /// One page with its plots. It has no script, and loads nothing.
+  /// Returns one web page with plots. It has no script, and loads nothing.
   std::string to_html() const;
   std::string to_json() const;
 };

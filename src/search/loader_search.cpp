@@ -1,3 +1,6 @@
+// Decides which input-pipeline settings to try, and in what order: the native loader, workers,
+// pinned memory, batch size, the memory pool, threads and prefetch depth.
+
 #include "search/loader_search.h"
 
 #include <algorithm>
@@ -11,7 +14,8 @@
 namespace autotrainer {
 namespace {
 
-constexpr double kWorthHiding = 1 - (1 / kLeastSpeedup);  // A shorter wait cannot make a winner.
+// Removing a shorter wait cannot gain enough to win.
+constexpr double kWorthHiding = 1 - (1 / kLeastSpeedup);
 constexpr double kBatchMemoryShare = 0.8;
 constexpr int kPrefetch = 2;
 
@@ -89,7 +93,7 @@ class LoaderSearch {
     return options_.memory_limit.value_or(part_of(share_.memory_bytes, share));
   }
 
-  /// Lists what is not tried. Returns whether there is a reason.
+  /// Records `what` as not tried if there is a `reason`, and returns whether there is.
   bool skips(const std::string& what, const std::string& reason) {
     if (!reason.empty()) {
       report_.skipped.emplace_back(what, reason);
@@ -123,7 +127,8 @@ class LoaderSearch {
     return outcome.status;
   }
 
-  /// From the paired timings, so that the machine's drift does not show as a gain.
+  /// Sets the speedup and derives the throughput from it. It comes from paired timings, so the
+  /// machine's drift does not show as a gain.
   void set_speedup(LoaderTrial& trial, double speedup) const {
     trial.speedup = speedup;
     trial.throughput = report_.baseline.throughput * speedup;
@@ -139,7 +144,8 @@ class LoaderSearch {
     }
   }
 
-  /// Workers that mostly wait for a disk need no core of their own.
+  /// Returns the cores that one worker needs. Workers that mostly wait for a disk need less than
+  /// one.
   double cores_per_worker() const { return std::clamp(report_.baseline.loading_share, 0.125, 1.0); }
 
   std::int64_t room_in_queues(const Knobs& knobs) const {
@@ -163,15 +169,16 @@ class LoaderSearch {
     knobs.loader.prefetch =
         room_in_queues(knobs) >= std::int64_t{count} * kPrefetch ? kPrefetch : 1;
     knobs.loader.persistent = traits_.loader.can_persist;
-    if (!on_gpu() && !traits_.threads_set_by_user) {  // Threads that share a core stall them all.
+    // Compute threads that share a core stall all the others.
+    if (!on_gpu() && !traits_.threads_set_by_user) {
       const int free = share_.cores - static_cast<int>(std::lround(count * cores_per_worker()));
       knobs.threads = std::clamp(free, 1, traits_.threads);
     }
     return knobs;
   }
 
-  /// Starts with enough of them to hide the wait. Then more while it remains, or fewer after a
-  /// loss.
+  /// Tries worker counts, starting with enough to hide the wait for data. It then tries more while
+  /// the wait remains, or fewer after a trial that was not faster.
   void try_workers() {
     const int most = most_workers();
     if (skips("workers", leader().knobs.loader.native && most <= share_.cores
@@ -206,8 +213,8 @@ class LoaderSearch {
     }
   }
 
-  /// A GPU's is foreseen from the memory that a sample takes. The host's grows by steps, as
-  /// running out of its memory may end any process.
+  /// Returns the next batch size to try. On a GPU it is predicted from the memory that a sample
+  /// takes. On the host it grows in steps, as running out of memory there may kill any process.
   std::int64_t next_batch_size() const {
     constexpr std::int64_t kMostBatch = 4096;
     constexpr std::int64_t kLeastSteps = 4;
@@ -245,7 +252,8 @@ class LoaderSearch {
     }
   }
 
-  /// Without it, page faults turn on how batches happen to lie in the heap, and can cost a third.
+  /// Tries the memory pool. Without it, page faults depend on how batches happen to lie in the
+  /// heap, and can cost a third of the time.
   void try_memory_pool() {
     auto knobs = leader().knobs;
     knobs.memory_pool = !on_gpu();
@@ -269,7 +277,8 @@ class LoaderSearch {
     }
   }
 
-  /// A deeper queue evens out batches of uneven cost, and cannot help workers that are too slow.
+  /// Tries a deeper queue. That evens out batches of uneven cost, but cannot help workers that are
+  /// too slow.
   void try_prefetch() {
     auto knobs = leader().knobs;
     knobs.loader.prefetch *= 2;
@@ -281,7 +290,8 @@ class LoaderSearch {
     }
   }
 
-  /// The first win was picked from several tries, so it may be luck.
+  /// Times the best trial against the baseline again. Its first win was picked from several tries,
+  /// so it may be luck.
   void confirm() {
     while (!leaders_.empty() && !report_.interrupted) {
       auto& trial = report_.trials[leaders_.back()];

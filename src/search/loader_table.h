@@ -1,6 +1,7 @@
 #pragma once
 
-// What every form of a loader report says, as plain text that each then escapes in its own way.
+// Declares the table and conclusions that every format of the loader search's report shows. They
+// are plain text, which each format escapes in its own way.
 
 #include <array>
 #include <string>
@@ -13,7 +14,7 @@ namespace autotrainer {
 inline constexpr std::size_t kColumns = 10;
 using Cells = std::array<std::string, kColumns>;
 
-/// The columns between these two hold numbers.
+/// Returns whether a column holds numbers, as all do but the first two and the last.
 constexpr bool is_numeric(std::size_t column) { return column >= 2 && column + 1 < kColumns; }
 
 struct Row {
@@ -24,7 +25,7 @@ struct Row {
 
 Cells headings();
 std::vector<Row> rows_of(const LoaderReport& report);
-/// The winner, and what the user must know before using it.
+/// Returns lines that name the winner and say what the user must know before using it.
 std::vector<std::string> conclusions_of(const LoaderReport& report);
 
 }  // namespace autotrainer

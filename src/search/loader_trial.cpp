@@ -1,3 +1,6 @@
+// Carries out one trial of the loader search: it profiles a setting or times it against a
+// reference, checks its results and enforces the memory limits.
+
 #include "search/loader_trial.h"
 
 #include <algorithm>
@@ -11,7 +14,8 @@
 namespace autotrainer {
 namespace {
 
-/// Turns each timing into a profile, and gives the engine the cost of a sample over whole epochs.
+/// Wraps a workload, turning each timing into a profile. It reports to the Experiment the cost of a
+/// sample over whole epochs.
 class Gauge final : public Subject {
  public:
   Gauge(WorkloadSubject& subject, const Assignment& assignment, Clock clock)
@@ -69,7 +73,7 @@ class Gauge final : public Subject {
   void undo() override { subject_.undo(); }
   TrialError explain(const std::exception_ptr& error) override { return subject_.explain(error); }
 
-  /// The candidate's middle turn, with the most memory of any.
+  /// Returns the candidate's profile of median throughput, with the highest peak memory of any.
   Profile typical() {
     if (turns_.empty()) {
       return {.knobs = assignment_.knobs};
@@ -84,7 +88,8 @@ class Gauge final : public Subject {
  private:
   bool is_candidate() { return knobs_.settings() == settings_of(assignment_.knobs); }
 
-  /// Activations are gone between steps, and a batch in a worker's queue belongs to no process.
+  /// Estimates the memory that a reading between steps misses: activations are freed by then, and a
+  /// batch in a worker's queue belongs to no process.
   std::int64_t unseen_bytes() {
     const auto now = resident_memory();
     const auto queued = std::int64_t{knobs_.loader.workers} * knobs_.loader.prefetch *
@@ -118,13 +123,15 @@ class Gauge final : public Subject {
   std::vector<Profile> turns_;
 };
 
-/// Workers only move the work. Another batch size is another recipe, which the user asked for.
+/// Throws unless the candidate computes what the plain loader does at the same batch size. Workers
+/// only move the work, so they need no check. Another batch size is another recipe, which the user
+/// asked for.
 void check_parity(Experiment& experiment, const WorkloadTraits& traits, const Settings& candidate) {
   const auto& loader = candidate.loader;
   if (!loader.native && !loader.non_blocking && candidate.threads == traits.threads) {
     return;
   }
-  // One level of a pixel is as much as bf16's rounding.
+  // An error of one pixel level is as large as bf16's rounding.
   const SearchSpace space{
       .baseline = {.threads = traits.threads, .loader = {.batch_size = loader.batch_size}},
       .weights = loader.native && traits.images ? Precision::bf16 : Precision::fp32,

@@ -1,6 +1,6 @@
 #pragma once
 
-// One measurement of a workload's input pipeline, in this process or in a fresh one.
+// Declares one measurement of a workload's input pipeline, made in this process or in a fresh one.
 
 #include <filesystem>
 #include <functional>
@@ -15,11 +15,12 @@ namespace autotrainer {
 
 struct WorkloadTraits {
   LoaderTraits loader = {};
-  std::int64_t samples = 0;  ///< 0 if it has no length.
+  std::int64_t samples = 0;  ///< The size of the data set; 0 if it has no length.
   std::int64_t batch_size = 1;
   int threads = 1;
   bool threads_set_by_user = false;
-  bool images = false;            ///< Whether the native loader may differ by a level of a pixel.
+  /// Whether the data is images, whose pixels the native loader may change by one level.
+  bool images = false;
   std::int64_t device_bytes = 0;  ///< The GPU's memory; 0 on a CPU.
 };
 
@@ -28,24 +29,25 @@ struct DeviceMemory {
   std::int64_t peak_bytes = 0;
 };
 
-/// A data set, model and step. Each `apply` begins an epoch of a new loader; with persistent
-/// workers, after an epoch of one batch, so that their start is seen apart.
+/// A data set, model and training step to measure. Each `apply` begins an epoch of a new loader.
+/// With persistent workers an epoch of one batch comes first, so that their start is timed
+/// separately.
 class WorkloadSubject : public Subject {
  public:
   virtual WorkloadTraits traits() = 0;
-  /// These two are of the steps since `apply`.
+  /// These two functions report on the steps since the last `apply`.
   virtual std::vector<StepTime> step_times() = 0;
   virtual DeviceMemory device_memory() = 0;
 };
 
 struct Assignment {
   Knobs knobs = {};
-  /// Without one, `knobs` are profiled. With one, the two are timed in turns.
+  /// The settings to time `knobs` against, in turns. Without them, `knobs` is only profiled.
   std::optional<Knobs> reference = {};
   int steps = 100;
   int warmup = 10;
   double seconds = 900;
-  /// Knobs that need more than these fail. 0 is no limit.
+  /// The limits on host and device memory, in bytes; 0 is no limit. A trial that needs more fails.
   std::int64_t memory_limit = 0;
   std::int64_t device_limit = 0;
 };
@@ -53,28 +55,30 @@ struct Assignment {
 struct Outcome {
   Status status = Status::baseline;
   std::string reason = {};
-  Profile profile = {};  ///< Of the assignment's `knobs`, as far as they ran.
-  double speedup = 0;    ///< Over the reference; 0 if they were not compared.
+  Profile profile = {};  ///< The profile of the assignment's `knobs`, as far as they ran.
+  double speedup = 0;    ///< The speedup over the reference; 0 if there was no comparison.
   WorkloadTraits traits = {};
 };
 
-/// Throws the subject's errors, and std::invalid_argument for steps that make no profile.
+/// Profiles the subject with these settings. Throws the subject's errors, and std::invalid_argument
+/// for invalid step counts.
 Profile profile(WorkloadSubject& subject, const Knobs& knobs, int steps, int warmup,
                 const Clock& clock = steady_seconds);
 
 void check_steps(int steps, int warmup);
 
-/// An error in a profile passes through. One in a comparison is data.
+/// Runs one assignment. An error while profiling is thrown, and an error in a comparison is
+/// returned in the outcome.
 Outcome carry_out(WorkloadSubject& subject, const Assignment& assignment,
                   const Clock& clock = steady_seconds);
 
-/// The reason of a trial that was ended by its time limit.
+/// Returns the reason to report for a trial that was ended by its time limit.
 std::string out_of_time_after(double seconds);
 
 using Bench = std::function<Outcome(const Assignment&)>;
 
-/// Runs `command` and then `folder`, its last argument, for each assignment. That program calls
-/// `serve`. It is killed with its workers when its time is up, and by Ctrl-C.
+/// Returns a Bench that runs `command`, with `folder` as its last argument, for each assignment.
+/// That program calls `serve`. It is killed with its workers when its time is up, and by Ctrl-C.
 Bench in_fresh_processes(Command command, std::filesystem::path folder);
 
 /// Carries out the assignment in `folder` and leaves the outcome there.

@@ -1,3 +1,6 @@
+// Measures how far a candidate's loss and gradients are from the baseline's, and sets the tolerance
+// for each precision.
+
 #include "autotrainer/search/parity.h"
 
 #include <algorithm>
@@ -10,10 +13,10 @@ namespace autotrainer {
 namespace {
 
 constexpr double kTiny = 1e-30;
-// However sensitive the model, rounding keeps the gradients' length. A wrong scale does not.
+// However sensitive the model, rounding preserves the gradients' norm. A wrong scale does not.
 constexpr double kMostNormError = 0.4;
 
-/// A missing gradient counts as zeros.
+/// Returns the Euclidean distance between two sketches. A missing gradient counts as zeros.
 double distance(const std::vector<double>& a, const std::vector<double>& b = {}) {
   double squares = 0;
   for (std::size_t i = 0; i < std::max(a.size(), b.size()); ++i) {
@@ -96,7 +99,7 @@ Tolerance tolerance_of(const Settings& settings, const SearchSpace& space) {
   if (uses(Precision::fp16) || settings.tf32 || space.tf32_convolutions) {
     return {.rounding = 0x1p-11, .loss = 5e-3, .gradient = 0.03};
   }
-  // Above fp32's 2^-24, since a long sum in another order gathers many roundings.
+  // The rounding is above fp32's 2^-24, since a long sum in another order gathers many roundings.
   return {.rounding = 0x1p-17, .loss = 1e-4, .gradient = 5e-3};
 }
 

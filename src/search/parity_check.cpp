@@ -1,3 +1,6 @@
+// Checks that a candidate computes what the baseline computes, allowing for the model's sensitivity
+// to rounding and for dropout.
+
 #include "search/parity_check.h"
 
 namespace autotrainer {
@@ -29,7 +32,8 @@ std::string ParityCheck::objection(const Settings& settings, const Fingerprint& 
 
 void ParityCheck::check(const Settings& settings, const Fingerprint& fingerprint) {
   auto reason = objection(settings, fingerprint, {});
-  // Another layout or type deals the same random numbers to other elements. That is no fault.
+  // Another layout or type assigns the same random numbers to other elements. That is no fault, so
+  // the check is repeated without dropout.
   if (!reason.empty() && reference().drew_random_numbers) {
     const Probe quiet{.without_dropout = true};
     reason = objection(settings, experiment_.probe(settings, quiet), quiet);

@@ -14,14 +14,14 @@ class ParityCheck {
   ParityCheck(Experiment& experiment, const SearchSpace& space)
       : experiment_(experiment), space_(space) {}
 
-  /// The baseline's own fingerprint; each kind is taken once.
+  /// Returns the baseline's fingerprint, which is computed once for each kind of probe.
   const Fingerprint& reference(const Probe& probe = {});
 
   /// Throws a TrialError unless `settings`, which gave `fingerprint`, agree with the baseline.
   void check(const Settings& settings, const Fingerprint& fingerprint);
 
  private:
-  /// How the two disagree; empty if they do not.
+  /// Returns how the fingerprint disagrees with the baseline's, or an empty string if it agrees.
   std::string objection(const Settings& settings, const Fingerprint& fingerprint, Probe probe);
 
   Experiment& experiment_;

@@ -1,3 +1,6 @@
+// Turns step timings into an input-pipeline profile, and describes it as input-bound or
+// compute-bound.
+
 #include "search/profile.h"
 
 #include <algorithm>
@@ -20,7 +23,8 @@ double percentile(std::vector<double> values, double share) {
   return values.at(std::lround(share * static_cast<double>(values.size() - 1)));
 }
 
-/// The wait in an epoch's first step. Persistent workers start once in a run.
+/// Returns the wait in an epoch's first step. Persistent workers start only once, so their start is
+/// spread over a typical run's epochs.
 double wait_at_start(const Knobs& knobs, std::span<const StepTime> steps) {
   constexpr double kEpochsInARun = 10;
   double latest = steps.front().wait;

@@ -1,5 +1,7 @@
 #pragma once
 
+// Declares the settings of an input pipeline, and the profile that measures a workload under them.
+
 #include <cstdint>
 #include <span>
 #include <string>
@@ -11,7 +13,7 @@ namespace autotrainer {
 /// The settings that bear on the input pipeline.
 struct Knobs {
   LoaderSettings loader = {};
-  int threads = 0;  ///< Of the main process; 0 for torch's own choice.
+  int threads = 0;  ///< The main process's compute threads; 0 for torch's own choice.
   bool memory_pool = false;
 
   bool operator==(const Knobs&) const = default;
@@ -19,14 +21,15 @@ struct Knobs {
   Settings settings() const {
     return {.threads = threads, .memory_pool = memory_pool, .loader = loader};
   }
-  /// "workers=4, prefetch=2, persistent, threads=1".
+  /// Returns a label such as "workers=4, prefetch=2, persistent, threads=1".
   std::string label() const;
 };
 
-/// Throws std::invalid_argument if no loader could have them.
+/// Throws std::invalid_argument if no loader could have these settings.
 void validate(const Knobs& knobs);
 
-/// In seconds. On a GPU the first two are the device's, so a wait that it hides does not count.
+/// The timings of one step, in seconds. On a GPU the first two are measured on the device, so a
+/// wait that overlaps with compute does not count.
 struct StepTime {
   double wait = 0;
   double compute = 0;
@@ -34,31 +37,32 @@ struct StepTime {
   bool begins_epoch = false;
 };
 
-/// From this share of waiting, a job is input-bound.
+/// The fraction of time spent waiting for data from which a workload counts as input-bound.
 inline constexpr double kInputBound = 0.1;
 
 struct Profile {
   Knobs knobs = {};
-  double throughput = 0;  ///< Samples a second over whole epochs, with their start.
+  double throughput = 0;  ///< Samples a second over whole epochs, including their start-up.
   double data_wait_frac = 0;
   double step_p50_ms = 0;
   double step_p90_ms = 0;
-  double startup_ms = 0;               ///< Until the first batch of the first epoch.
-  double loading_share = 0;            ///< The part of the wait in which the main thread computed.
-  double cpu_cores = 0;                ///< Kept busy on average, workers included.
-  std::int64_t peak_memory_bytes = 0;  ///< Of the host, workers included.
+  double startup_ms = 0;     ///< The time until the first batch of the first epoch.
+  double loading_share = 0;  ///< The fraction of the wait in which the main thread computed.
+  double cpu_cores = 0;      ///< The cores kept busy on average, workers included.
+  std::int64_t peak_memory_bytes = 0;  ///< The peak host memory, workers included.
   std::int64_t peak_device_bytes = 0;
-  std::int64_t resting_device_bytes = 0;  ///< Between two steps.
+  std::int64_t resting_device_bytes = 0;  ///< The device memory in use between two steps.
 
   bool input_bound() const { return data_wait_frac >= kInputBound; }
-  /// "input-bound: ..." or "compute-bound: ...", and why.
+  /// Returns "input-bound: ..." or "compute-bound: ...", with the reason.
   std::string diagnosis() const;
   std::string to_text() const;
   std::string to_json() const;
 };
 
-/// The times of a profile. `steps` run from the loader's start, and the last `timed` count. What
-/// an epoch's start costs is spread over `steps_per_epoch`, which is 0 for an endless stream.
+/// Returns a profile with its times filled in. `steps` run from the loader's start, and the last
+/// `timed` of them count. The cost of an epoch's start is spread over `steps_per_epoch`, which is 0
+/// for an endless stream.
 Profile summarize(const Knobs& knobs, std::span<const StepTime> steps, std::size_t timed,
                   std::int64_t steps_per_epoch);
 

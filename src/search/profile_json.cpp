@@ -1,3 +1,5 @@
+// Reads and writes input-pipeline settings and profiles as JSON, under their Python names.
+
 #include "search/profile_json.h"
 
 namespace autotrainer {
@@ -34,7 +36,8 @@ Json write_knobs(const Knobs& knobs) {
   Json json;
   visit_knobs(knobs, writing_to(json));
   for (const auto* name : {"prefetch_factor", "num_threads", "batch_size"}) {
-    json[name] = json[name] == 0 ? Json() : json[name];  // As Python's Knobs takes them.
+    // Zero is written as null, which is what Python's Knobs takes.
+    json[name] = json[name] == 0 ? Json() : json[name];
   }
   return json;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
-// The names are Python's, and a format that users' scripts read.
+// Converts input-pipeline settings and profiles to and from JSON. The keys are the Python names,
+// and users' scripts rely on them.
 
 #include "base/json.h"
 #include "search/profile.h"

@@ -1,5 +1,7 @@
 #pragma once
 
+// Declares the search for the largest batch size that fits in memory.
+
 #include <cstdint>
 #include <functional>
 #include <string>
@@ -8,11 +10,11 @@
 
 namespace autotrainer {
 
-/// Whether a batch of this size ran, as opposed to running out of memory. Other errors it throws.
+/// A callback that tries a batch size, and returns false if memory ran out. It throws other errors.
 using FitsInMemory = std::function<bool(std::int64_t)>;
 
-/// The largest size up to `most` for which `fits` was called and said yes: it doubles from
-/// `start`, then bisects. Throws if no size fits.
+/// Returns the largest size up to `most` for which `fits` was called and returned true. It doubles
+/// from `start`, then bisects. Throws if no size fits.
 std::int64_t largest_batch(const FitsInMemory& fits, std::int64_t start, std::int64_t most);
 
 struct BatchGrowth {
@@ -20,9 +22,9 @@ struct BatchGrowth {
   std::string message;
 };
 
-/// `auto_bs`: grows `current` until memory runs out, then backs off, leaving room for
-/// fragmentation. The result is at most `most` and at most `samples`, and the same on every rank:
-/// each probes alone, as running out of memory inside a collective would hang the others.
+/// Implements `auto_bs`: grows `current` until memory runs out, then backs off to leave room for
+/// fragmentation. The result is at most `most` and at most `samples`, and the same on every rank.
+/// Each rank probes alone, as running out of memory inside a collective would hang the others.
 BatchGrowth grow_batch(const FitsInMemory& fits, std::int64_t current, std::int64_t most,
                        std::int64_t samples, const Peers& peers = {});
 

@@ -1,5 +1,8 @@
 #pragma once
 
+// Declares Experiment, which times a training step under different settings, and Subject, the
+// interface that such a step implements.
+
 #include <exception>
 #include <functional>
 #include <optional>
@@ -13,7 +16,7 @@
 
 namespace autotrainer {
 
-/// Why a trial did not finish.
+/// The error that says why a trial did not finish.
 class TrialError : public std::runtime_error {
  public:
   TrialError(Status status, const std::string& reason)
@@ -31,35 +34,37 @@ class TrialError : public std::runtime_error {
 
 struct Probe {
   bool without_dropout = false;
-  double weight_noise = 0;  ///< Scale each weight by up to this much, either way.
+  double weight_noise = 0;  ///< The largest relative change, up or down, to apply to each weight.
 };
 
 struct Timing {
   double seconds_per_step = 0;
-  double data_share = 0;  ///< The part of it spent waiting for data.
+  double data_share = 0;  ///< The fraction of the time spent waiting for data.
 };
 
-/// A training step that a front end offers for measuring. Every `apply` starts from the same
-/// weights, random numbers and batches, and is followed by `undo`, also after an error.
+/// A training step that the Python or C++ side offers for measuring. Every `apply` starts from the
+/// same weights, random numbers and batches, and is followed by `undo`, also after an error.
 class Subject {
  public:
   virtual ~Subject() = default;
 
-  /// A subject that can cut its own work short does so after `seconds`.
+  /// Puts the settings into effect. A subject that can cut its own work short does so after
+  /// `seconds`.
   virtual void apply(const Settings& settings, double seconds) = 0;
-  /// One forward and backward pass on the example batch.
+  /// Runs one forward and backward pass on the example batch, and returns its loss and gradients.
   virtual Fingerprint probe(const Probe& probe) = 0;
   /// Runs whole steps and waits for the device. Returns the seconds spent waiting for data.
   virtual double advance(int steps) = 0;
-  /// What the steps of the last `advance` cost, for a subject that knows more than the clock.
+  /// Returns the cost of the last `advance`. A subject that knows more than the clock overrides it.
   virtual Timing assess(const Timing& clocked) { return clocked; }
   virtual void undo() = 0;
 
-  /// What an error from the calls above means. Rethrows one that must end the search.
+  /// Converts an error from the calls above into a TrialError. Rethrows one that must end the
+  /// search.
   virtual TrialError explain(const std::exception_ptr& error);
 };
 
-/// The measuring engine: it owns warm-up, timing, the deadline, Ctrl-C and clean-up.
+/// Measures a Subject, and takes care of warm-up, timing, the deadline, Ctrl-C and clean-up.
 class Experiment {
  public:
   struct Block {
@@ -76,10 +81,10 @@ class Experiment {
   Experiment(Subject& subject, Clock clock);
 
   double elapsed() const { return clock_() - start_; }
-  /// Work that is not done by this `elapsed` time fails as out of time.
+  /// Sets the `elapsed` time after which work fails as out of time.
   void set_deadline(double elapsed) { deadline_ = elapsed; }
 
-  /// Runs `work`, and turns its error into data.
+  /// Runs `work`, and returns its error, if any, instead of throwing it.
   std::optional<TrialError> attempt(const std::function<void()>& work);
 
   Fingerprint probe(const Settings& settings, const Probe& probe = {});
@@ -95,7 +100,7 @@ class Experiment {
   /// Times the two in turns until the verdict is clear, or for about `seconds`.
   PairedTiming compare(const Settings& reference, const Settings& candidate, double seconds);
 
-  /// The least that `compare` is expected to take.
+  /// Returns the fewest seconds that `compare` is expected to take.
   double shortest_comparison() const;
 
  private:

@@ -1,5 +1,8 @@
 #pragma once
 
+// Declares how a candidate's loss and gradients are compared with the baseline's, and the
+// tolerances.
+
 #include <string>
 #include <vector>
 
@@ -11,10 +14,10 @@ namespace autotrainer {
 /// between sketches follow those between gradients, and no second set of gradients is kept.
 struct GradientSketch {
   std::string parameter;
-  std::vector<double> sums;  ///< Empty when the parameter got no gradient.
+  std::vector<double> sums;  ///< The sums; empty if the parameter got no gradient.
 };
 
-/// The outcome of one forward and backward pass.
+/// The loss and the sketched gradients of one forward and backward pass.
 struct Fingerprint {
   double loss = 0;
   std::vector<GradientSketch> gradients = {};
@@ -23,11 +26,11 @@ struct Fingerprint {
   bool finite() const;
 };
 
-/// Relative errors against a reference.
+/// A candidate's relative errors against a reference.
 struct Deviation {
   double loss = 0;
-  double gradient = 0;       ///< Of the parameter that is furthest off.
-  double gradient_norm = 0;  ///< Of all gradients' joint length.
+  double gradient = 0;       ///< The error of the parameter whose gradient is furthest off.
+  double gradient_norm = 0;  ///< The error of the norm of all gradients together.
   std::string parameter = {};
 };
 
@@ -40,8 +43,9 @@ struct Tolerance {
 
   bool accepts(const Deviation& deviation) const;
 
-  /// A deep net with batch norm can turn one rounding into gradients that differ by half. So the
-  /// bounds grow to a multiple of the `sensitivity` that rounding the weights alone causes.
+  /// Returns bounds raised to a multiple of `sensitivity`, the deviation that rounding the weights
+  /// alone causes. A deep net with batch norm can turn one rounding into gradients that differ by
+  /// half.
   Tolerance widened_by(const Deviation& sensitivity) const;
 
   std::string explain(const Deviation& deviation) const;
