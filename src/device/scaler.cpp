@@ -1,3 +1,6 @@
+// Implements loss scaling for fp16: it scales the loss, unscales the gradients, detects overflows
+// and adjusts the scale.
+
 #include "autotrainer/device/scaler.h"
 
 #include <torch/nn/module.h>

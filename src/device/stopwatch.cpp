@@ -1,3 +1,5 @@
+// Measures time with the host's clock or with CUDA events, and reads a device's peak memory.
+
 #include "autotrainer/device/stopwatch.h"
 
 #include <ATen/Context.h>
@@ -12,7 +14,7 @@
 namespace autotrainer {
 namespace {
 
-/// torch has renamed it.
+/// Returns the event flag that enables timing, whose name differs between torch releases.
 template <typename Flag>
 constexpr Flag timing_flag() {
   if constexpr (requires { Flag::TIMING; }) {

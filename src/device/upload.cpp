@@ -1,3 +1,6 @@
+// Copies batches to a device. On a GPU the copy runs on a separate CUDA stream, so that it overlaps
+// with compute.
+
 #include "autotrainer/device/upload.h"
 
 #include <ATen/ATen.h>
@@ -11,7 +14,8 @@
 namespace autotrainer {
 namespace {
 
-/// Always the same one, as the caching allocator keeps separate memory for each stream.
+/// Returns this thread's CUDA stream for copies to `device`. It is always the same one, since the
+/// caching allocator keeps separate memory for each.
 c10::Stream copy_stream(c10::Device device) {
   thread_local std::unordered_map<c10::Device, c10::Stream> streams;
   if (!streams.contains(device)) {
@@ -25,7 +29,7 @@ c10::Stream copy_stream(c10::Device device) {
 
 Upload::Upload(std::vector<at::Tensor> tensors, c10::Device device)
     : tensors_(std::move(tensors)), device_(device) {
-  // What is on a device already was made on the current stream, and has to stay there.
+  // Tensors already on a device were made on the current CUDA stream, and must be copied on it.
   const bool aside = device.is_cuda() && std::ranges::all_of(tensors_, &at::Tensor::is_cpu);
   c10::OptionalStreamGuard guard;
   if (aside) {
@@ -45,7 +49,8 @@ std::vector<at::Tensor> Upload::finish() {
     const auto current = at::accelerator::getCurrentStream(device_.index());
     copied_->block(current);
     for (const auto& tensor : tensors_) {
-      tensor.record_stream(current);  // Or the next copy could reuse it while a step reads it.
+      // Without this, the next copy could reuse the memory while a step reads it.
+      tensor.record_stream(current);
     }
   }
   return std::move(tensors_);

@@ -1,5 +1,7 @@
 #pragma once
 
+// Declares the gradient scaler for fp16 training in C++.
+
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
@@ -18,7 +20,8 @@ struct ScalerOptions {
   double growth_factor = 2;
   double backoff_factor = 0.5;
   std::int64_t growth_interval = 2000;
-  bool dynamic = true;  ///< Or the scale stays, and a step that overflows is only skipped.
+  /// If false, the scale is fixed, and a step that overflows is only skipped.
+  bool dynamic = true;
 };
 
 /// Scales the loss so that small fp16 gradients do not flush to zero, as torch.amp.GradScaler
@@ -30,7 +33,7 @@ class GradScaler {
   bool is_enabled() const { return options_.enabled; }
   double get_scale() const;
 
-  /// The scale and the good steps since it changed, on the scale's device.
+  /// Returns the scale and the count of good steps since it changed, on the scale's device.
   at::Tensor state() const;
   void load_state(const at::Tensor& state, c10::Device device);
 
@@ -45,7 +48,7 @@ class GradScaler {
     if (is_enabled()) {
       unscale(optimizer);
       if constexpr (requires { optimizer.sum_over_shards(found_inf_); }) {
-        optimizer.sum_over_shards(found_inf_);  // An overflow may lie in one rank's part alone.
+        optimizer.sum_over_shards(found_inf_);  // An overflow may lie in only one rank's shard.
       }
       if (overflowed()) {
         return false;
@@ -64,7 +67,7 @@ class GradScaler {
   ScalerOptions options_;
   at::Tensor scale_;
   at::Tensor good_steps_;
-  at::Tensor found_inf_;  ///< Defined from unscaling until the update.
+  at::Tensor found_inf_;  ///< The overflow flag, defined from `unscale` until `update`.
 };
 
 }  // namespace autotrainer

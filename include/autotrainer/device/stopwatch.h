@@ -1,5 +1,7 @@
 #pragma once
 
+// Measures time and peak memory on a CPU or a GPU.
+
 #include <c10/core/Device.h>
 
 #include <memory>
@@ -10,14 +12,14 @@ struct Event;
 
 namespace autotrainer {
 
-/// A moment. On a GPU it is an event in the current stream, so the time between two is the device's
-/// own, and taking one does not make the host wait.
+/// A point in time. On a GPU it is an event in the current CUDA stream, so the time between two
+/// marks is the device's own, and taking one does not make the host wait.
 class Mark {
  public:
   explicit Mark(c10::Device device);
 
   bool has_passed() const;
-  /// Waits until the device has reached this one.
+  /// Returns the seconds from `earlier` to this mark. Waits until the device has reached it.
   double seconds_since(const Mark& earlier) const;
 
  private:
@@ -25,10 +27,10 @@ class Mark {
   std::shared_ptr<c10::Event> event_;
 };
 
-/// The current GPU if this process has begun to use it, else the CPU.
+/// Returns the current GPU if this process has begun to use it, and otherwise the CPU.
 c10::Device device_in_use();
 
-/// The most that tensors on the GPU, or the process on the host, have ever taken.
+/// Returns the peak memory so far: that of tensors for a GPU, and that of the process for the CPU.
 std::int64_t peak_memory_bytes(c10::Device device);
 
 }  // namespace autotrainer

@@ -9,13 +9,13 @@
 
 namespace autotrainer {
 
-/// Copies a batch to a device on a side stream, while the step before it is still computing.
+/// Copies a batch to a device on a separate CUDA stream, while the previous step still computes.
 class Upload {
  public:
   /// Starts the copy. It overlaps with compute only from pinned memory.
   Upload(std::vector<at::Tensor> tensors, c10::Device device);
 
-  /// The tensors, safe to use on the current stream. Does not block the host.
+  /// Returns the tensors, safe to use on the current CUDA stream. Does not block the host.
   std::vector<at::Tensor> finish();
 
  private:

@@ -1,3 +1,5 @@
+// Captures and replays CUDA graphs. This file is compiled only in builds with CUDA.
+
 #include "device/graph.h"
 
 #include <ATen/cuda/CUDAGraph.h>
@@ -23,7 +25,7 @@ class CudaGraph final : public Graph {
   CudaGraph(const CudaGraph&) = delete;
   CudaGraph& operator=(const CudaGraph&) = delete;
 
-  /// A replay that is still running uses the graph's memory.
+  /// Waits for the last replay, which may still be using the graph's memory.
   ~CudaGraph() override {
     try {
       replayed_.synchronize();
@@ -45,7 +47,7 @@ class CudaGraph final : public Graph {
     c10::cuda::getCurrentCUDAStream(stream_.device_index()).synchronize();
     c10::cuda::CUDACachingAllocator::emptyCache();  // A capture cannot free cached blocks.
     warm_up([&] {
-      // Thread-local, so that another thread may go on pinning memory.
+      // The capture mode is thread-local, so that another thread may go on pinning memory.
       graph_.capture_begin({0, 0}, cudaStreamCaptureModeThreadLocal);
       try {
         work();
@@ -63,7 +65,8 @@ class CudaGraph final : public Graph {
   }
 
  private:
-  /// The stream must leave capture mode. That this fails too only repeats the first error.
+  /// Takes the CUDA stream out of capture mode after an error. A failure here is ignored, since it
+  /// only repeats that error.
   void abandon_capture() {
     try {
       graph_.capture_end();

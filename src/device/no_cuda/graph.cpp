@@ -1,3 +1,5 @@
+// Stands in for CUDA graphs in builds without CUDA, and reports that they are unavailable.
+
 #include "device/graph.h"
 
 #include <stdexcept>
