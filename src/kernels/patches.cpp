@@ -1,3 +1,6 @@
+// Converts a 2-D convolution's inputs, weights and outputs to and from matrices (im2col), leaving
+// out the filter taps that only ever read padding.
+
 #include "kernels/patches.h"
 
 #include <ATen/ATen.h>

@@ -1,5 +1,7 @@
 #pragma once
 
+// Declares the reshaping (im2col) that lets a 2-D convolution run as a matrix product.
+
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
@@ -15,30 +17,31 @@ struct Axis {
   std::int64_t padding;
   std::int64_t dilation;
 
-  /// 0 if the arguments make no convolution.
+  /// Returns the output's length, or 0 if the arguments describe no valid convolution.
   std::int64_t outputs() const;
-  /// The input position that a tap reads for an output; -1 for padding.
+  /// Returns the input position that a filter tap reads for an output, or -1 for padding.
   std::int64_t source(std::int64_t output, std::int64_t tap) const;
 };
 
-/// A 2-D convolution's operands as matrices: a row for each output pixel of each image, and a
-/// column for each channel of each tap that ever touches the image.
+/// Lays out a 2-D convolution's operands as matrices. There is a row for each output pixel of each
+/// image, and a column for each channel of each filter tap that ever touches the image.
 class Patches {
  public:
-  /// The columns follow the weight's own layout, so that it can often be used without a copy.
+  /// Orders the columns by the weights' own layout, so that the weights often need no copy.
   Patches(const Axis& height, const Axis& width, bool channels_innermost);
 
   at::Tensor unfold(const at::Tensor& input) const;
-  /// The transpose of `unfold`: adds each row's values back to the pixels they stand for.
+  /// Adds each row's values back to the pixels that they stand for. This is the transpose of
+  /// `unfold`.
   at::Tensor fold(const at::Tensor& rows, at::IntArrayRef input_sizes) const;
 
-  /// The weight with a row for each output channel.
+  /// Returns the weights as a matrix with a row for each output channel.
   at::Tensor filters(const at::Tensor& weight) const;
-  /// The inverse of `filters`; taps that were left out are zero.
+  /// Inverts `filters`. Taps that were left out are zero.
   at::Tensor as_weight(const at::Tensor& filters, at::IntArrayRef sizes,
                        at::MemoryFormat format) const;
 
-  /// A product's rows as an (N, C, H, W) view.
+  /// Returns the rows of a matrix product as an (N, C, H, W) view.
   at::Tensor as_output(const at::Tensor& rows) const;
 
  private:
@@ -60,7 +63,8 @@ class Patches {
   Taps rows_;
   Taps columns_;
   bool channels_innermost_;
-  std::vector<std::int64_t> sources_;  ///< By output pixel, then tap: the input pixel, or -1.
+  /// The input pixel for each output pixel and tap, in that order; -1 for padding.
+  std::vector<std::int64_t> sources_;
 };
 
 }  // namespace autotrainer
