@@ -1,3 +1,6 @@
+// Collects the versions of the loaded LibTorch, CUDA and NCCL, and runs the `doctor` checks with
+// them.
+
 #include "autotrainer/train/doctor.h"
 
 #include <ATen/Context.h>
@@ -18,7 +21,7 @@ std::string cuda_version() {
   return c10::str(version / 1000, '.', version % 1000 / 10);
 }
 
-/// Asked of whichever NCCL torch has loaded.
+/// Returns the version of the NCCL that torch has loaded, or an empty string if there is none.
 std::string nccl_version() {
   auto* query = reinterpret_cast<int (*)(int*)>(dlsym(RTLD_DEFAULT, "ncclGetVersion"));
   int version = 0;

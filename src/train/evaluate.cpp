@@ -1,3 +1,6 @@
+// Scores a model on a loader's batches, splitting them among the ranks so that each sample counts
+// once.
+
 #include "autotrainer/train/evaluate.h"
 
 #include <c10/core/GradMode.h>
@@ -28,7 +31,8 @@ double evaluate(const Model& model, const Loader& loader, Metric metric, const L
   auto left = own.size();
   for (auto batches = whole.batches(own); batches != Loader::end(); ++batches) {
     const auto& [data, target] = *batches;
-    const auto output = model.forward(data);  // Also of a repeat, as it may be a collective.
+    // A repeated batch runs too, since the forward pass may be a collective.
+    const auto output = model.forward(data);
     if (--left == 0 && ends_in_a_repeat) {
       continue;
     }

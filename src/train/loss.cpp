@@ -1,3 +1,5 @@
+// Chooses a default loss from the shapes and types of a batch's outputs and targets.
+
 #include "autotrainer/train/loss.h"
 
 #include <ATen/ATen.h>
@@ -35,7 +37,7 @@ at::Tensor default_loss(const at::Tensor& output, const at::Tensor& target) {
     return output.mean();
   }
   if (output.numel() == target.numel() && output.numel() > 0) {
-    // Reshaped, as (N,) against (N, 1) would broadcast to (N, N).
+    // The target is reshaped, as (N,) against (N, 1) would broadcast to (N, N).
     const auto type = at::promote_types(output.scalar_type(), at::kFloat);
     return at::mse_loss(output.to(type), target.reshape(output.sizes()).to(type));
   }

@@ -1,3 +1,5 @@
+// Accumulates loss, accuracy, F1, AUC and R² batch by batch, and merges them over the ranks.
+
 #include "autotrainer/train/metrics.h"
 
 #include <ATen/ATen.h>
@@ -15,7 +17,8 @@ namespace autotrainer {
 namespace {
 
 constexpr std::int64_t kIgnored = -100;
-/// The key of a table's row of {right, all} samples. A class's row is {hits, predicted, actual}.
+/// The key of the row that counts {correct, all} samples. A class's row is {hits, predicted,
+/// actual}.
 constexpr std::int64_t kSamples = -1;
 
 double number(const at::Tensor& tensor) { return tensor.item<double>(); }
@@ -32,7 +35,7 @@ std::vector<T> gather_all(const Peers& peers, const std::vector<T>& own) {
   return all;
 }
 
-/// The mean of `score` over the rows of classes or columns.
+/// Returns the mean of `score` over the rows of classes or columns.
 double mean_over(const auto& table, const auto& score) {
   double total = 0;
   const auto first = table.lower_bound(0);
@@ -61,7 +64,8 @@ Metric parse_metric(std::string_view name) {
 void Meter::merge(const Row& row) {
   auto& sums = tables_[row.table][row.key];
   if (row.table == Table::moments) {
-    // Sums of squares would cancel for targets that are far from zero.
+    // Means and centred sums are merged, since raw sums of squares cancel for targets far from
+    // zero.
     const double count = sums[0] + row.sums[0];
     const double gap = row.sums[1] - sums[1];
     sums = {count, sums[1] + (gap * (row.sums[0] / count)),
@@ -176,7 +180,7 @@ void Meter::add_moments(const at::Tensor& output, const at::Tensor& target) {
   }
 }
 
-/// The chance that a positive outscores a negative, with ties as halves.
+/// Returns the chance that a positive outscores a negative, with ties counted as halves.
 double Meter::area_under_curve() const {
   if (std::ranges::any_of(scores_, [](auto& score) { return std::isnan(score.value); })) {
     return std::nan("");

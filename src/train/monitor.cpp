@@ -1,3 +1,6 @@
+// Collects losses and gradient norms from tensors for the health checks, at a bounded cost in time,
+// and gathers the facts of a run's summary.
+
 #include "autotrainer/train/monitor.h"
 
 #include <ATen/ATen.h>
@@ -12,8 +15,8 @@
 namespace autotrainer {
 namespace {
 
-/// A bias alone may have no gradient to speak of, as before a norm. So a module's parameters count
-/// as one.
+/// Returns the name of a parameter's layer. A module's parameters count as one, since a bias alone
+/// may have almost no gradient, as before a normalization layer.
 std::string layer_of(const std::string& parameter) {
   const auto dot = parameter.rfind('.');
   return "layer " + (dot == std::string::npos ? parameter : parameter.substr(0, dot));
@@ -80,7 +83,7 @@ void TrainingMonitor::step(const at::Tensor& loss, const Gradients& gradients,
   constexpr std::size_t kInBulk = 16;
   constexpr int kEmptyLooksToTell = 20;
   const c10::NoGradGuard no_grad;
-  // Copies, as the originals may be overwritten before they are read.
+  // The values are copied, as the originals may be overwritten before they are read.
   Reading reading{.loss = loss.is_cpu() && loss.numel() == 1 ? loss : loss.mean(at::kFloat),
                   .scale = scale.defined() ? scale.clone() : scale,
                   .skipped = std::exchange(skipped_, false)};

@@ -1,3 +1,6 @@
+// Infers whether a task needs cross-entropy, binary cross-entropy, mean squared error or Huber
+// loss, and computes that loss.
+
 #include "autotrainer/train/objective.h"
 
 #include <ATen/ATen.h>
@@ -16,7 +19,8 @@ constexpr std::int64_t kNoTarget = -100;
 
 bool holds_for_all(const at::Tensor& truths) { return truths.all().item<bool>(); }
 
-/// By its last operator: the values of an untrained model's logits may lie between 0 and 1 too.
+/// Returns whether the output's last operator is a sigmoid or a softmax. The values cannot tell,
+/// since an untrained model's logits may lie between 0 and 1 too.
 bool gives_probabilities(const at::Tensor& output) {
   constexpr std::array kReshapes = {"View", "Squeeze", "Unsqueeze", "Reshape", "ToCopy", "Clone"};
   auto node = output.grad_fn();
@@ -32,7 +36,8 @@ Objective of_regression(const at::Tensor& targets) {
   constexpr double kSigmasInMad = 1.4826;
   constexpr double kOutlier = 5;
   constexpr double kMany = 0.03;
-  constexpr double kHubersChoice = 1.345;  // 95% as efficient as least squares on normal errors.
+  // This threshold is 95% as efficient as least squares on normal errors.
+  constexpr double kHubersChoice = 1.345;
   const auto gaps = (targets - std::get<0>(targets.nanmedian(0))).abs();
   const auto sigmas = std::get<0>(gaps.nanmedian(0)) * kSigmasInMad;
   const auto share =
@@ -46,7 +51,8 @@ Objective of_regression(const at::Tensor& targets) {
                              "% of them are outliers")};
 }
 
-/// With an output for each target. `targets` has a row for each sample.
+/// Infers the loss for a model with one output for each target. `targets` has a row for each
+/// sample.
 Objective of_matching(const at::Tensor& targets, bool probabilities) {
   const auto known = targets.index({targets.isfinite().all(1)});
   const bool several = targets.size(1) > 1;
@@ -91,7 +97,7 @@ at::Tensor cross_entropy(const Objective& objective, const at::Tensor& output,
       soft ? target.reshape(output.sizes()).to(output.scalar_type()) : target.to(at::kLong);
   const auto scores = soft ? logits : class_scores(logits, truth);
   if (!scores.defined()) {
-    return default_loss(output, truth);  // It has the words for this error.
+    return default_loss(output, truth);  // This call throws the error that names the shapes.
   }
   return at::cross_entropy_loss(scores, soft ? truth : truth.reshape(-1), {}, at::Reduction::Mean,
                                 kNoTarget, objective.label_smoothing);
@@ -121,7 +127,7 @@ at::Tensor Objective::operator()(const at::Tensor& output, const at::Tensor& tar
                                  : at::huber_loss(wide, truth, at::Reduction::Mean, delta);
   }
   truth = label_smoothing > 0 ? (truth * (1 - label_smoothing)) + (label_smoothing / 2) : truth;
-  // Not binary_cross_entropy, which meets a NaN with an assertion that names no cause.
+  // This avoids binary_cross_entropy, which fails on a NaN with an assertion that names no cause.
   return at::binary_cross_entropy_with_logits(probabilities ? wide.logit(1e-7) : wide, truth);
 }
 

@@ -1,3 +1,5 @@
+// Visits, saves and loads the state tensors of LibTorch's SGD, Adam, AdamW, RMSprop and Adagrad.
+
 #include "train/optimizer_state.h"
 
 #include <torch/optim/adagrad.h>
@@ -16,7 +18,7 @@ namespace optim = torch::optim;
 template <typename T>
 constexpr const T* kNo = nullptr;
 
-/// Calls `visit` with a new state of the optimizer's type. False if we do not know that.
+/// Calls `visit` with a new state of the optimizer's type. Returns false if the type is unknown.
 bool with_new_state(const optim::Optimizer& optimizer, const auto& visit) {
   const auto attempt = [&]<typename Kind, typename State>(const Kind* kind, const State* /*type*/) {
     kind = dynamic_cast<const Kind*>(&optimizer);

@@ -1,5 +1,7 @@
 #pragma once
 
+// Declares uniform access to the state of LibTorch's optimizers, for sharding and checkpoints.
+
 #include <functional>
 #include <map>
 #include <string>
@@ -9,17 +11,17 @@
 
 namespace autotrainer {
 
-/// Whether its update of an element depends on that element alone, and we know its state:
-/// LibTorch's own optimizers but LBFGS, and their subclasses.
+/// Returns whether the optimizer updates each element independently and we know its state's layout.
+/// That holds for LibTorch's own optimizers except LBFGS, and for their subclasses.
 bool is_elementwise(const torch::optim::Optimizer& optimizer);
 
-/// Calls `visit(parameter, tensor)` for each tensor of such an optimizer's state.
+/// Calls `visit(parameter, tensor)` for each tensor of an elementwise optimizer's state.
 void for_each_state(const Optimizer& optimizer,
                     const std::function<void(const at::Tensor&, at::Tensor&)>& visit);
 
 using TensorsByName = std::map<std::string, at::Tensor>;
 
-/// Copies such an optimizer's state to the host, under "optimizer/<parameter>/<member>".
+/// Copies an elementwise optimizer's state to the host, under "optimizer/<parameter>/<member>".
 void save_state(const Optimizer& optimizer, const NamedTensors& parameters, TensorsByName& tensors);
 void load_state(const Optimizer& optimizer, const NamedTensors& parameters,
                 const TensorsByName& tensors);

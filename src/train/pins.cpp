@@ -1,3 +1,6 @@
+// Tunes the batch size and the learning rate of a LibTorch model, and saves each result as a pin
+// for later runs to reuse.
+
 #include "autotrainer/train/pins.h"
 
 #include "autotrainer/plan/resources.h"

@@ -1,3 +1,6 @@
+// Defers gradient averaging, gathers sharded state and saves a model from rank 0, for C++ programs
+// on several ranks.
+
 #include "autotrainer/train/ranks.h"
 
 #include <torch/nn/module.h>

@@ -1,3 +1,6 @@
+// Times a training loop's iterations for the bottleneck and throughput monitors, without making the
+// host wait for a GPU.
+
 #include "autotrainer/train/timers.h"
 
 #include <utility>
@@ -47,7 +50,8 @@ void LoopTimer::end_turn(std::int64_t samples) {
   end_step();
   const Mark now(device_);
   current_.end = now;
-  current_.samples = has_begun ? samples : 0;  // Or they would count, with none of their time.
+  // An iteration whose start was not marked has no time, so its samples must not count.
+  current_.samples = has_begun ? samples : 0;
   unsettled_.push_back(std::exchange(current_, {.begin = now}));
   if (in_step) {
     current_.steps.push_back(now);

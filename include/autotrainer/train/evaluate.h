@@ -1,5 +1,7 @@
 #pragma once
 
+// Declares `evaluate`, which scores a model on a loader's data.
+
 #include "autotrainer/data/loader.h"
 #include "autotrainer/train/loss.h"
 #include "autotrainer/train/metrics.h"
@@ -7,9 +9,9 @@
 
 namespace autotrainer {
 
-/// Scores the model in evaluation mode on all of the loader's batches, whether or not it is
-/// sharded. The ranks of a prepared model split the work, count each sample once, and get the same
-/// value; all of them must call it. An empty `loss` is `default_loss`.
+/// Scores the model in evaluation mode on all of the loader's batches, whether or not the loader is
+/// split among ranks. The ranks of a prepared model split the work, count each sample once, and get
+/// the same value; all of them must call it. An empty `loss` is `default_loss`.
 double evaluate(const Model& model, const Loader& loader, Metric metric = Metric::loss,
                 const Loss& loss = {});
 

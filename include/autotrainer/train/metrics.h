@@ -1,5 +1,7 @@
 #pragma once
 
+// Declares the evaluation metrics, and the meter that accumulates one over batches and ranks.
+
 #include <ATen/core/Tensor.h>
 
 #include <array>
@@ -17,10 +19,10 @@ enum class Metric : std::uint8_t { loss, accuracy, f1, auc, r2 };
 Metric parse_metric(std::string_view name);
 
 /// Scores predictions batch by batch, with the value that scikit-learn gives for all at once. Only
-/// AUC keeps something for each sample.
-/// - Outputs with a further dimension than the targets score classes. A target of -100 is left out.
-/// - Outputs of the targets' size are binary, or with several columns multi-label. They are read
-///   as probabilities if all lie in [0, 1], and as logits otherwise.
+/// AUC keeps data for each sample.
+/// - Outputs with one more dimension than the targets score classes. A target of -100 is left out.
+/// - Outputs of the targets' size are binary, or with several columns multi-label. They are read as
+/// probabilities if all lie in [0, 1], and as logits otherwise.
 /// - F1, AUC and R² are plain means over the classes or columns.
 class Meter {
  public:
@@ -29,14 +31,14 @@ class Meter {
   Metric metric() const { return metric_; }
 
   void add(const at::Tensor& output, const at::Tensor& target);
-  /// For Metric::loss: the mean loss of a batch of `samples`.
+  /// Adds the mean loss of a batch of `samples`, for Metric::loss.
   void add_loss(const at::Tensor& loss, std::int64_t samples);
 
-  /// Over all that was added on any rank. Throws if that is nothing.
+  /// Returns the metric over everything that was added on any rank. Throws if nothing was.
   double value(const Peers& peers = {}) const;
 
  private:
-  /// What a row of sums is about; its second key is a class or a column.
+  /// The kind of statistic that a row of sums holds. The row's second key is a class or a column.
   enum class Table : std::uint8_t { mean, by_logit, by_probability, outside_unit_range, moments };
   using Sums = std::array<double, 4>;
 

@@ -1,5 +1,7 @@
 #pragma once
 
+// Declares the monitors that watch a run's losses and gradients, and summarize the run at its end.
+
 #include <deque>
 #include <functional>
 
@@ -12,25 +14,26 @@
 
 namespace autotrainer {
 
-/// Watches a run's health, and logs each finding. Call `step` while the gradients are there. It
-/// looks at them as often as a 400th of the time allows, and reads a GPU's numbers in bulk.
+/// Watches a run's health, and logs each finding. Call `step` before the gradients are cleared. It
+/// inspects them as often as a 400th of the run's time allows, and reads a GPU's values in bulk.
 class TrainingMonitor {
  public:
-  /// Gradients, by their parameters' names.
+  /// A callback that returns the gradients, by their parameters' names.
   using Gradients = std::function<NamedTensors()>;
 
   explicit TrainingMonitor(const HealthOptions& options = {}, Log log = Log());
 
   void step(const at::Tensor& loss, const Model& model, const GradScaler* scaler = nullptr);
-  /// `scale` is undefined without a scaler.
+  /// Records one step. `scale` is undefined if there is no gradient scaler.
   void step(const at::Tensor& loss, const Gradients& gradients = {}, const at::Tensor& scale = {});
 
-  /// Before `step`, for one whose gradients overflowed and are gone by then.
+  /// Notes that the scaler skipped an update. Call it before `step` if the gradients overflowed and
+  /// are already cleared.
   void note_skipped_update() { skipped_ = true; }
 
   std::vector<std::string> diagnostics();
   std::optional<std::string> summary();
-  /// Logs and returns the summary; nothing before the first step.
+  /// Logs and returns the summary. Returns no value before the first step.
   std::optional<std::string> report();
 
  private:
@@ -38,7 +41,7 @@ class TrainingMonitor {
     at::Tensor loss;
     at::Tensor scale;
     bool skipped;
-    std::vector<std::string> layers = {};  ///< One for each of `norms`.
+    std::vector<std::string> layers = {};  ///< The parameter's name for each of `norms`.
     at::Tensor norms = {};
   };
 
@@ -47,8 +50,10 @@ class TrainingMonitor {
 
   Health health_;
   Log log_;
-  bool is_quiet_;  ///< Of missing gradients, as under a summary, which was not asked to check them.
-  std::int64_t empty_looks_ = 0;  ///< -1 once it has seen any.
+  /// Whether not to warn of missing gradients, as in a SummaryTracker, which was not asked to check
+  /// them.
+  bool is_quiet_;
+  std::int64_t empty_looks_ = 0;  ///< The inspections that found no gradient; -1 once one has.
   std::int64_t free_looks_;
   double looking_seconds_ = 0;
   double began_at_;
@@ -58,19 +63,19 @@ class TrainingMonitor {
   std::size_t told_ = 0;
 };
 
-/// Keeps what a closing summary says. Fill in `facts` as far as they are known.
+/// Collects the facts of a run's closing summary. Fill in `facts` as far as they are known.
 class SummaryTracker {
  public:
   explicit SummaryTracker(Summary known = {}, const Log& log = Log());
 
-  /// `loss` may be undefined.
+  /// Records one step. `loss` may be undefined.
   void step(const at::Tensor& loss = {}, std::int64_t batch_count = 1,
             const TrainingMonitor::Gradients& gradients = {});
   void log_epoch(double train_loss, std::optional<double> val_loss = {},
                  std::optional<double> val_acc = {}) {
     facts.log_epoch(train_loss, val_loss, val_acc);
   }
-  /// Logs and returns the text.
+  /// Logs and returns the summary's text.
   std::string report(const std::string& checkpoint = {});
 
   Summary facts;

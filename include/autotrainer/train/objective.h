@@ -1,5 +1,7 @@
 #pragma once
 
+// Declares the inference of a loss function from a model's outputs and the data's targets.
+
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
@@ -18,7 +20,7 @@ std::string_view name_of(LossKind kind);
 struct Objective {
   LossKind kind = LossKind::cross_entropy;
   bool probabilities = false;  ///< Whether the model ends in a sigmoid or a softmax.
-  double delta = 1;            ///< Huber's.
+  double delta = 1;            ///< The threshold of the Huber loss.
   double label_smoothing = 0;
   std::string reason = {};
 
@@ -26,8 +28,9 @@ struct Objective {
   at::Tensor operator()(const at::Tensor& output, const at::Tensor& target) const;
 };
 
-/// From one batch's `output`, with its autograd history, and its `target`; and from `targets`, a
-/// sample of all. With `named`, it only checks that this loss fits. Throws if none does.
+/// Infers the loss from one batch's `output`, with its autograd history, and its `target`, and from
+/// `targets`, a sample of all targets. With `named`, it only checks that this loss fits. Throws if
+/// none does.
 Objective infer_objective(const at::Tensor& output, const at::Tensor& target,
                           const at::Tensor& targets, std::optional<LossKind> named = {});
 

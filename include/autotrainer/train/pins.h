@@ -1,5 +1,8 @@
 #pragma once
 
+// Declares the tuning of a batch size or a learning rate whose result is saved as a pin, a file
+// that later runs reuse.
+
 #include <optional>
 
 #include "autotrainer/data/loader.h"
@@ -12,18 +15,19 @@ namespace autotrainer {
 struct BatchPinOptions {
   std::int64_t effective_batch_size = 0;
   Loss loss = {};
-  std::optional<int> num_devices = {};  ///< By default, the job's ranks.
+  /// The number of devices; by default, the job's number of ranks.
+  std::optional<int> num_devices = {};
   PinOptions pin = {};
 };
 
-/// The probe is a training step beside Adam's state. It moves the model to its device, and
-/// otherwise leaves no trace. Call it before `prepare`.
+/// Finds and pins a batch size that fits in memory, by trying a training step beside Adam's state.
+/// It moves the model to its device, and otherwise leaves no trace. Call it before `prepare`.
 BatchPin tune_batch_size(const Model& model, const Loader& loader, const BatchPinOptions& options);
 
 LRPin tune_learning_rate(const Model& model, const Loader& loader, const Loss& loss = {},
                          const PinOptions& pin = {});
 
-/// On a CPU, `fits` held within this rank's share of the memory; on a GPU, `fits` itself.
+/// Returns `fits` limited to this rank's share of the memory on a CPU, and `fits` itself on a GPU.
 FitsInMemory within_memory_of(c10::Device device, FitsInMemory fits);
 
 }  // namespace autotrainer

@@ -1,6 +1,7 @@
 #pragma once
 
-// What a training program does differently on several ranks. On one, each does the plain thing.
+// Declares what a training program does differently on several ranks: deferring gradient averaging,
+// and gathering and saving state. Each also works in a single process.
 
 #include <filesystem>
 #include <optional>
@@ -11,7 +12,7 @@
 
 namespace autotrainer {
 
-/// While it lives, the gradients of new forward passes are not averaged by DDP. The next backward
+/// Stops DDP from averaging the gradients of new forward passes while it lives. The next backward
 /// pass outside it, or else the optimizer's step, averages their sum.
 class NoSync {
  public:
@@ -25,8 +26,9 @@ class NoSync {
   bool was_deferred_;
 };
 
-/// While it lives, a sharded model and its optimizer's state are whole and in host memory, for
-/// torch::save and torch::load. What they hold at its end is cut up again. All ranks must make it.
+/// Makes a sharded model and its optimizer's state whole, in host memory, while it lives. Use it
+/// around torch::save and torch::load. The destructor shards what they then hold. All ranks must
+/// construct it.
 class GatheredState {
  public:
   explicit GatheredState(const Model& model, std::optional<Optimizer> optimizer = {});
@@ -39,11 +41,12 @@ class GatheredState {
   std::optional<Optimizer> optimizer_;
 };
 
-/// Whole parameters and buffers, by name. If the model is sharded, all ranks must call it.
+/// Returns the whole parameters and buffers, by name. If the model is sharded, all ranks must call
+/// it.
 NamedTensors state_dict(const Model& model);
 
-/// Has rank 0 write a file that torch::load reads into the plain module, whole or not at all.
-/// If the model is sharded, all ranks must call it.
+/// Has rank 0 atomically write a file that torch::load reads into the plain module. If the model is
+/// sharded, all ranks must call it.
 void save0(const Model& model, const std::filesystem::path& path);
 
 }  // namespace autotrainer

@@ -1,7 +1,7 @@
 #pragma once
 
-// The bottleneck and throughput monitors. They only observe, and make the host wait for a GPU only
-// when they are asked for figures.
+// Declares the bottleneck and throughput monitors of a training loop. They only observe, and make
+// the host wait for a GPU only when they are asked for figures.
 
 #include <deque>
 #include <optional>
@@ -13,11 +13,11 @@
 
 namespace autotrainer {
 
-/// Times the turns of a loop. All that lies between one turn's end and the next one's step counts
-/// as waiting for data, since a range-for fetches its batch where no block can enclose it.
+/// Times the iterations ("turns") of a loop. All the time between one's end and the next one's step
+/// counts as waiting for data, since a range-for fetches its batch where no block can enclose it.
 class LoopTimer {
  public:
-  /// The step lasts while it lives.
+  /// A guard whose lifetime is timed as the step.
   class Step {
    public:
     explicit Step(LoopTimer& timer) : timer_(timer) { timer.begin_step(); }
@@ -34,20 +34,21 @@ class LoopTimer {
   Step step_time() { return Step(*this); }
   void begin_step();
   void end_step();
-  /// Without it, the first turn begins with its step.
+  /// Marks the start of an iteration. Without this call, the first one begins with its step.
   void begin_turn();
   bool should_report() const { return pace_.is_due(turns_); }
 
  protected:
   void end_turn(std::int64_t samples);
-  /// With every turn so far.
+  /// Returns the statistics, after waiting for the timings of every iteration so far.
   const Pace& pace();
   c10::Device device() const { return device_; }
 
  private:
   struct Turn {
     std::optional<Mark> begin = {};
-    std::vector<Mark> steps = {};  ///< A start and an end for each, as under accumulation.
+    /// A start and an end for each step; gradient accumulation has several in an iteration.
+    std::vector<Mark> steps = {};
     std::optional<Mark> end = {};
     std::int64_t samples = 0;
   };
@@ -67,13 +68,13 @@ class BottleneckMonitor : public LoopTimer {
 
   void tick() { end_turn(0); }
   BottleneckStats stats() { return pace().bottleneck(); }
-  /// Logs and returns the text; nothing until the warm-up is over.
+  /// Logs and returns the report. Returns no value until the warm-up is over.
   std::optional<std::string> report(const Log& log = Log());
 };
 
 struct ThroughputOptions {
   std::optional<std::int64_t> batch_size = {};
-  std::optional<double> model_flops = {};  ///< For one sample, forward and backward.
+  std::optional<double> model_flops = {};  ///< The FLOPs of one sample, forward and backward.
   WindowOptions window = {};
 };
 
@@ -85,7 +86,7 @@ class ThroughputMonitor : public LoopTimer {
   ThroughputStats stats();
   std::optional<std::string> report(const Log& log = Log());
 
-  /// By default NVML's name for the device in use, from which the peak is looked up.
+  /// The GPU name by which peak FLOPS are looked up; by default, NVML's name for the device in use.
   std::optional<std::string> gpu_name;
 
  private:
