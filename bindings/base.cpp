@@ -1,3 +1,6 @@
+// Exposes logging, findings, messages between ranks and file helpers to Python, and translates C++
+// exceptions into Python's.
+
 #include "autotrainer/base/build.h"
 #include "autotrainer/base/log.h"
 #include "autotrainer/base/peers.h"
@@ -30,7 +33,8 @@ Peers make_peers(int rank, int size,
           }};
 }
 
-/// The message may quote a file or a path that is not UTF-8.
+/// Turns std::invalid_argument into ValueError. The message may quote a file or a path that is not
+/// UTF-8, so such bytes are escaped.
 void translate_bad_arguments(std::exception_ptr thrown) {
   try {
     std::rethrow_exception(std::move(thrown));

@@ -1,3 +1,5 @@
+// Exposes batch gathering, augmentation and the data checks to Python.
+
 #include "autotrainer/data/augment.h"
 #include "autotrainer/data/checks.h"
 #include "autotrainer/data/gather.h"

@@ -1,3 +1,5 @@
+// Exposes the native image pipeline to Python: its transforms, options and queue of batches.
+
 #include "base/errors.h"
 #include "data/image_queue.h"
 #include "tensors.h"
@@ -24,7 +26,7 @@ image::Values values_named(std::string_view name) {
   return static_cast<image::Values>(choose("values", name, kNames));
 }
 
-/// Opaque, where pybind11 would take a variant apart.
+/// Wraps a transform so that Python sees one opaque object. pybind11 would unpack a bare variant.
 struct Step {
   explicit Step(const image::Transform& given) : transform(given) { image::validate(transform); }
 
@@ -68,7 +70,8 @@ void bind_transforms(py::module_& module) {
 
 using Decoder = std::function<py::tuple(py::bytes)>;
 
-/// The Python function takes a path, and returns (height, width, bytes).
+/// Adapts a Python decoder for C++. The Python function takes a path and returns (height, width,
+/// bytes).
 auto adapted(const Decoder& decoder) {
   return [decoder](const std::filesystem::path& path) {
     const py::gil_scoped_acquire gil;
@@ -93,7 +96,8 @@ image::Options make_options(const std::vector<Step>& steps, std::string_view val
   return options;
 }
 
-/// A path need not be UTF-8, and pybind11 would lose the whole message over it.
+/// Takes the next batch with the GIL released. Errors are decoded here, since they may quote a path
+/// that is not UTF-8, and pybind11 would then lose the whole message.
 at::Tensor take(ImageQueue& queue) {
   try {
     const py::gil_scoped_release unlocked;

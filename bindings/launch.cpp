@@ -1,3 +1,5 @@
+// Exposes the process launcher and the writers of SLURM scripts and cloud tasks to Python.
+
 #include "base/files.h"
 #include "launch/cloud.h"
 #include "launch/sbatch.h"
@@ -7,7 +9,7 @@
 namespace autotrainer::bindings {
 namespace {
 
-/// Arguments are bytes to the system, and need not be UTF-8.
+/// Returns a command's arguments as Python bytes, since they need not be UTF-8.
 py::list as_bytes(const Command& command) {
   py::list words;
   for (const auto& word : command) {

@@ -1,3 +1,5 @@
+// Exposes input-pipeline profiling and the search for loader settings to Python.
+
 #include "search/loader_search.h"
 
 #include "base/errors.h"
@@ -37,7 +39,7 @@ std::optional<Number> unless_zero(Number value) {
 Knobs make_knobs(int workers, std::optional<int> prefetch, bool persistent, bool pin_memory,
                  bool non_blocking, std::optional<int> threads,
                  std::optional<std::int64_t> batch_size, bool native, bool memory_pool) {
-  const auto depth = prefetch || workers <= 0 ? prefetch : 2;  // DataLoader's default.
+  const auto depth = prefetch || workers <= 0 ? prefetch : 2;  // Two is DataLoader's default.
   const Knobs knobs{.loader = {.native = native,
                                .workers = workers,
                                .prefetch = positive_or_zero("prefetch_factor", depth),

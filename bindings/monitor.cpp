@@ -1,3 +1,5 @@
+// Exposes the bottleneck, throughput and health monitors and the run summary to Python.
+
 #include "autotrainer/train/monitor.h"
 
 #include <ATen/ops/scalar_tensor.h>
@@ -23,7 +25,8 @@ at::Tensor as_tensor(const py::handle& value) {
                    at::kDouble);
 }
 
-/// pybind11's own conversion of a function costs more than a monitor's whole step.
+/// Wraps a Python callable that returns gradients. pybind11's own conversion of a function costs
+/// more than a monitor's whole step.
 Gradients as_function(const py::handle& gradients) {
   if (gradients.is_none()) {
     return {};

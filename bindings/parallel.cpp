@@ -1,3 +1,5 @@
+// Exposes the rendezvous of ranks and the helpers of data-parallel training to Python.
+
 #include "parallel/rendezvous.h"
 #include "parallel/replica.h"
 #include "tensors.h"

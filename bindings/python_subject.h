@@ -5,7 +5,8 @@
 
 namespace autotrainer::bindings {
 
-/// Any Python object with a Subject's methods.
+/// Adapts a Python object to the Subject interface, so that the C++ search can measure a training
+/// step that is written in Python.
 template <typename Base = Subject>
 class PythonSubject : public Base {
  public:

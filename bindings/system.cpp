@@ -1,3 +1,5 @@
+// Exposes the detection of the machine, the job and the network to Python.
+
 #include "autotrainer/plan/resources.h"
 #include "autotrainer/system/host.h"
 #include "autotrainer/system/job.h"
@@ -29,7 +31,7 @@ void bind_system(py::module_& module) {
   module.def("tf_config", [](const Job& job) { return tf_config(job); });
   module.def("gpu_of", gpu_of);
   module.def("expand_hosts", expand_hosts);
-  // Python keeps a copy of the environment, so it sets them itself.
+  // Python keeps a copy of the environment, so it must set these variables itself.
   module.def("nccl_variables", [](bool debug) {
     return nccl_variables(debug, probe_network(), Environment::current());
   });
