@@ -20,8 +20,8 @@ function(autotrainer_module name)
   add_dependencies(python_modules ${name})
 endfunction()
 
-autotrainer_module(_core core_module.cpp base.cpp system.cpp plan.cpp launch.cpp search.cpp
-                   loader_search.cpp recipe.cpp epoch_loop.cpp runs.cpp)
+autotrainer_module(_core core_module.cpp base.cpp system.cpp plan.cpp techniques.cpp launch.cpp
+                   search.cpp loader_search.cpp recipe.cpp epoch_loop.cpp runs.cpp)
 target_link_libraries(_core PRIVATE autotrainer_core)
 
 if(TARGET autotrainer)

@@ -1,3 +1,5 @@
+// Defines the Python module autotrainer._core.
+
 #include "module.h"
 
 PYBIND11_MODULE(_core, module) {
@@ -6,6 +8,7 @@ PYBIND11_MODULE(_core, module) {
   bindings::bind_base(module);
   bindings::bind_system(module);
   bindings::bind_plan(module);
+  bindings::bind_techniques(module);
   bindings::bind_launch(module);
   bindings::bind_search(module);
   bindings::bind_loader_search(module);

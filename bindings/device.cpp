@@ -1,15 +1,20 @@
+// Binds devices, process-wide settings and memory layouts for Python.
+
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "autotrainer/device/autocast.h"
 #include "autotrainer/device/upload.h"
 #include "device/accelerator.h"
-#include "speed/backend.h"
+#include "kernels/bernoulli.h"
+#include "speed/inspect.h"
+#include "speed/process_settings.h"
 #include "tensors.h"
 
 namespace autotrainer::bindings {
 namespace {
 
-/// Runs before every fused step, so it walks the optimizer's own containers.
+/// Gives gradients and optimizer state the layout of their parameters. It runs before every fused
+/// step, so it walks the optimizer's own containers.
 void match_optimizer_layouts(const py::list& parameters, const py::dict& states) {
   for (const auto& entry : parameters) {
     const auto parameter = entry.cast<at::Tensor>();
@@ -42,6 +47,7 @@ void bind_device(py::module_& module) {
   module.def("synchronize", synchronize, without_gil);
   module.def("release_cached_memory", release_cached_memory, without_gil);
   module.def("inspect", inspect);
+  module.def("bernoulli_matches_torch", bernoulli_matches_torch);
   module.def("fusion_obstacle", fusion_obstacle);
 
   module.def("set_channels_last", set_channels_last, without_gil);

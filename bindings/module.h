@@ -1,5 +1,7 @@
 #pragma once
 
+// What all binding files share: helpers for plain structs, and each file's entry point.
+
 #include <pybind11/functional.h>
 #include <pybind11/operators.h>
 #include <pybind11/pybind11.h>
@@ -10,10 +12,10 @@ namespace autotrainer::bindings {
 
 namespace py = pybind11;
 
-/// A plain struct that Python builds from keywords, as C++ does from designated initializers.
-template <typename T>
-py::class_<T> plain_struct(py::module_& module, const char* name) {
-  py::class_<T> type(module, name);
+/// Binds a plain struct that Python builds from keywords, as C++ does from designated initializers.
+template <typename T, typename... Options>
+py::class_<T, Options...> plain_struct(py::module_& module, const char* name) {
+  py::class_<T, Options...> type(module, name);
   type.def(py::init([](const py::kwargs& members) {
     T value{};
     const auto view = py::cast(&value, py::return_value_policy::reference);
@@ -36,6 +38,7 @@ py::class_<T, Bases...> copyable(py::class_<T, Bases...> type) {
 void bind_base(py::module_& module);
 void bind_system(py::module_& module);
 void bind_plan(py::module_& module);
+void bind_techniques(py::module_& module);
 void bind_launch(py::module_& module);
 void bind_search(py::module_& module);
 void bind_loader_search(py::module_& module);

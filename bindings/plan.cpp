@@ -1,3 +1,5 @@
+// Binds settings, planning and doctor's checks for Python.
+
 #include "autotrainer/plan/plan.h"
 
 #include "autotrainer/plan/candidates.h"
@@ -49,6 +51,7 @@ void bind_settings(py::module_& module) {
       .def_readwrite("channels_last", &Settings::channels_last)
       .def_readwrite("fused_optimizer", &Settings::fused_optimizer)
       .def_readwrite("loader", &Settings::loader)
+      .def("__contains__", &Settings::has)
       .def("uses_cuda_graphs", &Settings::uses_cuda_graphs)
       .def("__eq__", &Settings::operator==, py::is_operator())
       .def(py::pickle([](const Settings& self) { return Report{.config = self}.to_json(); },
@@ -71,9 +74,7 @@ void bind_traits(py::module_& module) {
       .def_readwrite("gpu", &Traits::gpu)
       .def_readwrite("layers", &Traits::layers)
       .def_readwrite("dropout", &Traits::dropout)
-      .def_readwrite("fusion_obstacle", &Traits::fusion_obstacle)
-      .def_readwrite("layout_obstacle", &Traits::layout_obstacle)
-      .def_readwrite("compile_obstacle", &Traits::compile_obstacle)
+      .def_readwrite("obstacles", &Traits::obstacles)
       .def_readwrite("loader", &Traits::loader)
       .def_readwrite("batch_size", &Traits::batch_size)
       .def_readwrite("spread_obstacle", &Traits::spread_obstacle)
@@ -95,6 +96,9 @@ void bind_request(py::module_& module) {
       .def_readwrite("activation_offload", &Request::activation_offload)
       .def_readwrite("autotune", &Request::autotune)
       .def_readwrite("sets_max_bs", &Request::sets_max_bs)
+      .def_readwrite("filter", &Request::filter)
+      .def_property_readonly("measures", &Request::measures)
+      .def_property_readonly("follows_rules", &Request::follows_rules)
       .def_readwrite("owns_step", &Request::owns_step)
       .def_readwrite("allow_cudagraphs", &Request::allow_cudagraphs);
   def_named(request, "compile_mode", &Request::compile_mode, parse_compile_mode);

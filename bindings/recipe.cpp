@@ -36,7 +36,6 @@ void bind_recipes(py::module_& module) {
   });
   module.def("recipe_from", recipe_from);
   module.def("params_text", py::overload_cast<const Params&>(to_text));
-  module.def("note_applied", note_applied);
   module.attr("SGD_MOMENTUM") = kSgdMomentum;
 }
 

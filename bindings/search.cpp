@@ -1,6 +1,9 @@
+// Binds the searches for the fastest step and the largest batch, and their reports, for Python.
+
 #include "autotrainer/search/batch_search.h"
 #include "python_subject.h"
 #include "search/joint_search.h"
+#include "search/prepare_record.h"
 
 namespace autotrainer::bindings {
 namespace {
@@ -14,7 +17,7 @@ void bind_report(py::module_& module) {
       .def_readonly("ms_per_step", &Trial::ms_per_step)
       .def_readonly("compile_seconds", &Trial::compile_seconds)
       .def_readonly("reason", &Trial::reason);
-  plain_struct<Report>(module, "Report")
+  plain_struct<Report, std::shared_ptr<Report>>(module, "Report")
       .def_readonly("trials", &Report::trials)
       .def_readonly("winner", &Report::winner)
       .def_readwrite("config", &Report::config)
@@ -41,10 +44,13 @@ void bind_search(py::module_& module) {
                           const std::string& workload, const Log& log) {
     PythonSubject<> adapter(std::move(subject));
     const auto use = refresh ? Cache::refresh : Cache::use;
-    return search_jointly(
+    return record_report(search_jointly(
         peers, adapter, space,
-        {.budget = budget, .cache = cache ? use : Cache::off, .workload = workload}, log);
+        {.budget = budget, .cache = cache ? use : Cache::off, .workload = workload}, log));
   });
+  module.def("last_report", [] { return prepare_record().report; });
+  module.def("prepared_settings", [] { return prepare_record().settings; });
+  module.def("record_applied", record_applied);
 
   py::class_<BatchGrowth>(module, "BatchGrowth")
       .def_readonly("size", &BatchGrowth::size)

@@ -1,3 +1,5 @@
+// Defines the Python module autotrainer._torch.
+
 #include "module.h"
 
 PYBIND11_MODULE(_torch, module) {

@@ -1,3 +1,5 @@
+// Binds losses, metrics, snapshots and the checks of a trial for Python.
+
 #include "autotrainer/train/loss.h"
 #include "autotrainer/train/metrics.h"
 #include "autotrainer/train/objective.h"

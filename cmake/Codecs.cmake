@@ -1,4 +1,4 @@
-# The image decoders, as autotrainer_codecs.
+# Finds the image decoders, and makes the imported target autotrainer_codecs of them.
 
 include(CheckCXXSymbolExists)
 

@@ -67,6 +67,7 @@ elseif(LIBTORCH_VERSION VERSION_LESS 2.9)
 else()
   include(${CMAKE_CURRENT_LIST_DIR}/Cuda.cmake)
   include(${CMAKE_CURRENT_LIST_DIR}/Codecs.cmake)
+  include(${CMAKE_CURRENT_LIST_DIR}/Highway.cmake)
   message(STATUS "autotrainer: torch ${LIBTORCH_VERSION} in ${LIBTORCH_LIBRARY_DIR}")
 endif()
 
@@ -74,4 +75,4 @@ endif()
 # A wheel has none of these: see Bundle.cmake.in.
 get_filename_component(hwloc_folder "${HWLOC_LIBRARY}" DIRECTORY)
 set(CMAKE_INSTALL_RPATH "$ORIGIN" ${LIBTORCH_LIBRARY_DIR} "${hwloc_folder}" "${spdlog_DIR}/../.."
-                        ${codec_folders})
+                        ${codec_folders} ${hwy_folder})

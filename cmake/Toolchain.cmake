@@ -30,6 +30,7 @@ function(autotrainer_compile_by_folder target)
     cmake_path(ABSOLUTE_PATH source)
     cmake_path(GET source PARENT_PATH folder)
     cmake_path(GET folder FILENAME group)
+    string(REPLACE techniques speed group ${group})  # Each unit costs seconds before its first line.
     set_property(SOURCE "${source}" PROPERTY UNITY_GROUP ${group})
   endforeach()
   # Being included, they would pass for headers, and __FILE__ would be their full paths.

@@ -26,17 +26,20 @@ function(autotrainer_image_library name)
   file(GLOB sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/image/*.cpp)
   add_library(${name} OBJECT ${sources})
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/src)
-  target_link_libraries(${name} PUBLIC autotrainer_core autotrainer_codecs Threads::Threads)
+  target_link_libraries(${name} PUBLIC autotrainer_core autotrainer_codecs autotrainer_hwy
+                        Threads::Threads)
+  autotrainer_compile_vector_code_apart(${name})
   target_compile_options(${name} PRIVATE -ffp-contract=off)  # The same bits on every CPU.
 endfunction()
 autotrainer_image_library(autotrainer_image)
 
 file(GLOB torch_sources CONFIGURE_DEPENDS kernels/*.cpp device/*.cpp data/*.cpp parallel/*.cpp
-                                          speed/*.cpp train/*.cpp)
+                                          speed/*.cpp speed/techniques/*.cpp train/*.cpp)
 add_library(autotrainer SHARED ${torch_sources})
 add_library(autotrainer::autotrainer ALIAS autotrainer)
 target_include_directories(autotrainer PRIVATE .)
 target_link_libraries(autotrainer PUBLIC autotrainer_core autotrainer::torch
+                      $<BUILD_INTERFACE:autotrainer_hwy>  # The tests pick instruction sets.
                       PRIVATE autotrainer_image Threads::Threads)
 target_precompile_headers(autotrainer PRIVATE <ATen/ATen.h> <torch/nn/module.h>)
 
@@ -61,5 +64,6 @@ autotrainer_optional_sources(device cuda)
 autotrainer_optional_sources(parallel nccl)
 
 autotrainer_compile_by_folder(autotrainer)
+autotrainer_compile_vector_code_apart(autotrainer)
 # It defines a macro that changes torch's headers.
 set_property(SOURCE parallel/gloo.cpp PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)

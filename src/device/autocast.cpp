@@ -1,19 +1,16 @@
+// Switches torch's thread-local autocast on and off for C++ programs.
+
 #include "autotrainer/device/autocast.h"
 
 #include <ATen/autocast_mode.h>
 
-#include <atomic>
+#include "search/prepare_record.h"
 
 namespace autotrainer {
-namespace {
 
-std::atomic<Precision> prepared = Precision::fp32;
+Precision prepared_precision() { return prepare_record().step_precision; }
 
-}  // namespace
-
-Precision prepared_precision() { return prepared; }
-
-void set_prepared_precision(Precision precision) { prepared = precision; }
+void set_prepared_precision(Precision precision) { record_step_precision(precision); }
 
 at::Tensor widened(const at::Tensor& tensor) {
   return at::isReducedFloatingType(tensor.scalar_type()) ? tensor.to(at::kFloat) : tensor;

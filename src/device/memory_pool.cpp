@@ -1,3 +1,6 @@
+// Implements a CPU allocator for torch that keeps large freed blocks for reuse, which saves the
+// page faults of allocating them again in each step.
+
 #include "device/memory_pool.h"
 
 #include <c10/core/CPUAllocator.h>
@@ -11,22 +14,25 @@
 #include <mutex>
 #include <unordered_map>
 
+#include "plan/technique.h"
+
 namespace autotrainer {
 namespace {
 
 constexpr std::size_t kSmallestBlock = std::size_t{128} << 10;
 
-/// Sixteen sizes for each doubling, so that batches of varying length can share blocks.
+/// Rounds `bytes` up to one of sixteen sizes for each doubling, so that batches of varying length
+/// can share blocks.
 std::size_t block_size(std::size_t bytes) {
   const auto step = std::bit_floor(bytes) / 16;
   return (bytes + step - 1) / step * step;
 }
 
-/// Once installed it stays, and passes requests on while it is off: oneDNN frees raw blocks
-/// through whichever allocator is current by then.
+/// The pooling allocator. Once installed it stays, and forwards requests while it is off, because
+/// oneDNN frees raw blocks through whichever allocator is current by then.
 class Pool final : public c10::Allocator {
  public:
-  /// Never destroyed, as tensors outlive static objects.
+  /// Returns the only pool. It is never destroyed, since tensors outlive static objects.
   static Pool& instance() {
     static auto* pool = new Pool;
     return *pool;
@@ -87,11 +93,12 @@ class Pool final : public c10::Allocator {
   void* take(std::size_t size) {
     const std::scoped_lock lock(mutex_);
     void* block = nullptr;
-    // The last of its size was freed most recently, and may still be in the CPU's cache.
+    // The last block of this size was freed most recently, and may still be in the CPU's cache.
     if (auto [first, last] = idle_.equal_range(size); first != last) {
       block = (--last)->second.block;
       idle_.erase(last);
       idle_bytes_ -= size;
+      ++reuses_;
     } else {
       const auto needed = used_bytes_ + size;
       release_idle_over((std::max(peak_bytes_, needed) / 4 * 5) - needed);
@@ -134,6 +141,7 @@ class Pool final : public c10::Allocator {
     }
   }
 
+  UseCount& reuses_ = uses_of("memory_pool");
   c10::Allocator* source_ = nullptr;
   std::atomic<bool> enabled_ = false;
   std::mutex mutex_;

@@ -4,7 +4,7 @@
 #include <climits>
 #include <span>
 
-#include "image/kernels.h"
+#include "image/row_kernels.h"
 
 namespace autotrainer::image {
 namespace {
@@ -84,7 +84,6 @@ Picture Rendering::apply(Picture source, Scratch& scratch) const {
 }
 
 void write_planes(const Picture& picture, int channels, const Options& options, std::byte* out) {
-  const auto to_floats = supported_kernels().front().to_floats;
   const auto [rows, columns] = picture.window;
   const auto row_bytes = bytes_of({.height = 1, .width = columns.length()}, 1, options.values);
   for (int channel = 0; channel < channels; ++channel) {

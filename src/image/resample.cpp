@@ -6,7 +6,7 @@
 #include <cstring>
 #include <numbers>
 
-#include "image/kernels.h"
+#include "image/row_kernels.h"
 
 namespace autotrainer::image {
 namespace {
@@ -63,7 +63,6 @@ void transpose(const Pixel* from, std::ptrdiff_t from_stride, Pixel* to, std::pt
 }
 
 void blend_rows(const Picture& input, const Taps& taps, const Picture& output) {
-  const auto blend = supported_kernels().front().blend;
   for (int row = taps.output().begin; row < taps.output().end; ++row) {
     blend(input.row(taps.first(row)), input.stride, taps.weights(row), output.row(row),
           input.window.columns.length());

@@ -1,3 +1,5 @@
+// Lends the state of torch's CPU generator to our vectorized Mersenne twister.
+
 #include "kernels/bernoulli.h"
 
 #include <ATen/ATen.h>
@@ -7,14 +9,13 @@
 #include <cmath>
 
 #include "kernels/twister.h"
-#include "speed/operator_override.h"
 
 namespace autotrainer {
 namespace {
 
 constexpr std::int64_t kFewest = 1024;  // Below it, copying the generator's state costs more.
 
-/// In the order of memory, as torch does.
+/// Fills an fp32 mask in the order of its memory, as torch does.
 void fill(const at::Tensor& mask, double chance, const std::optional<at::Generator>& given) {
   auto* generator = at::get_generator_or_default<at::CPUGeneratorImpl>(
       given, at::detail::getDefaultCPUGenerator());
@@ -29,23 +30,6 @@ void fill(const at::Tensor& mask, double chance, const std::optional<at::Generat
   generator->set_engine(engine);
 }
 
-at::Tensor& bernoulli(c10::DispatchKeySet keys, at::Tensor& mask, double chance,
-                      std::optional<at::Generator> generator) {
-  keys =
-      keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
-  if (keys.highestPriorityTypeId() != c10::DispatchKey::CPU || mask.numel() < kFewest ||
-      !mask.is_floating_point() || !mask.is_non_overlapping_and_dense() || std::isnan(chance) ||
-      chance < 0 || chance > 1) {
-    return at::_ops::bernoulli__float::redispatch(keys, mask, chance, std::move(generator));
-  }
-  const auto floats = mask.scalar_type() == at::kFloat
-                          ? mask
-                          : at::empty_like(mask, mask.options().dtype(at::kFloat));
-  fill(floats, chance, generator);
-  return mask.copy_(floats);
-}
-
-/// Some builds draw with MKL instead, and a later release may change its generator.
 bool draws_as_torch_does() {
   const c10::impl::ForceDispatchKeyGuard plain(c10::default_included_set,
                                                c10::default_excluded_set);
@@ -59,25 +43,25 @@ bool draws_as_torch_does() {
   return ours.equal(theirs) && first.get_state().equal(second.get_state());
 }
 
-/// Just above the back ends, where nothing of torch's is displaced.
-Kernels& mask_kernels() {
-  static auto* instance = new Kernels(c10::DispatchKey::BackendSelect, [](torch::Library& library) {
-    if (fast_dropout_obstacle().empty()) {
-      library.impl("bernoulli_.float", TORCH_FN(bernoulli));
-    }
-  });
-  return *instance;
-}
-
 }  // namespace
 
-void enable_fast_dropout(bool on) { mask_kernels().enable(on); }
+bool bernoulli_in_blocks(const at::Tensor& mask, double chance,
+                         const std::optional<at::Generator>& generator) {
+  if (mask.numel() < kFewest || !mask.is_floating_point() || !mask.is_non_overlapping_and_dense() ||
+      std::isnan(chance) || chance < 0 || chance > 1) {
+    return false;
+  }
+  const auto floats = mask.scalar_type() == at::kFloat
+                          ? mask
+                          : at::empty_like(mask, mask.options().dtype(at::kFloat));
+  fill(floats, chance, generator);
+  mask.copy_(floats);
+  return true;
+}
 
-bool fast_dropout_enabled() { return mask_kernels().enabled(); }
-
-std::string fast_dropout_obstacle() {
-  static const bool agrees = draws_as_torch_does();
-  return agrees ? "" : "this build of torch draws its masks in another way";
+bool bernoulli_matches_torch() {
+  static const bool matches = draws_as_torch_does();
+  return matches;
 }
 
 }  // namespace autotrainer

@@ -1,15 +1,22 @@
 #pragma once
 
-#include <string>
+// A kernel for `bernoulli_`, which draws the masks of every kind of dropout. It runs torch's own
+// CPU generator in blocks, so the masks and all later random numbers stay the same, bit for bit.
+
+#include <ATen/core/Generator.h>
+#include <ATen/core/Tensor.h>
+
+#include <optional>
 
 namespace autotrainer {
 
-/// Has `bernoulli_`, and so every kind of dropout, run torch's CPU generator in blocks with vector
-/// instructions. The masks, and every later random number, stay the same bit for bit.
-void enable_fast_dropout(bool on);
-bool fast_dropout_enabled();
+/// Fills a CPU tensor with ones at this chance, and zeros otherwise. Returns false, and draws
+/// nothing, if torch should handle the call. That includes invalid arguments.
+bool bernoulli_in_blocks(const at::Tensor& mask, double chance,
+                         const std::optional<at::Generator>& generator);
 
-/// Why it would do nothing with this build of torch; empty if it works.
-std::string fast_dropout_obstacle();
+/// Returns whether this build of torch draws its masks as that kernel does. Some builds use MKL
+/// instead, and a later release may change its generator.
+bool bernoulli_matches_torch();
 
 }  // namespace autotrainer

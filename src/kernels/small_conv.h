@@ -1,12 +1,38 @@
 #pragma once
 
+// Kernels for an ungrouped fp32 2-D convolution on the CPU with at most 16 output pixels. On so
+// small a feature map, oneDNN spends most of its time reordering weights, and most taps see only
+// padding. Here it is one matrix product over the whole batch, of the taps that touch the image.
+
+#include <ATen/core/Tensor.h>
+
+#include <array>
+#include <optional>
+#include <tuple>
+
 namespace autotrainer {
 
-/// On a feature map of a few pixels, oneDNN spends most of its time reordering weights, and most
-/// kernel taps see only padding. While this is on, an ungrouped fp32 2-D convolution on the CPU
-/// with at most 16 output pixels is one matrix product over the whole batch, of only those taps
-/// that touch the image. Every other convolution is torch's own.
-void enable_small_conv(bool on);
-bool small_conv_enabled();
+/// The arguments of `at::convolution` that are not tensors.
+struct ConvGeometry {
+  at::IntArrayRef stride;
+  at::IntArrayRef padding;
+  at::IntArrayRef dilation;
+  bool transposed = false;
+  std::int64_t groups = 1;
+};
+
+/// The gradients of the input, the weight and the bias.
+using ConvGradients = std::tuple<at::Tensor, at::Tensor, at::Tensor>;
+
+/// Returns no value if torch should handle the call. That includes invalid arguments, so that
+/// torch raises its own error. The bias may be undefined.
+std::optional<at::Tensor> small_conv(const at::Tensor& input, const at::Tensor& weight,
+                                     const at::Tensor& bias, const ConvGeometry& geometry);
+
+/// Returns the gradients that are wanted, or no value if torch should handle the call.
+std::optional<ConvGradients> small_conv_backward(const at::Tensor& grad_output,
+                                                 const at::Tensor& input, const at::Tensor& weight,
+                                                 const ConvGeometry& geometry,
+                                                 std::array<bool, 3> wanted);
 
 }  // namespace autotrainer

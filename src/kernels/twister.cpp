@@ -1,30 +1,32 @@
+// Draws Bernoulli masks from a Mersenne twister in blocks. Highway includes this file once for each
+// instruction set, and the compiler vectorizes its loops.
+
 #include "kernels/twister.h"
 
 #include <algorithm>
 #include <array>
 #include <cmath>
 
-#ifdef __x86_64__
-#define AUTOTRAINER_WIDEST [[gnu::target_clones("avx2", "default")]]
-#else
-#define AUTOTRAINER_WIDEST
-#endif
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/twister.cpp"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
 
-namespace autotrainer {
-namespace {
+HWY_BEFORE_NAMESPACE();
+namespace autotrainer::HWY_NAMESPACE {
 
 using Word = std::uint32_t;
 
 constexpr std::size_t kLag = 397;
 constexpr std::size_t kBlock = 1024;
 
-[[gnu::always_inline]] inline Word successor(Word own, Word next, Word lagged) {
+HWY_INLINE Word successor(Word own, Word next, Word lagged) {
   const Word joined = (own & 0x80000000U) | (next & 0x7fffffffU);
   return lagged ^ (joined >> 1U) ^ (-(next & 1U) & 0x9908b0dfU);
 }
 
 /// Each word depends on none that is fewer than 227 before it, so these loops vectorize.
-AUTOTRAINER_WIDEST void renew(Word* state) {
+void renew(Word* state) {
   constexpr auto kWrap = kTwisterWords - kLag;
   for (std::size_t i = 0; i < kWrap; ++i) {
     state[i] = successor(state[i], state[i + 1], state[i + kLag]);
@@ -35,15 +37,15 @@ AUTOTRAINER_WIDEST void renew(Word* state) {
   state[kTwisterWords - 1] = successor(state[kTwisterWords - 1], state[0], state[kLag - 1]);
 }
 
-[[gnu::always_inline]] inline Word tempered(Word word) {
+HWY_INLINE Word tempered(Word word) {
   word ^= word >> 11U;
   word ^= (word << 7U) & 0x9d2c5680U;
   word ^= (word << 15U) & 0xefc60000U;
   return word ^ (word >> 18U);
 }
 
-/// In halves, which fill a vector with twice as many.
-AUTOTRAINER_WIDEST void compare(const Word* words, std::uint64_t bound, std::span<float> mask) {
+/// Compares each 53-bit number in two 32-bit halves, of which a vector holds twice as many.
+void compare(const Word* words, std::uint64_t bound, std::span<float> mask) {
   const auto high_bound = static_cast<Word>(bound >> 32U);
   const auto low_bound = static_cast<Word>(bound);
   for (std::size_t i = 0; i < mask.size(); ++i) {
@@ -66,9 +68,7 @@ void take_words(Twister& twister, std::span<Word> words) {
   }
 }
 
-}  // namespace
-
-void draw_mask(Twister& twister, double chance, std::span<float> mask) {
+void draw_in_blocks(Twister& twister, double chance, std::span<float> mask) {
   const auto bound = static_cast<std::uint64_t>(std::ceil(chance * 0x1p53));
   std::array<Word, 2 * kBlock> words{};
   for (std::size_t first = 0; first < mask.size(); first += kBlock) {
@@ -78,4 +78,17 @@ void draw_mask(Twister& twister, double chance, std::span<float> mask) {
   }
 }
 
+}  // namespace autotrainer::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace autotrainer {
+
+HWY_EXPORT(draw_in_blocks);
+
+void draw_mask(Twister& twister, double chance, std::span<float> mask) {
+  HWY_DYNAMIC_DISPATCH(draw_in_blocks)(twister, chance, mask);
+}
+
 }  // namespace autotrainer
+#endif

@@ -14,7 +14,8 @@ struct Twister {
   std::size_t used;  ///< The words of `state` that have been drawn.
 };
 
-/// Sets each to 1 if a uniform number of 53 bits, made of the next two words, is below `chance`.
+/// Sets each element of the mask to 1 if a uniform number of 53 bits, made of the next two words,
+/// is below `chance`.
 void draw_mask(Twister& twister, double chance, std::span<float> mask);
 
 }  // namespace autotrainer

@@ -1,21 +1,16 @@
+// Words the closing summary of a training run.
+
 #include "autotrainer/monitor/summary.h"
 
 #include <cmath>
 #include <filesystem>
-#include <mutex>
 
 #include "base/format.h"
 #include "base/text.h"
+#include "search/prepare_record.h"
 
 namespace autotrainer {
 namespace {
-
-std::mutex applied_mutex;
-
-std::string& applied() {
-  static std::string names;
-  return names;
-}
 
 std::string text_of(const std::optional<double>& value) {
   return value ? fmt::format("{:.4g}", *value) : "";
@@ -30,10 +25,11 @@ std::string throughput_of(const Summary& run) {
              : "";
 }
 
-}  // namespace
-
-void note_applied(const Settings& settings, const Settings& before, const Wrapping& wrapping) {
-  auto names = differences(settings, before);
+/// Names what `prepare` has put into effect.
+std::string applied_text() {
+  const auto record = prepare_record();
+  const auto& wrapping = record.wrapping;
+  auto names = differences(record.settings, record.before);
   for (const auto& [used, name] : {std::pair(wrapping.strategy == Strategy::ddp, "DDP"),
                                    {wrapping.strategy == Strategy::fsdp, "FSDP"},
                                    {wrapping.gradient_checkpointing, "gradient checkpointing"},
@@ -43,9 +39,10 @@ void note_applied(const Settings& settings, const Settings& before, const Wrappi
       names.emplace_back(name);
     }
   }
-  const std::scoped_lock lock(applied_mutex);
-  applied() = join(names, ", ");
+  return names.empty() ? "nothing" : join(names, ", ");
 }
+
+}  // namespace
 
 void Summary::log_epoch(double train_loss, std::optional<double> val_loss,
                         std::optional<double> val_acc) {
@@ -84,8 +81,7 @@ std::string Summary::to_text() const {
   std::error_code unreadable;
   const bool saved = checkpoint.empty() || std::filesystem::exists(checkpoint, unreadable);
   row("checkpoint", saved ? checkpoint : checkpoint + " (there is no such file)");
-  const std::scoped_lock lock(applied_mutex);
-  row("applied", applied().empty() ? "nothing" : applied());
+  row("applied", applied_text());
   return health ? fmt::format("{}\n{}", text, *health) : text;
 }
 

@@ -1,3 +1,5 @@
+// Words the job and the hardware for `autotrainer info`, as text or JSON.
+
 #include "autotrainer/plan/info.h"
 
 #include <algorithm>

@@ -1,9 +1,14 @@
+// Decides by fixed rules how a model is placed, wrapped and sped up, and words what is announced.
+
 #include "autotrainer/plan/plan.h"
+
+#include <algorithm>
 
 #include "base/errors.h"
 #include "base/format.h"
 #include "base/text.h"
 #include "plan/allocation.h"
+#include "plan/technique.h"
 
 namespace autotrainer {
 namespace {
@@ -33,7 +38,8 @@ class Planner {
     } else {
       plan_cpu();
     }
-    if (request_.autotune && request_.compile) {
+    plan_filter();
+    if (request_.measures() && request_.compile) {
       note("compile", "compile=True is tried by autotune, and kept only if it is faster");
     }
     summarize();
@@ -64,6 +70,45 @@ class Planner {
       choose(option, "it was asked for");
     }
     return asked && obstacle.empty();
+  }
+
+  bool allows(std::string_view key) const { return request_.filter.allows(key); }
+
+  void plan_filter() {
+    const auto& filter = request_.filter;
+    if (!filter.without.empty()) {
+      note("without", "AUTOTRAINER_WITHOUT rules out " +
+                          join({filter.without.begin(), filter.without.end()}, ", "));
+    }
+    if (!filter.only) {
+      return;
+    }
+    note("only", "AUTOTRAINER_ONLY is set, so nothing is measured and no other technique applies");
+    const auto space = search_space(machine_, job_, traits_, request_);
+    for (const auto* technique : techniques()) {
+      if (filter.only->contains(technique->key)) {
+        apply_unmeasured(*technique, space);
+      }
+    }
+  }
+
+  /// Applies the first candidate that a technique offers, or says why it cannot.
+  void apply_unmeasured(const Technique& technique, const SearchSpace& space) {
+    const auto& key = technique.key;
+    const auto candidate = std::ranges::find(space.candidates, key, &Candidate::key);
+    if (candidate == space.candidates.end()) {
+      ignore_if(!plan_.settings.has(key), key, "this step has nothing that it would change");
+      return;
+    }
+    auto obstacle = candidate->obstacle;
+    for (const auto& other : technique.excludes) {
+      obstacle = obstacle.empty() && plan_.settings.has(other) ? other + " excludes it" : obstacle;
+    }
+    ignore_if(!obstacle.empty(), key, obstacle);
+    if (obstacle.empty()) {
+      candidate->change(plan_.settings);
+      choose(candidate->label, "AUTOTRAINER_ONLY names it");
+    }
   }
 
   void plan_ranks() {
@@ -118,8 +163,8 @@ class Planner {
   void plan_cpu() {
     plan_.device = "CPU, " + count_of(share_.cores, "core");
     const std::string slower = "on a CPU it is often slower; autotune=True measures it";
-    ignore_if(!request_.autotune && request_.amp.value_or(false), "amp", slower);
-    ignore_if(!request_.autotune && request_.compile, "compile", slower);
+    ignore_if(request_.follows_rules() && request_.amp.value_or(false), "amp", slower);
+    ignore_if(request_.follows_rules() && request_.compile, "compile", slower);
     ignore_if(request_.auto_bs, "auto_bs", "a CPU has no memory of its own to fill");
   }
 
@@ -136,14 +181,14 @@ class Planner {
     }
     plan_batch_growth();
     plan_cudnn();
-    if (request_.autotune) {
+    if (!request_.follows_rules()) {
       return;
     }
     if (request_.optimize) {
       plan_tf32(gpu);
       plan_loader();
     }
-    if (request_.lower_precision()) {
+    if (request_.lower_precision() && allows(name_of(half_precision_of(gpu)))) {
       plan_precision(gpu);
     }
     if (request_.owns_step) {
@@ -159,14 +204,15 @@ class Planner {
   }
 
   void plan_tf32(const Gpu& gpu) {
-    if (gpu.capability >= kAmpere && !plan_.settings.tf32 && !traits_.tf32_set_by_user) {
+    if (gpu.capability >= kAmpere && !plan_.settings.tf32 && !traits_.tf32_set_by_user &&
+        allows("tf32")) {
       plan_.settings.tf32 = true;
       choose("TF32", "the GPU has TF32 tensor cores");
     }
   }
 
   void plan_cudnn() {
-    if (plan_.settings.cudnn_benchmark) {
+    if (plan_.settings.cudnn_benchmark || !allows("cudnn_benchmark")) {
       return;
     }
     if (wants_cudnn_benchmark(traits_, request_)) {
@@ -182,10 +228,10 @@ class Planner {
       return;
     }
     auto& loader = plan_.settings.loader;
-    if (loader.workers == 0 && !loader.native) {
+    if (loader.workers == 0 && !loader.native && allows("workers")) {
       plan_loader_workers(*traits_.loader);
     }
-    if (traits_.loader->pinnable && !loader.pin_memory) {
+    if (traits_.loader->pinnable && !loader.pin_memory && allows("pin_memory")) {
       loader.pin_memory = true;
       choose("pin_memory", "copies to the GPU overlap with compute");
     }
@@ -221,7 +267,7 @@ class Planner {
     choose(fmt::format("AMP in {}{}", precision == Precision::bf16 ? "bf16" : "fp16 with a scaler",
                        request_.owns_step ? "" : " inside train_step() or autocast_context()"),
            fmt::format("compute capability {}.{}", gpu.capability / 10, gpu.capability % 10));
-    // It reaches a loop without autocast too. So it must be asked for, and is not for fp16.
+    // Gathering in bf16 also affects a loop without autocast, so it must be asked for.
     if (plan_.wrapping.strategy == Strategy::fsdp && request_.amp.value_or(false) &&
         traits_.casts_shards && precision == Precision::bf16 &&
         traits_.weights == Precision::fp32) {
@@ -232,18 +278,21 @@ class Planner {
 
   void plan_step(const Gpu& gpu) {
     constexpr int kVolta = 70;
-    if (traits_.fusion_obstacle.empty()) {
+    if (traits_.obstacle_to("fused_optimizer").value_or("").empty() && allows("fused_optimizer")) {
       plan_.settings.fused_optimizer = true;
       choose("fused optimizer", "one kernel updates all parameters");
     }
-    if (traits_.image_weights && gpu.capability >= kVolta && request_.lower_precision()) {
+    if (traits_.image_weights && gpu.capability >= kVolta && request_.lower_precision() &&
+        allows("channels_last")) {
       plan_.settings.channels_last = true;
       choose("channels_last", "tensor cores convolve in that layout");
     }
   }
 
   void plan_compile() {
-    const auto obstacle = traits_.compile_obstacle.value_or("torch.compile needs Python");
+    const auto obstacle =
+        first_of({request_.filter.obstacle_to("compile"),
+                  traits_.obstacle_to("compile").value_or("torch.compile needs Python")});
     ignore_if(request_.compile && !obstacle.empty(), "compile", obstacle);
     if (request_.compile && obstacle.empty()) {
       plan_.settings.compile = request_.compile_mode;
@@ -258,7 +307,7 @@ class Planner {
       names.push_back(choice.what);
     }
     if (names.empty()) {
-      names.emplace_back(request_.autotune
+      names.emplace_back(request_.measures()
                              ? "measuring which settings are fastest"
                              : "no settings changed; autotune measures what is faster");
     }
@@ -278,6 +327,7 @@ class Planner {
 }  // namespace
 
 void validate(const Request& request) {
+  request.filter.validate();
   require(request.compile_mode != CompileMode::off,
           "compile_mode is 'off'. Pass compile=False instead.");
   require(!(request.static_graph && request.find_unused_parameters),
@@ -290,7 +340,8 @@ bool will_shard(const Job& job, const Traits& traits, const Request& request) {
 }
 
 bool wants_cudnn_benchmark(const Traits& traits, const Request& request) {
-  return request.optimize && traits.convolutions && !traits.deterministic;
+  return request.optimize && traits.convolutions && !traits.deterministic &&
+         request.filter.allows("cudnn_benchmark");
 }
 
 Plan plan(const Machine& machine, const Job& job, const Traits& traits, const Request& request) {

@@ -14,7 +14,7 @@ constexpr std::array<std::string_view, 10> kStatuses = {
     "baseline",   "faster",        "not faster", "unconfirmed", "mismatch",
     "non-finite", "out of memory", "failed",     "skipped",     "interrupted"};
 
-/// Lists the plain members once, for reading and for writing.
+/// Visits the members that format 1 always writes. Any other technique is `"key": true` if on.
 template <typename Config, typename Visit>
 void for_each_member(Config& config, Visit visit) {
   visit("threads", config.threads);
@@ -66,6 +66,9 @@ Json write_settings(const Settings& config) {
   Json json = {{"precision", std::string(name_of(config.precision))},
                {"compile", std::string(name_of(config.compile))}};
   for_each_member(config, [&](const char* name, auto value) { json[name] = value; });
+  for (const auto& key : config.others) {
+    json[key] = true;
+  }
   return json;
 }
 
@@ -74,6 +77,11 @@ Settings read_settings(const Json& json) {
                   .compile = parse_compile_mode(json.at("compile").get<std::string>())};
   // A card outlives its release, and lacks the settings of later ones.
   for_each_member(config, [&](const char* name, auto& value) { value = json.value(name, value); });
+  for (const auto& [key, value] : json.items()) {
+    if (value == true) {
+      config.set(key);
+    }
+  }
   return config;
 }
 

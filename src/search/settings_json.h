@@ -1,5 +1,7 @@
 #pragma once
 
+// Converts Settings to and from the JSON that reports, cards and other ranks use.
+
 #include "autotrainer/plan/settings.h"
 #include "base/json.h"
 

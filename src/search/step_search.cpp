@@ -1,3 +1,6 @@
+// Searches for the fastest step: tries each candidate on top of the leader, which is the fastest
+// trial so far, and confirms the last leader against the baseline.
+
 #include "autotrainer/search/step_search.h"
 
 #include <algorithm>
@@ -57,8 +60,8 @@ class StepSearch {
 
   const Trial& leader() const { return report_.trials[leaders_.back()]; }
 
-  /// Time that is kept for the leader's second win. With slow steps it is only just enough, or
-  /// nothing could be tried.
+  /// Returns the time that is kept for the leader's second win. With slow steps it is only just
+  /// enough, or nothing could be tried.
   double reserve() const {
     const double least = experiment_.shortest_comparison();
     return std::max(std::clamp(budget_ / 4, 1.2 * least, 2 * least), budget_ / 20);
@@ -101,10 +104,20 @@ class StepSearch {
 
   bool has_time_to_spare() const { return experiment_.elapsed() < budget_ / 3; }
 
-  /// After the other cheap candidates, and before anything is compiled.
+  /// Queues a candidate again, after the other cheap ones and before anything is compiled.
   void requeue(const Candidate& candidate, Turn turn) {
     const auto costly = [](auto& other) { return other.candidate->setup_seconds > 0; };
     queue_.insert(std::ranges::find_if(queue_, costly), {.candidate = &candidate, .turn = turn});
+  }
+
+  double seconds_for(const Candidate& candidate) const {
+    return candidate.setup_seconds + (1.2 * experiment_.shortest_comparison());
+  }
+
+  /// Returns whether time is the only thing that keeps a candidate from being tried.
+  bool lacks_time(const Candidate& candidate) const {
+    return candidate.obstacle.empty() && !lacks_data_wait(candidate) &&
+           seconds_for(candidate) > time_for_candidates();
   }
 
   std::string reason_to_skip(const Candidate& candidate) const {
@@ -114,10 +127,9 @@ class StepSearch {
     if (lacks_data_wait(candidate)) {
       return fmt::format("only {:.1f}% of a step waits for data", 100 * data_share_);
     }
-    const double needed = candidate.setup_seconds + (1.2 * experiment_.shortest_comparison());
-    if (needed > time_for_candidates()) {
-      return fmt::format("it needs about {:.1f} s, and {:.1f} s of the budget are free", needed,
-                         std::max(0.0, time_for_candidates()));
+    if (lacks_time(candidate)) {
+      return fmt::format("it needs about {:.1f} s, and {:.1f} s of the budget are free",
+                         seconds_for(candidate), std::max(0.0, time_for_candidates()));
     }
     return {};
   }
@@ -130,7 +142,7 @@ class StepSearch {
       return;
     }
     trial.reason = reason_to_skip(candidate);
-    lacked_time_ |= candidate.setup_seconds == 0 && contains(trial.reason, "budget");
+    lacked_time_ |= candidate.setup_seconds == 0 && lacks_time(candidate);
     report_.trials.push_back(std::move(trial));
     if (auto& listed = report_.trials.back(); listed.reason.empty()) {
       listed.label = join(differences(listed.config, space_.baseline), " + ");

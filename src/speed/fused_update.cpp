@@ -1,3 +1,5 @@
+// Groups a LibTorch optimizer's parameters and state into calls of ATen's fused kernels.
+
 #include "speed/fused_update.h"
 
 #include <torch/optim/adam.h>
@@ -9,6 +11,7 @@
 #include <typeinfo>
 
 #include "autotrainer/device/layout.h"
+#include "device/accelerator.h"
 
 namespace autotrainer {
 namespace optim = torch::optim;
@@ -36,6 +39,17 @@ const at::Tensor& ready(at::Tensor& state, const at::Tensor& parameter) {
 bool FusedUpdate::supports(const optim::Optimizer& optimizer) {
   const auto& type = typeid(optimizer);  // A subclass may have another update.
   return type == typeid(optim::SGD) || type == typeid(optim::Adam) || type == typeid(optim::AdamW);
+}
+
+std::string FusedUpdate::obstacle_to(const optim::Optimizer& optimizer) {
+  if (!supports(optimizer)) {
+    return "only SGD, Adam and AdamW have fused kernels";
+  }
+  std::vector<at::Tensor> parameters;
+  for (const auto& group : optimizer.param_groups()) {
+    parameters.insert(parameters.end(), group.params().begin(), group.params().end());
+  }
+  return fusion_obstacle(parameters);
 }
 
 FusedUpdate::Hyperparameters FusedUpdate::Hyperparameters::of(
@@ -125,7 +139,7 @@ void FusedUpdate::add_adam(std::size_t group, const Hyperparameters& hyper,
 void FusedUpdate::tick() {
   for (auto& bucket : buckets_) {
     for (const auto& parameter : bucket.parameters) {
-      // Counted from the state, which a step outside a graph may have moved on.
+      // The count comes from the state, which a step outside a graph may have moved on.
       if (bucket.hyper.kind == Hyperparameters::Kind::adam) {
         bucket.steps = ++state_of<optim::AdamParamState>(*optimizer_, parameter).step();
       } else if (bucket.hyper.kind == Hyperparameters::Kind::adamw) {

@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <string>
 #include <vector>
 
 namespace torch::optim {
@@ -17,16 +18,19 @@ namespace autotrainer {
 class FusedUpdate {
  public:
   static bool supports(const torch::optim::Optimizer& optimizer);
+  /// Returns why this optimizer or its parameters cannot be fused, or an empty string.
+  static std::string obstacle_to(const torch::optim::Optimizer& optimizer);
 
   /// Covers the parameters that have a gradient now, and makes the state that they lack.
   explicit FusedUpdate(torch::optim::Optimizer& optimizer);
 
-  /// The host's part: counts the step, and hands the count and the learning rate to the device.
+  /// Does the host's part: counts the step, and hands the count and the learning rate to the
+  /// device.
   void tick();
-  /// The device's part, on the gradients that the parameters have when it is called.
+  /// Does the device's part, on the gradients that the parameters have when it is called.
   void launch() const;
 
-  /// Whether the optimizer still has the state and, learning rates aside, the options it had.
+  /// Returns whether the optimizer still has its state and, learning rates aside, its options.
   bool is_current() const;
 
  private:
@@ -48,7 +52,7 @@ class FusedUpdate {
   struct Bucket {
     std::size_t group;
     Hyperparameters hyper;
-    std::int64_t steps;  ///< Taken so far. SGD tells only none from some.
+    std::int64_t steps;  ///< The steps so far. For SGD it only matters whether there were any.
     std::vector<at::Tensor> parameters = {};
     std::vector<at::Tensor> means = {};
     std::vector<at::Tensor> squares = {};
@@ -62,7 +66,7 @@ class FusedUpdate {
   void add_sgd(std::size_t group, const Hyperparameters& hyper, const at::Tensor& parameter);
   template <typename State>
   void add_adam(std::size_t group, const Hyperparameters& hyper, const at::Tensor& parameter);
-  /// The momentum or first moment that the optimizer holds now; undefined if it has none.
+  /// Returns the momentum or first moment that the optimizer holds now; undefined without one.
   at::Tensor mean_of(Hyperparameters::Kind kind, const at::Tensor& parameter) const;
   void launch(const Bucket& bucket) const;
 

@@ -6,11 +6,11 @@
 
 namespace autotrainer {
 
-/// Kernels of ours that serve some of torch's operators while they are enabled. Make it with `new`
-/// and keep it, since at exit the dispatcher may be gone.
-class Kernels {
+/// Registers functions of ours for some of torch's operators while it is enabled. Make it with
+/// `new` and keep it, since at exit the dispatcher may be gone.
+class OperatorOverride {
  public:
-  Kernels(c10::DispatchKey key, void (*add)(torch::Library&)) : key_(key), add_(add) {}
+  OperatorOverride(c10::DispatchKey key, void (*add)(torch::Library&)) : key_(key), add_(add) {}
 
   bool enabled() const { return library_.has_value(); }
 

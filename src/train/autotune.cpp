@@ -1,6 +1,8 @@
+// `autotune` and `quick_optimize` for C++ programs, and the step that they return.
+
 #include "autotrainer/train/autotune.h"
 
-#include "speed/backend.h"
+#include "speed/process_settings.h"
 #include "train/graphed_step.h"
 #include "train/setup.h"
 

@@ -4,34 +4,15 @@
 #include "autotrainer/train/ranks.h"
 #include "base/errors.h"
 #include "run/run_files.h"
-#include "speed/backend.h"
+#include "search/prepare_record.h"
+#include "speed/process_settings.h"
 #include "speed/snapshot.h"
 #include "train/setup.h"
 #include "train/trainable.h"
+#include "train/undo.h"
 
 namespace autotrainer {
 namespace {
-
-/// Puts the model, torch's random streams and the process-wide settings back when it goes.
-class Undo {
- public:
-  explicit Undo(const Model& model) : before_(model.state()), modes_(model) {
-    before_.set_gradients_aside();
-  }
-  Undo(const Undo&) = delete;
-  Undo& operator=(const Undo&) = delete;
-  ~Undo() {
-    before_.restore();
-    apply_backend(backend_);
-    set_prepared_precision(precision_);
-  }
-
- private:
-  Snapshot before_;
-  ModeGuard modes_;
-  Settings backend_ = current_backend();
-  Precision precision_ = prepared_precision();
-};
 
 Group set_up(const Model& model) {
   auto group = join_and_place(model);
@@ -104,7 +85,7 @@ TensorsByName train_winner(const Model& model, const Trainable& trainable, Card&
   learning.autocast = true;
   const auto loader = trainable.training_without_lone_samples(recipe);
   auto prepared = prepare_winner(model, loader, owner.handle(), learning.loss, card, start);
-  card.settings = prepared_settings();
+  card.settings = prepare_record().settings;
   auto loop = trainable.loop(recipe, prepared.loader);
   loop.params = card.recipe;
   loop.patience = card.patience;

@@ -4,6 +4,7 @@
 
 #include "autotrainer/base/log.h"
 #include "base/text.h"
+#include "plan/technique.h"
 #include "speed/snapshot.h"
 
 namespace autotrainer {
@@ -75,6 +76,7 @@ at::Tensor GraphedStep::operator()(const Batch& batch) {
   if (update_ && steps_ >= kWarmUps) {
     update_->tick();
     graph_->replay();
+    ++uses_of("cuda_graph");
   } else {
     warm_up();
   }

@@ -1,41 +1,22 @@
+// Runs a C++ module through its speed techniques and its parallel wrapper.
+
 #include "autotrainer/train/model.h"
 
 #include <torch/nn/module.h>
 
-#include "autotrainer/base/log.h"
-#include "autotrainer/device/autocast.h"
 #include "base/errors.h"
 #include "parallel/parallel.h"
+#include "speed/step_hooks.h"
 
 namespace autotrainer {
 
 Model::Model(std::shared_ptr<torch::nn::Module> module, Forward forward)
-    : module_(std::move(module)), forward_(std::move(forward)) {
+    : module_(std::move(module)), plain_forward_(forward), forward_(std::move(forward)) {
   require(module_ && forward_, "The model is empty. Construct the module before passing it.");
 }
 
 at::Tensor Model::forward(const at::Tensor& input) const {
-  return parallel_ ? parallel_->forward([&] { return forward_here(input); }) : forward_here(input);
-}
-
-at::Tensor Model::forward_here(const at::Tensor& input) const {
-  const AutocastGuard autocast(precision_, input.device().type());
-  auto output = forward_in_any_layout(input);
-  output = precision_ == Precision::fp32 ? output : widened(output);
-  return relaid_ ? output.contiguous() : output;
-}
-
-at::Tensor Model::forward_in_any_layout(const at::Tensor& input) const {
-  try {
-    return forward_(input);
-  } catch (const c10::Error& error) {
-    if (!relaid_ || !falls_back_ || !is_layout_error(error.msg())) {
-      throw;
-    }
-  }
-  Log().warn(kLayoutFallback);
-  set_channels_last(named_parameters(), false);
-  return forward_(input);
+  return parallel_ ? parallel_->forward([&] { return forward_(input); }) : forward_(input);
 }
 
 Model Model::without_fallback() const {
@@ -66,11 +47,10 @@ c10::Device Model::device() const {
 
 Model Model::with(const Settings& settings) const {
   auto model = *this;
-  model.precision_ = settings.precision;
-  model.relaid_ = settings.channels_last;
-  if (settings.channels_last) {
-    set_channels_last(named_parameters(), true);
-  }
+  const ModelTarget target{
+      .parameters = [module = module_] { return module->named_parameters().pairs(); },
+      .falls_back = falls_back_};
+  model.forward_ = faster_forward(plain_forward_, target, settings);
   return model;
 }
 

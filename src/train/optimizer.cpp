@@ -1,13 +1,14 @@
+// Steps and clips a LibTorch optimizer, with its fused update and its ranks taken into account.
+
 #include "autotrainer/train/optimizer.h"
 
 #include <ATen/ATen.h>
 #include <c10/core/GradMode.h>
 #include <torch/optim/optimizer.h>
 
-#include "base/errors.h"
-#include "device/accelerator.h"
 #include "parallel/parallel.h"
 #include "speed/fused_update.h"
+#include "speed/step_hooks.h"
 
 namespace autotrainer {
 
@@ -15,13 +16,11 @@ void Optimizer::step() const {
   if (parallel_) {
     parallel_->finish_reduction();
   }
-  if (!fused_) {
+  if (faster_step_) {
+    faster_step_(*optimizer_);
+  } else {
     optimizer_->step();
-    return;
   }
-  FusedUpdate update(*optimizer_);
-  update.tick();
-  update.launch();
 }
 
 void Optimizer::zero_grad() const { optimizer_->zero_grad(/*set_to_none=*/true); }
@@ -69,27 +68,21 @@ std::vector<at::Tensor> Optimizer::parameters() const {
   return all;
 }
 
-std::string Optimizer::fusion_obstacle() const {
-  if (!FusedUpdate::supports(*optimizer_)) {
-    return "only SGD, Adam and AdamW have fused kernels";
-  }
-  return autotrainer::fusion_obstacle(parameters());
-}
+std::string Optimizer::fusion_obstacle() const { return FusedUpdate::obstacle_to(*optimizer_); }
 
 Optimizer Optimizer::fused_if_possible() const {
+  const bool fuses = fusion_obstacle().empty() && TechniqueFilter::read().allows("fused_optimizer");
   auto changed = *this;
-  changed.fused_ = fusion_obstacle().empty();
+  if (fuses) {
+    changed.faster_step_ = faster_step(*optimizer_, {.fused_optimizer = true});
+  }
   return changed;
 }
 
 Optimizer Optimizer::with(const Settings& settings) const {
-  if (settings.fused_optimizer) {
-    const auto obstacle = fusion_obstacle();
-    require(obstacle.empty(), "The optimizer cannot be fused: " + obstacle + ".");
-  }
   Optimizer changed(*optimizer_);
   changed.parallel_ = parallel_;
-  changed.fused_ = settings.fused_optimizer;
+  changed.faster_step_ = faster_step(*optimizer_, settings);
   *changed.scaler_ = GradScaler({.enabled = settings.precision == Precision::fp16});
   return changed;
 }

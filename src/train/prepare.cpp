@@ -1,12 +1,14 @@
+// `prepare` and `find_batch_size` for C++ programs.
+
 #include "autotrainer/train/prepare.h"
 
 #include "autotrainer/search/batch_search.h"
 #include "base/errors.h"
 #include "device/accelerator.h"
-#include "speed/backend.h"
 #include "speed/probe.h"
-#include "speed/snapshot.h"
+#include "speed/process_settings.h"
 #include "train/setup.h"
+#include "train/undo.h"
 
 namespace autotrainer {
 namespace {
@@ -14,21 +16,18 @@ namespace {
 using TrySize = std::function<void(std::int64_t)>;
 
 FitsInMemory memory_probe(const Model& model, const TrySize& try_size) {
-  return [model, try_size, snapshot = Snapshot(model.state())](std::int64_t size) {
-    const ModeGuard modes(model);
-    snapshot.set_gradients_aside();
+  return [model, try_size](std::int64_t size) {
     bool fits = true;
     try {
+      const Undo undo(model);
       try_size(size);
       synchronize(model.device());
     } catch (const std::exception& error) {
       fits = false;
       if (!is_out_of_memory(error.what())) {
-        snapshot.restore();
         throw;
       }
     }
-    snapshot.restore();
     release_cached_memory(model.device());
     return fits;
   };
@@ -58,7 +57,7 @@ Setup set_up(const Model& model, const Optimizer& optimizer, const PrepareOption
   return {model, optimizer, request, options.verbose, options.auto_launch};
 }
 
-/// Rules leave lower precision to `train_step`, which has a scaler.
+/// Applies settings from rules, which leave lower precision to `train_step`, as that has a scaler.
 PreparedStep apply_rules(Setup& setup, const Settings& settings) {
   apply_backend(settings);
   set_prepared_precision(settings.precision);
@@ -73,8 +72,17 @@ PreparedStep apply_winner(Setup& setup, const Loss& loss, Report report) {
   return {.model = tuned.model(), .optimizer = tuned.optimizer()};
 }
 
-PreparedStep apply_search(Setup& setup, const Batch& example, const Loader* loader,
-                          const PrepareOptions& options) {
+PreparedStep apply_unmeasured(Setup& setup, const Loss& loss, const Settings& settings) {
+  return setup.request().follows_rules() ? apply_rules(setup, settings)
+                                         : apply_winner(setup, loss, {.config = settings});
+}
+
+PreparedStep choose_and_apply(Setup& setup, const Batch& example, const Loader* loader,
+                              const PrepareOptions& options) {
+  announce(setup.plan(), setup.log());
+  if (!setup.request().measures()) {
+    return apply_unmeasured(setup, options.loss, setup.plan().settings);
+  }
   return apply_winner(setup, options.loss,
                       setup.search(options.loss, example, loader,
                                    {.budget = options.budget, .cache = options.cache}));
@@ -100,10 +108,9 @@ Prepared prepare(const Model& model, const Loader& loader, const Optimizer& opti
   if (setup.plan().grow_batch) {
     batches = setup.add_loader(with_grown_batch(setup, batches, options));
   }
-  announce(setup.plan(), setup.log());
   const auto full_batch = std::min(batches.options().batch_size, batches.samples());
-  auto step = options.autotune ? apply_search(setup, batches.example(full_batch), &batches, options)
-                               : apply_rules(setup, setup.plan().settings);
+  const auto example = options.autotune ? batches.example(full_batch) : Batch();
+  auto step = choose_and_apply(setup, example, &batches, options);
   batches.set_epoch(0);
   return {.model = std::move(step.model), .loader = batches, .optimizer = step.optimizer};
 }
@@ -112,17 +119,14 @@ Prepared prepare_with(const Model& model, const Loader& loader, const Optimizer&
                       const PrepareOptions& options, const Settings& settings) {
   auto setup = set_up(model, optimizer, options);
   const auto batches = setup.add_loader(loader);
-  auto step = options.autotune ? apply_winner(setup, options.loss, {.config = settings})
-                               : apply_rules(setup, settings);
+  auto step = apply_unmeasured(setup, options.loss, setup.restricted(settings));
   return {.model = std::move(step.model), .loader = batches, .optimizer = step.optimizer};
 }
 
 PreparedStep prepare(const Model& model, const Batch& example, const Optimizer& optimizer,
                      const PrepareOptions& options) {
   auto setup = set_up(model, optimizer, options);
-  announce(setup.plan(), setup.log());
-  return options.autotune ? apply_search(setup, example, nullptr, options)
-                          : apply_rules(setup, setup.plan().settings);
+  return choose_and_apply(setup, example, nullptr, options);
 }
 
 std::int64_t find_batch_size(const Model& model, const TrySize& try_size, std::int64_t start,

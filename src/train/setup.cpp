@@ -1,14 +1,14 @@
+// Joins the ranks, places a C++ model, collects its traits, searches, and spreads it over the job.
+
 #include "train/setup.h"
 
 #include <torch/nn/module.h>
 #include <torch/optim/optimizer.h>
 #include <torch/version.h>
 
-#include <mutex>
 #include <sstream>
 #include <unordered_set>
 
-#include "autotrainer/monitor/summary.h"
 #include "autotrainer/train/autotune.h"
 #include "base/errors.h"
 #include "device/accelerator.h"
@@ -18,6 +18,8 @@
 #include "parallel/sharded.h"
 #include "plan/spreading.h"
 #include "search/joint_search.h"
+#include "search/prepare_record.h"
+#include "speed/inspect.h"
 #include "system/interrupt.h"
 #include "train/optimizer_state.h"
 #include "train/step_subject.h"
@@ -25,11 +27,9 @@
 namespace autotrainer {
 namespace {
 
-std::mutex report_mutex;
-
-Report& kept_report() {
-  static Report report;
-  return report;
+Request with_filter(Request request) {
+  request.filter = TechniqueFilter::read();
+  return request;
 }
 
 Group join_ranks(const Model& model, const Request& request, bool verbose, bool auto_launch) {
@@ -60,7 +60,8 @@ void describe(std::ostream& key, const at::Tensor& tensor) {
   }
 }
 
-/// The module's class stands for its `forward`, and the callable's type for the loss.
+/// Returns the text by which the cache knows a step. The module's class stands for its `forward`,
+/// and the callable's type for the loss.
 std::string workload_key(const Model& model, const Optimizer& optimizer, const Loss& loss,
                          const Batch& example) {
   const auto& plain_optimizer = optimizer.get();
@@ -92,25 +93,20 @@ std::optional<Gpu> gpu_at(c10::Device device) {
   return device.is_cuda() ? std::optional(usable_machine().gpus.at(device.index())) : std::nullopt;
 }
 
-Settings& prepared_settings() {
-  static Settings settings;
-  return settings;
-}
-
 Setup::Setup(const Model& model, const Optimizer& optimizer, const Request& request, bool verbose,
              bool auto_launch)
     : model_(model),
       optimizer_(optimizer.with(model.parallel())),
-      request_(request),
-      group_(join_ranks(model, request, verbose, auto_launch)),
+      request_(with_filter(request)),
+      group_(join_ranks(model, request_, verbose, auto_launch)),
       job_(current_job()),
       log_(log_of_rank(job_.rank, verbose)),
       machine_(usable_machine()),
       device_(training_device(model_.named_parameters(), job_)),
       traits_(inspect(model_.named_parameters(), device_)) {
-  traits_.fusion_obstacle = optimizer_.fusion_obstacle();
+  traits_.obstacles = {{"fused_optimizer", optimizer_.fusion_obstacle()},
+                       {"cuda_graph", cuda_graph_obstacle()}};
   traits_.dropout = true;  // A module may call it as a function.
-  traits_.graph_obstacle = cuda_graph_obstacle();
   traits_.spread_obstacle = spread_obstacle();
   require(!model.parallel() || !(request.autotune || request.auto_bs), kMeasureFirst);
   const bool shards = will_shard(job_, traits_, request_);
@@ -135,7 +131,7 @@ void Setup::place() const {
             "before its optimizer is made or loaded.");
     model_.ptr()->to(device_);
   }
-  // Also after a finder has moved the model. A module leaves its gradients behind.
+  // State and gradients stay behind when a module moves, also if a finder has moved it earlier.
   const auto follow = [](const at::Tensor& parameter, at::Tensor& companion) {
     companion = companion.defined() ? companion.to(parameter.device()) : companion;
   };
@@ -151,7 +147,7 @@ Loader Setup::add_loader(const Loader& loader) {
   if (group_.size() > 1) {
     const auto peers = group_.peers();
     require_same_length(peers, loader.samples());
-    // Drawn as a single process draws its order, so that two loaders differ.
+    // The seed is drawn as a single process draws its order, so that two loaders differ.
     const bool draws = loader.is_random() && options.shard_seed == 0;
     const auto seed = draws
                           ? std::to_string(at::empty({}, at::kLong).random_().item<std::int64_t>())
@@ -169,8 +165,7 @@ Plan Setup::plan() const { return autotrainer::plan(machine_, job_, traits_, req
 
 void Setup::spread(const Settings& settings) {
   const auto wrapping = plan().wrapping;
-  prepared_settings() = settings;
-  note_applied(settings, traits_.current, wrapping);
+  record_applied(settings, traits_.current, wrapping);
   if (wrapping.strategy == Strategy::alone) {
     return;
   }
@@ -187,7 +182,7 @@ void Setup::spread(const Settings& settings) {
         "each rank now holds parts: clip with the returned optimizer's clip_grad_norm(), and save "
         "with save0(), as torch's own functions would see one part");
   } else {
-    if (settings.channels_last) {  // Now, as the buckets take the weights' layout.
+    if (settings.channels_last) {  // DDP's buckets will take the weights' layout.
       set_channels_last(model_.named_parameters(), true);
     }
     parallel = std::make_shared<DataParallel>(
@@ -200,19 +195,20 @@ void Setup::spread(const Settings& settings) {
 
 Report Setup::search(const Loss& loss, const Batch& example, const Loader* loader,
                      SearchOptions options) const {
+  if (!request_.measures()) {
+    return {.config = plan().settings};
+  }
   require(example.data.defined(), "The example batch is empty. Give one of the training batches.");
   options.workload = workload_key(model_, optimizer_, loss, example);
   const InterruptGuard interrupt;
   StepSubject subject(model_, optimizer_, loss, example, loader);
-  auto report = search_jointly(group_.peers(), subject,
-                               search_space(machine_, job_, traits_, request_), options, log_);
-  const std::scoped_lock lock(report_mutex);
-  return kept_report() = std::move(report);
+  return *record_report(search_jointly(
+      group_.peers(), subject, search_space(machine_, job_, traits_, request_), options, log_));
 }
 
 Report last_report() {
-  const std::scoped_lock lock(report_mutex);
-  return kept_report();
+  const auto report = prepare_record().report;
+  return report ? *report : Report();
 }
 
 }  // namespace autotrainer

@@ -1,5 +1,7 @@
 #pragma once
 
+// The steps that come before training in C++: joining the job, placing the model and preparing it.
+
 #include "autotrainer/parallel/group.h"
 #include "autotrainer/plan/plan.h"
 #include "autotrainer/search/batch_search.h"
@@ -9,21 +11,19 @@
 
 namespace autotrainer {
 
-/// For what comes before `prepare`: auto-launches, joins the other ranks, and moves the model,
-/// unless several ranks will shard it: whole, it may not fit.
+/// Auto-launches, joins the other ranks and moves the model, for work that precedes `prepare`. A
+/// model that several ranks will shard is not moved, as it may not fit whole.
 Group join_and_place(const Model& model, bool fsdp = false);
 
-/// Nothing for the CPU.
+/// Returns the GPU behind a device, or no value for the CPU.
 std::optional<Gpu> gpu_at(c10::Device device);
 
-/// `prepare` with the settings that it chose before, by a search or by rules as `options` say.
+/// Runs `prepare` with settings that it chose before, by a search or by rules as `options` say.
 Prepared prepare_with(const Model& model, const Loader& loader, const Optimizer& optimizer,
                       const PrepareOptions& options, const Settings& settings);
 
-/// What the last `prepare` applied.
-Settings& prepared_settings();
-
-/// Whether a step in fp32, which a loop without autocast takes, fits beside Adam's state.
+/// Returns a test of whether a step in fp32, as a loop without autocast takes it, fits in memory
+/// beside Adam's state.
 FitsInMemory step_probe(const Model& model, const Loader& loader, const Loss& loss);
 
 /// What `prepare`, `autotune` and `quick_optimize` share: joining the other ranks, placing the
@@ -35,16 +35,22 @@ class Setup {
         bool auto_launch = false);
 
   c10::Device device() const { return device_; }
+  const Request& request() const { return request_; }
   const Log& log() const { return log_; }
   const Group& group() const { return group_; }
   const Model& model() const { return model_; }
   const Optimizer& optimizer() const { return optimizer_; }
 
-  /// This rank's share of `loader`, on its device. The plan then counts on it.
+  /// Returns this rank's share of `loader`, on its device, and includes it in the plan.
   Loader add_loader(const Loader& loader);
   Plan plan() const;
+  /// Returns settings from an earlier run, without the techniques that are ruled out now.
+  Settings restricted(const Settings& stored) const {
+    return request_.filter.restricted(stored, traits_.current);
+  }
 
-  /// Searches on the batches of `loader`, or without one on `example` alone.
+  /// Searches on the batches of `loader`, or without one on `example` alone. Under
+  /// AUTOTRAINER_ONLY it measures nothing, and returns the plan's settings.
   Report search(const Loss& loss, const Batch& example, const Loader* loader,
                 SearchOptions options) const;
 

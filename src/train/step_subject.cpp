@@ -1,62 +1,18 @@
+// Runs the trials of a search on a C++ model: applies settings, steps, and undoes them.
+
 #include "train/step_subject.h"
 
 #include <torch/nn/module.h>
-#include <torch/optim/optimizer.h>
-#include <torch/serialize/archive.h>
-
-#include <sstream>
 
 #include "device/accelerator.h"
-#include "speed/backend.h"
-#include "speed/fused_update.h"
 #include "speed/probe.h"
-#include "speed/snapshot.h"
 #include "train/graphed_step.h"
 
 namespace autotrainer {
 namespace {
 
-/// Holds an optimizer's state aside, and lends it a stand-in for trials.
-class OptimizerState {
- public:
-  explicit OptimizerState(torch::optim::Optimizer& optimizer) : optimizer_(optimizer) {
-    // SGD and Adam are as fast from no state. Others may need theirs, or keep more in members.
-    if (!FusedUpdate::supports(optimizer)) {
-      torch::serialize::OutputArchive archive;
-      optimizer.save(archive);
-      std::ostringstream bytes;
-      archive.save_to(bytes);
-      archive_ = bytes.str();
-    }
-    own_.swap(optimizer.state());
-  }
-  OptimizerState(const OptimizerState&) = delete;
-  OptimizerState& operator=(const OptimizerState&) = delete;
-  ~OptimizerState() { own_.swap(optimizer_.state()); }
-
-  void reset() const {
-    optimizer_.state().clear();
-    if (!archive_.empty()) {
-      torch::serialize::InputArchive archive;
-      archive.load_from(archive_.data(), archive_.size());
-      optimizer_.load(archive);
-    }
-  }
-
- private:
-  torch::optim::Optimizer& optimizer_;
-  std::remove_reference_t<decltype(optimizer_.state())> own_;
-  std::string archive_;
-};
-
-std::vector<at::Tensor> all_tensors(const Model& model, const Optimizer& optimizer) {
-  auto tensors = model.state();
-  const auto parameters = optimizer.parameters();
-  tensors.insert(tensors.end(), parameters.begin(), parameters.end());
-  return tensors;
-}
-
-/// Batch norm keeps using the batch, and cuDNN's recurrent layers have no backward otherwise.
+/// Puts the model in evaluation mode, but for batch norm, which must keep using the batch, and
+/// recurrent layers, which have no backward pass in that mode under cuDNN.
 void switch_off_dropout(const Model& model) {
   const auto modules = model.ptr()->modules();
   std::vector<torch::nn::Module*> keep;
@@ -76,22 +32,12 @@ at::Tensor copy_on(const at::Tensor& tensor, c10::Device device) {
   return tensor.defined() ? tensor.detach().to(device, false, /*copy=*/true) : tensor;
 }
 
-/// A copy, since a model may change its input in place.
+/// Returns a copy of the batch, since a model may change its input in place.
 Batch copy_on(const Batch& batch, c10::Device device) {
   return {.data = copy_on(batch.data, device), .target = copy_on(batch.target, device)};
 }
 
 }  // namespace
-
-struct StepSubject::Saved {
-  Saved(const Model& model, const Optimizer& given)
-      : tensors(all_tensors(model, given)), modes(model), optimizer(given) {}
-
-  Settings backend = current_backend();
-  Snapshot tensors;
-  ModeGuard modes;
-  OptimizerState optimizer;
-};
 
 StepSubject::StepSubject(const Model& model, Optimizer optimizer, Loss loss, const Batch& example,
                          const Loader* loader)
@@ -101,17 +47,14 @@ StepSubject::StepSubject(const Model& model, Optimizer optimizer, Loss loss, con
       example_(copy_on(example, model_.device())),
       loader_(loader) {}
 
-StepSubject::~StepSubject() = default;
-
 void StepSubject::apply(const Settings& settings, double /*seconds*/) {
   if (!saved_) {
-    saved_ = std::make_unique<Saved>(model_, optimizer_);
-    undo();
+    saved_.emplace(model_, optimizer_);
   }
   if (!model_.is_training()) {
     model_.train();
   }
-  saved_->tensors.set_gradients_aside();
+  saved_->tensors().set_gradients_aside();
   tuned_ = std::make_unique<Tuned>(model_, loss_, optimizer_, Report{.config = settings});
   // The first steps at the usual scale may overflow, and would be timed without their update.
   tuned_->scaler() =
@@ -122,14 +65,11 @@ void StepSubject::undo() {
   epoch_.reset();
   tuned_.reset();
   if (saved_) {
-    saved_->tensors.restore();
-    saved_->modes.restore();
-    saved_->optimizer.reset();
-    apply_backend(saved_->backend);
+    saved_->restore();
   }
 }
 
-/// The graph is what has to be checked, and it exists only after some steps.
+/// Returns the loss of a replay of the CUDA graph, which exists only after some steps.
 at::Tensor StepSubject::replay_example() {
   for (int step = 0; step <= GraphedStep::kWarmUps; ++step) {
     tuned_->step(example_);
@@ -137,7 +77,7 @@ at::Tensor StepSubject::replay_example() {
   if (const auto& obstacle = tuned_->graphed_->obstacle(); !obstacle.empty()) {
     throw std::runtime_error(obstacle);
   }
-  saved_->tensors.rewind();
+  saved_->tensors().rewind();
   auto loss = tuned_->step(example_);
   const auto parameters = model_.parameters();
   for (std::size_t i = 0; i < parameters.size(); ++i) {
@@ -160,7 +100,7 @@ Fingerprint StepSubject::probe(const Probe& probe) {
           : compute_gradients(tuned_->model(), loss_, copy_on(example_, model_.device()), scaler);
   return {.loss = loss.item<double>(),
           .gradients = sketch_gradients(parameters, scaler.get_scale()),
-          .drew_random_numbers = saved_->tensors.drew_random_numbers()};
+          .drew_random_numbers = saved_->tensors().drew_random_numbers()};
 }
 
 Batch StepSubject::next_batch() {

@@ -5,6 +5,7 @@
 
 #include "autotrainer/search/experiment.h"
 #include "autotrainer/train/autotune.h"
+#include "train/undo.h"
 
 namespace autotrainer {
 
@@ -14,9 +15,6 @@ class StepSubject final : public Subject {
   /// Steps take the batches of `loader`; without one, `example` each time.
   StepSubject(const Model& model, Optimizer optimizer, Loss loss, const Batch& example,
               const Loader* loader);
-  StepSubject(const StepSubject&) = delete;
-  StepSubject& operator=(const StepSubject&) = delete;
-  ~StepSubject() override;
 
   void apply(const Settings& settings, double seconds) override;
   Fingerprint probe(const Probe& probe) override;
@@ -24,8 +22,6 @@ class StepSubject final : public Subject {
   void undo() override;
 
  private:
-  struct Saved;
-
   Batch next_batch();
   at::Tensor replay_example();
 
@@ -34,7 +30,7 @@ class StepSubject final : public Subject {
   Loss loss_;
   Batch example_;
   const Loader* loader_;
-  std::unique_ptr<Saved> saved_;  ///< Taken at the first trial, so that a cached search is free.
+  std::optional<Undo> saved_;  ///< It is made at the first trial, so that a cached search is free.
   std::unique_ptr<Tuned> tuned_;
   std::optional<Loader::Epoch> epoch_;
 };

@@ -12,6 +12,7 @@
 #include "recipe/metric_names.h"
 #include "speed/snapshot.h"
 #include "train/setup.h"
+#include "train/undo.h"
 
 namespace autotrainer {
 namespace {
@@ -23,7 +24,7 @@ std::string name_of_metric(Metric metric) {
 /// Rows from all over the data, which may be sorted by class. It is the same in every run.
 Batch sample_of(const Loader& loader, std::int64_t rows) {
   require(loader.samples() > 0, "A loader has no samples. Give it at least one.");
-  const Snapshot random_streams({});
+  const Snapshot random_generators({});
   auto generator = at::globalContext().defaultGenerator(at::kCPU);
   generator.set_current_seed(0);  // at::manual_seed would reset the GPUs' too.
   const auto count = std::min(rows, loader.samples());
@@ -37,7 +38,7 @@ Batch sample_of(const Loader& loader, std::int64_t rows) {
     data.push_back(one->data);
     targets.push_back(one->target);
   }
-  random_streams.restore();
+  random_generators.restore();
   return {.data = at::cat(data), .target = targets[0].defined() ? at::cat(targets) : at::Tensor()};
 }
 
@@ -198,9 +199,7 @@ Position Trainable::run(Learner& learner, const LoopOptions& loop, const Positio
 }
 
 FoundRate Trainable::find_lr(OptimizerKind optimizer, const RangeOptions& range) const {
-  const Snapshot before(model_.state());
-  const ModeGuard modes(model_);
-  before.set_gradients_aside();
+  const Undo undo(model_);
   const Recipe recipe{.optimizer = optimizer, .lr = 1};
   const RecipeOptimizer owner(model_, recipe);
   ModuleLearner learner({.model = model_, .loader = training(recipe), .optimizer = owner.handle()},
@@ -217,14 +216,7 @@ FoundRate Trainable::find_lr(OptimizerKind optimizer, const RangeOptions& range)
     }
     return loss;
   };
-  try {
-    auto found = range_test(step, range);
-    before.restore();
-    return found;
-  } catch (const std::exception&) {
-    before.restore();
-    throw;
-  }
+  return range_test(step, range);
 }
 
 }  // namespace autotrainer

@@ -154,7 +154,7 @@ def test_every_kind_of_batch_and_model(make):
 def test_an_optimizer_that_needs_a_closure_is_left_out_of_the_trials():
     model = conv_net()
     autotrainer.prepare(model, image_loader(), torch.optim.LBFGS(model.parameters()), autotune=2)
-    assert "LBFGS has no fused kernel" in trial_with(autotrainer.last_report(), "fused").reason
+    assert "AdamW, not LBFGS" in trial_with(autotrainer.last_report(), "fused").reason
     assert "needs a closure" in trial_with(autotrainer.last_report(), "channels_last").reason
 
 

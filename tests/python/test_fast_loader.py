@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import autotrainer
 from autotrainer._core import LoaderSettings
-from autotrainer._data._loader import rebuild, settings_of
+from autotrainer._data._loader import derive, settings_of
 from autotrainer._model._batches import tensors_in
 from support import image_loader
 
@@ -95,7 +95,7 @@ def test_it_replaces_workers_without_moving_a_random_draw(persistent, sampler):
 
 def test_added_persistent_workers_keep_every_epochs_order():
     loader = image_loader()
-    with_workers = rebuild(loader, LoaderSettings(workers=1, prefetch=2, persistent=True))
+    with_workers = derive(loader, LoaderSettings(workers=1, prefetch=2, persistent=True))
     batches = [
         [[y for _, y in each] for _ in range(3)] for each in map(seeded, (loader, with_workers))
     ]
@@ -180,6 +180,6 @@ def test_every_kind_of_loader_yields_on_the_device(loader):
 
 
 def test_added_persistent_workers_allow_a_pass_within_a_pass():
-    loader = rebuild(image_loader(), LoaderSettings(workers=1, prefetch=2, persistent=True))
+    loader = derive(image_loader(), LoaderSettings(workers=1, prefetch=2, persistent=True))
     for _ in range(2):
         assert [len(list(loader)) for _ in loader] == [4] * 4

@@ -9,6 +9,7 @@ from torch import nn
 from torch.optim import SGD, Adam, AdamW
 
 import autotrainer
+from autotrainer import _core
 from autotrainer._base._native import native
 from support import assert_same_weights, conv_net, force, images, plain_step
 
@@ -216,4 +217,6 @@ def test_fast_dropout_trains_a_transformer_to_the_same_bits(precision):
             optimizer.step()
         return model.state_dict(), torch.get_rng_state()
 
+    uses = _core.uses_of("fast_dropout")
     torch.testing.assert_close(run(True), run(False), rtol=0, atol=0)
+    assert (_core.uses_of("fast_dropout") > uses) == native.bernoulli_matches_torch()

@@ -1,16 +1,19 @@
 #pragma once
 
+// Mixed precision for C++ programs, which LibTorch offers only as low-level switches.
+
 #include <ATen/core/Tensor.h>
 
 #include "autotrainer/plan/settings.h"
 
 namespace autotrainer {
 
-/// What the last `prepare` chose for `train_step`, autocast and the scaler. fp32 on a CPU.
+/// Returns the precision that `prepare` chose for `train_step`, autocast and the scaler. It is fp32
+/// on a CPU.
 Precision prepared_precision();
 void set_prepared_precision(Precision precision);
 
-/// In fp32, if autocast could have narrowed it.
+/// Returns a bf16 or fp16 tensor as fp32, and any other as it is.
 at::Tensor widened(const at::Tensor& tensor);
 
 /// Runs this thread's operators in lower precision while it lives. For fp32 it does nothing.

@@ -18,7 +18,7 @@ struct Summary {
   std::string scheduler = {};
   std::string device = {};
   int ranks = 1;
-  std::int64_t total_samples = 0;  ///< In an epoch.
+  std::int64_t total_samples = 0;  ///< The samples of one epoch.
   std::int64_t batch_size = 0;
   std::int64_t steps = 0;
   double seconds = 0;
@@ -35,8 +35,5 @@ struct Summary {
   void log_epoch(double train_loss, std::optional<double> val_loss, std::optional<double> val_acc);
   std::string to_text() const;
 };
-
-/// For `prepare` to say what it has put into effect, which is all that a summary lists as such.
-void note_applied(const Settings& settings, const Settings& before, const Wrapping& wrapping);
 
 }  // namespace autotrainer

@@ -1,5 +1,7 @@
 #pragma once
 
+// What a search may try: the candidates that the registered techniques offer for one step.
+
 #include <functional>
 #include <string>
 #include <vector>
@@ -10,24 +12,25 @@
 
 namespace autotrainer {
 
-/// One change that the search may try on top of its leader.
+/// One change that the search may try on top of the fastest settings so far.
 struct Candidate {
   std::string label;
   std::function<void(Settings&)> change;
   std::string obstacle = {};     ///< Why it is listed but not tried.
-  double setup_seconds = 0;      ///< Expected before its first step.
+  double setup_seconds = 0;      ///< The time that it is expected to take before its first step.
   bool needs_data_wait = false;  ///< It can only shorten the wait for data.
+  std::string key = {};          ///< The technique that offered it. `search_space` fills this in.
 };
 
 struct SearchSpace {
   Settings baseline = {};
-  std::vector<Candidate> candidates = {};  ///< Cheapest first.
+  std::vector<Candidate> candidates = {};  ///< The cheapest come first.
   Precision weights = Precision::fp32;
   bool tf32_convolutions = false;  ///< cuDNN's default, so the baseline has them too.
-  std::string hardware = {};       ///< Equal where results carry over.
+  std::string hardware = {};       ///< It is equal on machines that can share a cached result.
 };
 
-/// A pure function of its arguments.
+/// Collects the offers of all registered techniques. It probes nothing.
 SearchSpace search_space(const Machine& machine, const Job& job, const Traits& traits,
                          const Request& request);
 

@@ -1,5 +1,7 @@
 #pragma once
 
+// The plan of `prepare`: what fixed rules decide about a model before anything is measured.
+
 #include <string>
 #include <vector>
 
@@ -10,6 +12,7 @@
 
 namespace autotrainer {
 
+/// One decision of a plan, worded for the user.
 struct Choice {
   std::string what;
   std::string reason;
@@ -43,19 +46,19 @@ struct Plan {
 /// Throws for a request that contradicts itself.
 void validate(const Request& request);
 
-/// A pure function of its arguments.
+/// Makes the plan. It probes nothing, so that any machine can be a test fixture.
 Plan plan(const Machine& machine, const Job& job, const Traits& traits, const Request& request);
 
 /// Whether the model will be sharded, and so need not fit on one device.
 bool will_shard(const Job& job, const Traits& traits, const Request& request);
 
-/// On a GPU. It is a rule even under `autotune`.
+/// Returns whether a GPU should use cudnn.benchmark, which is a rule even under `autotune`.
 bool wants_cudnn_benchmark(const Traits& traits, const Request& request);
 
-/// The notes and the summary; at the debug level, each choice with its reason.
+/// Logs the notes and the summary, and at the debug level each choice with its reason.
 void announce(const Plan& plan, const Log& log);
 
-/// bf16 from compute capability 8.0. Older GPUs only emulate it, and get fp16.
+/// Returns bf16 from compute capability 8.0. Older GPUs only emulate it, and get fp16.
 Precision half_precision_of(const Gpu& gpu);
 
 }  // namespace autotrainer

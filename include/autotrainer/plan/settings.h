@@ -1,6 +1,9 @@
 #pragma once
 
+// The settings that change how fast a training step runs, and their names.
+
 #include <cstdint>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -29,14 +32,15 @@ struct LoaderSettings {
   int prefetch = 0;  ///< Batches for each worker; 0 without workers.
   bool persistent = false;
   bool pin_memory = false;
-  // Only the search of the input pipeline varies these two.
+  // Only `tune_loader` varies the last two members.
   bool non_blocking = false;    ///< The loader copies each batch to the device, without waiting.
   std::int64_t batch_size = 0;  ///< 0 for the user's.
 
   bool operator==(const LoaderSettings&) const = default;
 };
 
-/// Everything that changes the speed of a step and not the recipe.
+/// Which speed techniques are on. None of them changes the recipe. `has` and `set` reach every
+/// technique by its key; those of release 0.1.0 are also members.
 struct Settings {
   // These six hold for the whole process.
   int threads = 1;
@@ -52,13 +56,23 @@ struct Settings {
   bool fused_optimizer = false;
   bool cuda_graph = false;  ///< The whole step as one graph; C++ only.
   LoaderSettings loader = {};
+  std::set<std::string, std::less<>> others = {};  ///< The keys that have no member of their own.
 
   bool operator==(const Settings&) const = default;
+
+  bool has(std::string_view key) const;
+  /// Switches a technique on or off. Threads, workers and compile take a value instead.
+  void set(std::string_view key, bool on = true);
+  /// Makes one technique, with or without a value, as it is in `other`.
+  void copy(std::string_view key, const Settings& other);
 
   bool uses_cuda_graphs() const;
 };
 
-/// A short name for each way in which `settings` differs from `baseline`.
+/// Returns the name that reports give a technique, such as "fused optimizer".
+std::string label_of(std::string_view key);
+
+/// Returns a short name for each way in which `settings` differs from `baseline`.
 std::vector<std::string> differences(const Settings& settings, const Settings& baseline);
 
 }  // namespace autotrainer

@@ -1,10 +1,14 @@
 #pragma once
 
+// The inputs of planning: what is known about the user's step, and what the user asked for.
+
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 
 #include "autotrainer/plan/settings.h"
+#include "autotrainer/plan/technique_filter.h"
 
 namespace autotrainer {
 
@@ -19,29 +23,33 @@ struct LoaderTraits {
   std::string resize_obstacle = {};
 };
 
-/// What a front end found out about the user's model, optimizer, loader and process.
+/// What the Python or C++ `prepare` found out about the user's model, optimizer, loader and
+/// process.
 struct Traits {
   Settings current = {};        ///< How it would run if we changed nothing.
   std::optional<int> gpu = {};  ///< Where it will run: an index into Machine::gpus.
   int layers = 0;
   Precision weights = Precision::fp32;  ///< The coarsest type among the parameters.
-  bool convolutions = false;            ///< Of any dimension.
+  bool convolutions = false;            ///< Whether the model has 1-D, 2-D or 3-D convolutions.
   bool image_weights = false;           ///< 4-D parameters, to which channels_last applies.
-  bool dropout = false;                 ///< Whether it may draw masks.
-  std::string dropout_obstacle = {};
+  bool dropout = false;                 ///< Whether the model may draw dropout masks.
   bool tf32_set_by_user = false;
   bool threads_set_by_user = false;
   bool deterministic = false;
-  std::string fusion_obstacle = {};
-  std::string layout_obstacle = {};
-  std::optional<std::string> compile_obstacle = {};  ///< Unset where there is no torch.compile.
-  std::optional<std::string> graph_obstacle = {};    ///< Unset where we capture no whole step.
+  /// The obstacle to each technique that acts on the model or the optimizer, by its key. A key is
+  /// missing if this language, or this model or optimizer, has no use for the technique.
+  std::map<std::string, std::string, std::less<>> obstacles = {};
   std::optional<LoaderTraits> loader = {};
   std::optional<std::int64_t> batch_size = {};  ///< Unset without a loader; 0 if that has none.
-  std::string spread_obstacle = {};             ///< To DDP and FSDP alike.
+  std::string spread_obstacle = {};             ///< It holds for DDP and FSDP alike.
   std::string checkpoint_obstacle = {};
   /// Whether FSDP could gather it in another type: not in C++, nor beside running statistics.
   bool casts_shards = false;
+
+  std::optional<std::string> obstacle_to(std::string_view key) const {
+    const auto found = obstacles.find(key);
+    return found == obstacles.end() ? std::nullopt : std::optional(found->second);
+  }
 };
 
 /// What the user asked for. The members are those of `prepare`.
@@ -60,9 +68,14 @@ struct Request {
   bool autotune = false;
   bool owns_step = false;  ///< Whether we run the step, as after `autotune`, or the user's loop.
   bool allow_cudagraphs = true;
-  bool sets_max_bs = false;  ///< To other than its default.
-  bool sets_search = false;  ///< Its budget or its cache, likewise.
+  bool sets_max_bs = false;  ///< Whether `max_bs` differs from its default.
+  bool sets_search = false;  ///< Whether the budget or the cache option does.
+  TechniqueFilter filter = {};
 
+  /// Returns whether a search picks the settings.
+  bool measures() const { return autotune && !filter.only; }
+  /// Returns whether fixed rules pick the settings.
+  bool follows_rules() const { return !autotune && !filter.only; }
   bool lower_precision() const { return amp.value_or(optimize); }
 };
 

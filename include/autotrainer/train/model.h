@@ -1,5 +1,7 @@
 #pragma once
 
+// The handle through which C++ programs give us a model, and guards for its training mode.
+
 #include <ATen/core/Tensor.h>
 
 #include <functional>
@@ -34,7 +36,7 @@ class Model {
     requires requires(const Holder& holder) { holder.ptr(); }
   Model(const Holder& holder) : Model(holder.ptr()) {}
 
-  /// Whatever settings run inside, the output is as the plain module's: in fp32 and contiguous.
+  /// Runs the model. Under any settings the output is in fp32 and contiguous, as the module's is.
   at::Tensor forward(const at::Tensor& input) const;
   at::Tensor operator()(const at::Tensor& input) const { return forward(input); }
   const Model* operator->() const { return this; }
@@ -44,31 +46,27 @@ class Model {
   bool is_training() const;
   std::vector<at::Tensor> parameters() const;
   NamedTensors named_parameters() const;
-  /// Parameters, then buffers.
+  /// Returns the parameters, then the buffers.
   std::vector<at::Tensor> state() const;
   c10::Device device() const;
 
-  /// The plain module, for torch::save and whatever else is not repeated here.
+  /// Returns the plain module, for torch::save and whatever else is not repeated here.
   const std::shared_ptr<torch::nn::Module>& ptr() const { return module_; }
 
-  /// The same module under `settings`. Re-lays its weights if they ask for channels_last.
+  /// Returns the same module under `settings`. For channels_last, its weights change layout.
   Model with(const Settings& settings) const;
-  /// The same module, trained on several ranks in this way.
+  /// Returns the same module, trained on several ranks in this way.
   Model with(std::shared_ptr<Parallel> parallel) const;
-  /// Null on one rank.
+  /// Returns how the model is spread over the ranks, or null on one rank.
   const std::shared_ptr<Parallel>& parallel() const { return parallel_; }
-  /// For trials: a forward pass that channels_last breaks throws, and the layout is not put back.
+  /// Returns a handle for trials: techniques applied to it throw where they would fall back.
   Model without_fallback() const;
 
  private:
-  at::Tensor forward_here(const at::Tensor& input) const;
-  at::Tensor forward_in_any_layout(const at::Tensor& input) const;
-
   std::shared_ptr<torch::nn::Module> module_;
-  Forward forward_;
+  Forward plain_forward_;
+  Forward forward_;  ///< `plain_forward_` inside the techniques that are on.
   std::shared_ptr<Parallel> parallel_;
-  Precision precision_ = Precision::fp32;
-  bool relaid_ = false;
   bool falls_back_ = true;
 };
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -21,7 +22,7 @@ class Optimizer {
  public:
   Optimizer(torch::optim::Optimizer& optimizer) : optimizer_(&optimizer) {}
 
-  /// The same update as the optimizer's own; if fused, in one kernel for many parameters.
+  /// Makes the optimizer's own update; if it is fused, in one kernel for many parameters.
   void step() const;
   void zero_grad() const;
   /// Scales the gradients down to a joint length of `max_norm`, also when they are sharded, where
@@ -33,24 +34,24 @@ class Optimizer {
   torch::optim::Optimizer& get() const { return *optimizer_; }
   operator torch::optim::Optimizer&() const { return *optimizer_; }
 
-  /// Why it cannot be fused; empty for LibTorch's own SGD, Adam and AdamW on dense fp32 or fp64.
+  /// Returns why it cannot be fused; nothing for SGD, Adam and AdamW on dense fp32 or fp64.
   std::string fusion_obstacle() const;
-  bool is_fused() const { return fused_; }
+  bool is_fused() const { return static_cast<bool>(faster_step_); }
 
   Optimizer fused_if_possible() const;
-  /// The same optimizer under `settings`. For fp16 it gets a scaler.
+  /// Returns the same optimizer under `settings`. For fp16 it gets a scaler.
   Optimizer with(const Settings& settings) const;
-  /// The same optimizer, for a model that is trained on several ranks in this way.
+  /// Returns the same optimizer, for a model that is trained on several ranks in this way.
   Optimizer with(std::shared_ptr<Parallel> parallel) const;
   const std::shared_ptr<Parallel>& parallel() const { return parallel_; }
   /// Turns a figure about this rank's part of sharded gradients into the sum for all parts.
   void sum_over_shards(const at::Tensor& figure) const;
-  /// The scaler that `train_step` uses when it is given none. Disabled unless for fp16.
+  /// Returns the scaler that `train_step` uses when it is given none. Only fp16 enables it.
   GradScaler& scaler() const { return *scaler_; }
 
  private:
   torch::optim::Optimizer* optimizer_;
-  bool fused_ = false;
+  std::function<void(torch::optim::Optimizer&)> faster_step_;  ///< Empty for the optimizer's own.
   std::shared_ptr<Parallel> parallel_;
   std::shared_ptr<GradScaler> scaler_ =
       std::make_shared<GradScaler>(ScalerOptions{.enabled = false});

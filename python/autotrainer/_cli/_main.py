@@ -11,6 +11,11 @@ from autotrainer._cli import _cloud, _doctor_command, _loader_commands, _run_com
 
 
 def _info(arguments: argparse.Namespace) -> int:
+    if arguments.techniques:
+        import autotrainer._speed._apply  # noqa: F401  Loading the techniques registers them.
+
+        print(_core.techniques_json() if arguments.json else _core.techniques_text())
+        return 0
     render = _core.info_json if arguments.json else _core.info_text
     print(render(_core.detect(), _core.detect_job()))
     return 0
@@ -38,15 +43,16 @@ def _add_run(command: argparse.ArgumentParser) -> None:
     )
 
 
-def _add_json(command: argparse.ArgumentParser) -> None:
+def _add_info(command: argparse.ArgumentParser) -> None:
     command.add_argument("--json", action="store_true", help="print JSON")
+    command.add_argument("--techniques", action="store_true", help="list the speed techniques")
 
 
 _COMMANDS = {
     "run": (_run, _add_run, "start a worker for each GPU; under srun, become the task's"),
     "sbatch": (_sbatch.submit, _sbatch.add_options, "write a SLURM batch script and submit it"),
     "cloud": (_cloud.write_task, _cloud.add_options, "write a SkyPilot task file"),
-    "info": (_info, _add_json, "show the job and the hardware that this process may use"),
+    "info": (_info, _add_info, "show the job and the hardware that this process may use"),
     "doctor": (
         _doctor_command.doctor,
         _doctor_command.add_options,

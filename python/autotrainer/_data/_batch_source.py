@@ -4,17 +4,17 @@ import copy
 import functools
 import itertools
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 import torch
 from torch.utils.data import IterableDataset
 
 from autotrainer import _core
+from autotrainer._base import _compat
 from autotrainer._data._indices import has_stock_order
-from autotrainer._data._loader import Loader, is_foreign, rebuild, settings_of, why_not_native
+from autotrainer._data._loader import Loader, derive, is_foreign, settings_of, why_not_native
 from autotrainer._model._batches import tensors_in
-from autotrainer._model._random import RandomState, holds_generator_or_file
+from autotrainer._model._random import Generators, holds_generator_or_file
 
 _NO_BATCH = "The loader yields no batch to measure on. Give it more samples, or drop_last=False."
 _ONE_SHOT = "its sampler cannot be copied for measuring"
@@ -24,46 +24,51 @@ class _BegunEpoch:
     """An epoch whose first batch we had to take. It is handed back, so no sample is lost."""
 
     def __init__(self, loader: Loader) -> None:
-        self._before = RandomState([loader])
-        try:
+        self._generators = Generators([loader])
+        self._before = self._generators.read()
+        with self._generators.kept():
             self._rest = iter(loader)
             self.first = list(itertools.islice(self._rest, 1))
-            self._after = RandomState([loader])
-        finally:
-            self._before.restore()
+            self._after = self._generators.read()
 
     def __iter__(self) -> Iterator[Any]:
-        if self._before.is_current():  # Then it is as if the epoch began only now.
-            self._after.restore()
+        if self._generators.are_at(self._before):  # Then it is as if the epoch began only now.
+            self._generators.write(self._after)
         return itertools.chain(self.first, self._rest)
 
 
 def with_spare_sampler(loader: Loader) -> Loader:
-    """For passes that must not move a sampler that counts epochs, if that can be copied."""
+    """Return the loader with a copy of a custom sampler, which a pass might otherwise move on."""
     if is_foreign(loader) or isinstance(loader.dataset, IterableDataset) or has_stock_order(loader):
         return loader
-    samplers = {"sampler": loader.sampler, "batch_sampler": loader.batch_sampler}
-    spare = rebuild(loader, settings_of(loader))
-    with suppress(Exception):  # A generator, or a sampler that holds a file or a lock.
-        vars(spare).update(copy.deepcopy(samplers, {id(loader.dataset): loader.dataset}))
-    return spare
+    batches_itself = loader.batch_size is None and loader.batch_sampler is not None
+    name = "batch_sampler" if batches_itself else "sampler"
+    try:
+        spare = copy.deepcopy(getattr(loader, name), {id(loader.dataset): loader.dataset})
+    except Exception:  # It is a generator, or holds a file or a lock.
+        return loader
+    return derive(loader, **{name: spare})
 
 
 def epoch_order(loader: Loader, most_batches: int) -> list[Any] | None:
     """The start of an epoch, from a copy of the sampler; None if it cannot be drawn again."""
     if is_foreign(loader) or isinstance(loader.dataset, IterableDataset):
         return None
-    random_state = RandomState([loader])
     try:
-        sampler = loader._index_sampler
+        sampler = _compat.index_sampler(loader)
         if not has_stock_order(loader):  # It may count epochs.
             sampler = copy.deepcopy(sampler, {id(loader.dataset): loader.dataset})
     except Exception:  # A generator, or a sampler that holds a file or a lock.
         return None
-    try:
+    with Generators([loader]).kept():
         return [copy.copy(indices) for indices in itertools.islice(sampler, most_batches)]
-    finally:
-        random_state.restore()
+
+
+def fetching(loader: Loader, order: list[Any], *, native: bool = False) -> Loader:
+    """Return a loader of just these batches, with one worker if the data set may expect one."""
+    workers = min(1, loader.num_workers)
+    settings = _core.LoaderSettings(native=native, workers=workers, prefetch=workers)
+    return derive(loader, settings, order=order)
 
 
 class BatchSource:
@@ -88,13 +93,8 @@ class BatchSource:
         return first[0]
 
     def _fetch_first(self, order: list[Any]) -> list[Any]:
-        workers = min(1, self.loader.num_workers)  # The data set may count on being in a worker.
-        settings = _core.LoaderSettings(workers=workers, prefetch=workers)
-        random_state = RandomState([self.loader])
-        try:
-            return list(rebuild(self.loader, settings, order=order[:1]))
-        finally:
-            random_state.restore()
+        with Generators([self.loader]).kept():
+            return list(fetching(self.loader, order[:1]))
 
     def _take_first(self) -> list[Any]:
         epoch = _BegunEpoch(self.loader)
@@ -108,7 +108,7 @@ class BatchSource:
 
     def batches(self, settings: _core.LoaderSettings, device: torch.device) -> Iterator[Any]:
         """The same endless run of batches for every trial."""
-        loader = rebuild(self.loader, settings, device, order=self._order)
+        loader = derive(self.loader, settings, device, order=self._order)
         while True:
             yield from loader
 
@@ -150,4 +150,4 @@ class BatchSource:
         """The loader for the user's loop: their own, if nothing about it has to change."""
         if settings == settings_of(self.loader) and device.type == "cpu" and not self.begun:
             return self.loader
-        return rebuild(self.loader, settings, device, begun=self.begun)
+        return derive(self.loader, settings, device, begun=self.begun)

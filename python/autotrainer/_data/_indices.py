@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils import data
 from torch.utils.data import DataLoader, Subset
 
+from autotrainer._base import _compat
 from autotrainer._data._split_order import SplitOrder
 
 _STOCK_SAMPLERS = (
@@ -38,7 +39,7 @@ def length_of(sized: Any) -> int:
 
 def has_stock_order(loader: DataLoader[Any]) -> bool:
     """Whether its order is fixed when an epoch starts, so that reading ahead cannot change it."""
-    order: Any = loader._index_sampler
+    order: Any = _compat.index_sampler(loader)
     order = order.source if isinstance(order, SplitOrder) else order
     return type(order.sampler if type(order) is data.BatchSampler else order) in _STOCK_SAMPLERS
 

@@ -1,4 +1,4 @@
-"""The one way in which a user's DataLoader is rebuilt with other settings."""
+"""The DataLoader that we return, and `derive`, the one way to make it from a user's loader."""
 
 import copy
 import inspect
@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader
 
 from autotrainer import _core
+from autotrainer._base import _compat
 from autotrainer._base._log import make_log
 from autotrainer._data._indices import NotNative, has_stock_order, read_ahead
 from autotrainer._data._native_loader import bound_for, native_source, uploaded
@@ -56,8 +57,9 @@ class PreparedLoader(DataLoader[Any]):
 
     def _native_batches(self) -> Iterator[Any]:
         source = native_source(self)  # Anew in every epoch, as programs change their transforms.
-        order, device = iter(self._index_sampler), self._device
+        order, device = iter(_compat.index_sampler(self)), self._device
         self._draw_seed()
+        _core.count_use("native_loader")
         batches = source.batches(
             read_ahead(order, self._ahead), self._seed, bound_for(self, device)
         )
@@ -69,6 +71,9 @@ class PreparedLoader(DataLoader[Any]):
             return iter(begun)
         if self._foreign is not None:
             return iter(self._foreign)
+        for key, is_used in (("workers", self.num_workers), ("pin_memory", self.pin_memory)):
+            if is_used:
+                _core.count_use(key)
         if self.persistent_workers and not self._seeds_once:
             return self._pass_on_added_workers()
         self._seeded = True
@@ -81,15 +86,15 @@ class PreparedLoader(DataLoader[Any]):
         if earlier and inspect.getgeneratorstate(earlier) != inspect.GEN_CLOSED:
             settings = settings_of(self)
             settings.persistent = False
-            return rebuild(self, settings)._stock_batches()
-        if self._iterator is not None:  # They skip the draw from their second pass on.
+            return derive(self, settings)._stock_batches()
+        if _compat.seed_of_workers(self) is not None:  # From their second pass on, they draw none.
             self._draw_seed()
         batches = (batch for batch in super().__iter__())
         self._open_pass = weakref.ref(batches)
         return batches
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_iterator": None, "_open_pass": None}
+        return {**vars(self), _compat.LOADER_ITERATOR: None, "_open_pass": None}
 
     def _draw_seed(self) -> None:
         """A DataLoader draws a seed for its workers, even if it has none. Without that draw,
@@ -141,32 +146,31 @@ def settings_of(loader: Loader) -> _core.LoaderSettings:
     )
 
 
-def _replace_order(loader: Loader, order: Any) -> None:
-    vars(loader)["sampler" if loader.batch_sampler is None else "batch_sampler"] = order
-    if isinstance(loader, PreparedLoader) and loader._foreign is not None:
+def _replace(loader: Loader, attributes: dict[str, Any]) -> None:
+    """Set attributes that DataLoader refuses to have assigned, also on a foreign loader inside."""
+    vars(loader).update(attributes)
+    if attributes and isinstance(loader, PreparedLoader) and loader._foreign is not None:
         loader._foreign = copy.copy(loader._foreign)
-        loader._foreign._iterator = None
-        _replace_order(loader._foreign, order)
+        _replace(loader._foreign, {**attributes, _compat.LOADER_ITERATOR: None})
 
 
-def rebuild(
+def derive(
     loader: Loader,
-    settings: _core.LoaderSettings,
+    settings: _core.LoaderSettings | None = None,
     device: torch.device | None = None,
     *,
-    batch_size: int | None = None,
     order: Any = None,
     begun: Iterable[Any] | None = None,
+    **batching: Any,
 ) -> PreparedLoader:
-    """`loader` with the same data set and sampler under `settings`, yielding on `device`.
+    """Return a loader of the same data that yields on `device`, and leave `loader` as it is.
 
-    `order` replaces what the sampler would yield. `begun` is what the first epoch yields.
+    `settings` replace its own. `batching` may replace `sampler`, `batch_size` and `drop_last`, or
+    `order` all that those would yield. `begun` is what the first epoch yields instead.
     """
-    new = object.__new__(PreparedLoader)
-    attributes = vars(new)  # DataLoader refuses to have some of them assigned.
-    attributes.update(
-        vars(loader),
-        _iterator=None,
+    new, settings = object.__new__(PreparedLoader), settings or settings_of(loader)
+    vars(new).update(
+        {**vars(loader), _compat.LOADER_ITERATOR: None},
         _open_pass=None,
         _native=settings.native,
         _device=None if device is None or device.type == "cpu" else device,
@@ -177,22 +181,23 @@ def rebuild(
         pin_memory=settings.pin_memory,
     )
     if not isinstance(loader, PreparedLoader):
-        attributes.update(
-            _foreign=loader if is_foreign(loader) else None,
-            _ahead=loader.num_workers * (loader.prefetch_factor or 0),
-            _seeds_once=loader.persistent_workers,
-            _seeded=loader._iterator is not None,
-            _seed=getattr(loader._iterator, "_base_seed", 0),
-        )
-    if batch_size is not None:
-        sampler = BatchSampler(loader.sampler, batch_size, loader.drop_last)
-        attributes.update(batch_size=batch_size, batch_sampler=sampler)
+        new._foreign = loader if is_foreign(loader) else None
+        new._ahead = loader.num_workers * (loader.prefetch_factor or 0)
+        seed = _compat.seed_of_workers(loader)
+        new._seeds_once, new._seeded = loader.persistent_workers, seed is not None
+        new._seed = seed or 0
+    _replace(new, batching)
+    if batching and new.batch_size is not None:
+        order = BatchSampler(new.sampler, new.batch_size, new.drop_last)
     if order is not None:
-        _replace_order(new, order)
+        _replace(new, {"sampler" if new.batch_sampler is None else "batch_sampler": order})
     return new
 
 
 def why_not_native(loader: Loader) -> str:
+    """Return why the native loader cannot serve this one, or an empty string."""
+    if obstacle := _core.TechniqueFilter().obstacle_to("native_loader"):
+        return obstacle
     if is_foreign(loader):
         return "the loader is of a class with behaviour of its own"
     try:
@@ -218,7 +223,7 @@ def fast_loader(dataloader: Loader, *, device: torch.device | str | None = None)
         make_log().info(f"fast_loader keeps this loader: {obstacle}")
     else:
         make_log().info(f"fast_loader: {native_source(dataloader).method}")
-    return dataloader if obstacle and target is None else rebuild(dataloader, settings, target)
+    return dataloader if obstacle and target is None else derive(dataloader, settings, target)
 
 
 def set_epoch(loader: Loader, epoch: int) -> None:

@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autotrainer import _core
 from autotrainer._base._native import native
-from autotrainer._data._batch_source import epoch_order
-from autotrainer._data._loader import Loader, rebuild, why_not_native
+from autotrainer._data._batch_source import epoch_order, fetching
+from autotrainer._data._loader import Loader, why_not_native
 from autotrainer._data._one_shot import partial_pass
 from autotrainer._model._batches import split_batch, target_key, tensors_in
 from autotrainer._model._random import seeded
@@ -37,10 +36,7 @@ def rows_in(batch: Any) -> int:
 
 
 def _fetch(loader: Loader, order: list[Any]) -> Iterable[Any]:
-    workers = min(1, loader.num_workers)  # The data set may count on being in a worker.
-    is_native = not why_not_native(loader)
-    settings = _core.LoaderSettings(native=is_native, workers=workers, prefetch=workers)
-    return rebuild(loader, settings, order=order)
+    return fetching(loader, order, native=not why_not_native(loader))
 
 
 def sample_batches(loader: Loader, rows: int | None = None, seed: int = 0) -> list[Any]:

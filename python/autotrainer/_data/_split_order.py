@@ -8,6 +8,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from autotrainer import _core
+from autotrainer._base import _compat
 from autotrainer._model._random import SharedRandomness
 
 
@@ -71,7 +72,7 @@ class SplitOrder:
     def __init__(
         self, loader: DataLoader[Any], split: _core.DataSplit, seed: int, may_read_ahead: bool
     ) -> None:
-        self.source: Any = loader._index_sampler
+        self.source: Any = _compat.index_sampler(loader)
         self.epoch = 0
         self._rank, self._world, self._seed = split.rank, split.world, seed
         self._dataset = loader.dataset

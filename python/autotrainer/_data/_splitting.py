@@ -1,6 +1,5 @@
 """Splits a user's DataLoader among the ranks, for training or for evaluation."""
 
-import copy
 import itertools
 import re
 from collections.abc import Iterator
@@ -8,7 +7,6 @@ from typing import Any
 
 import torch
 from torch.utils.data import (
-    BatchSampler,
     DataLoader,
     DistributedSampler,
     IterableDataset,
@@ -19,8 +17,9 @@ from torch.utils.data import (
 )
 
 from autotrainer import _core
+from autotrainer._base import _compat
 from autotrainer._data._indices import has_stock_order
-from autotrainer._data._loader import Loader, PreparedLoader, rebuild, settings_of
+from autotrainer._data._loader import Loader, PreparedLoader, derive
 from autotrainer._data._split_order import EpochCounter, SplitOrder, samplers_of
 from autotrainer._data._split_stream import SplitStream
 from autotrainer._model._random import seed_behind
@@ -43,11 +42,8 @@ def unsplit(loader: Loader) -> Loader:
             f"Each rank runs whole trials, and this loader's {type(sampler).__name__} gives it "
             "only a share. Pass a loader of all the data, which is split where that is needed."
         )
-    whole, rows = copy.copy(loader), range(len(sampler.dataset))  # type: ignore[arg-type]
-    order = RandomSampler(rows) if sampler.shuffle else SequentialSampler(rows)
-    batches = loader.batch_size and BatchSampler(order, loader.batch_size, loader.drop_last)
-    vars(whole).update(sampler=order, batch_sampler=batches, _iterator=None)
-    return whole
+    rows = range(len(sampler.dataset))  # type: ignore[arg-type]
+    return _derived(loader, sampler=(RandomSampler if sampler.shuffle else SequentialSampler)(rows))
 
 
 def is_split(loader: Loader) -> bool:
@@ -110,17 +106,18 @@ def _selection(loader: Loader) -> str:
 
 
 def _shared_seed(loader: Loader) -> int:
-    return int(_group.all_gather(seed_behind(loader._index_sampler, loader.dataset))[0])
+    return int(_group.all_gather(seed_behind(_compat.index_sampler(loader), loader.dataset))[0])
 
 
 def _split_order(loader: Loader) -> SplitOrder:
     return SplitOrder(loader, _group.data_split(), _shared_seed(loader), has_stock_order(loader))
 
 
-def _with_order(loader: Loader, order: Any) -> PreparedLoader:
-    device = loader._device if isinstance(loader, PreparedLoader) else None
-    begun = loader._begun if isinstance(loader, PreparedLoader) else None
-    return rebuild(loader, settings_of(loader), device, order=order, begun=begun)
+def _derived(loader: Loader, **changes: Any) -> PreparedLoader:
+    """Derive a loader that keeps this one's device, and an epoch that it has begun."""
+    if isinstance(loader, PreparedLoader):
+        return derive(loader, None, loader._device, begun=loader._begun, **changes)
+    return derive(loader, **changes)
 
 
 def split_for_training(loader: Loader, log: _core.Log) -> Loader:
@@ -129,16 +126,16 @@ def split_for_training(loader: Loader, log: _core.Log) -> Loader:
         log.info(f"the loader's {type(sampler).__name__} splits the data itself, and is kept")
         if not isinstance(sampler, DistributedSampler):
             return loader
-        split = _with_order(loader, None)
+        split = _derived(loader)
         split._epochs = EpochCounter(sampler)
     elif _is_stream(loader):
-        split = _with_order(loader, None)
+        split = _derived(loader)
         split._stream = SplitStream(_shared_seed(loader), bool(loader.drop_last))
     else:
         _core.require_same_length(_group.peers(), _length(loader))
         if finding := _core.check_same_selection(_group.peers(), _selection(loader)):
             log.tell(finding)
-        split = _with_order(loader, order := _split_order(loader))
+        split = _derived(loader, order=(order := _split_order(loader)))
         split._epochs = EpochCounter(order)
     if isinstance(loader, PreparedLoader):
         loader._begun = None  # That epoch is now the share's.
@@ -155,13 +152,12 @@ def split_for_evaluation(loader: Loader) -> Iterator[tuple[Any, bool]]:
         return SplitStream(_shared_seed(loader), drop_last=False).share(lambda: loader)
     if type(sampler) is DistributedSampler and sampler is loader.sampler:  # Its shares are padded.
         rows = range(len(sampler.dataset))  # type: ignore[arg-type]
-        size = loader.batch_size
-        loader = _with_order(loader, rows if size is None else BatchSampler(rows, size, False))
+        loader = _derived(loader, sampler=rows, drop_last=False)
     elif (
         sampler is not None
         or len(set(_group.all_gather((_length(loader), _selection(loader))))) > 1
     ):
         return zip(loader, itertools.repeat(False))
     share = _split_order(loader).for_evaluation()
-    batches = _with_order(loader, [indices for indices, _ in share])
+    batches = _derived(loader, order=[indices for indices, _ in share])
     return zip(batches, (repeats for _, repeats in share), strict=True)

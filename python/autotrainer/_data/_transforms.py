@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from autotrainer._base import _compat
 from autotrainer._base._native import native
 from autotrainer._data._indices import NotNative
 
@@ -25,8 +26,8 @@ def _is_v2(transform: object) -> bool:
 
 def _is_altered(transform: object) -> bool:
     own = getattr(transform, "__dict__", {})
-    hooks = own.get("_forward_hooks") or own.get("_forward_pre_hooks")
-    return bool(hooks) or any(callable(getattr(type(transform), name, None)) for name in own)
+    overrides = any(callable(getattr(type(transform), name, None)) for name in own)
+    return overrides or _compat.has_forward_hooks(transform)
 
 
 def _name_of(transform: object) -> str:

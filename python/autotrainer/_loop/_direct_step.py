@@ -7,21 +7,10 @@ from typing import Any
 
 import torch
 from torch.optim import Optimizer
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
+from autotrainer import _core
+from autotrainer._base import _compat
 from autotrainer._base._native import native
-
-Hook = Callable[..., Any]
-
-
-def _is_watched(optimizer: Optimizer, ours: Hook) -> bool:
-    before = (*_global_optimizer_pre_hooks.values(), *optimizer._optimizer_step_pre_hooks.values())
-    return bool(
-        _global_optimizer_post_hooks
-        or optimizer._optimizer_step_post_hooks
-        or before.count(ours) != len(before)
-        or torch._C._autograd._profiler_enabled()
-    )
 
 
 def _update(group: dict[str, Any], states: dict[torch.Tensor, Any]) -> None:
@@ -30,8 +19,8 @@ def _update(group: dict[str, Any], states: dict[torch.Tensor, Any]) -> None:
     names = ("exp_avg", "exp_avg_sq", "step")
     means, squares, steps = ([state[name] for state in states.values()] for name in names)
     gradients: list[Any] = [parameter.grad for parameter in parameters]
-    kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
-    torch._foreach_add_(steps, 1)
+    kernel = _compat.fused_adamw if group["decoupled_weight_decay"] else _compat.fused_adam
+    _compat.add_to_each(steps, 1)
     kernel(
         parameters,
         gradients,
@@ -64,19 +53,21 @@ def _try_step(optimizer: Optimizer) -> bool:
     return True
 
 
-def step_directly(optimizer: Optimizer, ours: Hook) -> None:
-    """For a fused Adam or AdamW. `ours` is a step hook whose work is done here too."""
+def step_directly(optimizer: Optimizer, ours: list[Callable[..., Any]]) -> None:
+    """Replace the step of a fused Adam or AdamW. `ours` are the hooks whose work it does too."""
     wrapper = vars(optimizer).get("step")
-    if wrapper is not None and not hasattr(wrapper, "_wrapped_by_lr_sched"):
+    if wrapper is not None and not hasattr(wrapper, _compat.SCHEDULER_MARK):
         return
     reference = weakref.ref(optimizer)  # A cycle would keep its state alive until a collection.
 
     def step(*args: Any, **kwargs: Any) -> Any:
         owner: Any = reference()
-        owner._opt_called = True  # All that a scheduler's own wrapper does.
-        if args or kwargs or _is_watched(owner, ours) or not _try_step(owner):
+        setattr(owner, _compat.STEP_CALLED, True)  # A scheduler's own wrapper does just this.
+        is_watched = _compat.is_profiling() or any(h not in ours for h in _compat.step_hooks(owner))
+        if args or kwargs or is_watched or not _try_step(owner):
             return wrapper(*args, **kwargs) if wrapper else type(owner).step(owner, *args, **kwargs)
+        _core.count_use("fused_optimizer")
         return None
 
-    vars(step)["_wrapped_by_lr_sched"] = True
+    vars(step)[_compat.SCHEDULER_MARK] = True
     vars(optimizer)["step"] = step

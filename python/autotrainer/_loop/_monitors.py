@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from autotrainer import _core
+from autotrainer._base import _compat
 from autotrainer._base._log import make_log
 from autotrainer._base._native import native
 from autotrainer._base._ranks import process_group, world_size
@@ -128,7 +129,7 @@ class TrainingMonitor:
         """Call it after the backward pass, and before the gradients are dropped."""
         scale = None
         if scaler is not None and scaler.is_enabled():
-            scale = getattr(scaler, "_scale", None)  # get_scale() would wait for the GPU.
+            scale = _compat.scale_on_device(scaler)
             scale = scaler.get_scale() if scale is None else scale
         self._native.step(loss, _reader(model, optimizer), scale)
 

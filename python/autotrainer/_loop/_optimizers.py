@@ -1,23 +1,20 @@
-"""Switches an optimizer to torch's fused kernels in place, and keeps that safe."""
+"""What speed techniques and trials do to a user's optimizer: fuse it in place, keep its state in
+its parameters' layout and device, save it as plain, and copy it."""
 
 import copy
-import functools
 import inspect
 import weakref
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from autotrainer._base import _compat
 from autotrainer._base._native import native
-from autotrainer._loop._direct_step import step_directly
 from autotrainer._model._modules import parameters_of
-
-_FUSABLE = (SGD, Adam, AdamW)  # Exactly these: a subclass may have another update.
 
 _fused_by_us: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
 _saved_plain: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
@@ -32,11 +29,8 @@ def needs_closure(optimizer: Optimizer) -> bool:
     return closure is not None and closure.default is closure.empty
 
 
-def fusion_obstacle(model: nn.Module, optimizer: Optimizer | None) -> str:
-    if optimizer is None:
-        return "no optimizer was given"
-    if type(optimizer) not in _FUSABLE:
-        return f"{type(optimizer).__name__} has no fused kernel"
+def fused_kernel_obstacle(model: nn.Module, optimizer: Optimizer) -> str:
+    """Return why the optimizer's options or parameters rule out a fused kernel, or ""."""
     for group in optimizer.param_groups:
         if group["foreach"] is not None or group["fused"] is False:
             return "the optimizer's foreach or fused was set by hand"
@@ -61,28 +55,9 @@ def match_layouts(optimizer: Optimizer) -> None:
     native.match_optimizer_layouts(parameters_of(optimizer), dict(optimizer.state))
 
 
-def _match_if_fused(optimizer: Optimizer, *_: Any) -> None:
+def match_if_fused(optimizer: Optimizer, *_: Any) -> None:
     if is_fused(optimizer):
         match_layouts(optimizer)
-
-
-@functools.cache
-def guard_all_fused_steps() -> None:
-    """With weights re-laid, any fused optimizer could meet state of other strides: also one that
-    we never saw, or that is made or loaded later."""
-    register_optimizer_step_pre_hook(_match_if_fused)
-
-
-def _fuse_sgd_once_started(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    """The kernel cannot start some momentum buffers while it updates others."""
-    has_closure = any(map(callable, (*args[1:], *kwargs.values())))
-    for group in optimizer.param_groups:
-        group["fused"] = not group["momentum"] or all(
-            optimizer.state.get(parameter, {}).get("momentum_buffer") is not None
-            for parameter in group["params"]
-            if parameter.grad is not None or (has_closure and parameter.requires_grad)
-        )
-    _match_if_fused(optimizer)
 
 
 def _switch_on(optimizer: Optimizer) -> None:
@@ -93,17 +68,12 @@ def _switch_on(optimizer: Optimizer) -> None:
             state["step"] = state["step"].to(parameter.device, torch.float32)
 
 
-def fuse(optimizer: Optimizer) -> None:
-    if is_fused(optimizer):
-        return
+def switch_to_fused(optimizer: Optimizer, before_step: Callable[..., None]) -> None:
+    """Set `fused=True` in place, also after loading a state, and add a hook before each step."""
     _fused_by_us.add(optimizer)
     _switch_on(optimizer)
     optimizer.register_load_state_dict_post_hook(_switch_on)
-    if isinstance(optimizer, SGD):
-        optimizer.register_step_pre_hook(_fuse_sgd_once_started)
-    else:
-        optimizer.register_step_pre_hook(_match_if_fused)
-        step_directly(optimizer, _match_if_fused)
+    optimizer.register_step_pre_hook(before_step)
 
 
 def _plain_state(state: Any, unfuse: bool) -> Any:
@@ -134,11 +104,11 @@ def stand_in(optimizer: Optimizer, shared: Iterable[object]) -> Optimizer:
     """A twin for trials, on the same parameters, that no scheduler or hook hears of."""
     twin = object.__new__(type(optimizer))
     attributes: dict[str, Any] = {
-        name: OrderedDict() if name.startswith("_optimizer_") and name.endswith("_hooks") else value
+        name: OrderedDict() if _compat.is_hook_table(name) else value
         for name, value in vars(optimizer).items()
         if name != "step"  # A scheduler's wrapper, bound to the original.
     }
-    if type(optimizer) in _FUSABLE:  # As fast from no state, which spares its copy.
+    if type(optimizer) in (SGD, Adam, AdamW):  # They are as fast from no state, so none is copied.
         attributes["state"] = defaultdict(dict)
     memo: dict[int, Any] = {id(item): item for item in (*shared, *parameters_of(optimizer))}
     vars(twin).update(copy.deepcopy(attributes, {**memo, id(optimizer): twin}))

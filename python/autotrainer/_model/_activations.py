@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from autotrainer import _core
+from autotrainer._base import _compat
 from autotrainer._model._forward import around_forward
 from autotrainer._model._layers import choose_modules
 
@@ -32,7 +33,7 @@ def _checkpointed(modules: list[nn.Module], call: Callable[..., Any]) -> Callabl
     if not torch.is_grad_enabled():
         return call
     parts = [part for module in modules for part in module.modules()]
-    norms = [part for part in parts if isinstance(part, nn.modules.batchnorm._NormBase)]
+    norms = [part for part in parts if isinstance(part, _compat.RunningNorm)]
     options: dict[str, Any] = {"use_reentrant": False}
     if statistics := [buffer for norm in norms for buffer in norm.buffers()]:
         options["context_fn"] = lambda: (nullcontext(), _buffers_kept(statistics))
@@ -98,9 +99,12 @@ def recompute_activations(model: Any) -> None:
 
 
 def _to_host(tensor: Tensor) -> tuple[Tensor, torch.device]:
-    base = tensor if tensor._base is None else tensor._base
     # A weight stays on the device anyway.
-    if isinstance(base, nn.Parameter) or type(tensor) is not Tensor or tensor.is_sparse:
+    if (
+        isinstance(_compat.base_of(tensor), nn.Parameter)
+        or type(tensor) is not Tensor
+        or tensor.is_sparse
+    ):
         return tensor.detach(), tensor.device
     copy = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
     return copy.copy_(tensor.detach(), non_blocking=True), tensor.device

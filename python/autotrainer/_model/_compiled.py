@@ -1,9 +1,8 @@
-"""torch.compile, with a bounded number of recompiles and a way back to eager."""
+"""Calls a model through torch.compile, with few recompiles and a way back to eager."""
 
 import functools
 import itertools
 import operator
-import sys
 import types
 from collections.abc import Callable
 from typing import Any
@@ -12,8 +11,10 @@ import torch
 from torch import nn
 
 from autotrainer import _core
+from autotrainer._base import _compat
 from autotrainer._base._log import warn_here
 from autotrainer._model._batches import tensors_in
+from autotrainer._model._forward import plain_call
 
 Rows = tuple[torch.Size, ...]  # The first dimension of each of a batch's tensors.
 
@@ -28,7 +29,7 @@ def _own_function(model: nn.Module) -> Callable[..., Any]:
     """Dynamo counts recompiles for each code object and name, so each model gets its own."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        return model._call_impl(*args, **kwargs)
+        return getattr(model, _compat.PLAIN_CALL)(*args, **kwargs)
 
     code = call.__code__.replace(co_name=f"autotrainer_forward_{next(_serial)}")
     return types.FunctionType(code, call.__globals__, closure=call.__closure__)
@@ -36,12 +37,6 @@ def _own_function(model: nn.Module) -> Callable[..., Any]:
 
 def _is_shorter(rows: Rows, full: Rows) -> bool:
     return len(rows) == len(full) and rows != full and all(map(operator.le, rows, full))
-
-
-def _backward_compiled_now() -> Any:
-    """Or it would be in the user's `backward()`, where we cannot fall back. torch 2.9 cannot."""
-    config, option = torch._functorch.config, "force_non_lazy_backward_lowering"
-    return config.patch({option: True} if hasattr(config, option) else {})
 
 
 def _summary(error: BaseException) -> str:
@@ -57,7 +52,7 @@ class CompiledCall:
 
     def __init__(self, model: nn.Module, mode: str) -> None:
         self._model, self._mode = model, mode
-        self._eager: Callable[..., Any] = model._call_impl
+        self._eager = plain_call(model)
         self._full: Rows | None = None
         self._short: set[Rows] = set()
         self._failed = False
@@ -65,12 +60,10 @@ class CompiledCall:
 
     @functools.cached_property
     def _compiled(self) -> Callable[..., Any]:
-        """Made at the first call, with the compile: loading Inductor alone takes over a second."""
-        from torch._inductor import list_mode_options
-
-        # Eager's random numbers: the same dropout masks as without us, and a parity check that
+        """The compiled model. It is made at the first call, as that loads Inductor."""
+        # Eager's random numbers give the same dropout masks as without us, so the parity check
         # needs no second compile.
-        options = {**list_mode_options(self._mode), "fallback_random": True}
+        options = {**_compat.compile_options(self._mode), "fallback_random": True}
         return torch.compile(_own_function(self._model), options=options)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -80,9 +73,12 @@ class CompiledCall:
             return self._eager(*args, **kwargs)
         compiled = self._compiled
         try:
-            with _backward_compiled_now():
-                return compiled(*args, **kwargs)
-        except torch._dynamo.exc.TorchDynamoException as error:
+            # A compile that failed in the user's `backward()` could not fall back.
+            with _compat.backward_compiled_early():
+                output = compiled(*args, **kwargs)
+            _core.count_use("compile")
+            return output
+        except _compat.compile_error() as error:
             reason = _summary(error)
         output = self._eager(*args, **kwargs)  # If the fault is the caller's, this raises it.
         if not self.falls_back:
@@ -98,9 +94,3 @@ class CompiledCall:
         if has_room and _is_shorter(rows, self._full):
             self._short.add(rows)
         return rows in self._short
-
-
-def stop_compile_workers() -> None:
-    """Inductor's idle workers hold memory, and an abandoned compile would keep them busy."""
-    if module := sys.modules.get("torch._inductor.async_compile"):
-        module.shutdown_compile_workers()

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from torch import nn
 
 from autotrainer import _core
+from autotrainer._base import _compat
 
 _STACKS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
-_MATRICES = (nn.Linear, nn.modules.conv._ConvNd)
+_MATRICES = (nn.Linear, _compat.Convolution)
 
 
 def choose_modules(

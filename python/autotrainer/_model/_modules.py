@@ -10,11 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from autotrainer._base import _compat
 from autotrainer._base._frameworks import unrecognized
 
 Model = TypeVar("Model", bound=nn.Module)
-
-_COMPILED = "_orig_mod"
 
 
 def require_module(model: object) -> None:
@@ -46,7 +45,7 @@ def parameters_of(optimizer: Optimizer | None) -> list[Tensor]:
 
 
 def has_batch_norm(model: nn.Module) -> bool:
-    return any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules())
+    return any(isinstance(module, _compat.BatchNorm) for module in model.modules())
 
 
 def is_sharded(model: nn.Module) -> bool:
@@ -108,7 +107,7 @@ def unwrap(model: nn.Module) -> nn.Module:
         model, (nn.DataParallel, nn.parallel.DistributedDataParallel, *_deepspeed_engine())
     ):
         return unwrap(model.get_submodule("module"))
-    inner = model._modules.get(_COMPILED) if _COMPILED in model._modules else None
+    inner = _compat.compiled_child(model)
     return model if inner is None else unwrap(inner)
 
 
@@ -122,5 +121,5 @@ def state_dict(model: nn.Module) -> dict[str, Any]:
         value = weights.pop(key)
         if isinstance(value, torch.Tensor) and value.layout == torch.strided:
             value = gathered(value).contiguous()
-        weights[".".join(part for part in key.split(".") if part != _COMPILED)] = value
+        weights[".".join(part for part in key.split(".") if part != _compat.COMPILED_CHILD)] = value
     return weights

@@ -3,6 +3,7 @@
 import functools
 import io
 import json
+import operator
 import pickle
 import random
 import sys
@@ -77,33 +78,9 @@ def _generators_of(holders: Iterable[object], beside: object = None) -> list[_Ge
     return list(filter(None, map(_generator_of, _held_by(holders, beside))))
 
 
-def _with_global_generators(holders: Iterable[object], beside: object = None) -> list[_Generator]:
-    generators = _generators_of([torch.default_generator, *holders], beside)
-    generators.append(_Generator(random.getstate, random.setstate, random.seed))
-    if numpy := sys.modules.get("numpy.random"):
-        generators.append(_legacy_numpy_generator(numpy))
-    return generators
-
-
 def _comparable(state: Any) -> bytes:
     """States hold arrays, which `==` does not reduce to one answer."""
     return pickle.dumps(state.tolist() if isinstance(state, Tensor) else state)
-
-
-class RandomState:
-    """The global host generators of Python, NumPy and torch, and those that `holders` keep."""
-
-    def __init__(self, holders: Iterable[object]) -> None:
-        self._states = [
-            (generator, generator.read()) for generator in _with_global_generators(holders)
-        ]
-
-    def restore(self) -> None:
-        for generator, state in self._states:
-            generator.write(state)
-
-    def is_current(self) -> bool:
-        return all(_comparable(s.read()) == _comparable(state) for s, state in self._states)
 
 
 def _as_tuples(value: Any) -> Any:
@@ -113,45 +90,67 @@ def _as_tuples(value: Any) -> Any:
 
 
 class Generators:
-    """The global generators, those that `holders` keep, and a GPU's."""
+    """The global generators of Python, NumPy and torch, those that `holders` keep, and a GPU's.
+    Those that are reached only through `beside` are left out."""
 
-    def __init__(self, holders: Iterable[object], device: torch.device | None = None) -> None:
-        self._generators = _with_global_generators(holders)
+    def __init__(
+        self, holders: Iterable[object], device: torch.device | None = None, beside: object = None
+    ) -> None:
+        self._generators = _generators_of([torch.default_generator, *holders], beside)
+        self._generators.append(_Generator(random.getstate, random.setstate, random.seed))
+        if numpy := sys.modules.get("numpy.random"):
+            self._generators.append(_legacy_numpy_generator(numpy))
         if device is not None and device.type == "cuda":
             torch.cuda.init()
             self._generators += _generators_of([torch.cuda.default_generators[device.index]])
 
-    def seed(self, seed: int) -> None:
+    def read(self) -> list[Any]:
+        return [generator.read() for generator in self._generators]
+
+    def write(self, states: list[Any]) -> None:
+        for generator, state in zip(self._generators, states, strict=True):
+            generator.write(state)
+
+    def are_at(self, states: list[Any]) -> bool:
+        return list(map(_comparable, self.read())) == list(map(_comparable, states))
+
+    def seed(self, seed: int, derive: Callable[[int, int], int] = _core.epoch_seed) -> None:
+        """Seed each generator with `derive(seed, its number)`."""
         for number, generator in enumerate(self._generators):
-            generator.seed(_core.epoch_seed(seed, number))
+            generator.seed(derive(seed, number))
+
+    @contextmanager
+    def kept(self) -> Iterator[None]:
+        """Put each generator back at the end, so that what is drawn inside leaves no trace."""
+        before = self.read()
+        try:
+            yield
+        finally:
+            self.write(before)
 
     def save(self) -> list[Tensor | str]:
-        """In types that a checkpoint may hold."""
-        states = [generator.read() for generator in self._generators]
-        return [
-            s if isinstance(s, Tensor) else json.dumps(s, default=lambda a: a.tolist())
-            for s in states
-        ]
+        """Return the states in types that a checkpoint may hold."""
+        as_json = functools.partial(json.dumps, default=lambda array: array.tolist())
+        return [state if isinstance(state, Tensor) else as_json(state) for state in self.read()]
 
     def load(self, states: list[Tensor | str]) -> None:
-        if len(states) == len(self._generators):  # Or they are of another device or script.
-            for generator, state in zip(self._generators, states, strict=True):
-                generator.write(_as_tuples(json.loads(state)) if isinstance(state, str) else state)
+        """Restore saved states, unless their number shows another device or script."""
+        if len(states) == len(self._generators):
+            self.write([_as_tuples(json.loads(s)) if isinstance(s, str) else s for s in states])
+
+
+def gpu_in_use() -> torch.device | None:
+    is_used = torch.cuda.is_initialized()
+    return torch.device("cuda", torch.cuda.current_device()) if is_used else None
 
 
 @contextmanager
 def seeded(seed: int, *holders: object) -> Iterator[None]:
-    """Inside, every generator follows from the seed. Afterwards each is where it was."""
-    before, gpus = (
-        RandomState(holders),
-        [torch.cuda.current_device()] if torch.cuda.is_initialized() else [],
-    )
-    with torch.random.fork_rng(gpus):
-        Generators(holders, torch.device("cuda", *gpus) if gpus else None).seed(seed)
-        try:
-            yield
-        finally:
-            before.restore()
+    """Make every generator follow from the seed inside, and put each back afterwards."""
+    generators = Generators(holders, gpu_in_use())
+    with generators.kept():
+        generators.seed(seed)
+        yield
 
 
 def seed_behind(sampler: object, dataset: object) -> int:
@@ -170,16 +169,14 @@ class SharedRandomness:
     The program's own generators, which may differ between ranks, are left where they were."""
 
     def __init__(self, seed: int, sampler: object = None, dataset: object = None) -> None:
-        self._generators = _with_global_generators([sampler], dataset)
-        self._lent = [generator.read() for generator in self._generators]
+        self._generators = Generators([sampler], beside=dataset)
+        self._lent = self._generators.read()
         with self.lent():
-            for number, generator in enumerate(self._generators):
-                generator.seed(seed ^ number)
+            self._generators.seed(seed, operator.xor)
 
     def _swap(self) -> None:
-        states, self._lent = self._lent, [generator.read() for generator in self._generators]
-        for generator, state in zip(self._generators, states, strict=True):
-            generator.write(state)
+        states, self._lent = self._lent, self._generators.read()
+        self._generators.write(states)
 
     @contextmanager
     def lent(self) -> Iterator[None]:

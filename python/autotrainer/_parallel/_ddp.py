@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from autotrainer import _core
+from autotrainer._base import _compat
 from autotrainer._base._native import native
 from autotrainer._parallel import _group
 
@@ -99,7 +100,7 @@ class DataParallelModel(DistributedDataParallel):
         trained = [parameter.requires_grad for parameter in self._own]
         if trained != self._trained and any(trained):
             syncs = self.require_backward_grad_sync
-            self._remove_autograd_hooks()  # type: ignore[no-untyped-call]
+            _compat.remove_reducer_hooks(self)
             self._set_up(self.module, self.static_graph, self.find_unused_parameters)
             self.require_backward_grad_sync = syncs
         return any(trained)

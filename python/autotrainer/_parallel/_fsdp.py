@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim import Optimizer
 
 from autotrainer import _core
+from autotrainer._base import _compat
 from autotrainer._model._batches import map_tensors
 from autotrainer._model._layers import choose_modules
 from autotrainer._model._modules import parameters_of
@@ -72,7 +73,7 @@ def _rebind(optimizer: Optimizer, successors: dict[Tensor, Tensor]) -> None:
 
 def _without_views(unit: nn.Module, inputs: Any, output: Any) -> Any:
     """A linear layer may return a view, which loses FSDP's hook if it is then changed in place."""
-    return map_tensors(lambda tensor: tensor if tensor._base is None else tensor.clone(), output)
+    return map_tensors(lambda part: part if _compat.base_of(part) is part else part.clone(), output)
 
 
 def _policies(wrapping: _core.Wrapping, is_root: bool) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore, TCPStore
+from torch.distributed import PrefixStore, TCPStore  # type: ignore[attr-defined]
 
 from autotrainer import _core
 from autotrainer._base._log import make_log
@@ -132,6 +132,6 @@ def peers() -> _core.Peers:
     )
 
 
-def shard() -> _core.DataSplit:
+def data_split() -> _core.DataSplit:
     job = join()
     return _core.DataSplit(rank=job.rank, world=job.world_size)

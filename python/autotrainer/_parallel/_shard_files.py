@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch.distributed.checkpoint import filesystem, metadata, state_dict_loader, state_dict_saver
 
+from autotrainer._base import _compat
+
 _HARMLESS = {
     "torch.distributed.checkpoint.metadata": (
         "Metadata",
@@ -16,10 +18,7 @@ _HARMLESS = {
         "TensorStorageMetadata",
         "ChunkStorageMetadata",
         "TensorProperties",
-        "_MEM_FORMAT_ENCODING",
     ),
-    "torch.distributed.checkpoint.filesystem": ("_StorageInfo",),
-    "torch.serialization": ("_get_layout",),
     "torch": ("Size", *(name for name, kind in vars(torch).items() if type(kind) is torch.dtype)),
     "pathlib": ("PosixPath",),
     "pathlib._local": ("PosixPath",),
@@ -28,7 +27,7 @@ _HARMLESS = {
 
 class _IndexUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        if name not in _HARMLESS.get(module, ()):
+        if name not in (*_HARMLESS.get(module, ()), _compat.INDEX_NAMES.get(module)):
             raise ValueError(
                 f"The shards' index refers to {module}.{name}, and is not loaded, as that could "
                 "run code. Use a checkpoint that autotrainer wrote."

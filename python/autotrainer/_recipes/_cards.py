@@ -12,8 +12,7 @@ from autotrainer._base._ranks import is_main, world_size
 from autotrainer._model._random import seeded
 from autotrainer._parallel import _group
 from autotrainer._recipes import _identity
-from autotrainer._speed._prepare import prepare
-from autotrainer._speed._prepare_module import recorded
+from autotrainer._speed._prepare_module import prepare_module
 from autotrainer._speed._setup import gpu_at
 
 
@@ -52,9 +51,9 @@ class Recorder:
         original, settings = self._original, None
         if original and original.has_same_device(self.card.environment):
             settings, options["autotune"] = original.settings, original.autotuned
-        with seeded(self.card.seed, loader), recorded(settings) as record:
-            parts = prepare(model, loader, optimizer, **options)
-        self.card.settings = record.settings or self.card.settings
+        with seeded(self.card.seed, loader):
+            parts = prepare_module(model, loader, optimizer, settings=settings, **options)
+        self.card.settings = _core.prepared_settings()
         self.card.autotuned = bool(options.get("autotune"))
         return parts
 

@@ -1,6 +1,5 @@
 """`fit`: search, then train the winner, and survive being stopped at any point."""
 
-import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +17,7 @@ from autotrainer._loop._monitors import TrainingMonitor
 from autotrainer._loop._optimizers import is_fused
 from autotrainer._model._modules import has_batch_norm, state_dict
 from autotrainer._model._random import seeded
+from autotrainer._model._undo import Undo
 from autotrainer._parallel._together import save0
 from autotrainer._recipes import _state_file
 from autotrainer._recipes._cards import Recorder, loop_of, name_or_function
@@ -25,7 +25,6 @@ from autotrainer._recipes._learner import Learner
 from autotrainer._recipes._recipe_optimizer import fused, make_optimizer
 from autotrainer._recipes._recipe_search import RecipeSearch, SearchOptions
 from autotrainer._recipes._trainable import fastest, name_shortcuts
-from autotrainer._speed._apply import process_settings_restored
 from autotrainer._speed._setup import budget_of
 from autotrainer._study._journal import optuna
 from autotrainer._study._search import Params
@@ -45,9 +44,7 @@ def _training_loader(search: RecipeSearch, recipe: _core.Recipe) -> Loader:
     reason = search.problem.resizable and _core.lone_samples(search.problem.samples, size, ranks)
     if has_batch_norm(search.trainable.model) and reason and not loader.drop_last:
         search.log.info(reason)
-        loader = copy.copy(loader)
-        batches = torch.utils.data.BatchSampler(loader.sampler, search.problem.batch_size, True)
-        vars(loader).update(drop_last=True, batch_sampler=batches)
+        return fastest(loader, search.device, size, drop_last=True)
     return fastest(loader, search.device, size)
 
 
@@ -87,7 +84,6 @@ def _open_checkpoints(
     return checkpoints, saved if saved.params else None, state
 
 
-@process_settings_restored()  # Or the next search would round otherwise than this one.
 def _train_winner(
     search: RecipeSearch,
     recorder: Recorder,
@@ -131,7 +127,8 @@ def _search_and_train(
     trials = 0 if saved else search.options.trials
     study = search.run(storage, None, True, None, keeps=False, trials=trials)
     recorder.card.recipe = saved.params if saved else study.best_params
-    return _train_winner(search, recorder, autotune, checkpoints, saved, state), study
+    with Undo():  # The process-wide settings would make the next search round differently.
+        return _train_winner(search, recorder, autotune, checkpoints, saved, state), study
 
 
 def _card_of(options: SearchOptions, fsdp: bool, **members: Any) -> _core.Card:

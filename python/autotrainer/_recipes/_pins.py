@@ -20,7 +20,7 @@ from autotrainer._data._splitting import whole_of
 from autotrainer._loop._optimizers import follow_parameters, needs_closure, stand_in
 from autotrainer._loop._step import train_step
 from autotrainer._model._batches import LossFn, split_batch, tensors_in
-from autotrainer._model._modules import device_of, has_batch_norm, parameters_of
+from autotrainer._model._modules import device_of, has_batch_norm
 from autotrainer._parallel import _group
 from autotrainer._recipes._auto import next_seed
 from autotrainer._recipes._recipe_optimizer import make_optimizer
@@ -78,9 +78,7 @@ def pin_batch(
     optimizer: Optimizer | None = None,
 ) -> BatchPin:
     has_norm = has_batch_norm(model)
-    probe = memory_probe(
-        model, lambda size: try_size(max(size, 1 + has_norm)), loss_fn, parameters_of(optimizer)
-    )
+    probe = memory_probe(model, lambda size: try_size(max(size, 1 + has_norm)), loss_fn, optimizer)
     fits = native.within_memory_of(device_of(model), probe)
     with torch.enable_grad():
         batch, steps = _core.pin_batch_size(

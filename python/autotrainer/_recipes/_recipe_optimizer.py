@@ -6,8 +6,8 @@ from torch import nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from autotrainer import _core
-from autotrainer._loop import _optimizers
 from autotrainer._model._modules import is_sharded
+from autotrainer._speed._techniques import _fused_optimizer
 
 
 def make_optimizer(model: nn.Module, recipe: _core.Recipe) -> Optimizer:
@@ -27,6 +27,6 @@ def make_optimizer(model: nn.Module, recipe: _core.Recipe) -> Optimizer:
 
 def fused(model: nn.Module, optimizer: Optimizer) -> Optimizer:
     """By rule and not by measuring, so that a rerun computes the same bits."""
-    if not is_sharded(model) and not _optimizers.fusion_obstacle(model, optimizer):
-        _optimizers.fuse(optimizer)
+    if not is_sharded(model) and not _fused_optimizer.obstacle(model, optimizer):
+        _fused_optimizer.fuse(optimizer)
     return optimizer

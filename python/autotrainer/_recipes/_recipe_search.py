@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from autotrainer import _core, metrics
+from autotrainer._base import _compat
 from autotrainer._base._log import make_log
 from autotrainer._base._native import native
 from autotrainer._data._batch_source import with_spare_sampler
@@ -54,11 +55,8 @@ def _copy_of(model: nn.Module) -> nn.Module:
         ) from error
 
 
-class SyncBatchNorm(nn.modules.batchnorm._BatchNorm):
+class SyncBatchNorm(_compat.LocalBatchNorm):
     """Stands for torch's in trials, where each rank trains another model."""
-
-    def _check_input_dim(self, _: Any) -> None:
-        pass
 
 
 def _retype(model: nn.Module, old: type, new: type) -> nn.Module:

@@ -13,14 +13,13 @@ from autotrainer import _core
 from autotrainer import sanity as checks
 from autotrainer._base._native import native
 from autotrainer._base._ranks import world_size
-from autotrainer._base._signals import uninterrupted
 from autotrainer._data._batch_source import with_spare_sampler
 from autotrainer._data._indices import length_of
 from autotrainer._data._loader import (
     Loader,
     PreparedLoader,
+    derive,
     is_foreign,
-    rebuild,
     require_loader,
     settings_of,
     why_not_native,
@@ -32,9 +31,9 @@ from autotrainer._loop._optimizers import stand_in
 from autotrainer._loop._step import compute_gradients, train_step
 from autotrainer._model._batches import split_batch, tensors_in
 from autotrainer._model._losses import InferredLoss, choose_loss, kind_of
-from autotrainer._model._modules import device_of, is_spread, parameters_of, require_module
+from autotrainer._model._modules import device_of, is_spread, require_module
 from autotrainer._model._random import seeded
-from autotrainer._model._undo import SavedState
+from autotrainer._model._undo import Undo
 from autotrainer._parallel import _ddp, _group
 from autotrainer._recipes._recipe_optimizer import fused, make_optimizer
 from autotrainer._speed._prepare_module import launch_for
@@ -49,12 +48,15 @@ def join_job(model: nn.Module) -> torch.device:
     return native.training_device(list(model.named_parameters()), _group.join())
 
 
-def fastest(loader: Loader, device: torch.device, batch_size: int = 0) -> PreparedLoader:
+def fastest(
+    loader: Loader, device: torch.device, batch_size: int = 0, **batching: Any
+) -> PreparedLoader:
     """With the user's sampler, and natively where that is certain to give the same."""
     settings = settings_of(loader)
     settings.native = not why_not_native(loader)
-    size = batch_size if batch_size and batch_size != loader.batch_size else None
-    return rebuild(loader, settings, device, batch_size=size)
+    if batch_size and batch_size != loader.batch_size:
+        batching["batch_size"] = batch_size
+    return derive(loader, settings, device, **batching)
 
 
 def name_shortcuts(given: Loader, loader: Loader, is_fused_by_us: bool, log: _core.Log) -> None:
@@ -134,7 +136,7 @@ class Trainable:
         """The range test, with the optimizer that will train. It leaves no trace."""
         model = self.model
         given = optimizer if isinstance(optimizer, Optimizer) else None
-        saved = SavedState((model, self.loss_fn), parameters_of(given), self.loader)
+        saved = Undo(model, self.loss_fn, optimizer=given, data=self.loader)
         if isinstance(optimizer, Optimizer):
             twin = stand_in(optimizer, saved.modules)
         else:
@@ -158,21 +160,16 @@ class Trainable:
             return _core.range_test(step, *span) if span else _core.range_test(step)
 
     @contextmanager
-    def _undone(self, saved: SavedState, seed: int, loader: Loader) -> Iterator[None]:
-        try:
-            saved.tensors.set_gradients_aside()
+    def _undone(self, saved: Undo, seed: int, loader: Loader) -> Iterator[None]:
+        with saved, seeded(seed, loader), torch.enable_grad(), _ddp.alone(self.model):
             self.model.train()
-            with seeded(seed, loader), torch.enable_grad(), _ddp.alone(self.model):
-                yield
-        finally:
-            with uninterrupted():
-                saved.restore()
+            yield
 
     def preparing(self) -> dict[str, Any]:
         """Options for `prepare`. DDP must be told of parameters that a step leaves out."""
         if world_size() == 1:
             return {"loss_fn": self.loss_fn}
-        with self._undone(SavedState((self.model, self.loss_fn)), 0, self.loader):
+        with self._undone(Undo(self.model, self.loss_fn), 0, self.loader):
             compute_gradients(self.model, self.loss_fn, *split_batch(self._example))
             unused = any(p.requires_grad and p.grad is None for p in self.model.parameters())
         return {"loss_fn": self.loss_fn, "find_unused_parameters": bool(_group.count_ranks(unused))}

@@ -13,7 +13,7 @@ from autotrainer._base._log import is_verbose, make_log
 from autotrainer._base._native import native
 from autotrainer._base._ranks import card_file, require_writable
 from autotrainer._data._indices import length_of
-from autotrainer._data._loader import Loader, rebuild, settings_of
+from autotrainer._data._loader import Loader, derive, settings_of
 from autotrainer._data._resumable import make_resumable
 from autotrainer._data._sampling import require_finite
 from autotrainer._loop._evaluate import evaluate
@@ -80,7 +80,7 @@ class Run:
         if pins is not None:
             settings.pin_memory = pins
         settings.native &= not workers and (pins is not False or self.instance.device.type == "cpu")
-        return rebuild(loader, settings, self.instance.device)
+        return derive(loader, settings, self.instance.device)
 
     def _training_loader(self) -> Loader:
         instance, size = self.instance, self.config.batch_size or 1

@@ -12,8 +12,8 @@ from autotrainer import _core
 from autotrainer._base._log import make_log, name_ignored, quiet_unless
 from autotrainer._model._modules import require_module, unwrap
 from autotrainer._model._random import seeded
+from autotrainer._model._undo import Undo
 from autotrainer._recipes._cards import Recorder
-from autotrainer._speed._apply import process_settings_restored
 
 _UNUSED = {
     "config": ("loss", "metric", "optimizer"),
@@ -100,7 +100,7 @@ def replay(
     name_ignored(f"a {original.source} card takes none", **unused)
     if workload is not None:
         rerun.workload = Path(workload).resolve()
-    with process_settings_restored(), quiet_unless(verbose), seeded(rerun.seed):
+    with Undo(), quiet_unless(verbose), seeded(rerun.seed):
         trained = _rerun(Recorder(rerun, original), model, train_loader, val_loader, **given)
     result = _core.compare(original, rerun)
     for line in str(result).splitlines():

@@ -1,16 +1,20 @@
-"""Puts settings into effect, for a trial or for good."""
+"""Loads the speed techniques, and installs those that given settings name."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import importlib
+import pkgutil
 
 from torch import nn
 from torch.optim import Optimizer
 
 from autotrainer import _core
+from autotrainer._base._log import make_log
 from autotrainer._base._native import native
-from autotrainer._loop import _optimizers
 from autotrainer._model._compiled import CompiledCall
-from autotrainer._model._forward import speed_up_forward
+from autotrainer._model._forward import plain_call, set_fast_call, users_own_call
+from autotrainer._speed import _registry, _techniques
+
+for _module in pkgutil.iter_modules(_techniques.__path__):
+    importlib.import_module(f"{_techniques.__name__}.{_module.name}")
 
 
 def apply_settings(
@@ -21,33 +25,26 @@ def apply_settings(
     *,
     trial: bool = False,
 ) -> None:
-    """All but the loader's. A trial's optimizer is a stand-in, and its errors are not softened."""
+    """Install every technique that is on, except the loader's, which `derive` applies."""
     native.apply_backend(settings)
-    speed_up_forward(model, settings, compiled, falls_back=not trial)
-    if settings.channels_last and not trial:
-        _optimizers.guard_all_fused_steps()
-    if optimizer is None:
-        return
-    if settings.fused_optimizer:
-        _optimizers.fuse(optimizer)
-    if settings.channels_last:
-        _optimizers.match_layouts(optimizer)
-    if settings.fused_optimizer or settings.channels_last:
-        _optimizers.save_as_plain(optimizer)
-
-
-@contextmanager
-def process_settings_restored() -> Iterator[None]:
-    backend, precision = native.current_backend(), native.prepared_precision()
-    try:
-        yield
-    finally:
-        native.apply_backend(backend)
-        native.set_prepared_precision(precision)
+    target = _registry.Target(model, optimizer, settings, compiled, trial)
+    for key in _core.technique_keys():
+        if key in settings and key in _registry.installers:
+            _registry.installers[key](target)
+    call = target.call
+    for wrap in target.wrappers:
+        call = wrap(call or users_own_call(model) or plain_call(model))
+    set_fast_call(model, call)
 
 
 def use_memory_pool(on: bool = True) -> None:
-    """Keep freed host tensors for the next step, instead of faulting their pages in again."""
+    """Keep freed host tensors for the next step, instead of faulting their pages in again.
+
+    With `on=False`, the pool stops and releases what it keeps.
+    """
+    if on and (obstacle := _core.TechniqueFilter().obstacle_to("memory_pool")):
+        make_log().info(f"the memory pool stays off: {obstacle}")
+        return
     backend = native.current_backend()
     backend.memory_pool = bool(on)
     native.apply_backend(backend)

@@ -1,21 +1,21 @@
 """Finds how large a batch the device's memory holds."""
 
 import gc
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from autotrainer import _core
 from autotrainer._base._native import native
-from autotrainer._base._signals import uninterrupted
 from autotrainer._data._batch_source import BatchSource
-from autotrainer._data._loader import Loader, rebuild, settings_of
+from autotrainer._data._loader import Loader, derive
 from autotrainer._loop._step import compute_gradients
 from autotrainer._model._batches import LossFn, call_model, map_tensors, split_batch, to_device
 from autotrainer._model._modules import device_of, require_initialized, require_module
-from autotrainer._model._undo import SavedState
+from autotrainer._model._undo import Undo
 from autotrainer._parallel import _group
 
 
@@ -23,23 +23,20 @@ def memory_probe(
     model: nn.Module,
     try_size: Callable[[int], object],
     loss_fn: LossFn | None = None,
-    trained: Iterable[Tensor] = (),
+    optimizer: Optimizer | None = None,
 ) -> Callable[[int], bool]:
     require_initialized(model)
-    device, saved = device_of(model), SavedState([model, loss_fn], trained)
+    device, saved = device_of(model), Undo(model, loss_fn, optimizer=optimizer)
 
     def fits(size: int) -> bool:
         try:
-            saved.tensors.set_gradients_aside()
-            try_size(size)
-            native.synchronize(device)
+            with saved:
+                try_size(size)
+                native.synchronize(device)
             return True
         except (RuntimeError, MemoryError) as error:
             if not _core.is_out_of_memory(f"{type(error).__name__}: {error}"):
                 raise
-        finally:
-            with uninterrupted():
-                saved.restore()
         gc.collect()  # The traceback's frames held the activations.
         native.release_cached_memory(device)
         return False
@@ -87,4 +84,4 @@ def with_grown_batch(
     fits, share = memory_probe(model, try_size, loss_fn), samples // _group.data_split().world
     growth = _core.grow_batch(fits, current, max_bs, share, _group.peers())
     log.info(growth.message)
-    return rebuild(loader, settings_of(loader), batch_size=growth.size)
+    return derive(loader, batch_size=growth.size)

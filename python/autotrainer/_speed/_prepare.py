@@ -40,31 +40,19 @@ def prepare(
 
     An estimator comes back with every `n_jobs` set to the cores that this process may use.
     """
-    switches = {
-        "optimize": optimize,
-        "amp": amp,
-        "compile": compile,
-        "compile_mode": compile_mode,
-        "auto_bs": auto_bs,
-        "fsdp": fsdp,
-        "cpu_offload": cpu_offload,
-        "static_graph": static_graph,
-        "find_unused_parameters": find_unused_parameters,
-        "gradient_checkpointing": gradient_checkpointing,
-        "activation_offload": activation_offload,
-    }
+    options = {name: value for name, value in locals().items() if name in _DEFAULTS}
     if is_estimator(model):
         from autotrainer._adapters._estimators import prepare_estimator
 
-        given = {**switches, "loss_fn": loss_fn, "max_bs": max_bs, "autotune": autotune}
-        defaults = prepare.__kwdefaults__ or {}
-        prepare_estimator(model, [name for name in given if given[name] != defaults[name]])
+        given = [name for name in options if options[name] != _DEFAULTS[name]]
+        prepare_estimator(model, [name for name in given if name != "auto_launch"])
         parts = tuple(part for part in (model, dataloader, optimizer) if part is not None)
         return parts if len(parts) > 1 else model
     if is_keras(model) or not is_torch(model):
         raise unrecognized(model)
     from autotrainer._speed._prepare_module import prepare_module
 
-    return prepare_module(
-        model, dataloader, optimizer, switches, loss_fn, max_bs, auto_launch, autotune
-    )
+    return prepare_module(model, dataloader, optimizer, **options)
+
+
+_DEFAULTS = prepare.__kwdefaults__ or {}

@@ -1,9 +1,5 @@
 """`prepare` for a torch model."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -20,24 +16,6 @@ from autotrainer._model._modules import require_module
 from autotrainer._parallel import _launch
 from autotrainer._speed._batch_size import with_grown_batch
 from autotrainer._speed._setup import Setup, budget_of, make_request
-
-
-@dataclass
-class Record:
-    settings: _core.Settings | None
-
-
-_record: ContextVar[Record | None] = ContextVar("record", default=None)
-
-
-@contextmanager
-def recorded(settings: _core.Settings | None) -> Iterator[Record]:
-    """Inside, `prepare` applies these settings. Without any, it notes those that it chooses."""
-    token = _record.set(record := Record(settings))
-    try:
-        yield record
-    finally:
-        _record.reset(token)
 
 
 def _check_arguments(dataloader: object, optimizer: object, measures: bool) -> None:
@@ -60,24 +38,19 @@ def launch_for(model: nn.Module) -> None:
         _launch.auto_launch(torch.cuda.device_count() if torch.cuda.is_available() else 0)
 
 
-def _apply_rules(setup: Setup, settings: _core.Settings) -> nn.Module:
-    """Rules leave lower precision to `train_step` and `autocast_context`, which have a scaler."""
-    precision, settings.precision = settings.precision, "fp32"
-    native.set_prepared_precision(precision)
-    model, settings.precision = setup.apply(settings), precision
-    return model
-
-
 def prepare_module(
     model: nn.Module,
     dataloader: Loader | None,
     optimizer: Optimizer | None,
-    switches: dict[str, Any],
-    loss_fn: LossFn | None,
-    max_bs: int,
-    auto_launch: bool,
-    autotune: bool | str | float,
+    *,
+    settings: _core.Settings | None = None,
+    loss_fn: LossFn | None = None,
+    max_bs: int = 4096,
+    auto_launch: bool = True,
+    autotune: bool | str | float = False,
+    **switches: Any,
 ) -> Any:
+    """Do the work of `prepare`. A replay gives the `settings` that an earlier run chose."""
     if isinstance(dataloader, Optimizer) and optimizer is None:
         dataloader, optimizer = None, dataloader
     budget = budget_of(autotune)
@@ -95,15 +68,15 @@ def prepare_module(
         source = setup.add_loader(grown)
         plan = setup.plan()  # Larger batches fit fewer workers.
     _core.announce(plan, setup.log)
-    record = _record.get() or Record(None)
-    if source and budget and record.settings is None:
-        record.settings = setup.search(source.example, source, budget, cache=True).config
-    record.settings = settings = record.settings or plan.settings
-    if measures:
-        model = setup.apply(settings)
-        native.set_prepared_precision(settings.precision if setup.device.type == "cuda" else "fp32")
+    if settings is not None:
+        settings = setup.restricted(settings)
+    elif source and budget:
+        settings = setup.search(source.example, source, budget, cache=True).config
     else:
-        model = _apply_rules(setup, settings)
+        settings = plan.settings
+    # Rules leave lower precision to `train_step` and `autocast_context`, which have a scaler.
+    model = setup.apply(settings, with_precision=not request.follows_rules)
+    native.set_prepared_precision(settings.precision if setup.device.type == "cuda" else "fp32")
     loader = source.prepared(settings.loader, setup.device) if source else None
     if loader is not None and world_size() > 1:
         loader = split_for_training(loader, setup.log)

@@ -1,5 +1,6 @@
 """What `prepare`, `autotune` and `quick_optimize` share: from joining the job to applying."""
 
+import copy
 import numbers
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from autotrainer import _core
-from autotrainer._base import _installation
+from autotrainer._base import _compat
 from autotrainer._base._log import make_log
 from autotrainer._base._native import native
 from autotrainer._data._batch_source import BatchSource
@@ -16,8 +17,7 @@ from autotrainer._data._loader import Loader, settings_of
 from autotrainer._loop import _optimizers
 from autotrainer._model import _activations
 from autotrainer._model._batches import LossFn
-from autotrainer._model._compiled import CompiledCall, stop_compile_workers
-from autotrainer._model._forward import users_own_call
+from autotrainer._model._compiled import CompiledCall
 from autotrainer._model._modules import (
     is_spread,
     parameters_of,
@@ -28,16 +28,15 @@ from autotrainer._model._modules import (
 from autotrainer._parallel import _group
 from autotrainer._parallel._ddp import wrapper_of
 from autotrainer._parallel._wrapping import wrap
+from autotrainer._speed import _registry
 from autotrainer._speed._apply import apply_settings
 from autotrainer._speed._cache_key import workload_key
 from autotrainer._speed._subject import StepSubject
 
-_last_report: _core.Report | None = None
-
 
 def last_report() -> _core.Report | None:
-    """The report of this process's last search; None before the first."""
-    return _last_report
+    """Return the report of this process's last search, or None before the first."""
+    return _core.last_report()
 
 
 def parse_budget(budget: object) -> _core.Budget:
@@ -58,7 +57,7 @@ def make_request(*, compile_mode: str = "default", **switches: object) -> _core.
         if value not in (True, False, None):
             raise TypeError(f"{name} is {value!r}. Use True or False.")
     given = {name: bool(value) for name, value in switches.items() if value is not None}
-    return _core.Request(compile_mode=compile_mode, **given)
+    return _core.Request(compile_mode=compile_mode, filter=_core.TechniqueFilter(), **given)
 
 
 def _machine(device: torch.device) -> _core.Machine:
@@ -92,21 +91,10 @@ def _may_drop(module: nn.Module) -> bool:
     return any("drop" in name.lower() for name in (type(module).__name__, *vars(module), *calls))
 
 
-def _compile_obstacle(model: nn.Module, device: torch.device) -> str:
-    if isinstance(model, torch.jit.ScriptModule):
-        return "the model is scripted"
-    if users_own_call(model) or "_orig_mod" in model._modules:
-        return "the model is compiled already"
-    facts = _installation.python_facts(frameworks=())
-    fault = _core.check_compile(_core.find_compiler(), facts, device.type == "cuda")
-    return "" if fault is None else fault.text()
-
-
 def _traits_of(model: nn.Module, device: torch.device, request: _core.Request) -> _core.Traits:
     traits = native.inspect(list(model.named_parameters()), device)
-    traits.layers = sum(not module._modules for module in model.modules())
+    traits.layers = sum(next(module.children(), None) is None for module in model.modules())
     traits.dropout = any(map(_may_drop, model.modules()))
-    traits.compile_obstacle = _compile_obstacle(model, device)
     is_trainable = any(parameter.requires_grad for parameter in model.parameters())
     traits.spread_obstacle = _core.spread_obstacle_of(is_spread(model), is_trainable)
     traits.casts_shards = not any(
@@ -148,6 +136,7 @@ class Setup:
         self._model, self._loss_fn, self._request = model, loss_fn, request
         self._optimizer: Optimizer | None = None
         self._compiled: dict[str, CompiledCall] = {}
+        self._may_change = not request.follows_rules or self.device.type == "cuda"
         self._machine = _machine(self.device)
         self._traits = _traits_of(model, self.device, request)
         self._place()
@@ -168,24 +157,26 @@ class Setup:
         self._optimizer = optimizer
         _optimizers.follow_parameters(optimizer)
         self._traits.current.fused_optimizer = _optimizers.is_fused(optimizer)
-        self._traits.fusion_obstacle = _optimizers.fusion_obstacle(self._model, optimizer)
-        if optimizer is not None and _optimizers.needs_closure(optimizer):
-            self._traits.layout_obstacle = (
-                "no trial can check it with an optimizer that needs a closure"
-            )
+        model, device = self._model, self.device
+        found = {key: find(model, optimizer, device) for key, find in _registry.obstacles.items()}
+        self._traits.obstacles = {key: text for key, text in found.items() if text is not None}
 
     def add_loader(self, loader: Loader) -> BatchSource:
         source = BatchSource(loader)
         self._traits.current.loader = settings_of(loader)
         self._traits.batch_size = loader.batch_size or 0
-        if self._request.autotune or self.device.type == "cuda":  # Or no batch need be read.
+        if self._may_change:  # Otherwise no batch need be read.
             self._traits.loader = source.traits()
         return source
 
     def plan(self) -> _core.Plan:
         return _core.plan(self._machine, self._job, self._traits, self._request)
 
-    def apply(self, settings: _core.Settings) -> nn.Module:
+    def restricted(self, stored: _core.Settings) -> _core.Settings:
+        """Return settings from an earlier run, without the techniques that are ruled out now."""
+        return self._request.filter.restricted(stored, self._traits.current)
+
+    def apply(self, settings: _core.Settings, *, with_precision: bool = True) -> nn.Module:
         """Returns the model to train, which under DDP is another object."""
         model, optimizer, wrapping = self._model, self._optimizer, self.plan().wrapping
         if wrapping.ddp or wrapping.fsdp:
@@ -193,18 +184,16 @@ class Setup:
             self._compiled.clear()  # They were compiled with no gaps for the collectives.
 
         def speed_up() -> None:
-            if self._request.autotune or self.device.type == "cuda":
-                apply_settings(
-                    unwrap(model) if is_spread(model) else model,
-                    optimizer,
-                    settings,
-                    self._compiled,
-                )
+            applied = copy.copy(settings)
+            applied.precision = settings.precision if with_precision else "fp32"
+            if self._may_change:
+                inner = unwrap(model) if is_spread(model) else model
+                apply_settings(inner, optimizer, applied, self._compiled)
             else:
-                native.apply_backend(settings)
+                native.apply_backend(applied)
 
         wrapped = wrap(model, self.device, wrapping, speed_up, self.log)
-        _core.note_applied(settings, self._traits.current, wrapping)
+        _core.record_applied(settings, self._traits.current, wrapping)
         return wrapped
 
     def _warn_of_outside_parameters(self) -> None:
@@ -216,7 +205,8 @@ class Setup:
     def search(
         self, example: Any, source: BatchSource | None, budget: _core.Budget, cache: bool | str
     ) -> _core.Report:
-        global _last_report
+        if not self._request.measures:  # AUTOTRAINER_ONLY has made the choice.
+            return _core.Report(config=self.plan().settings)
         model, optimizer, loss_fn = self._model, self._optimizer, self._loss_fn
         require_initialized(model)
         key = workload_key(model, optimizer, loss_fn, example, source.loader if source else None)
@@ -240,7 +230,7 @@ class Setup:
         finally:
             subject.undo()
             if subject.compiled:
-                stop_compile_workers()
+                _compat.stop_compile_workers()
             native.release_cached_memory(self.device)
-        self._compiled, _last_report = subject.compiled, report
+        self._compiled = subject.compiled
         return report

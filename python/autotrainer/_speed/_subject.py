@@ -9,19 +9,19 @@ from torch import nn
 from torch.optim import Optimizer
 
 from autotrainer import _core
-from autotrainer._base import _signals
+from autotrainer._base import _compat, _signals
 from autotrainer._base._native import native
 from autotrainer._data._batch_source import BatchSource
 from autotrainer._loop._optimizers import needs_closure, stand_in
 from autotrainer._loop._step import compute_gradients, train_step
 from autotrainer._model._batches import LossFn, flat_inputs, map_tensors, split_batch, to_device
 from autotrainer._model._compiled import CompiledCall
-from autotrainer._model._modules import device_of, parameters_of
-from autotrainer._model._undo import SavedState
+from autotrainer._model._modules import device_of
+from autotrainer._model._undo import Undo
 from autotrainer._speed._apply import apply_settings
 
 # Without dropout, batch norm still uses the batch, and cuDNN's RNNs still need their backward.
-_ALWAYS_TRAINING = (nn.modules.batchnorm._NormBase, nn.RNNBase)
+_ALWAYS_TRAINING = (_compat.RunningNorm, nn.RNNBase)
 
 
 class StepSubject:
@@ -45,20 +45,18 @@ class StepSubject:
         self._example = to_device(example, self._device)
         self._source = source
         self.flat_inputs = flat_inputs(model, example) if source else 0
-        self._backend = native.current_backend()
-        self._saved: SavedState | None = None
+        self._saved: Undo | None = None
         self._end_trial()
 
     def _end_trial(self) -> None:
         self._twin: Optimizer | None = None
         self._batches: Iterator[Any] | None = None
 
-    def _state(self) -> SavedState:
-        """Saved at the first trial, so that a cached search copies nothing."""
+    def _state(self) -> Undo:
+        """Return the undo guard. The first trial makes it, so a cached search copies nothing."""
         if self._saved is None:
             loader = self._source.loader if self._source else None
-            roots = (self._model, self._loss_fn)
-            self._saved = SavedState(roots, parameters_of(self._optimizer), loader)
+            self._saved = Undo(self._model, self._loss_fn, optimizer=self._optimizer, data=loader)
         return self._saved
 
     def apply(self, settings: _core.Settings, seconds: float) -> None:
@@ -81,7 +79,6 @@ class StepSubject:
         with _signals.uninterrupted():
             if self._saved is not None:
                 self._saved.restore()
-            native.apply_backend(self._backend)
             self._end_trial()
 
     def _fresh_example(self) -> Any:

@@ -22,9 +22,12 @@ class Coordinator:
         self.watches = False  # Whether a signal stops the work.
         self._stopped, self._arrivals = False, 0
         if peers.size > 1:
-            c10d = sys.modules["torch.distributed.distributed_c10d"]
+            from autotrainer._base import _compat  # A search for an estimator needs no torch.
+
             prefix = f"autotrainer/search/{next(_numbers)}"
-            self.store = c10d.PrefixStore(prefix, c10d._get_default_store())
+            self.store = sys.modules["torch.distributed"].PrefixStore(
+                prefix, _compat.default_store()
+            )
 
     def _await(self, key: str, count: int) -> None:
         """No collective, whose time limit a long trial could pass."""

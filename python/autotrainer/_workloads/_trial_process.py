@@ -15,17 +15,6 @@ from autotrainer._base._native import native
 from autotrainer._workloads._workload import Workload, file_of, load_workload
 
 _PICKLE_NAME = "workload.pickle"
-_BACKEND = ("threads", "tf32", "cudnn_benchmark", "memory_pool", "small_conv", "fast_dropout")
-
-
-def _torch_flags() -> tuple[torch.dtype, dict[str, Any]]:
-    backend = native.current_backend()
-    return torch.get_default_dtype(), {name: getattr(backend, name) for name in _BACKEND}
-
-
-def _set_torch_flags(dtype: torch.dtype, backend: dict[str, Any]) -> None:
-    torch.set_default_dtype(dtype)
-    native.apply_backend(_core.Settings(**backend))
 
 
 def send(workload: Workload, folder: Path) -> str:
@@ -36,7 +25,7 @@ def send(workload: Workload, folder: Path) -> str:
         for module in nameless:
             cloudpickle.register_pickle_by_value(module)
             registered.callback(cloudpickle.unregister_pickle_by_value, module)
-        pickle.dump((sys.path, sys.argv, _torch_flags()), file)
+        pickle.dump((sys.path, sys.argv, torch.get_default_dtype(), native.current_backend()), file)
         try:
             cloudpickle.dump(file_of(workload) or workload, file)
         except Exception as error:
@@ -46,8 +35,9 @@ def send(workload: Workload, folder: Path) -> str:
 
 def _receive(folder: Path) -> Workload:
     with (folder / _PICKLE_NAME).open("rb") as file:
-        sys.path[:], sys.argv[:], flags = pickle.load(file)
-        _set_torch_flags(*flags)
+        sys.path[:], sys.argv[:], dtype, backend = pickle.load(file)
+        torch.set_default_dtype(dtype)
+        native.apply_backend(backend)
         sent: Workload | Path = pickle.load(file)
     return load_workload(sent) if isinstance(sent, Path) else sent
 

@@ -50,7 +50,7 @@ class Workload:
 
 def _require_function(name: str, value: object, wanted: str) -> None:
     # A model can be called too, but that would not make one.
-    if not callable(value) or (name == "make_model" and hasattr(value, "_parameters")):
+    if not callable(value) or (name == "make_model" and hasattr(value, "named_parameters")):
         raise TypeError(f"{name} is a {type(value).__name__}. Give {wanted}.")
 
 

@@ -16,17 +16,16 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import IterableDataset
 
 from autotrainer import _core
-from autotrainer._base import _signals
+from autotrainer._base import _compat, _signals
 from autotrainer._base._native import native
 from autotrainer._data._batch_source import BatchSource
 from autotrainer._data._image_data import holds_images, without_randomness
 from autotrainer._data._indices import length_of
-from autotrainer._data._loader import Loader, rebuild, why_not_native
+from autotrainer._data._loader import Loader, derive, why_not_native
 from autotrainer._loop._optimizers import stand_in
 from autotrainer._model._batches import map_tensors
-from autotrainer._model._modules import parameters_of
-from autotrainer._model._random import RandomState
-from autotrainer._model._undo import SavedState
+from autotrainer._model._random import Generators
+from autotrainer._model._undo import Undo
 from autotrainer._workloads._instance import WorkloadInstance
 from autotrainer._workloads._workload import Workload
 
@@ -58,25 +57,22 @@ class WorkloadSubject:
 
     def __init__(self, workload: Workload, clean_up: ExitStack) -> None:
         self._workload, self._clean_up = workload, clean_up
-        self._backend = native.current_backend()
         self._examples: dict[tuple[bool, bool, int], Any] = {}
         self._trial = ExitStack()
 
     @functools.cached_property
     def _instance(self) -> WorkloadInstance:
         instance = WorkloadInstance(self._workload)
-        self._backend = native.current_backend()  # As the workload's own code left it.
+        self._threads = torch.get_num_threads()  # The workload's own code may have set them.
         if instance.moved:
             self._clean_up.callback(instance.move_to, instance.home)
         return instance
 
     @functools.cached_property
-    def _saved(self) -> SavedState:
+    def _saved(self) -> Undo:
         instance = self._instance
-        held = (
-            parameters_of(instance.optimizer) if isinstance(instance.optimizer, Optimizer) else []
-        )
-        return SavedState((instance.model, self._workload.loss_fn), held, instance.dataset)
+        held = instance.optimizer if isinstance(instance.optimizer, Optimizer) else None
+        return Undo(instance.model, self._workload.loss_fn, optimizer=held, data=instance.dataset)
 
     @functools.cached_property
     def _traits(self) -> _core.WorkloadTraits:
@@ -96,7 +92,7 @@ class WorkloadSubject:
             loader=source.traits(),
             samples=samples,
             batch_size=batch_size,
-            threads=self._backend.threads,
+            threads=self._threads,
             threads_set_by_user="OMP_NUM_THREADS" in os.environ,
             images=holds_images(instance.dataset),
             device_bytes=gpu.total_memory if gpu else 0,
@@ -105,12 +101,12 @@ class WorkloadSubject:
     def traits(self) -> _core.WorkloadTraits:
         return self._traits
 
-    def _rebuilt(self, loader: Loader, **options: Any) -> Loader:
+    def _derived(self, loader: Loader, **options: Any) -> Loader:
         settings = self._settings
         if settings.native and (obstacle := why_not_native(loader)):
             raise ValueError(f"There is no native loader: {obstacle}. Leave out native.")
         device = self._instance.device if settings.non_blocking else None
-        return rebuild(loader, settings, device, **options)
+        return derive(loader, settings, device, **options)
 
     def _make_loader(self) -> Loader:
         # Another order each time, or all turns but the first would find their files cached.
@@ -119,18 +115,16 @@ class WorkloadSubject:
         size = self._settings.batch_size
         loader = self._instance.loader(size, drop_last=not is_stream, generator=generator)
         restarts = self._settings.persistent and not is_stream
-        order = _ShortFirstEpoch(loader._index_sampler) if restarts else None
-        return self._rebuilt(loader, order=order)
+        order = _ShortFirstEpoch(_compat.index_sampler(loader)) if restarts else None
+        return self._derived(loader, order=order)
 
     def apply(self, settings: _core.Settings, seconds: float) -> None:
         instance = self._instance
         self._deadline = time.monotonic() + seconds
         self._settings = settings.loader
         self._trial.callback(native.release_cached_memory, instance.device)
-        self._trial.callback(native.apply_backend, self._backend)
-        self._trial.callback(self._saved.restore)
+        self._trial.enter_context(self._saved)
         self._trial.callback(self._drop_trial)
-        self._saved.tensors.set_gradients_aside()
         backend = native.current_backend()
         backend.threads = settings.threads
         backend.memory_pool |= settings.memory_pool
@@ -156,8 +150,7 @@ class WorkloadSubject:
     def _stop_workers(self, loader: Loader, batches: Generator[Any]) -> None:
         """Now, and not when an error's traceback lets go of them."""
         batches.close()
-        if loader._iterator is not None:
-            loader._iterator._shutdown_workers()  # type: ignore[attr-defined]
+        _compat.stop_workers(loader)
 
     @contextmanager
     def _running(self) -> Iterator[None]:
@@ -199,11 +192,11 @@ class WorkloadSubject:
         settings = self._settings
         kind = settings.native, settings.non_blocking and settings.native, settings.batch_size
         if kind not in self._examples:
-            state = RandomState([self._instance.dataset])
             dataset = without_randomness(self._instance.dataset)
             loader = self._instance.loader(settings.batch_size, dataset, shuffle=False)
-            self._examples[kind] = next(iter(self._rebuilt(loader) if settings.native else loader))
-            state.restore()
+            loader = self._derived(loader) if settings.native else loader
+            with Generators([self._instance.dataset]).kept():
+                self._examples[kind] = next(iter(loader))
         return map_tensors(torch.clone, self._examples[kind])
 
     def probe(self, _without_dropout: bool, weight_noise: float) -> _core.Fingerprint:
@@ -226,9 +219,7 @@ class WorkloadSubject:
 @contextmanager
 def subject_of(workload: Workload) -> Iterator[WorkloadSubject]:
     """Afterwards the process's random streams and settings are as before."""
-    gpus = [torch.cuda.current_device()] if torch.cuda.is_available() else []
-    with ExitStack() as clean_up:
-        clean_up.enter_context(torch.random.fork_rng(gpus))
-        clean_up.callback(RandomState([]).restore)
-        clean_up.callback(native.apply_backend, native.current_backend())
+    if torch.cuda.is_available():
+        torch.cuda.init()  # The guard covers a GPU's generator only once CUDA has started.
+    with Undo(), ExitStack() as clean_up:
         yield WorkloadSubject(workload, clean_up)

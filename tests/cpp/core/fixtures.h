@@ -1,5 +1,8 @@
 #pragma once
 
+// Machines and a model as the planner sees them, for tests that need neither to exist.
+
+#include "autotrainer/plan/traits.h"
 #include "autotrainer/system/machine.h"
 
 constexpr std::int64_t kMiB = std::int64_t{1} << 20;
@@ -16,4 +19,14 @@ inline autotrainer::Machine gpu_machine(int capability) {
   machine.gpus = {{.name = "GPU", .capability = capability, .memory_bytes = 16 * kGiB}};
   machine.driver = {.version = "550.54", .cuda = 12040, .installed_gpus = 1};
   return machine;
+}
+
+inline autotrainer::Traits conv_net_traits(std::optional<int> gpu) {
+  return {.current = {.threads = 8},
+          .gpu = gpu,
+          .layers = 50,
+          .convolutions = true,
+          .image_weights = true,
+          .obstacles = {{"fused_optimizer", ""}, {"compile", ""}},
+          .loader = autotrainer::LoaderTraits{.batch_bytes = 16 * kMiB}};
 }

@@ -1,45 +1,17 @@
 #include "autotrainer/plan/plan.h"
 
-#include <algorithm>
-
 #include "autotrainer/plan/candidates.h"
-#include "base/text.h"
 #include "catch.h"
 #include "fixtures.h"
 
 using namespace autotrainer;
 
-namespace {
-
-Traits conv_net(std::optional<int> gpu) {
-  return {.current = {.threads = 8},
-          .gpu = gpu,
-          .layers = 50,
-          .convolutions = true,
-          .image_weights = true,
-          .compile_obstacle = "",
-          .loader = LoaderTraits{.batch_bytes = 16 * kMiB}};
-}
-
-/// The candidates that would be tried, in order.
-std::string tried(const Machine& machine, const Traits& traits, const Request& request) {
-  std::vector<std::string> labels;
-  for (const auto& candidate : search_space(machine, {}, traits, request).candidates) {
-    if (candidate.obstacle.empty()) {
-      labels.push_back(candidate.label);
-    }
-  }
-  return join(labels, ", ");
-}
-
-}  // namespace
-
 TEST_CASE("capability 7.5 plans fp16 with a scaler, and 8.0 plans bf16") {
-  const auto turing = plan(gpu_machine(75), {}, conv_net(0), {});
+  const auto turing = plan(gpu_machine(75), {}, conv_net_traits(0), {});
   CHECK(turing.settings.precision == Precision::fp16);
   CHECK_FALSE(turing.settings.tf32);
   CHECK_THAT(turing.summary, has("fp16 with a scaler"));
-  const auto ampere = plan(gpu_machine(80), {}, conv_net(0), {});
+  const auto ampere = plan(gpu_machine(80), {}, conv_net_traits(0), {});
   CHECK(ampere.settings.precision == Precision::bf16);
   CHECK(ampere.summary ==
         "GPU 0 (GPU): cudnn.benchmark, TF32, 8 persistent workers, pin_memory, AMP in bf16 inside "
@@ -72,17 +44,18 @@ TEST_CASE("SLURM's cores are shared once, whether or not srun binds the tasks") 
 TEST_CASE("64 MiB of shared memory and 16 MiB batches cap workers and prefetch") {
   auto machine = gpu_machine(80);
   machine.shared_memory_bytes = 64 * kMiB;
-  const auto capped = plan(machine, {}, conv_net(0), {});
+  const auto capped = plan(machine, {}, conv_net_traits(0), {});
   CHECK(capped.settings.loader.workers == 2);
   CHECK(capped.settings.loader.prefetch == 1);
   CHECK_THAT(to_text(capped.notes),
              has("64 MiB of shared memory") && has("16 MiB") && has("--shm-size"));
   machine.shared_memory_bytes = 16 * kMiB;
-  CHECK(plan(machine, {}, conv_net(0), {}).settings.loader == LoaderSettings{.pin_memory = true});
+  CHECK(plan(machine, {}, conv_net_traits(0), {}).settings.loader ==
+        LoaderSettings{.pin_memory = true});
 }
 
 TEST_CASE("a setting that the user made stays") {
-  auto traits = conv_net(0);
+  auto traits = conv_net_traits(0);
   traits.current.loader = {.workers = 3, .prefetch = 5, .pin_memory = true};
   traits.tf32_set_by_user = traits.deterministic = true;
   CHECK(plan(gpu_machine(90), {}, traits, {.amp = false}).settings == traits.current);
@@ -90,9 +63,9 @@ TEST_CASE("a setting that the user made stays") {
 
 TEST_CASE("amp follows optimize unless it is given") {
   const auto settings = [](const Request& request) {
-    return plan(gpu_machine(80), {}, conv_net(0), request).settings;
+    return plan(gpu_machine(80), {}, conv_net_traits(0), request).settings;
   };
-  CHECK(settings({.optimize = false}) == conv_net(0).current);
+  CHECK(settings({.optimize = false}) == conv_net_traits(0).current);
   CHECK(settings({.optimize = false, .amp = true}) ==
         Settings{.threads = 8, .precision = Precision::bf16});
   CHECK(settings({.amp = false}).precision == Precision::fp32);
@@ -103,9 +76,9 @@ TEST_CASE("amp follows optimize unless it is given") {
 }
 
 TEST_CASE("on a CPU nothing changes, and each ignored option is named") {
-  const auto result = plan(cpu_machine(), {}, conv_net({}),
+  const auto result = plan(cpu_machine(), {}, conv_net_traits({}),
                            {.amp = true, .compile = true, .auto_bs = true, .cpu_offload = true});
-  CHECK(result.settings == conv_net({}).current);
+  CHECK(result.settings == conv_net_traits({}).current);
   CHECK_FALSE(result.grow_batch);
   CHECK_THAT(to_text(result.notes), has("amp is ignored") && has("compile is ignored") &&
                                         has("auto_bs is ignored") && has("it needs fsdp=True"));
@@ -116,41 +89,12 @@ TEST_CASE("requests that cannot be served are refused") {
                   std::invalid_argument);
 }
 
-TEST_CASE("candidates come cheapest first, and follow the hardware") {
-  CHECK(tried(cpu_machine(), conv_net({}), {}) ==
-        "native loader, workers=2, workers=8, fused optimizer, memory pool, small conv, "
-        "channels_last, threads=4, threads=2, threads=1, compile=default");
-  auto machine = cpu_machine();
-  machine.cpu.bf16 = true;
-  machine.cpu.quota = 3;
-  CHECK_THAT(tried(machine, conv_net({}), {}), has("bf16") && has("threads=3"));
-  CHECK_THAT(tried(gpu_machine(75), conv_net(0), {.owns_step = true}),
-             has("fp16") && !has("bf16") && !has("TF32") && !has("memory pool"));
-}
-
-TEST_CASE("what would break an unchanged loop is tried only where we run the step") {
-  auto traits = conv_net(0);
-  traits.graph_obstacle = "";
-  CHECK_THAT(tried(gpu_machine(90), traits, {}),
-             has("TF32, bf16") && has("max-autotune-no-cudagraphs") && !has("fp16") &&
-                 !has("reduce-overhead") && !has("CUDA graph"));
-  CHECK_THAT(tried(gpu_machine(90), traits, {.owns_step = true}),
-             has("fp16") && has("CUDA graph") && has("reduce-overhead"));
-  CHECK_THAT(tried(gpu_machine(90), traits, {.owns_step = true, .allow_cudagraphs = false}),
-             !has("CUDA graph") && !has("reduce-overhead"));
-}
-
-TEST_CASE("amp=False rules out every lower precision") {
-  CHECK_THAT(tried(gpu_machine(90), conv_net(0), {.amp = false, .owns_step = true}),
-             !has("TF32") && !has("bf16") && !has("fp16"));
-}
-
 TEST_CASE("cudnn.benchmark is on in every trial, as torch would keep the baseline's plans") {
   const auto baseline = [](const Request& request) {
-    return search_space(gpu_machine(90), {}, conv_net(0), request).baseline;
+    return search_space(gpu_machine(90), {}, conv_net_traits(0), request).baseline;
   };
   CHECK(baseline({.autotune = true}).cudnn_benchmark);
   CHECK(!baseline({.optimize = false, .autotune = true}).cudnn_benchmark);
-  CHECK_THAT(plan(gpu_machine(90), {}, conv_net(0), {.autotune = true}).summary,
+  CHECK_THAT(plan(gpu_machine(90), {}, conv_net_traits(0), {.autotune = true}).summary,
              has("cudnn.benchmark"));
 }

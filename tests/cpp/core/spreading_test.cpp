@@ -55,17 +55,6 @@ TEST_CASE("FSDP gathers in bf16 only where that is safe") {
       plan_for({.amp = true, .fsdp = true}, 90, /*batch_norm=*/true).wrapping.bf16_parameters);
 }
 
-TEST_CASE("a search leaves out what the wrapping cannot carry") {
-  const auto space = search_space(gpu_machine(90), {.world_size = 2},
-                                  {.gpu = 0, .image_weights = true, .graph_obstacle = ""},
-                                  {.fsdp = true, .owns_step = true});
-  for (const auto* label : {"channels_last", "CUDA graph"}) {
-    const auto found = std::ranges::find(space.candidates, label, &Candidate::label);
-    REQUIRE(found != space.candidates.end());
-    CHECK_FALSE(found->obstacle.empty());
-  }
-}
-
 TEST_CASE("units are the members of stacks, and hold no end of a tie") {
   auto layers = language_model();
   CHECK(sharding_units(layers) == std::vector{3, 5, 7, 9});

@@ -1,8 +1,10 @@
+#include <hwy/targets.h>
+
 #include <atomic>
 
 #include "autotrainer/image/folder.h"
 #include "files.h"
-#include "image/kernels.h"
+#include "image/row_kernels.h"
 
 namespace {
 
@@ -122,16 +124,18 @@ TEST_CASE("every instruction set gives the same bits") {
   std::vector<Pixel> rows(3UL * 48);
   std::ranges::generate(rows, [&] { return random(); });
   const std::array weights = {-(1 << 19), 5 << 20, -(1 << 19)};  // They overshoot both ways.
-  const auto outputs = [&](const Kernels& kernels) {
+  const auto outputs = [&](std::int64_t target) {
+    hwy::SetSupportedTargetsForTest(target);
     std::pair out(std::vector<Pixel>(48), std::vector<float>(37));
-    kernels.blend(rows.data(), 48, weights, out.first.data(), 48);
-    kernels.to_floats(rows.data(), 37, 2, 0.017F, -2.1F, out.second.data());
+    blend(rows.data(), 48, weights, out.first.data(), 48);
+    to_floats(rows.data(), 37, 2, 0.017F, -2.1F, out.second.data());
+    hwy::SetSupportedTargetsForTest(0);
     return out;
   };
-  const auto baseline = outputs(supported_kernels().back());
+  const auto baseline = outputs(HWY_STATIC_TARGET);
   CHECK(baseline.second[5] == Approx((((rows[5] >> 16) & 255) * 0.017) - 2.1));
-  for (const auto& kernels : supported_kernels()) {
-    CHECK(outputs(kernels) == baseline);
+  for (const auto target : hwy::SupportedAndGeneratedTargets()) {
+    CHECK(outputs(target) == baseline);
   }
 }
 

@@ -1,9 +1,25 @@
+// The memory pool, our kernels, autocast and the scaler, each against what torch does.
+
+#include <hwy/targets.h>
+
+#include <random>
+
 #include "device/memory_pool.h"
 #include "fixtures.h"
 #include "kernels/bernoulli.h"
-#include "kernels/small_conv.h"
+#include "kernels/twister.h"
 
 using namespace autotrainer;
+
+namespace {
+
+void switch_technique(const char* key, bool on) {
+  auto settings = current_backend();
+  settings.set(key, on);
+  apply_backend(settings);
+}
+
+}  // namespace
 
 TEST_CASE_METHOD(Sandbox, "the pool reuses blocks, stays bounded and gives them back") {
   constexpr std::int64_t kFloats = 1 << 20;
@@ -43,7 +59,7 @@ TEST_CASE_METHOD(Sandbox, "small convolutions equal torch's for random shapes, a
     const std::array padding{pick(0, 3), pick(0, 3)};
     const std::array dilation{pick(1, 2), pick(1, 2)};
     const auto run = [&](bool ours) -> std::vector<torch::Tensor> {
-      enable_small_conv(ours);
+      switch_technique("small_conv", ours);
       try {
         const auto output = torch::conv2d(input, weight, bias, stride, padding, dilation, groups);
         auto results = torch::autograd::grad({output.sin().sum()}, {input, weight, bias});
@@ -67,7 +83,7 @@ TEST_CASE_METHOD(Sandbox, "small convolutions equal torch's for random shapes, a
 TEST_CASE_METHOD(Sandbox, "a tap that sees only padding is not computed") {
   auto weight = torch::full({1, 1, 3, 3}, NAN);
   weight[0][0][1][1] = 2;
-  enable_small_conv(true);
+  switch_technique("small_conv", true);
   CHECK(torch::conv2d(torch::ones({1, 1, 1, 1}), weight, {}, 1, 1).item<float>() == 2);
 }
 
@@ -109,7 +125,7 @@ TEST_CASE_METHOD(Sandbox, "doctor knows the LibTorch that is loaded") {
 TEST_CASE_METHOD(Sandbox,
                  "fast dropout draws torch's masks, and leaves its generator where it would") {
   const auto draw = [](bool fast) {
-    enable_fast_dropout(fast);
+    switch_technique("fast_dropout", fast);
     torch::manual_seed(1);
     std::vector<at::Tensor> drawn;
     for (const std::int64_t size : {1024, 5, 1248, 1249, 100'003}) {
@@ -123,8 +139,35 @@ TEST_CASE_METHOD(Sandbox,
     }
     return torch::cat(drawn);
   };
+  const auto uses_before = uses_of("fast_dropout").load();
   CHECK(draw(true).equal(draw(false)));
-  enable_fast_dropout(true);
+  // Four sizes are large enough, and each has seven dense masks.
+  CHECK(uses_of("fast_dropout") - uses_before == (bernoulli_matches_torch() ? 4 * 7 : 0));
+  switch_technique("fast_dropout", true);
   CHECK_THROWS_WITH(torch::empty({4096}).bernoulli_(2), has("[0, 1]"));
   CHECK(torch::empty({4096}, torch::kMeta).bernoulli_(0.5).is_meta());
+}
+
+TEST_CASE("every instruction set draws the masks of the standard Mersenne twister") {
+  constexpr double kChance = 0.3;
+  std::array<std::uint32_t, kTwisterWords> seeded{1};
+  for (std::uint32_t i = 1; i < seeded.size(); ++i) {
+    seeded[i] = (1812433253U * (seeded[i - 1] ^ (seeded[i - 1] >> 30U))) + i;
+  }
+  std::mt19937 standard(seeded[0]);
+  std::vector<float> expected(5001);
+  for (auto& value : expected) {
+    const std::uint64_t high = standard() & 0x1fffffU;
+    value = static_cast<double>((high << 32U) | standard()) * 0x1p-53 < kChance ? 1 : 0;
+  }
+  for (const auto target : hwy::SupportedAndGeneratedTargets()) {
+    auto state = seeded;
+    Twister twister{.state = state, .used = kTwisterWords};
+    std::vector<float> mask(expected.size());
+    hwy::SetSupportedTargetsForTest(target);
+    draw_mask(twister, kChance, mask);
+    hwy::SetSupportedTargetsForTest(0);
+    CAPTURE(hwy::TargetName(target));
+    CHECK((mask == expected));
+  }
 }

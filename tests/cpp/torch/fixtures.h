@@ -5,7 +5,7 @@
 
 #include <csignal>
 
-#include "speed/backend.h"
+#include "speed/process_settings.h"
 
 // LibTorch's logging has a macro of the same name.
 #undef CHECK

@@ -1,0 +1,49 @@
+"""Python's side of the registry of speed techniques. Each module of `_techniques` registers one.
+
+A technique needs no code to remove itself: a trial gives it a stand-in for the optimizer, and the
+undo guard restores whatever it changes on the model.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from autotrainer import _core
+from autotrainer._model._compiled import CompiledCall
+from autotrainer._model._forward import Call
+
+
+@dataclass
+class Target:
+    """What a technique is installed on."""
+
+    model: nn.Module
+    optimizer: Optimizer | None
+    settings: _core.Settings
+    compiled: dict[str, CompiledCall]  # What earlier trials have compiled, by mode.
+    is_trial: bool  # In a trial, a technique that fails must raise instead of falling back.
+    call: Call | None = None  # A technique may replace the model's call,
+    wrappers: list[Callable[[Call], Call]] = field(default_factory=list)  # or add one around it.
+
+
+# Returns why a technique cannot run, "" if it can, or None if this step has no use for it.
+Obstacle = Callable[[nn.Module, Optimizer | None, torch.device], str | None]
+
+installers: dict[str, Callable[[Target], None]] = {}
+obstacles: dict[str, Obstacle] = {}
+
+
+def register(
+    key: str, install: Callable[[Target], None], obstacle: Obstacle | None = None, **facts: Any
+) -> None:
+    """Add a technique. One that src/speed/techniques does not describe gives its `facts`, which are
+    summary, serves, exactness, guard, order and excludes, as in src/plan/technique.h."""
+    if facts:
+        _core.register_technique(key, **facts)
+    installers[key] = install
+    if obstacle:
+        obstacles[key] = obstacle

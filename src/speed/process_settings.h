@@ -1,0 +1,21 @@
+#pragma once
+
+// Reads and sets the techniques that hold for the whole process, such as threads and kernels.
+
+#include <string>
+
+#include "autotrainer/plan/settings.h"
+#include "plan/technique.h"
+
+namespace autotrainer {
+
+/// Returns the process-wide techniques as they are now. The other members have their defaults.
+Settings current_backend();
+
+/// Installs and removes process-wide techniques to match `settings`, touching only what differs.
+void apply_backend(const Settings& settings);
+
+/// Registers a process-wide technique that is either on or off.
+UseCount& register_switch(Technique technique, bool (*is_on)(), void (*set)(bool));
+
+}  // namespace autotrainer

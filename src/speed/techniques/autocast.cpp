@@ -1,0 +1,62 @@
+// The techniques "bf16" and "fp16": the forward pass runs under autocast, and its output comes back
+// as fp32. Python has a file of the same name for its own models.
+
+#include "autotrainer/device/autocast.h"
+
+#include "speed/step_hooks.h"
+
+namespace autotrainer::autocast_technique {
+namespace {
+
+StepHooks hooks_for(Precision precision) {
+  return {.wrap_forward = [precision](ForwardPass inner, const ModelTarget&) -> ForwardPass {
+    return [precision, inner = std::move(inner),
+            &count = uses_of(name_of(precision))](const at::Tensor& input) {
+      const AutocastGuard autocast(precision, input.device().type());
+      ++count;
+      return widened(inner(input));
+    };
+  }};
+}
+
+Candidates offer_bf16(const SearchContext& context) {
+  return {switch_on("bf16", context.gpu != nullptr
+                                ? context.old_gpu_obstacle()
+                                : when(!context.cpu.bf16, "this CPU has no bf16 instructions"))};
+}
+
+Candidates offer_fp16(const SearchContext& context) {
+  if (context.gpu == nullptr) {
+    return {};
+  }
+  return {switch_on(
+      "fp16", when(!context.request.owns_step,
+                   "it needs a loss scaler, which an unchanged loop lacks; autotune() tries it"))};
+}
+
+[[maybe_unused]] const auto& bf16_registered = register_technique(
+    {
+        .key = "bf16",
+        .summary = "Runs the forward pass under autocast in bf16, and returns its outputs as fp32.",
+        .serves = Serves::step,
+        .exactness = Exactness::lower_precision,
+        .order = 90,
+        .offer = offer_bf16,
+    },
+    hooks_for(Precision::bf16));
+
+[[maybe_unused]] const auto& fp16_registered = register_technique(
+    {
+        .key = "fp16",
+        .summary = "Runs the forward pass under autocast in fp16 on a GPU, with a loss scaler.",
+        .serves = Serves::step,
+        .exactness = Exactness::lower_precision,
+        .guard = "A step whose gradients overflow is skipped.",
+        .order = 100,
+        .excludes = {"bf16"},
+        .offer = offer_fp16,
+    },
+    hooks_for(Precision::fp16));
+
+}  // namespace
+}  // namespace autotrainer::autocast_technique

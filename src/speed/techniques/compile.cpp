@@ -1,0 +1,56 @@
+// The technique "compile": the model runs through torch.compile. This file decides which modes are
+// worth a trial, and the Python file of the same name compiles.
+
+#include <algorithm>
+#include <set>
+
+#include "plan/technique.h"
+
+namespace autotrainer::compile_technique {
+namespace {
+
+/// Returns a guess from cold compiles on two cores. It only keeps hopeless ones from starting.
+double compile_seconds(const SearchContext& context, CompileMode mode) {
+  const double parallel_share = 2.0 / std::clamp(context.share.cores, 2, 8);
+  const double seconds =
+      10 + ((5 + (0.7 * context.traits.layers)) * (0.4 + (0.6 * parallel_share)));
+  const bool tunes_kernels = mode >= CompileMode::max_autotune;
+  return seconds * (tunes_kernels ? 5 : 1);
+}
+
+Candidates offer(const SearchContext& context) {
+  const auto obstacle = context.traits.obstacle_to("compile");
+  if (!obstacle) {
+    return {};
+  }
+  const auto& request = context.request;
+  const auto no_graphs = context.graph_obstacle();
+  std::set modes = {request.compile ? request.compile_mode : CompileMode::standard};
+  if (!request.compile && context.gpu != nullptr) {
+    modes.insert({CompileMode::reduce_overhead, no_graphs.empty()
+                                                    ? CompileMode::max_autotune
+                                                    : CompileMode::max_autotune_no_cudagraphs});
+  }
+  Candidates candidates;
+  for (const auto mode : modes) {
+    const bool unasked_graphs = !request.compile && Settings{.compile = mode}.uses_cuda_graphs();
+    candidates.push_back({.label = "compile=" + std::string(name_of(mode)),
+                          .change = [mode](Settings& settings) { settings.compile = mode; },
+                          .obstacle = first_of({*obstacle, unasked_graphs ? no_graphs : ""}),
+                          .setup_seconds = compile_seconds(context, mode)});
+  }
+  return candidates;
+}
+
+[[maybe_unused]] const auto& registered = register_technique({
+    .key = "compile",
+    .summary = "Runs the model through torch.compile, with eager's random numbers. Python only.",
+    .serves = Serves::step,
+    .exactness = Exactness::rounding,
+    .guard = "Calls under no_grad, short last batches and calls that fail to compile run eagerly.",
+    .order = 140,
+    .offer = offer,
+});
+
+}  // namespace
+}  // namespace autotrainer::compile_technique

@@ -1,0 +1,30 @@
+// The technique "native_loader": batches come from our own gather or image pipeline. Python's
+// PreparedLoader carries it out, and a C++ loader is always native.
+
+#include "plan/technique.h"
+
+namespace autotrainer::native_loader_technique {
+namespace {
+
+Candidates offer(const SearchContext& context) {
+  const auto& traits = context.traits;
+  if (!traits.loader) {
+    return {};
+  }
+  auto candidate = switch_on("native_loader", traits.loader->native_obstacle);
+  candidate.needs_data_wait = traits.current.loader.workers == 0;
+  return {candidate};
+}
+
+[[maybe_unused]] const auto& registered = register_technique({
+    .key = "native_loader",
+    .summary = "Gathers whole batches of tensors, or decodes and transforms images on threads.",
+    .serves = Serves::loader,
+    .exactness = Exactness::rounding,
+    .guard = "The data set and its transforms are recognised anew in each epoch.",
+    .order = 10,
+    .offer = offer,
+});
+
+}  // namespace
+}  // namespace autotrainer::native_loader_technique

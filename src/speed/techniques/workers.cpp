@@ -1,0 +1,50 @@
+// The technique "workers": a DataLoader fetches its batches in worker processes. Python's
+// PreparedLoader carries it out.
+
+#include <algorithm>
+#include <set>
+
+#include "plan/technique.h"
+
+namespace autotrainer::workers_technique {
+namespace {
+
+Candidates offer(const SearchContext& context) {
+  const auto& traits = context.traits;
+  if (!traits.loader || traits.current.loader.native) {
+    return {};
+  }
+  const auto most = plan_workers(context.share, traits.loader->batch_bytes);
+  const int workers = std::max(1, most.workers);
+  Candidates candidates;
+  for (const int count : std::set{std::min(2, workers), workers}) {
+    // The native loader has no workers, so on top of it this changes nothing.
+    const auto change = [count, most, persist = traits.loader->can_persist](Settings& settings) {
+      if (!settings.loader.native) {
+        settings.loader.workers = count;
+        settings.loader.prefetch = std::max(1, most.prefetch);
+        settings.loader.persistent |= persist;
+      }
+    };
+    candidates.push_back({.label = "workers=" + std::to_string(count),
+                          .change = change,
+                          .obstacle = first_of({traits.loader->worker_obstacle,
+                                                most.workers == 0 ? most.reason : ""}),
+                          .needs_data_wait = count > traits.current.loader.workers});
+  }
+  return candidates;
+}
+
+[[maybe_unused]] const auto& registered = register_technique({
+    .key = "workers",
+    .summary = "Fetches a DataLoader's batches in worker processes. Python only.",
+    .serves = Serves::loader,
+    .exactness = Exactness::bit_for_bit,
+    .guard = "A pass that begins while another is open gets workers of its own.",
+    .order = 20,
+    .excludes = {"native_loader"},
+    .offer = offer,
+});
+
+}  // namespace
+}  // namespace autotrainer::workers_technique

@@ -1,0 +1,180 @@
+"""Only one module uses torch's private names, and each does what that module takes it to do."""
+
+import ast
+import importlib
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+from torch.utils.data import DataLoader
+
+from autotrainer._base import _compat
+from support import ROOT
+
+PACKAGE = ROOT / "python/autotrainer"
+# These belong to Optuna, Lightning, DeepSpeed, HuggingFace and Python itself.
+NOT_TORCHS = {
+    *("_storage", "_trial_id", "_suggest", "_trainer", "_data_source", "_hp_mapping"),
+    *("_fingerprint", "_exit", "_fields", "_replace", "_asdict"),
+}
+
+
+def is_private(name):
+    return isinstance(name, str) and name.isidentifier() and name[0] == "_" and name[1:2].isalpha()
+
+
+def names_in(node):
+    """Return the names that a node takes from elsewhere, and those that it defines."""
+    if isinstance(node, ast.Attribute):
+        is_own = isinstance(node.ctx, ast.Store) and getattr(node.value, "id", "") == "self"
+        return ([], [node.attr]) if is_own else ([node.attr], [])
+    if isinstance(node, ast.ImportFrom) and not node.module.startswith("autotrainer"):
+        return [*node.module.split("."), *(alias.name for alias in node.names)], []
+    if isinstance(node, ast.Constant):
+        return [node.value], []
+    if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+        return [], [node.id]
+    return [], [node.name] if isinstance(node, ast.FunctionDef | ast.ClassDef) else []
+
+
+def test_no_other_module_uses_a_private_name_of_torchs():
+    used, ours = {}, {path.stem for path in PACKAGE.rglob("*")}
+    for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "_base/_compat.py"}:
+        for node in ast.walk(ast.parse(path.read_text())):
+            taken, defined = names_in(node)
+            ours.update(defined)
+            if path.stem != "_old_names":
+                used.update((name, path.name) for name in taken if is_private(name))
+    foreign = {name: used[name] for name in used.keys() - ours - NOT_TORCHS}
+    assert {name: at for name, at in foreign.items() if not name.startswith("_autotrainer")} == {}
+
+
+def test_every_name_has_a_test():
+    tests = (ROOT / "tests/python/test_compat.py").read_text()
+    tree = ast.parse((PACKAGE / "_base/_compat.py").read_text())
+    parts = (
+        part
+        for node in tree.body
+        for part in (ast.walk(node) if isinstance(node, ast.Assign) else [node])
+    )
+    names = [name for part in parts for name in names_in(part)[1] if not name.startswith("_")]
+    assert [name for name in names if f"_compat.{name}" not in tests] == []
+
+
+def test_the_base_classes():
+    assert issubclass(nn.SyncBatchNorm, _compat.BatchNorm)
+    assert not issubclass(nn.InstanceNorm2d, _compat.BatchNorm)
+    assert issubclass(nn.InstanceNorm2d, _compat.RunningNorm)
+    assert issubclass(nn.ConvTranspose1d, _compat.Convolution)
+    x = torch.randn(4, 2, 3)
+    assert _compat.LocalBatchNorm(2)(x).equal(nn.BatchNorm1d(2)(x))
+
+
+def test_a_modules_calls():
+    model = nn.Identity()
+    assert not _compat.has_forward_hooks(model)
+    for register in (model.register_forward_pre_hook, model.register_forward_hook):
+        with register(lambda *_: 2):
+            assert _compat.has_forward_hooks(model)
+            assert getattr(model, _compat.PLAIN_CALL)(1) == 2
+    vars(model)[_compat.CALL_OVERRIDE] = lambda _: 3
+    assert model(1) == 3
+    assert _compat.CALL_OVERRIDE not in model.__getstate__()
+
+
+def test_a_views_base():
+    tensor = torch.ones(4)
+    assert _compat.base_of(tensor) is _compat.base_of(tensor[1:]) is tensor
+
+
+def test_a_loaders_sampler_and_workers():
+    loader = DataLoader(range(4), 2, num_workers=1, persistent_workers=True)
+    assert _compat.index_sampler(loader) is loader.batch_sampler
+    assert _compat.seed_of_workers(loader) is None
+    torch.manual_seed(1)
+    batches = iter(loader)
+    assert vars(loader)[_compat.LOADER_ITERATOR] is batches
+    torch.manual_seed(1)
+    assert _compat.seed_of_workers(loader) == torch.empty((), dtype=torch.int64).random_()
+    _compat.stop_workers(loader)
+    assert not any(worker.is_alive() for worker in batches._workers)
+
+
+def test_an_optimizers_hooks_and_scheduler():
+    optimizer = torch.optim.SGD(nn.Linear(1, 1).parameters())
+    own = optimizer.register_step_pre_hook, optimizer.register_step_post_hook
+    for register in (*own, register_optimizer_step_pre_hook, register_optimizer_step_post_hook):
+        with register(print):
+            assert print in _compat.step_hooks(optimizer)
+    optimizer.register_state_dict_post_hook(repr)
+    optimizer.register_step_pre_hook(lambda *_: None)
+    tables = [table for name, table in vars(optimizer).items() if _compat.is_hook_table(name)]
+    assert sum(map(len, tables)) == 2
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    optimizer.step()
+    assert hasattr(optimizer.step, _compat.SCHEDULER_MARK)
+    assert getattr(optimizer, _compat.STEP_CALLED)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "expected"), [(_compat.fused_adam, 0.9), (_compat.fused_adamw, 0.85)]
+)
+def test_the_fused_kernels(kernel, expected):
+    weight, step = torch.ones(1), torch.zeros(())
+    _compat.add_to_each([step], 1)
+    options = {"lr": 0.1, "beta1": 0.9, "beta2": 0.999, "weight_decay": 0.5, "eps": 1e-8}
+    tensors = [weight], [torch.ones(1)], [torch.zeros(1)], [torch.zeros(1)], [], [step]
+    kernel(*tensors, **options, amsgrad=False, maximize=False)
+    assert weight.item() == pytest.approx(expected)
+
+
+def test_the_profiler_and_the_scaler():
+    assert not _compat.is_profiling()
+    with torch.autograd.profiler.profile():
+        assert _compat.is_profiling()
+    scaler = torch.amp.GradScaler("cpu", 8)
+    scaler.scale(torch.ones(()))
+    assert _compat.scale_on_device(scaler) == 8
+
+
+def test_a_process_group():
+    dist.init_process_group("gloo", store=(store := dist.HashStore()), rank=0, world_size=1)
+    try:
+        keys = store.num_keys()
+        _compat.default_store().set("key", "value")
+        assert store.num_keys() == keys + 1
+        ddp, reductions = nn.parallel.DistributedDataParallel(nn.Linear(1, 1)), []
+        ddp.register_comm_hook(None, lambda state, bucket: reductions.append(bucket))
+        _compat.remove_reducer_hooks(ddp)
+        ddp(torch.ones(1)).backward()
+        assert reductions == []
+    finally:
+        dist.destroy_process_group()
+
+
+def test_the_names_in_a_distributed_checkpoints_index():
+    for module, name in _compat.INDEX_NAMES.items():
+        assert hasattr(importlib.import_module(module), name)
+
+
+def test_the_compiler(monkeypatch):
+    model = nn.Linear(1, 1)
+    compiled = torch.compile(model, backend=lambda *_: 1 / 0)
+    assert _compat.compiled_child(model) is None
+    assert _compat.compiled_child(compiled) is model
+    assert f"{_compat.COMPILED_CHILD}.bias" in compiled.state_dict()
+    with pytest.raises(_compat.compile_error()):
+        compiled(torch.ones(1))
+    assert _compat.compile_options("max-autotune")["max_autotune"]
+    with _compat.backward_compiled_early():
+        is_early = getattr(torch._functorch.config, "force_non_lazy_backward_lowering", False)
+        assert is_early == (torch.__version__ >= "2.10")
+    stopped, pool = [], importlib.import_module("torch._inductor.async_compile")
+    monkeypatch.setattr(pool, "shutdown_compile_workers", lambda: stopped.append(True))
+    _compat.stop_compile_workers()
+    assert stopped

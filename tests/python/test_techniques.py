@@ -1,0 +1,141 @@
+"""The registry of speed techniques: each equals stock, really runs, and undoes itself."""
+
+import copy
+import json
+
+import pytest
+import torch
+from torch import nn
+
+import autotrainer
+from autotrainer import _core
+from autotrainer._base._native import native
+from autotrainer._cli._main import main
+from autotrainer._loop._optimizers import stand_in
+from autotrainer._model._undo import Undo
+from autotrainer._speed._apply import apply_settings
+from support import image_loader, plain_step, trial_with
+
+TECHNIQUES = {row["key"]: row for row in json.loads(_core.techniques_json())}
+TOLERANCES = {"bit for bit": 0, "rounding": 1e-4, "lower precision": 3e-2}
+NEEDS_A_GPU = {"pin_memory", "cudnn_benchmark", "tf32", "fp16", "cuda_graph"}
+# Only these reasons excuse a technique for the CPU from running.
+ABSENT_HARDWARE = ("this CPU has no bf16 instructions", "draws its masks in another way")
+OPTIMIZERS = [torch.optim.AdamW, torch.optim.SGD, torch.optim.Adagrad, torch.optim.RMSprop]
+
+
+def job(kind=torch.optim.AdamW):
+    """A model that has something for every technique, with its loader and optimizer."""
+    torch.manual_seed(0)
+    layers = nn.Dropout(0.1), nn.Conv2d(3, 64, 3), nn.Tanh(), nn.Flatten(), nn.Linear(1024, 5)
+    model = nn.Sequential(*layers)
+    return model, image_loader(256, batch_size=64), kind(model.parameters(), 1e-3)
+
+
+def losses_of(model, loader, optimizer):
+    return [plain_step(model, optimizer, *batch) for _ in range(2) for batch in loader]
+
+
+def prepared_where_it_serves(key):
+    """Return the first optimizer class for which `prepare` changes something, and the job."""
+    for kind in OPTIMIZERS if TECHNIQUES[key]["serves"] == "optimizer" else OPTIMIZERS[:1]:
+        parts = autotrainer.prepare(*job(kind))
+        if key in _core.prepared_settings() or key == "threads":
+            return kind, parts
+    return None, None
+
+
+@pytest.mark.parametrize("key", TECHNIQUES)
+def test_each_technique_runs_equals_stock_and_undoes_itself(key, monkeypatch, capsys):
+    torch.set_num_threads(3)  # No offer has this count, so the technique "threads" changes it.
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setenv("AUTOTRAINER_ONLY", key)
+    uses = _core.uses_of(key)
+    with Undo():
+        kind, parts = prepared_where_it_serves(key)
+        if kind is None:
+            said = capsys.readouterr().err
+            assert f"{key} is ignored" in said
+            assert key in NEEDS_A_GPU or any(reason in said for reason in ABSENT_HARDWARE)
+            pytest.skip(said)
+        settings, losses = _core.prepared_settings(), losses_of(*parts)
+    assert _core.uses_of(key) > uses
+
+    model, loader, optimizer = job(kind)
+    with Undo(model, optimizer=optimizer) as undo:
+        apply_settings(model, stand_in(optimizer, undo.modules), settings, {}, trial=True)
+    uses = _core.uses_of(key)
+    stock = losses_of(model, loader, optimizer)
+    assert _core.uses_of(key) == uses
+    assert stock == losses_of(*job(kind))
+    assert losses == pytest.approx(stock, rel=TOLERANCES[TECHNIQUES[key]["exactness"]], abs=0)
+
+
+def test_only_measures_nothing_and_applies_nothing_else(monkeypatch, capsys):
+    monkeypatch.setenv("AUTOTRAINER_ONLY", " Small_Conv, native_loader,workers ")
+    last, (model, loader, optimizer) = autotrainer.last_report(), job()
+    autotrainer.prepare(model, loader, optimizer, autotune=True)
+    expected = native.current_backend()
+    expected.loader.native = True
+    assert expected.small_conv
+    assert _core.prepared_settings() == expected
+    assert "workers is ignored: native_loader excludes it" in capsys.readouterr().err
+    tuned = autotrainer.autotune(job()[0], next(iter(loader)))
+    assert (tuned.report.trials, tuned.config.fused_optimizer) == ([], False)
+    assert autotrainer.last_report() is last
+
+
+def test_without_lists_what_it_rules_out(monkeypatch):
+    monkeypatch.setenv("AUTOTRAINER_WITHOUT", "small_conv,compile")
+    uses = _core.uses_of("small_conv")
+    autotrainer.prepare(*job(), autotune=3)
+    for label in ("small conv", "compile"):
+        trial = trial_with(autotrainer.last_report(), label)
+        assert (trial.status, trial.reason) == ("skipped", "AUTOTRAINER_WITHOUT rules it out")
+    assert _core.uses_of("small_conv") == uses
+
+
+def test_without_all_is_stock_everywhere(monkeypatch, tmp_path):
+    def train():
+        model, loader, _ = job()
+        autotrainer.train(model, loader, epochs=1, lr=1e-3, card=tmp_path / "card.json")
+
+    monkeypatch.setenv("AUTOTRAINER_ONLY", "small_conv")
+    with Undo():
+        train()
+    assert _core.read_card(tmp_path / "card.json").settings.small_conv
+    monkeypatch.delenv("AUTOTRAINER_ONLY")
+    monkeypatch.setenv("AUTOTRAINER_WITHOUT", "all")
+    uses = list(map(_core.uses_of, TECHNIQUES))
+    replayed = autotrainer.replay(tmp_path / "card.json", *job()[:2])
+    assert any("small conv" in line for line in replayed.differences)
+    autotrainer.use_memory_pool()
+    assert losses_of(*autotrainer.prepare(*job(), autotune=True)) == losses_of(*job())
+    assert autotrainer.fast_loader(loader := job()[1]) is loader
+    train()
+    assert list(map(_core.uses_of, TECHNIQUES)) == uses
+
+
+@pytest.mark.parametrize("variable", ["AUTOTRAINER_ONLY", "AUTOTRAINER_WITHOUT"])
+def test_a_misspelt_key_is_refused_with_the_known_ones(variable, monkeypatch):
+    monkeypatch.setenv(variable, "small_conv,fast_droput")
+    with pytest.raises(ValueError, match=f"{variable} 'fast_droput'.*fast_dropout"):
+        autotrainer.prepare(*job())
+
+
+def test_the_members_of_settings_are_aliases_of_keys():
+    settings = _core.Settings(small_conv=True, precision="bf16", compile="default")
+    assert {key for key in TECHNIQUES if key in copy.copy(settings)} == {
+        "small_conv",
+        "bf16",
+        "compile",
+    }
+
+
+def test_info_lists_every_technique(capsys):
+    assert main(["info", "--techniques"]) == 0
+    text = capsys.readouterr().out
+    for key, row in TECHNIQUES.items():
+        assert f"{key} ({row['serves']}; {row['exactness']})\n  {row['summary']}" in text
+    assert main(["info", "--techniques", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out) == list(TECHNIQUES.values())
