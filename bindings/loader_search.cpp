@@ -4,6 +4,7 @@
 
 #include "base/errors.h"
 #include "python_subject.h"
+#include "search/loader_module.h"
 
 namespace autotrainer::bindings {
 namespace {
@@ -121,6 +122,9 @@ void bind_results(py::module_& module) {
       .def("to_html", &LoaderReport::to_html)
       .def("to_json", &LoaderReport::to_json)
       .def("__repr__", &LoaderReport::to_text);
+  module.attr("LOADER_MODULE") = kLoaderModule;
+  module.def("loader_module_for", loader_module_for);
+  module.def("require_loader_module_is_ours", require_loader_module_is_ours);
 }
 
 void bind_inputs(py::module_& module) {

@@ -2,6 +2,7 @@
 
 #include "autotrainer/search/batch_search.h"
 #include "python_subject.h"
+#include "search/estimator_space.h"
 #include "search/joint_search.h"
 #include "search/prepare_record.h"
 
@@ -55,6 +56,7 @@ void bind_search(py::module_& module) {
   py::class_<BatchGrowth>(module, "BatchGrowth")
       .def_readonly("size", &BatchGrowth::size)
       .def_readonly("message", &BatchGrowth::message);
+  module.def("estimator_space", estimator_space);
   module.def("largest_batch", largest_batch);
   module.def("grow_batch", grow_batch);
 }

@@ -1,4 +1,4 @@
-"""`python -m autotrainer`."""
+"""Runs the command line for `python -m autotrainer`."""
 
 import sys
 

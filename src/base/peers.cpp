@@ -6,6 +6,7 @@
 #include <stdexcept>
 
 #include "base/format.h"
+#include "base/json.h"
 #include "base/text.h"
 
 namespace autotrainer {
@@ -15,15 +16,16 @@ std::int64_t least_of(const Peers& peers, const std::function<std::int64_t()>& w
   try {
     least = work();
   } catch (const std::exception& error) {
-    peers.all_gather(fmt::format("Rank {} failed: {}", peers.rank, first_line(error.what())));
+    const auto failure = fmt::format("Rank {} failed: {}", peers.rank, first_line(error.what()));
+    peers.all_gather(dump({{"error", failure}}));
     throw;
   }
-  for (const auto& message : peers.all_gather(std::to_string(least))) {
-    const auto result = parse_integer(message);
-    if (!result) {
-      throw std::runtime_error(message);
+  for (const auto& message : peers.all_gather(dump({{"result", least}}))) {
+    const auto outcome = Json::parse(message);
+    if (outcome.contains("error")) {
+      throw std::runtime_error(outcome["error"].get<std::string>());
     }
-    least = std::min(least, *result);
+    least = std::min(least, outcome["result"].get<std::int64_t>());
   }
   return least;
 }

@@ -17,10 +17,10 @@ from autotrainer._base import _compat
 from support import ROOT
 
 PACKAGE = ROOT / "python/autotrainer"
-# These belong to Optuna, Lightning, DeepSpeed, HuggingFace and Python itself.
+# These belong to Optuna, Lightning, DeepSpeed, HuggingFace, LightGBM and Python itself.
 NOT_TORCHS = {
     *("_storage", "_trial_id", "_suggest", "_trainer", "_data_source", "_hp_mapping"),
-    *("_fingerprint", "_exit", "_fields", "_replace", "_asdict"),
+    *("_fingerprint", "_exit", "_fields", "_freq"),
 }
 
 
@@ -43,7 +43,7 @@ def names_in(node):
 
 
 def test_no_other_module_uses_a_private_name_of_torchs():
-    used, ours = {}, {path.stem for path in PACKAGE.rglob("*")}
+    used, ours = {}, set()
     for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "_base/_compat.py"}:
         for node in ast.walk(ast.parse(path.read_text())):
             taken, defined = names_in(node)

@@ -58,7 +58,8 @@ def test_the_loaders(pickled):
 
 def test_a_scaler_and_the_pins():
     scaler = load("scaler")
-    assert (type(scaler), scaler._init_scale) == (autotrainer.GradScaler, 8)
+    assert type(scaler) is autotrainer.GradScaler
+    assert scaler.scale(torch.ones(())) == 1  # It was made where fp16 was not chosen.
     assert load("batch_pin") == autotrainer.BatchPin(16, 1, 16, 1)
     assert type(load("rate_pin")) is autotrainer.LRPin
     assert 0 < load("rate_pin").learning_rate < 1

@@ -108,7 +108,7 @@ def test_without_all_is_stock_everywhere(monkeypatch, tmp_path):
     monkeypatch.setenv("AUTOTRAINER_WITHOUT", "all")
     uses = list(map(_core.uses_of, TECHNIQUES))
     replayed = autotrainer.replay(tmp_path / "card.json", *job()[:2])
-    assert any("small conv" in line for line in replayed.differences)
+    assert "small_conv was true and is false" in replayed.differences
     autotrainer.use_memory_pool()
     assert losses_of(*autotrainer.prepare(*job(), autotune=True)) == losses_of(*job())
     assert autotrainer.fast_loader(loader := job()[1]) is loader

@@ -1,5 +1,6 @@
-"""`tune` for an estimator."""
+"""`tune` for an estimator: a search over its own parameters, on a held-out validation set."""
 
+import json
 import math
 import os
 import warnings
@@ -11,14 +12,14 @@ import sklearn.base
 import sklearn.exceptions
 import sklearn.metrics
 
-from autotrainer import _core, metrics
+from autotrainer import _core
 from autotrainer._adapters import _estimators
-from autotrainer._adapters._estimator_spaces import companions, default_space
 from autotrainer._study import _space
 from autotrainer._study._coordinator import Coordinator
 from autotrainer._study._journal import open_study, optuna, quiet_optuna
 from autotrainer._study._search import Params, Search
 
+Metric = str | Callable[..., float]
 Scorer = Callable[[Any, Any, Any], float]
 
 
@@ -40,8 +41,22 @@ def _describe(x: Any, y: Any) -> str:
     return f"X of {some(x)}\ny of {'none' if y is None else some(y)}"
 
 
+def default_space(estimator: Any) -> dict[str, Any]:
+    prefix, last = _estimators.final_step(estimator)
+    own, classes = last.get_params(deep=False), [kind.__name__ for kind in type(last).__mro__]
+    space = _core.estimator_space(classes, set(own), own.get("kernel") in ("linear", "precomputed"))
+    return {prefix + name: entry for name, entry in json.loads(space).items()}
+
+
+def companions(estimator: Any, params: dict[str, Any]) -> dict[str, Any]:
+    """Return the further parameters without which LightGBM would ignore `subsample`."""
+    nested = estimator.get_params(deep=True)
+    names = (f"{name}_freq" for name in params if name.endswith("subsample"))
+    return {name: 1 for name in names if nested.get(name) == 0 and name not in params}
+
+
 def _require_known(estimator: Any, names: Iterable[str]) -> None:
-    """A booster would take a misspelt name, to no effect. Case counts, unlike in `choose`."""
+    """Raise for an unknown parameter, which a booster would accept to no effect."""
     known = estimator.get_params(deep=True)
     if unknown := [name for name in names if name not in known]:
         raise ValueError(
@@ -69,16 +84,11 @@ class EstimatorSearch:
         if n_jobs == 0:
             raise ValueError("n_jobs is 0. Give a number of cores, or -1 or None for all.")
         cores = _estimators.usable_cores()
-        self._cores = (
-            cores
-            if n_jobs is None
-            else max(1, min(cores, n_jobs if n_jobs > 0 else cores + 1 + n_jobs))
-        )
+        asked = cores if n_jobs is None else n_jobs if n_jobs > 0 else cores + 1 + n_jobs
+        self._cores = max(1, min(cores, asked))
         self._best: tuple[int, float, Any] | None = None
 
-    def _by_metric(self, metric: metrics.Metric) -> Scorer:
-        if callable(metric):
-            return lambda model, x, y: metric(model, (x, y))
+    def _named_scorer(self) -> Scorer:
         classes = (
             len(np.unique(self._train[1])) if sklearn.base.is_classifier(self._estimator) else 0
         )
@@ -87,25 +97,25 @@ class EstimatorSearch:
             "f1": "f1_macro",
             "auc": "roc_auc_ovr" if classes > 2 else "roc_auc",
         }
-        name = metrics.name_of(metric)
-        scorer, sign = (
-            sklearn.metrics.get_scorer(names.get(name, name)),
-            -1 if name == "loss" else 1,
-        )
+        scorer = sklearn.metrics.get_scorer(names.get(self._name, self._name))
+        sign = -1 if self._name == "loss" else 1
         return lambda *given: sign * scorer(*given)
 
-    def judge_by(self, scoring: Any, metric: metrics.Metric | None, direction: str) -> None:
+    def judge_by(self, scoring: Any, metric: Metric | None, direction: str) -> None:
         if scoring is not None and metric is not None:
             raise ValueError("scoring and metric both say what to judge by. Give one of them.")
         if metric is None:
             self._score: Scorer = sklearn.metrics.check_scoring(self._estimator, scoring)
-            self._name = (
-                scoring if isinstance(scoring, str) else getattr(scoring, "__name__", "score")
-            )
-            self._direction = _core.direction_of("", direction)
+            name = getattr(scoring, "__name__", "score")
+            self._name = scoring if isinstance(scoring, str) else name
+        elif callable(metric):
+            self._score = lambda model, x, y: metric(model, (x, y))
+            self._name = getattr(metric, "__name__", type(metric).__name__)
         else:
-            self._score, self._name = self._by_metric(metric), metrics.name_of(metric)
-            self._direction = metrics.resolve(metric, direction)
+            self._name = _core.choose("metric", str(metric), _core.METRICS)
+            self._score = self._named_scorer()
+        known_name = self._name if isinstance(metric, str) else ""
+        self._direction = _core.direction_of(known_name, str(direction))
 
     def _fitted(self, params: Params) -> Any:
         model = sklearn.base.clone(self._estimator)
@@ -125,7 +135,7 @@ class EstimatorSearch:
         model = self._fitted(trial.params)
         if not math.isfinite(score := float(self._score(model, *self._val))):
             raise ValueError(f"The {self._name} is {score}. Check the validation data.")
-        if self._best is None or metrics.is_better(score, self._best[1], self._direction):
+        if self._best is None or _core.is_better(score, self._best[1], self._direction, 0):
             self._best = trial.number, score, model
         return score
 

@@ -1,6 +1,6 @@
-"""The command that rebuilds this installation from the source that it came from.
+"""Finds the source that this installation came from, and the command that rebuilds it from there.
 
-It never names the package, as PyPI's `autotrainer` is another project.
+The command never names the package, as PyPI's `autotrainer` is another project.
 """
 
 import importlib.metadata
@@ -8,29 +8,28 @@ import json
 import shlex
 import sys
 from pathlib import Path
-from typing import Any
 from urllib.parse import unquote, urlsplit
 
 
 def _record(name: str) -> str:
-    """A file that the installer left beside our metadata."""
+    """Return a file that the installer left beside our metadata, or an empty string."""
     try:
         return importlib.metadata.distribution("autotrainer").read_text(name) or ""
     except importlib.metadata.PackageNotFoundError:
         return ""
 
 
-def _source(origin: dict[str, Any]) -> list[str]:
-    """The installer's arguments for a direct_url.json; none for a wheel or a deleted source."""
+def installed_from() -> list[str]:
+    """Return the installer's arguments for our source, whose place is last and empty if gone."""
+    origin = json.loads(_record("direct_url.json") or "{}")
     url = urlsplit(origin.get("url", ""))
-    local = Path(unquote(url.path)) if url.scheme == "file" else None
-    if not url.scheme or url.path.endswith(".whl") or (local and not local.exists()):
-        return []
+    place = unquote(url.path) if url.scheme == "file" else origin.get("url", "")
+    if url.scheme == "file" and not Path(place).exists():
+        return [""]
     if vcs := origin.get("vcs_info"):
         part = f"#subdirectory={origin['subdirectory']}" if "subdirectory" in origin else ""
         return [f"{vcs['vcs']}+{origin['url']}@{vcs['commit_id']}{part}"]
-    editable = ["-e"] if origin.get("dir_info", {}).get("editable") else []
-    return [*editable, str(local or origin["url"])]
+    return ["-e", place] if origin.get("dir_info", {}).get("editable") else [place]
 
 
 def _installer() -> list[str]:
@@ -40,8 +39,9 @@ def _installer() -> list[str]:
 
 
 def advice(torch_file: str) -> str:
-    """What to do to get a build for the torch whose `__file__` this is."""
-    source = _source(json.loads(_record("direct_url.json") or "{}"))
+    """Return how to get a build for the torch whose `__file__` this is."""
+    *editable, place = installed_from()
+    source = [*editable, place] if place and not urlsplit(place).path.endswith(".whl") else []
     # Without the last option, the wheel cached for the other torch would be installed again.
     options = ["--force-reinstall", "--no-deps", "--no-cache-dir"]
     command = shlex.join([*_installer(), *options, *(source or ["."])])

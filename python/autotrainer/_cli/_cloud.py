@@ -1,7 +1,6 @@
-"""`autotrainer cloud`."""
+"""The command `cloud`, which writes a SkyPilot task file for a training script."""
 
 import argparse
-import json
 import os
 import sys
 from pathlib import Path
@@ -24,32 +23,19 @@ def add_options(command: argparse.ArgumentParser) -> None:
     add("--dry-run", action="store_true", help="print the task file and write nothing")
 
 
-def _own_origin() -> str:
-    """Where pip says that it installed us from, if that can be installed from again."""
-    import importlib.metadata  # Not at the top, where they would slow `info`.
-    import urllib.parse
-
-    record = importlib.metadata.distribution("autotrainer").read_text("direct_url.json")
-    origin = json.loads(record or "{}")
-    url = urllib.parse.urlsplit(origin.get("url", ""))
-    if url.scheme == "file":
-        path = urllib.parse.unquote(url.path)
-        return path if Path(path).exists() else ""
-    if vcs := origin.get("vcs_info"):
-        return f"{vcs['vcs']}+{origin['url']}@{vcs['commit_id']}"
-    return str(origin.get("url", ""))
-
-
 def _source(given: str | None) -> str:
+    """Return the URL or local path from which the cloud's machines install autotrainer."""
+    from autotrainer._base._rebuild import installed_from  # At the top, it would slow `info`.
+
     if given is None or "://" in given:
-        return given or _own_origin()
+        return given or installed_from()[-1]
     if not (path := Path(given).expanduser().resolve()).exists():
         raise ValueError(f"There is no {given}. Give autotrainer's folder, wheel or sdist.")
     return str(path)
 
 
 def _script(given: str) -> str:
-    """As the job finds it: only the working folder is uploaded."""
+    """Return the script's path in the cloud, to which only the working folder is uploaded."""
     _core.command_for(os.fsencode(given), [], os.fsencode(sys.executable))
     path = Path(given)
     if not path.is_file():

@@ -1,4 +1,4 @@
-"""`autotrainer doctor`."""
+"""The command `doctor`, which checks the installation and can forecast a workload's run."""
 
 import argparse
 import contextlib

@@ -1,4 +1,4 @@
-"""`autotrainer profile` and `autotrainer tune-loader`."""
+"""The commands `profile` and `tune-loader`, which time a workload's input pipeline."""
 
 import argparse
 import contextlib
@@ -10,7 +10,6 @@ from pathlib import Path
 import autotrainer
 from autotrainer import _core
 from autotrainer._base._log import make_log
-from autotrainer._workloads import _apply_file
 
 _Render = Callable[[_core.LoaderReport], str]
 
@@ -32,14 +31,8 @@ def add_profile_options(command: argparse.ArgumentParser) -> None:
     command.add_argument("--num-workers", type=int, default=0, metavar="N")
     for flag in ("--prefetch-factor", "--num-threads", "--batch-size"):
         command.add_argument(flag, type=int, metavar="N")
-    for flag in (
-        "--persistent-workers",
-        "--pin-memory",
-        "--non-blocking",
-        "--native",
-        "--memory-pool",
-    ):
-        command.add_argument(flag, action="store_true")
+    for flag in ("persistent-workers", "pin-memory", "non-blocking", "native", "memory-pool"):
+        command.add_argument(f"--{flag}", action="store_true")
     command.add_argument("--json", action="store_true", help="print JSON")
 
 
@@ -50,14 +43,9 @@ def add_tune_options(command: argparse.ArgumentParser) -> None:
     add("--auto-batch", action="store_true", help="also try larger batches")
     add("--fast", action="store_true", help="run the trials in this process")
     add("--timeout-s", type=float, default=900, metavar="S", help="for each trial (900)")
-    add(
-        "--memory-limit",
-        type=parse_size,
-        metavar="SIZE",
-        help="as 8G; by default 90%% of the job's",
-    )
+    add("--memory-limit", type=parse_size, metavar="SIZE", help="as 8G (90%% of the job's)")
     add("--verbose", action=argparse.BooleanOptionalAction, default=True, help="show progress")
-    add("--apply", action="store_true", help=f"write the winner to ./{_apply_file.NAME}")
+    add("--apply", action="store_true", help=f"write the winner to ./{_core.LOADER_MODULE}")
     add("--out", type=Path, metavar="FILE", help="write the report as Markdown, or as .json")
     add("--html", nargs="?", const=True, metavar="FILE", help="write it as a page with plots")
 
@@ -74,7 +62,7 @@ def profile(arguments: argparse.Namespace) -> int:
 
 
 def _outputs(arguments: argparse.Namespace) -> list[tuple[Path, _Render]]:
-    """Checked before the search, whose result would otherwise be lost."""
+    """Return each file to write with its renderer. They are checked now, to lose no search."""
     out, html, report = arguments.out, arguments.html, _core.LoaderReport
     outputs: list[tuple[Path, _Render]] = []
     if out:
@@ -83,8 +71,8 @@ def _outputs(arguments: argparse.Namespace) -> list[tuple[Path, _Render]]:
         beside = (out or Path("autotrainer_report")).absolute().with_suffix(".html")
         outputs.append((beside if html is True else Path(html), report.to_html))
     if arguments.apply:
-        _apply_file.require_replaceable(Path(_apply_file.NAME))
-        outputs.append((Path(_apply_file.NAME), _apply_file.source_of))
+        _core.require_loader_module_is_ours()
+        outputs.append((Path(_core.LOADER_MODULE), _core.loader_module_for))
     taken = {Path(arguments.workload).resolve()}
     for path, _ in outputs:
         if path.resolve() in taken or path.is_dir():
@@ -96,17 +84,10 @@ def _outputs(arguments: argparse.Namespace) -> list[tuple[Path, _Render]]:
 
 
 def tune_loader(arguments: argparse.Namespace) -> int:
+    import inspect  # At the top, it would slow `info`.
+
     outputs = _outputs(arguments)
-    names = [
-        "steps",
-        "warmup",
-        "max_trials",
-        "auto_batch",
-        "fast",
-        "timeout_s",
-        "verbose",
-        "memory_limit",
-    ]
+    _workload, *names = inspect.signature(autotrainer.tune_loader).parameters
     workload = autotrainer.load_workload(arguments.workload)
     report = autotrainer.tune_loader(workload, **{name: getattr(arguments, name) for name in names})
     if not arguments.verbose:

@@ -1,4 +1,4 @@
-"""The `autotrainer` command."""
+"""The `autotrainer` command: its parser, its error messages, and the commands `info` and `run`."""
 
 import argparse
 import os
@@ -27,7 +27,7 @@ def _run(arguments: argparse.Namespace) -> int:
         arguments.usage_error("the following arguments are required: SCRIPT")
     script, *rest = map(os.fsencode, words)
     command = _core.command_for(script, rest, os.fsencode(sys.executable))
-    os.environ.setdefault("PYTHONUNBUFFERED", "1")  # Or a rank that is ended loses its last lines.
+    os.environ.setdefault("PYTHONUNBUFFERED", "1")  # A killed rank would lose its buffered lines.
     return _core.run(command, arguments.nproc, arguments.own_gpu_first)
 
 
@@ -97,7 +97,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _parse(words: list[str]) -> argparse.Namespace:
-    """argparse treats `--` differently from release to release, so it never sees it."""
+    """Parse the command line. argparse never sees `--`, which its releases treat differently."""
     end = (
         words.index("--") if words[:1] in (["sbatch"], ["cloud"]) and "--" in words else len(words)
     )
@@ -107,7 +107,7 @@ def _parse(words: list[str]) -> argparse.Namespace:
 
 
 def _explain(error: Exception) -> str:
-    """One line. For a fault in the user's own code, with its place."""
+    """Return the error as one line, with its place if that is in the user's own code."""
     import sysconfig
     import traceback
 
@@ -131,7 +131,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if os.environ.get("AUTOTRAINER_LOG_LEVEL", "").lower() == "debug":
             raise
         print(f"[autotrainer] {_explain(error)}", file=sys.stderr)
-        sys.last_value = error  # As if it were not caught: the other ranks are not waited for.
+        sys.last_value = error  # This keeps the exit from waiting for the other ranks.
         return 1
     except KeyboardInterrupt:
         return 130

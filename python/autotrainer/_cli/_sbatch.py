@@ -1,4 +1,4 @@
-"""`autotrainer sbatch`."""
+"""The command `sbatch`, which writes a SLURM batch script and submits it."""
 
 import argparse
 import os
@@ -39,7 +39,7 @@ def add_options(command: argparse.ArgumentParser) -> None:
 
 def _batch_job(arguments: argparse.Namespace) -> _core.BatchJob:
     python, script = os.fsencode(sys.executable), os.fsencode(arguments.script)
-    _core.command_for(script, [], python)  # So that a wrong path fails now, not after the queue.
+    _core.command_for(script, [], python)  # A wrong path fails now, and not after the queue.
     words = map(os.fsencode, arguments.script_arguments)
     options = ["--own-gpu-first"] if arguments.own_gpu_first else []
     return _core.BatchJob(
@@ -55,7 +55,7 @@ def _batch_job(arguments: argparse.Namespace) -> _core.BatchJob:
 
 
 def submit(arguments: argparse.Namespace) -> int:
-    import subprocess  # Not at the top, where it would slow `info`.
+    import subprocess  # At the top, it would slow `info`.
 
     job = _batch_job(arguments)
     if arguments.dry_run:

@@ -1,11 +1,50 @@
-"""`prepare`: the one line. It loads only the framework that the model is of."""
+"""`prepare`, the product's main call. It loads only the framework that the model belongs to."""
+
+from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, overload
 
 from autotrainer._base._frameworks import is_estimator, is_keras, is_torch, unrecognized
 
+if TYPE_CHECKING:
+    from torch.optim import Optimizer
+    from torch.utils.data import DataLoader
+    from typing_extensions import Unpack
 
+M = TypeVar("M")
+L = TypeVar("L", bound="DataLoader[Any]")
+T = TypeVar("T", bound="Optimizer")
+
+
+class Options(TypedDict, total=False):
+    optimize: bool
+    amp: bool | None
+    auto_bs: bool
+    loss_fn: Callable[..., Any] | None
+    max_bs: int
+    compile: bool
+    compile_mode: str
+    fsdp: bool
+    cpu_offload: bool
+    static_graph: bool
+    find_unused_parameters: bool
+    auto_launch: bool
+    autotune: bool | str | float
+    gradient_checkpointing: bool
+    activation_offload: bool
+
+
+@overload
+def prepare(model: M, **options: Unpack[Options]) -> M: ...
+@overload
+def prepare(model: M, dataloader: L, **options: Unpack[Options]) -> tuple[M, L]: ...
+@overload
+def prepare(model: M, optimizer: T, **options: Unpack[Options]) -> tuple[M, T]: ...
+@overload
+def prepare(model: M, dataloader: L, optimizer: T, **rest: Unpack[Options]) -> tuple[M, L, T]: ...
+@overload
+def prepare(model: Any, dataloader: Any, optimizer: Any = None, **rest: Unpack[Options]) -> Any: ...
 def prepare(
     model: Any,
     dataloader: Any = None,
@@ -29,16 +68,23 @@ def prepare(
 ) -> Any:
     """Make a training loop faster without changing its recipe, and say what was done.
 
-    Returns what it was given, in order: a bare model, or a tuple. The optimizer is the same
-    object, and in one process so is the model. With `autotune` (True, "fast", "balanced", "max" or
-    seconds) it measures which settings are fastest, and `last_report()` has every trial. Otherwise
-    fixed rules apply on a GPU, and nothing changes on a CPU.
+    Returns what it was given, in order: a bare model, or a tuple. The optimizer is the same object,
+    and in one process so is the model. In a job of several ranks the model comes back under DDP,
+    and the loader yields this rank's share. An estimator gets this process's cores as `n_jobs`.
 
-    In a job of several ranks, the model comes back under DDP or, with `fsdp`, sharded, and the
-    loader yields this rank's share of each epoch. With several GPUs and no job, `auto_launch`
-    reruns the script once for each, and this call does not return.
-
-    An estimator comes back with every `n_jobs` set to the cores that this process may use.
+    Args:
+        autotune: Measure which settings are fastest, for True or "fast" (2 minutes), "balanced",
+            "max" or a number of seconds; `last_report()` has every trial. Without it, fixed rules
+            apply on a GPU and nothing changes on a CPU.
+        loss_fn: The function of (output, target) for trials; by default it is inferred.
+        optimize, amp: Allow the GPU's rules, and lower precision (by default as `optimize`).
+        compile, compile_mode: Use torch.compile in this mode; with `autotune`, only if faster.
+        auto_bs, max_bs: Grow the batch to fill the GPU's memory, up to this size.
+        fsdp, cpu_offload: Shard the model over the ranks, and keep the shards in host memory.
+        static_graph, find_unused_parameters: The options of DistributedDataParallel.
+        gradient_checkpointing, activation_offload: Recompute activations in the backward pass,
+            or keep them in host memory.
+        auto_launch: With several GPUs and no job, rerun the script once for each, and not return.
     """
     options = {name: value for name, value in locals().items() if name in _DEFAULTS}
     if is_estimator(model):
