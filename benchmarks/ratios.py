@@ -1,4 +1,4 @@
-"""Ratios of interleaved rounds."""
+"""Computes and formats the ratios between two programs' timings from interleaved rounds."""
 
 import statistics
 

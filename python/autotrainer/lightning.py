@@ -1,4 +1,5 @@
-"""The two finders for a Lightning trainer. They probe a copy, and set the module's attributes."""
+"""Finds a batch size and a learning rate for a Lightning trainer, by probing a copy of its module,
+and sets them on the module itself."""
 
 import functools
 import os
@@ -23,7 +24,7 @@ __all__ = ["tune_batch_size", "tune_learning_rate"]
 
 
 def _holders(name: str, *owners: Any) -> list[Any]:
-    """Where the attribute is: on an owner itself, or among its hparams."""
+    """Return the objects that have the attribute, among the owners and their hparams."""
     places = [p for owner in owners if owner is not None for p in (owner, owner.hparams)]
     if holders := [place for place in places if hasattr(place, name)]:
         return holders
@@ -39,8 +40,11 @@ def _pin_path(trainer: Any, given: PathLike | None, name: str) -> PathLike:
 
 
 def _agreement(retune: bool) -> tuple[bool, _core.Peers]:
-    """Ranks that start together agree in a process group, which Lightning then takes over. Those
-    that Lightning starts itself come later, and read the pin that the first has just written."""
+    """Return whether to retune, and the ranks to agree with.
+
+    Ranks that start together agree in a process group, which Lightning then takes over. Ranks that
+    Lightning starts itself come later, and read the pin that the first has just written.
+    """
     if process_group() or "RANK" in os.environ or "SLURM_STEP_NUM_TASKS" in os.environ:
         return retune, _group.peers()
     return retune and os.environ.get("LOCAL_RANK", "0") == "0", _core.Peers()
@@ -62,7 +66,7 @@ class _Probe:
 
 def tune_batch_size(
     trainer: Any,
-    module: Any,
+    module: torch.nn.Module,
     datamodule: Any = None,
     *,
     effective_batch_size: int,
@@ -71,7 +75,12 @@ def tune_batch_size(
     num_devices: int | None = None,
     retune: bool = False,
 ) -> BatchPin:
-    """Set `batch_arg` and `trainer.accumulate_grad_batches` for exactly this effective batch."""
+    """Set the batch size and `trainer.accumulate_grad_batches` for `effective_batch_size`.
+
+    `batch_arg` names the attribute of `module` or `datamodule` to set. `num_devices` defaults to
+    the trainer's. The result is stored in `pin_path`, by default in the trainer's root folder, and
+    is reused unless `retune`.
+    """
     package_of(module)
     holders = _holders(batch_arg, module, datamodule)
     path = _pin_path(trainer, pin_path, "batch_size_pin.yaml")
@@ -110,14 +119,18 @@ def _rate_step(probe: _Probe, batches: Iterator[Any], lr: float) -> float:
 
 def tune_learning_rate(
     trainer: Any,
-    module: Any,
+    module: torch.nn.Module,
     datamodule: Any = None,
     *,
     lr_attr: str = "lr",
     pin_path: PathLike | None = None,
     retune: bool = False,
 ) -> LRPin:
-    """Set `lr_attr` to what the range test finds with the module's own optimizer, or to the pin."""
+    """Set the attribute `lr_attr` of `module` by a range test with the module's own optimizer.
+
+    The data comes from `datamodule`, or else from the module. The result is stored in `pin_path`,
+    by default in the root folder of `trainer`, and is reused unless `retune`.
+    """
     package_of(module)
     holders = _holders(lr_attr, module)
 

@@ -1,9 +1,15 @@
-"""Metrics by name, and which way is better."""
+"""Names, computes and compares metrics. A metric is a name or a function of (model, loader)."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 from autotrainer import _core
+
+if TYPE_CHECKING:
+    from torch.nn import Module
+    from torch.types import Device
+
+    from autotrainer._data._loader import Loader
 
 __all__ = ["MAXIMIZE", "MINIMIZE", "is_better", "name_of", "resolve", "score", "worst"]
 
@@ -14,29 +20,31 @@ Metric = str | Callable[..., float]
 
 
 def name_of(metric: Metric) -> str:
-    """Raises for an unknown name, and lists the valid ones."""
+    """Return the name of `metric`. An unknown name raises an error that lists the valid ones."""
     if callable(metric):
         return str(getattr(metric, "__name__", type(metric).__name__))
     return _core.choose("metric", str(metric), _core.METRICS)
 
 
 def resolve(metric: Metric, direction: str = "auto") -> str:
-    """MINIMIZE or MAXIMIZE. "auto" minimizes the loss and maximizes the rest, functions too."""
+    """Return `direction` as MINIMIZE or MAXIMIZE. "auto" minimizes if `metric` is the loss, and
+    maximizes every other metric, functions too."""
     return _core.direction_of("" if callable(metric) else name_of(metric), str(direction))
 
 
 def worst(direction: str) -> float:
-    """A value that every finite one beats."""
+    """Return a value that every finite value beats in `direction`."""
     return _core.worst(direction)
 
 
 def is_better(new: float, current: float, direction: str, min_delta: float = 0.0) -> bool:
-    """Whether `new` beats `current` by more than `min_delta`. NaN never does."""
+    """Return whether `new` beats `current` in `direction` by over `min_delta`. NaN never does."""
     return _core.is_better(float(new), float(current), direction, min_delta)
 
 
-def score(model: Any, loader: Any, metric: Metric, device: Any) -> float:
-    """The metric over the whole loader, computed on `device`. The model then goes back."""
+def score(model: "Module", loader: "Loader", metric: Metric, device: "Device") -> float:
+    """Return the `metric` of `model` on all of `loader`. The model moves to `device` for the
+    evaluation, unless that is None, and then moves back."""
     from autotrainer._loop._evaluate import evaluate
     from autotrainer._model._modules import device_of, is_spread, require_module
 

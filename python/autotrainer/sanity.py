@@ -1,4 +1,4 @@
-"""Checks of the data. Each finding is a string that starts `data check:`."""
+"""Checks training data for common mistakes. Each finding is a string that starts `data check:`."""
 
 from typing import Any
 
@@ -14,15 +14,18 @@ __all__ = ["overlap", "report"]
 
 
 def report(x: Any, targets: Any, loss_name: str | None) -> list[str]:
-    """Non-finite, constant, raw or unstandardized inputs; non-finite or constant targets; and for
-    "cross_entropy" and "bce", a single class or class imbalance."""
+    """Return findings about the inputs `x` and their `targets`, each array-like or None.
+
+    It finds non-finite, constant, raw or unstandardized inputs, and non-finite or constant targets.
+    If `loss_name` is "cross_entropy" or "bce", it also finds a single class or class imbalance.
+    """
     inputs, truth = (None if part is None else torch.as_tensor(part) for part in (x, targets))
     name = native.Objective(str(loss_name), False, 1.0, 0.0).name if loss_name else ""
     return native.check_data(inputs, truth, name)
 
 
 def _picked(loader: Loader) -> tuple[Any, list[int]]:
-    """The innermost data set, and the rows of it that the loader draws from."""
+    """Return the innermost data set, and the rows of it that the loader draws from."""
     dataset, subsets = unwrap_subsets(loader.dataset)
     rows = as_rows(getattr(loader.sampler, "indices", None))
     if rows is None and not type(loader.sampler).__name__.startswith(("Sequential", "Random")):
@@ -34,7 +37,7 @@ def _picked(loader: Loader) -> tuple[Any, list[int]]:
 
 
 def _shared_rows(train_loader: Loader, val_loader: Loader) -> list[str]:
-    """Exact, for two parts of one data set, whose random transforms would hide equal samples."""
+    """Compare two parts of one data set by index, as random transforms hide equal samples."""
     try:
         (first, training), (second, validation) = _picked(train_loader), _picked(val_loader)
     except (NotNative, TypeError):
@@ -48,8 +51,8 @@ def _hashes(loader: Loader, rows: int) -> list[int]:
 
 
 def overlap(train_loader: Loader, val_loader: Loader, sample: int = 512) -> list[str]:
-    """Whether `sample` validation inputs are also among as many training inputs; or among up to
-    200 times as many, where those are tensors in memory."""
+    """Return a finding if `val_loader` shares inputs with `train_loader`. It compares `sample`
+    inputs of each, or up to 200 times as many training inputs if those are tensors in memory."""
     require_loader(train_loader)
     require_loader(val_loader)
     if sample < 1:

@@ -1,3 +1,5 @@
+// Switches convolution weights, their gradients and optimizer state between memory layouts.
+
 #include "autotrainer/device/layout.h"
 
 #include <ATen/ATen.h>
@@ -26,7 +28,7 @@ void set_channels_last(const NamedTensors& parameters, bool on) {
   const auto format = on ? at::MemoryFormat::ChannelsLast : at::MemoryFormat::Contiguous;
   for (const auto& [name, parameter] : parameters) {
     if (is_conv_weight(name, parameter, 2)) {
-      // Not `contiguous`, which leaves a 1x1 kernel's strides ambiguous.
+      // `contiguous` would leave a 1x1 convolution's strides ambiguous.
       const auto data = parameter.variable_data();
       if (const auto relaid = at::empty(data.sizes(), data.options(), format);
           relaid.strides() != data.strides()) {

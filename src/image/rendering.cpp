@@ -1,3 +1,5 @@
+// Applies crops, pads, flips and resizes to decoded pixels, and writes the normalized result.
+
 #include "image/rendering.h"
 
 #include <algorithm>
@@ -13,7 +15,8 @@ std::span<const int> part_of(const AxisMap& map, Span span) {
   return std::span(map).subspan(span.begin, span.length());
 }
 
-/// Never empty, even where all is fill, so that no later step has that case.
+/// Returns the span of input positions that a map reads. It is never empty, even where all is fill,
+/// so that no later step has that case.
 Span read_by(std::span<const int> map) {
   Span span{.begin = INT_MAX, .end = 1};
   for (const int position : map) {

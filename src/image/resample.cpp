@@ -1,3 +1,5 @@
+// Resizes images with Pillow's filters, one direction at a time.
+
 #include "image/resample.h"
 
 #include <algorithm>
@@ -32,7 +34,7 @@ double response(Filter filter, double distance) {
   if (filter == Filter::lanczos) {
     return sinc(x) * sinc(x / 3);
   }
-  // Catmull-Rom.
+  // The bicubic filter is the Catmull-Rom spline.
   return x < 1 ? (((1.5 * x) - 2.5) * x * x) + 1 : -0.5 * (((((x - 5) * x) + 8) * x) - 4);
 }
 
@@ -69,10 +71,10 @@ void blend_rows(const Picture& input, const Taps& taps, const Picture& output) {
   }
 }
 
-/// Room for `transpose` to write whole tiles.
+/// Returns the span with room for `transpose` to write whole tiles.
 Span in_tiles(Span span) { return {.begin = span.begin, .end = span.end + 3}; }
 
-/// Strip by strip, columns become rows, so that the one kernel serves both directions.
+/// Resamples horizontally. Each strip is transposed, so that one kernel serves both directions.
 Picture blend_columns(const Picture& input, const Taps& taps, Scratch& scratch) {
   constexpr Span kStrip{.begin = 0, .end = 2 * kLanes};
   const auto rows = input.window.rows;
@@ -106,7 +108,7 @@ Taps::Taps(int input_length, int output_length, Span wanted, Filter filter)
 }
 
 void Taps::pick_nearest(double scale, int input_length) {
-  // Summed, not multiplied, so that a centre on a pixel's border falls to Pillow's side.
+  // Summing instead of multiplying makes a centre on a pixel's border round as in Pillow.
   double centre = scale / 2;
   for (int position = 0; position < output_.end; ++position) {
     if (position >= output_.begin) {
@@ -119,7 +121,7 @@ void Taps::pick_nearest(double scale, int input_length) {
 }
 
 void Taps::weigh(double scale, int input_length, Filter filter) {
-  const double stretch = std::max(1.0, scale);  // Shrinking widens the filter: the antialiasing.
+  const double stretch = std::max(1.0, scale);  // Shrinking widens the filter, to antialias.
   const double reach = radius_of(filter) * stretch;
   const double per_pixel = 1 / stretch;
   pitch_ = (2 * static_cast<std::size_t>(std::ceil(reach))) + 1;

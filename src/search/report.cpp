@@ -1,3 +1,5 @@
+// Computes a search report's speedup and break-even point, and formats the report as a table.
+
 #include "autotrainer/search/report.h"
 
 #include <algorithm>

@@ -1,4 +1,5 @@
-// The stored form of a report. Its names are a file format: the cache holds it, as may users.
+// Writes and reads a search report as JSON. The keys are a file format: the cache holds such files,
+// as may users.
 
 #include <array>
 
@@ -75,7 +76,7 @@ Json write_settings(const Settings& config) {
 Settings read_settings(const Json& json) {
   Settings config{.precision = parse_precision(json.at("precision").get<std::string>()),
                   .compile = parse_compile_mode(json.at("compile").get<std::string>())};
-  // A card outlives its release, and lacks the settings of later ones.
+  // A file from an earlier release lacks the settings that were added since.
   for_each_member(config, [&](const char* name, auto& value) { value = json.value(name, value); });
   for (const auto& [key, value] : json.items()) {
     if (value == true) {

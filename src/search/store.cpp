@@ -1,3 +1,5 @@
+// Reads and writes the on-disk cache of search results.
+
 #include "autotrainer/search/store.h"
 
 #include <algorithm>
@@ -22,8 +24,8 @@ fs::path entry_path(const SearchSpace& space, const SearchOptions& options) {
   return options.folder / fmt::format("step-{}.json", digest(join(parts, "\n")));
 }
 
-/// A stored winner is used only if today's candidates lead to it, so a damaged entry can never
-/// switch on something that is ruled out.
+/// Throws unless the current candidates lead to the stored winner, so that a damaged entry can
+/// never switch on something that is ruled out.
 void require_reachable(const Report& report, const SearchSpace& space) {
   auto settings = space.baseline;
   for (const auto& label : report.trials.at(report.winner).changes) {

@@ -1,3 +1,5 @@
+// Perturbs weights, summarizes gradients and reserves optimizer memory for trial steps.
+
 #include "speed/probe.h"
 
 #include <ATen/ATen.h>

@@ -1,5 +1,8 @@
 #pragma once
 
+// Utilities for trial steps, which check that settings give the baseline's gradients or that a
+// batch fits in memory.
+
 #include <vector>
 
 #include "autotrainer/device/layout.h"
@@ -10,10 +13,10 @@ namespace autotrainer {
 /// Scales each trainable weight by up to `amount`, either way, and the same way each time.
 void perturb(const NamedTensors& parameters, double amount);
 
-/// The parameters' gradients, divided by `scale`, in a form that is cheap to keep and compare.
+/// Returns the parameters' gradients, divided by `scale`, in a form cheap to keep and compare.
 std::vector<GradientSketch> sketch_gradients(const NamedTensors& parameters, double scale = 1);
 
-/// Takes up, while it is held, the memory that Adam's state will need.
+/// Returns tensors that take up as much memory as Adam's state will need.
 std::vector<at::Tensor> room_for_optimizer(const std::vector<at::Tensor>& parameters);
 
 /// A loss scale at which a single fp16 pass neither overflows nor flushes its gradients.

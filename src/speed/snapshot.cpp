@@ -1,3 +1,5 @@
+// Saves and restores tensors and random generators, so that trial steps leave no trace.
+
 #include "speed/snapshot.h"
 
 #include <ATen/ATen.h>
@@ -20,7 +22,7 @@ at::Tensor copy_values(const at::Tensor& tensor) {
       at::has_internal_overlap(tensor) == at::MemOverlap::Yes) {
     return {};
   }
-  // On the host, since the program's batch may already fill the device.
+  // The copy lives on the host, since the program's batch may already fill the device.
   return tensor.variable_data().to(at::kCPU, tensor.scalar_type(), /*non_blocking=*/false,
                                    /*copy=*/true);
 }

@@ -1,5 +1,7 @@
 #pragma once
 
+// Saves and restores tensors and random generators, so that trial steps leave no trace.
+
 #include <ATen/core/Generator.h>
 #include <ATen/core/Tensor.h>
 
@@ -8,7 +10,7 @@
 
 namespace autotrainer {
 
-/// Tensors, their gradients and torch's random streams, kept so that steps can be undone.
+/// A copy of tensors, their gradients and torch's random generators, with which steps are undone.
 class Snapshot {
  public:
   explicit Snapshot(const std::vector<at::Tensor>& tensors);
@@ -16,10 +18,10 @@ class Snapshot {
   /// Detaches the gradients, so that steps accumulate into new ones.
   void set_gradients_aside() const;
 
-  /// Puts back values, strides, addresses, gradients and random streams.
+  /// Puts back values, strides, addresses, gradients and random generators.
   void restore() const;
 
-  /// Puts back values and random streams, and leaves each tensor where it now lies.
+  /// Puts back values and random generators, and leaves each tensor at its current address.
   void rewind() const;
 
   bool drew_random_numbers() const;
@@ -27,8 +29,8 @@ class Snapshot {
  private:
   struct Entry {
     at::Tensor tensor;
-    at::Tensor memory;  ///< Where it lay.
-    at::Tensor values;  ///< Undefined for a tensor that cannot be written in place.
+    at::Tensor memory;  ///< The tensor's original memory.
+    at::Tensor values;  ///< The saved values; undefined if the tensor cannot be written in place.
     at::Tensor grad;
   };
 

@@ -1,3 +1,5 @@
+// Warms up, captures and replays a training step as a CUDA graph, with a fallback to plain steps.
+
 #include "train/graphed_step.h"
 
 #include <torch/nn/module.h>
@@ -49,7 +51,7 @@ std::vector<std::uintptr_t> GraphedStep::frozen_facts() const {
 }
 
 void GraphedStep::start_afresh(const Batch& batch) {
-  graph_ = make_graph_();  // First, as the old one's end waits for its last replay.
+  graph_ = make_graph_();  // This comes first, as freeing the old graph awaits its last replay.
   gradients_.clear();
   value_.reset();
   update_.reset();

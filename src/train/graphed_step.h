@@ -1,5 +1,7 @@
 #pragma once
 
+// Captures a whole training step as a CUDA graph, and replays it.
+
 #include <functional>
 #include <memory>
 #include <optional>
@@ -10,8 +12,9 @@
 
 namespace autotrainer {
 
-/// Forward, backward and a fused update as one graph. The first steps run normally, as warm-up,
-/// and so does any batch of another shape. A change that the graph would miss starts it afresh.
+/// A step that runs forward, backward and a fused update as one graph. The first steps run
+/// normally, as warm-up, and so does any batch of another shape. A change that the graph would miss
+/// causes a new capture.
 class GraphedStep {
  public:
   static constexpr int kWarmUps = 3;
@@ -22,13 +25,13 @@ class GraphedStep {
 
   at::Tensor operator()(const Batch& batch);
 
-  /// Where the graph leaves its gradients, in the order of the model's parameters.
+  /// Returns the tensors that receive the graph's gradients, in the order of the parameters.
   const std::vector<at::Tensor>& gradients() const { return gradients_; }
-  /// Why it has gone over to plain steps for good; empty if it has not.
+  /// Returns why the step has fallen back to plain steps for good, or an empty string.
   const std::string& obstacle() const { return obstacle_; }
 
  private:
-  /// What a graph freezes about the model: addresses, what is trained, and the modes.
+  /// Returns what a graph fixes about the model: addresses, what is trained, and the modes.
   std::vector<std::uintptr_t> frozen_facts() const;
   void start_afresh(const Batch& batch);
   void give_up(const std::string& reason);

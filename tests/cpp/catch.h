@@ -1,6 +1,6 @@
 #pragma once
 
-// Debian 12 has Catch2 2, and newer systems have 3.
+// Includes whichever Catch2 is installed: version 2 on Debian 12, and 3 on newer systems.
 #if __has_include(<catch2/catch_all.hpp>)
 #include <catch2/catch_all.hpp>
 using Catch::Approx;

@@ -1,3 +1,5 @@
+// The entry point of the C++ test programs, which runs Catch2.
+
 #define CATCH_CONFIG_RUNNER
 #include "catch.h"
 

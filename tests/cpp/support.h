@@ -1,5 +1,7 @@
 #pragma once
 
+// Utilities for all C++ tests: temporary folders, scoped environment variables and a captured log.
+
 #include <cstdlib>
 #include <filesystem>
 #include <memory>

@@ -1,3 +1,5 @@
+"""Tests `autotune` and `quick_optimize`: their search, their report and the step they return."""
+
 import collections
 import copy
 import json

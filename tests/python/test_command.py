@@ -1,3 +1,5 @@
+"""Tests the `autotrainer` command's `info` and `doctor`, and what importing the package loads."""
+
 import json
 import os
 import shutil

@@ -1,4 +1,4 @@
-"""With the real compiler, so the models are tiny."""
+"""Tests models under torch.compile. The compiler is the real one, so the models are tiny."""
 
 import copy
 import time

@@ -1,4 +1,4 @@
-"""A config as people type it."""
+"""Tests the reading of config files as people type them, untidy and mistaken ones included."""
 
 import json
 import random

@@ -1,4 +1,4 @@
-"""scikit-learn, XGBoost and LightGBM."""
+"""Tests `prepare`, `train` and `tune` with scikit-learn, XGBoost and LightGBM."""
 
 import os
 

@@ -1,3 +1,5 @@
+"""Tests that `fast_loader` yields the same batches of tensors as the DataLoader it replaces."""
+
 import numpy as np
 import pytest
 import torch

@@ -1,3 +1,5 @@
+"""Tests the small calls of a training loop, such as `train_step`, `print0` and `save0`."""
+
 import dataclasses
 import os
 import socket

@@ -1,3 +1,5 @@
+"""Tests autotrainer with HuggingFace models and their dict batches."""
+
 import pytest
 import torch
 from torch.utils.data import DataLoader

@@ -1,3 +1,5 @@
+"""Tests the native image loader against torchvision's data sets and transforms."""
+
 import gc
 import os
 import re

@@ -1,3 +1,5 @@
+"""Tests that the monitors report a loop's speed and faults, and do not change its results."""
+
 import math
 import time
 

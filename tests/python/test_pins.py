@@ -1,3 +1,5 @@
+"""Tests `tune_batch_size` and `tune_learning_rate`, and the pin files that store their results."""
+
 import copy
 import dataclasses
 

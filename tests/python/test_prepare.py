@@ -1,3 +1,5 @@
+"""Tests `prepare` in one process: what it returns, plans, applies and reports."""
+
 import re
 from pathlib import Path
 

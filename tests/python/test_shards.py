@@ -1,4 +1,4 @@
-"""For any length, number of ranks and batch size."""
+"""Tests each rank's share of the data, for any length, number of ranks and batch size."""
 
 from collections import Counter
 

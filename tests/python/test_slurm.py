@@ -1,4 +1,4 @@
-"""On a real SLURM cluster of two nodes, each with four cores and two GPUs that do not exist."""
+"""Tests jobs on a real SLURM cluster of two nodes, each with four cores and two fake GPUs."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""In processes of their own, since TensorFlow's devices can be set only once."""
+"""Tests the TensorFlow adapter, in fresh processes since its devices can be set only once."""
 
 import re
 import sys

@@ -1,3 +1,5 @@
+"""Tests the workloads that `from_lightning` and `from_hf_trainer` make."""
+
 import copy
 
 import lightning

@@ -1,5 +1,7 @@
 #pragma once
 
+// Switches convolution weights to and from the channels_last memory layout.
+
 #include <ATen/core/Tensor.h>
 
 #include <string>
@@ -11,20 +13,21 @@ namespace autotrainer {
 
 using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
 
-/// Whether a parameter is the kernel of a convolution over `spatial_dims` dimensions.
+/// Returns whether a parameter is the weight of a convolution over `spatial_dims` dimensions.
 bool is_conv_weight(const std::string& name, const at::Tensor& parameter, int spatial_dims);
 
-/// Re-lays the 2-D convolutions' kernels and their gradients. They stay the same objects, so an
-/// optimizer keeps working. The activations follow the kernels' layout by themselves.
+/// Changes the layout of the 2-D convolutions' weights and their gradients. They stay the same
+/// objects, so an optimizer keeps working. The activations follow the weights' layout by
+/// themselves.
 void set_channels_last(const NamedTensors& parameters, bool on);
 
-/// Whether the model's kernels are laid out so already.
+/// Returns whether the convolutions' weights are in channels_last already.
 bool is_channels_last(const NamedTensors& parameters);
 
-/// Whether an error is torch's refusal to `view` a tensor that channels_last has reordered.
+/// Returns whether an error is torch's refusal to `view` a tensor that channels_last has reordered.
 bool is_layout_error(std::string_view message);
 
-/// What to tell the user when such an error makes us put the layout back during training.
+/// The message for the user when such an error switches channels_last off during training.
 inline constexpr const char* kLayoutFallback =
     "channels_last is switched off, as the model calls view() on its activations; reshape() would "
     "allow it";

@@ -1,5 +1,7 @@
 #pragma once
 
+// Formats the description of the job and the machine that `autotrainer info` prints.
+
 #include <string>
 
 #include "autotrainer/system/job.h"
@@ -7,8 +9,8 @@
 
 namespace autotrainer {
 
-/// The job and this rank's resources, as `label : value` lines. Outside any job, it is the one that
-/// `run` would start.
+/// Returns the job and this rank's resources, as `label : value` lines. Outside any job, it
+/// describes the job that `autotrainer run` would start.
 std::string info_text(const Machine& machine, const Job& job);
 std::string info_json(const Machine& machine, const Job& job);
 

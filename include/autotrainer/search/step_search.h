@@ -1,5 +1,7 @@
 #pragma once
 
+// Declares the search that measures candidate settings on a training step.
+
 #include "autotrainer/base/log.h"
 #include "autotrainer/plan/candidates.h"
 #include "autotrainer/search/budget.h"
@@ -7,9 +9,10 @@
 
 namespace autotrainer {
 
-/// Finds the fastest settings of a step. Each candidate is tried on top of the leader, and takes
-/// the lead if it agrees with the baseline and is clearly faster. The last leader must then beat
-/// the baseline afresh. The subject is left undone. An error in the baseline itself is rethrown.
+/// Finds the fastest settings of a step. Each candidate is tried on top of the best settings so
+/// far, and is kept if it agrees with the baseline and is clearly faster. The final settings must
+/// then beat the baseline again. The subject is restored afterwards. An error in the baseline
+/// itself is rethrown.
 Report search_step(Subject& subject, const SearchSpace& space, Budget budget, const Log& log,
                    Clock clock = steady_seconds);
 

@@ -1,5 +1,7 @@
 #pragma once
 
+// The on-disk cache of search results, which lets a later run skip the same search.
+
 #include <cstdint>
 #include <filesystem>
 #include <string>
@@ -11,19 +13,19 @@ namespace autotrainer {
 
 enum class Cache : std::uint8_t { use, off, refresh };
 
-/// AUTOTRAINER_CACHE_DIR, else `autotrainer` in the XDG cache.
+/// Returns the cache's folder: AUTOTRAINER_CACHE_DIR, or else `autotrainer` in the XDG cache.
 std::filesystem::path cache_folder(const Environment& environment = Environment::current());
 
 struct SearchOptions {
   Budget budget = "balanced";
   Cache cache = Cache::use;
-  /// The model's structure, shapes and types, the loss, the optimizer's kind and torch's version.
-  /// The hardware and the options are added to it.
+  /// The cache key's description of the model's structure, shapes and types, the loss, the
+  /// optimizer's kind and torch's version. The hardware and the options are added to it.
   std::string workload = {};
   std::filesystem::path folder = cache_folder();
 };
 
-/// `search_step`, or the stored result of the same search; either way the report is logged. A
+/// Returns the stored report of the same search, or else runs `search_step`, and logs the report. A
 /// cache that cannot be read or written is named in a warning, and is never an error.
 Report search_cached(Subject& subject, const SearchSpace& space, const SearchOptions& options,
                      const Log& log, Clock clock = steady_seconds);

@@ -1,5 +1,7 @@
 #pragma once
 
+// `autotune` and `quick_optimize`, which return a training step with the fastest settings.
+
 #include <memory>
 
 #include "autotrainer/search/store.h"
@@ -9,13 +11,13 @@ namespace autotrainer {
 
 class GraphedStep;
 
-/// A model and optimizer under the settings that were found, and their step.
+/// A model and an optimizer with the chosen settings applied, and their training step.
 class Tuned {
  public:
-  /// Applies `report.config`, also its process-wide members.
+  /// Applies `report.config`, including its process-wide settings.
   Tuned(const Model& model, Loss loss, const Optimizer& optimizer, Report report);
 
-  /// One whole training step. Returns the detached loss.
+  /// Runs one whole training step, and returns the detached loss.
   at::Tensor step(const Batch& batch) const;
   at::Tensor step(const at::Tensor& inputs, const at::Tensor& targets) const {
     return step({.data = inputs, .target = targets});
@@ -42,7 +44,7 @@ class Tuned {
 };
 
 struct AutotuneOptions {
-  Loss loss = {};  ///< By default, `default_loss`.
+  Loss loss = {};  ///< The loss function; by default, `default_loss`.
   Budget budget = "balanced";
   Cache cache = Cache::use;
   bool amp = true;  ///< Whether lower precision may be tried.
@@ -55,10 +57,10 @@ struct AutotuneOptions {
 Tuned autotune(const Model& model, const Batch& example, const Optimizer& optimizer,
                const AutotuneOptions& options = {});
 
-/// The same kind of result from fixed rules, with no measuring.
+/// Returns the same kind of result as `autotune`, from fixed rules and with no measuring.
 Tuned quick_optimize(const Model& model, const Optimizer& optimizer, const Loss& loss = {});
 
-/// The report of this process's last search; empty before the first.
+/// Returns the report of this process's last search, which is empty before the first.
 Report last_report();
 
 }  // namespace autotrainer

@@ -1,5 +1,8 @@
 #pragma once
 
+// `prepare`, which readies a model, a loader and an optimizer for the program's own training loop,
+// and `find_batch_size`.
+
 #include <cstdint>
 #include <functional>
 #include <optional>
@@ -9,21 +12,21 @@
 namespace autotrainer {
 
 struct PrepareOptions {
-  bool optimize = true;          ///< On a GPU: TF32, cudnn.benchmark, and AMP in `train_step`.
-  std::optional<bool> amp = {};  ///< By default, as `optimize`.
-  bool auto_bs = false;          ///< On a GPU: grow the batch to fill the memory.
+  bool optimize = true;          ///< Whether a GPU uses TF32, cudnn.benchmark and AMP.
+  std::optional<bool> amp = {};  ///< Whether `train_step` uses AMP; by default, `optimize`.
+  bool auto_bs = false;          ///< Whether to grow the batch to fill a GPU's memory.
   std::int64_t max_bs = 4096;
-  Loss loss = {};         ///< For `autotune` and `auto_bs`. By default, `default_loss`.
-  bool autotune = false;  ///< Measure, so that the program's own loop runs faster.
+  Loss loss = {};         ///< The loss for `autotune` and `auto_bs`; by default, `default_loss`.
+  bool autotune = false;  ///< Whether to measure which settings make the loop fastest.
   Budget budget = "fast";
   Cache cache = Cache::use;
-  bool fsdp = false;  ///< On several ranks: shard the model instead of copying it.
-  bool find_unused_parameters = false;  ///< For DDP, if a forward pass may leave some out.
-  bool auto_launch = true;  ///< With several GPUs and no job: rerun the program once for each.
+  bool fsdp = false;  ///< Whether several ranks shard the model instead of copying it.
+  bool find_unused_parameters = false;  ///< Whether DDP allows for unused parameters.
+  bool auto_launch = true;  ///< Whether a program outside a job reruns once for each GPU.
   bool verbose = true;
 };
 
-/// Each is used as the one that was given: `auto [model, loader, optimizer] = prepare(...)`.
+/// The replacements for `prepare`'s arguments: `auto [model, loader, optimizer] = prepare(...)`.
 struct Prepared {
   Model model;
   Loader loader;
@@ -41,11 +44,11 @@ struct PreparedStep {
 Prepared prepare(const Model& model, const Loader& loader, const Optimizer& optimizer,
                  const PrepareOptions& options = {});
 
-/// For a program with a loader of its own; `example` is one of its batches.
+/// Prepares a model and an optimizer for a program with its own loader. `example` is one batch.
 PreparedStep prepare(const Model& model, const Batch& example, const Optimizer& optimizer,
                      const PrepareOptions& options = {});
 
-/// The largest size, up to `max_bs`, for which `try_size` did not run out of memory. Its other
+/// Returns the largest size, up to `max_bs`, for which `try_size` did not run out of memory. Other
 /// errors pass through. The model is left as it was.
 std::int64_t find_batch_size(const Model& model, const std::function<void(std::int64_t)>& try_size,
                              std::int64_t start = 2, std::int64_t max_bs = 4096);

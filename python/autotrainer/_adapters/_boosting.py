@@ -1,4 +1,4 @@
-"""XGBoost's and LightGBM's own interfaces, which take a dict of parameters."""
+"""Thread counts and training for XGBoost's and LightGBM's dict-of-parameters interfaces."""
 
 import os
 import sys
@@ -16,8 +16,11 @@ _ALIASES = ("nthread", "nthreads", "num_thread", "num_threads", "n_jobs")
 
 
 def boost_params(params: Mapping[str, Any] | None = None, lib: str = "xgboost") -> dict[str, Any]:
-    """A new dict with `nthread`, or for "lightgbm" `num_threads`, set to the cores that this
-    process may use. A smaller number that it holds under any of their names stays."""
+    """Return a copy of `params` whose thread count is the cores that this process may use.
+
+    `lib` is "xgboost" (the key is `nthread`) or "lightgbm" (`num_threads`). A smaller count that
+    `params` holds under any of the key's aliases is kept.
+    """
     key = _THREAD_KEYS[_core.choose("lib", str(lib), list(_THREAD_KEYS))]
     given, cores = dict(params or {}), usable_cores()
     asked = [int(count) for name in _ALIASES if (count := given.pop(name, None)) and int(count) > 0]

@@ -1,4 +1,4 @@
-"""scikit-learn's estimators, and XGBoost's and LightGBM's, on the cores that the job really has."""
+"""Fits scikit-learn, XGBoost and LightGBM estimators on the cores that this process may use."""
 
 import os
 from collections.abc import Iterator
@@ -12,12 +12,12 @@ from autotrainer._base._ranks import current_job, is_main
 
 
 def usable_cores() -> int:
-    """Within the affinity, the cgroup's quota and SLURM's grant, shared among a node's ranks."""
+    """Return this rank's part of the cores that affinity, cgroup quota and SLURM allow."""
     return _core.usable_cores(current_job())
 
 
 def _job_parameters(estimator: Any) -> dict[str, Any]:
-    """Each `n_jobs`, by its nested name, with the estimator that it is of."""
+    """Map the nested name of each `n_jobs` parameter to the estimator that owns it."""
     parameters = estimator.get_params(deep=True)
     names = (name for name in parameters if name.rpartition("__")[2] == "n_jobs")
     return {name: parameters.get(name.rpartition("__")[0], estimator) for name in names}
@@ -34,7 +34,7 @@ def prepare_estimator(estimator: Any, ignored: list[str]) -> None:
 
 
 def share_cores(estimator: Any, cores: int) -> None:
-    """The outermost that can work in parallel gets them all, and what runs inside it one each."""
+    """Give all cores to the outermost parallel estimator, and one to each nested in it."""
     owners = {
         name: owner
         for name, owner in _job_parameters(estimator).items()
@@ -47,7 +47,7 @@ def share_cores(estimator: Any, cores: int) -> None:
 
 @contextmanager
 def within(cores: int) -> Iterator[None]:
-    """OpenMP and BLAS have no n_jobs, and would each take every core of the node."""
+    """Limit OpenMP and BLAS, which have no n_jobs and would each take every core of the node."""
     import threadpoolctl
 
     with threadpoolctl.threadpool_limits(cores):
@@ -62,7 +62,7 @@ def save_estimator(estimator: Any, path: str | os.PathLike[str] | None) -> None:
 
 
 def final_step(estimator: Any) -> tuple[str, Any]:
-    """Of a Pipeline: the prefix of its last step's parameters, and that step."""
+    """Return the parameter prefix of a Pipeline's last step, and that step."""
     prefix = ""
     while hasattr(estimator, "steps") and is_estimator(estimator.steps[-1][1]):
         name, estimator = estimator.steps[-1]

@@ -1,12 +1,13 @@
-"""TensorFlow's distribution strategies, and `train` for a Keras model."""
+"""Chooses TensorFlow's distribution strategy, and implements `train` for a Keras model."""
 
 import functools
 import os
 import shutil
 import sys
 import tempfile
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from autotrainer import _core
 from autotrainer._base._log import make_log
@@ -52,14 +53,17 @@ def _strategy() -> Any:
     return strategy
 
 
-def scope() -> Any:
-    """A context to build and compile a Keras model in: of the default strategy, MirroredStrategy on
-    several devices, or MultiWorkerMirroredStrategy in a job of several tasks."""
-    return _strategy().scope()
+def scope() -> AbstractContextManager[Any]:
+    """Return the strategy's context in which to build and compile a Keras model.
+
+    The strategy is the default one on one device, MirroredStrategy on several, and
+    MultiWorkerMirroredStrategy in a job of several tasks.
+    """
+    return cast(AbstractContextManager[Any], _strategy().scope())
 
 
 def scale_batch_size(per_replica_batch: int) -> int:
-    """The global batch that gives each of `scope()`'s replicas this many samples."""
+    """Return the global batch size that gives each replica `per_replica_batch` samples."""
     if not hasattr(per_replica_batch, "__index__") or per_replica_batch < 1:
         raise ValueError(f"per_replica_batch is {per_replica_batch!r}. Give a whole number from 1.")
     return int(per_replica_batch * _strategy().num_replicas_in_sync)
@@ -79,7 +83,8 @@ def _compile(model: Any, keras: Any, lr: float | None, loss: Any, optimizer: Any
 
 
 def _save(model: Any, path: str | os.PathLike[str]) -> None:
-    """Every worker must call Keras's `save`, which goes by the file's ending."""
+    """Save the model from rank 0. Every worker must call Keras's `save`, which picks the format by
+    the file's suffix."""
     with tempfile.TemporaryDirectory() as folder:
         model.save(draft := Path(folder, Path(path).name))
         if is_main():

@@ -1,4 +1,4 @@
-"""Which framework a model is of, told without importing any."""
+"""Tells which framework a model belongs to, without importing any framework."""
 
 
 def _packages(model: object) -> set[str]:
@@ -10,7 +10,7 @@ def is_keras(model: object) -> bool:
 
 
 def is_estimator(model: object) -> bool:
-    """scikit-learn's protocol, which XGBoost and LightGBM follow too."""
+    """Return whether the model follows scikit-learn's protocol, as XGBoost and LightGBM do."""
     methods = ("get_params", "set_params", "fit")
     has_all = all(callable(getattr(type(model), name, None)) for name in methods)
     return has_all and "torch" not in _packages(model)

@@ -1,4 +1,4 @@
-"""Facts about the Python environment, for the core to judge."""
+"""Collects facts about the installed torch and other packages, for the C++ core's checks."""
 
 import importlib.metadata
 import importlib.util
@@ -24,15 +24,15 @@ _FRAMEWORKS = (
 
 
 def torch_facts() -> _core.TorchFacts | None:
-    """None without torch."""
+    """Return the facts about the installed torch, or None if there is none."""
     if importlib.util.find_spec("torch") is None:
         return None
     try:
         import torch
-    except Exception as error:  # A broken installation raises all kinds, and each is a finding.
+    except Exception as error:  # A broken installation can raise any type of error.
         return _core.TorchFacts(load_error=f"{type(error).__name__}: {error}")
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # What torch would say of the driver becomes a finding.
+        warnings.simplefilter("ignore")  # The checks report driver problems themselves.
         gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     has_nccl = torch.distributed.is_available() and torch.distributed.is_nccl_available()
     return _core.TorchFacts(

@@ -1,4 +1,4 @@
-"""The core's log, written through Python's streams so that notebooks and redirection see it."""
+"""Writes the C++ core's log to sys.stdout and sys.stderr, where notebooks can see it."""
 
 import sys
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ def _write(is_warning: bool, line: bytes) -> None:
 
 
 def make_log(verbose: bool = True) -> _core.Log:
-    """For what every rank would say alike: only rank 0 does."""
+    """Return a log that prints on rank 0 only, for messages that are the same on all ranks."""
     return _core.Log(rank(), bool(verbose) and _verbose.get(), _write)
 
 
@@ -26,7 +26,7 @@ def is_verbose() -> bool:
 
 @contextmanager
 def quiet_unless(verbose: bool) -> Iterator[None]:
-    """For calls that have no `verbose` of their own."""
+    """Silence the info messages of calls in the block, unless `verbose`."""
     token = _verbose.set(bool(verbose))
     try:
         yield
@@ -40,5 +40,5 @@ def name_ignored(reason: str, **given: bool) -> None:
 
 
 def warn_here(message: str) -> None:
-    """For a failure that may be this rank's alone."""
+    """Print a warning from any rank, for a failure that the other ranks may not have."""
     _core.Log(0, False, _write).warn(f"rank {rank()}: {message}" if rank() else message)

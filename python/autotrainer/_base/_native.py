@@ -1,4 +1,4 @@
-"""The LibTorch half of the library, loaded only beside a torch that it was built for."""
+"""Imports the LibTorch extension as `native`, after checking that it was built for this torch."""
 
 import torch
 

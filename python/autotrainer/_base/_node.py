@@ -1,4 +1,4 @@
-"""Settings for a cluster's node: a folder on its own disk, and its network."""
+"""Configures a cluster node: a scratch folder on its own disk, and NCCL's network interface."""
 
 import os
 from pathlib import Path
@@ -8,12 +8,13 @@ from autotrainer._base._log import make_log
 
 
 def node_scratch() -> Path:
-    """`$TMPDIR/autotrainer`, with `-<job id>` under SLURM; private to this user."""
+    """Return this user's private folder `$TMPDIR/autotrainer`, with `-<job id>` under SLURM."""
     return _core.node_scratch()
 
 
 def configure_scratch(warn: bool = True) -> Path:
-    """Keep torch.compile's cache in `node_scratch()`, unless its place is set already."""
+    """Return `node_scratch()`, and put torch.compile's cache there unless its place is set. With
+    `warn`, report a network file system or a full disk."""
     folder = node_scratch()
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(folder / "inductor"))
     finding = _core.check_scratch(_core.probe_scratch())

@@ -1,4 +1,4 @@
-"""Two uses of signals: a time limit for a trial, and clean-up that Ctrl-C cannot cut short."""
+"""Signal handling: a time limit for a trial, and clean-up that Ctrl-C cannot cut short."""
 
 import math
 import signal
@@ -9,11 +9,12 @@ from typing import Any
 
 
 class OutOfTime(BaseException):
-    """No `Exception`, or the compiler that it interrupts would catch it and carry on."""
+    """A trial's timeout. It is not an `Exception`, which an interrupted compiler would catch."""
 
 
 def _may_handle(number: int) -> bool:
-    """Only the main thread may, and a handler that C code installed could not be put back."""
+    """Return whether a handler can be set. That needs the main thread, and no handler installed by
+    C code, which could not be put back."""
     in_main = threading.current_thread() is threading.main_thread()
     return in_main and signal.getsignal(number) is not None
 
@@ -33,14 +34,14 @@ def _raise_out_of_time(*_: Any) -> None:
 
 @contextmanager
 def time_limit(seconds: float) -> Iterator[None]:
-    """Raise OutOfTime after `seconds`. A program's own alarm is left alone, without a limit."""
+    """Raise OutOfTime after `seconds`. If the program has its own alarm, set no limit."""
     alarm_is_free = _may_handle(signal.SIGALRM) and not signal.getitimer(signal.ITIMER_REAL)[0]
     if math.isinf(seconds) or not alarm_is_free:
         yield
         return
     with _handled(signal.SIGALRM, _raise_out_of_time):
         try:
-            # It repeats, since an exception that lands in a destructor is dropped.
+            # The timer repeats, since an exception that is raised in a destructor is dropped.
             signal.setitimer(signal.ITIMER_REAL, min(max(seconds, 1e-3), 1e8), 2)
             yield
         finally:

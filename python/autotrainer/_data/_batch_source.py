@@ -1,4 +1,4 @@
-"""Takes batches from a user's loader for measuring, without moving the loader on."""
+"""Takes batches from a user's loader for measuring, without changing what it yields later."""
 
 import copy
 import functools
@@ -21,7 +21,7 @@ _ONE_SHOT = "its sampler cannot be copied for measuring"
 
 
 class _BegunEpoch:
-    """An epoch whose first batch we had to take. It is handed back, so no sample is lost."""
+    """An epoch whose first batch was read early. Iterating yields it again, so none is lost."""
 
     def __init__(self, loader: Loader) -> None:
         self._generators = Generators([loader])
@@ -32,33 +32,33 @@ class _BegunEpoch:
             self._after = self._generators.read()
 
     def __iter__(self) -> Iterator[Any]:
-        if self._generators.are_at(self._before):  # Then it is as if the epoch began only now.
+        if self._generators.are_at(self._before):  # Act as if the epoch began only now.
             self._generators.write(self._after)
         return itertools.chain(self.first, self._rest)
 
 
 def with_spare_sampler(loader: Loader) -> Loader:
-    """Return the loader with a copy of a custom sampler, which a pass might otherwise move on."""
+    """Return the loader with a copy of its custom sampler, whose state a pass might advance."""
     if is_foreign(loader) or isinstance(loader.dataset, IterableDataset) or has_stock_order(loader):
         return loader
     batches_itself = loader.batch_size is None and loader.batch_sampler is not None
     name = "batch_sampler" if batches_itself else "sampler"
     try:
         spare = copy.deepcopy(getattr(loader, name), {id(loader.dataset): loader.dataset})
-    except Exception:  # It is a generator, or holds a file or a lock.
+    except Exception:  # The sampler is a Python generator, or holds a file or a lock.
         return loader
     return derive(loader, **{name: spare})
 
 
 def epoch_order(loader: Loader, most_batches: int) -> list[Any] | None:
-    """The start of an epoch, from a copy of the sampler; None if it cannot be drawn again."""
+    """Return an epoch's first batches of indices, or None if they cannot be drawn twice."""
     if is_foreign(loader) or isinstance(loader.dataset, IterableDataset):
         return None
     try:
         sampler = _compat.index_sampler(loader)
-        if not has_stock_order(loader):  # It may count epochs.
+        if not has_stock_order(loader):  # A custom sampler may count epochs.
             sampler = copy.deepcopy(sampler, {id(loader.dataset): loader.dataset})
-    except Exception:  # A generator, or a sampler that holds a file or a lock.
+    except Exception:  # The sampler is a Python generator, or holds a file or a lock.
         return None
     with Generators([loader]).kept():
         return [copy.copy(indices) for indices in itertools.islice(sampler, most_batches)]
@@ -72,6 +72,8 @@ def fetching(loader: Loader, order: list[Any], *, native: bool = False) -> Loade
 
 
 class BatchSource:
+    """Supplies a search with a loader's example batch, its traits and batches to time."""
+
     def __init__(self, loader: Loader) -> None:
         self.loader = loader
         self.begun: _BegunEpoch | None = None
@@ -98,7 +100,7 @@ class BatchSource:
 
     def _take_first(self) -> list[Any]:
         epoch = _BegunEpoch(self.loader)
-        # What is told its epoch can be started again, and must be, once it has been told.
+        # A loader with `set_epoch` can start again, and must do so after that call.
         if not any(hasattr(part, "set_epoch") for part in self._parts()):
             self.begun = epoch
         return epoch.first
@@ -107,7 +109,7 @@ class BatchSource:
         return self.loader, self.loader.dataset, self.loader.sampler, self.loader.batch_sampler
 
     def batches(self, settings: _core.LoaderSettings, device: torch.device) -> Iterator[Any]:
-        """The same endless run of batches for every trial."""
+        """Yield the same endless sequence of batches in every trial."""
         loader = derive(self.loader, settings, device, order=self._order)
         while True:
             yield from loader
@@ -139,7 +141,7 @@ class BatchSource:
         return _core.LoaderTraits(
             batch_bytes=sum(tensor.numel() * tensor.element_size() for tensor in tensors),
             pinnable=bool(tensors) and all(tensor.is_cpu for tensor in tensors),
-            # A persistent worker would never hear of what is set on the data set between epochs.
+            # A persistent worker would miss changes to the data set between epochs.
             can_persist=not hasattr(self.loader.dataset, "set_epoch"),
             native_obstacle=why_not_native(self.loader) or ("" if self._order else _ONE_SHOT),
             worker_obstacle="it is empty" if self._order == [] else self._worker_obstacle(),
@@ -147,7 +149,7 @@ class BatchSource:
         )
 
     def prepared(self, settings: _core.LoaderSettings, device: torch.device) -> Loader:
-        """The loader for the user's loop: their own, if nothing about it has to change."""
+        """Return the loader for the user's loop, which is their own if nothing has to change."""
         if settings == settings_of(self.loader) and device.type == "cpu" and not self.begun:
             return self.loader
         return derive(self.loader, settings, device, begun=self.begun)

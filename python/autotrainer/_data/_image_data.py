@@ -23,7 +23,7 @@ from autotrainer._data._indices import (
 )
 from autotrainer._data._transforms import TransformSteps, fixed_version
 
-# For each class in memory: the attribute with its targets, and whether its channels come first.
+# Each in-memory data set's attribute of targets, and whether its channels come first.
 _IN_MEMORY = {
     "CIFAR10": ("targets", False),
     "MNIST": ("targets", False),
@@ -35,7 +35,7 @@ _FOLDER = "DatasetFolder"
 
 
 def _kind_of(dataset: object) -> str:
-    """The class of torchvision's that it fetches its samples as; empty if there is none."""
+    """Return the name of the torchvision class whose `__getitem__` the data set uses, or ""."""
     datasets = sys.modules.get("torchvision.datasets")
     names = (_FOLDER, *_IN_MEMORY) if datasets else ()
     return next((name for name in names if behaves_as(dataset, getattr(datasets, name))), "")
@@ -48,7 +48,8 @@ def holds_images(dataset: Any) -> bool:
 
 
 def without_randomness(dataset: Any) -> Any:
-    """A twin that gives both loaders the same crops, to compare them by. Else the data set."""
+    """Return a copy of an image data set without random transforms, on which two loaders can be
+    compared. Return any other data set as it is."""
     twin = copy.copy(dataset) if holds_images(dataset) else dataset
     if twin is not dataset and behaves_as(dataset, Subset):
         twin.dataset = without_randomness(dataset.dataset)
@@ -60,7 +61,7 @@ def without_randomness(dataset: Any) -> Any:
 
 
 def _pixel_limit() -> int:
-    """Pillow warns at its limit, and refuses at twice that."""
+    """Return the pixel count at which Pillow refuses an image: twice that at which it warns."""
     limit = sys.modules["PIL.Image"].MAX_IMAGE_PIXELS
     return sys.maxsize if limit is None else max(1, int(2 * limit))
 
@@ -90,9 +91,9 @@ def _check_folder(dataset: Any) -> None:
 
 
 def _pixels_of(dataset: Any, channels_first: bool) -> Tensor:
-    """A view of its images with the channel last."""
+    """Return a view of the data set's images, with the channel last."""
     try:
-        with warnings.catch_warnings():  # That the array is read-only: it is only read.
+        with warnings.catch_warnings():  # Torch warns of a read-only array, but it is only read.
             warnings.simplefilter("ignore")
             is_tensor = isinstance(dataset.data, Tensor)
             pixels: Tensor = dataset.data if is_tensor else torch.from_numpy(dataset.data)
@@ -132,7 +133,7 @@ class ImageData:
         return options
 
     def _target_reader(self) -> Callable[[list[int]], list[Any]]:
-        """As the class's own `__getitem__` reads them."""
+        """Return a function that reads targets as the data set's `__getitem__` does."""
         if self._kind == _FOLDER:
             samples = self._dataset.samples
             return lambda rows: [samples[row][1] for row in rows]
@@ -141,9 +142,7 @@ class ImageData:
             raise NotNative("the data set has no labels")
         if self._kind == "CIFAR10":
             return lambda rows: [targets[row] for row in rows]
-        if isinstance(
-            targets, Tensor
-        ):  # Indexing it for each sample would cost more than the image.
+        if isinstance(targets, Tensor):  # Indexing per sample would cost more than the image.
             return lambda rows: [int(target) for target in targets[rows].tolist()]
         return lambda rows: [int(targets[row]) for row in rows]
 
@@ -180,5 +179,5 @@ class ImageData:
             if may_read_ahead:
                 fill()
             yield batch
-            del batch  # So that its memory can hold the next one.
+            del batch  # The next batch can then reuse its memory.
             fill()

@@ -1,4 +1,4 @@
-"""What the native loaders must know of a loader's indices: their order, and what they pick."""
+"""Inspects a loader's sampler and Subsets, to tell the native loaders which rows to read."""
 
 import numbers
 from collections import deque
@@ -26,7 +26,7 @@ _STOCK_SAMPLERS = (
 
 
 class NotNative(Exception):
-    """Why we cannot be certain of what a loader yields."""
+    """Raised, with the reason, when a native loader might not yield the same batches."""
 
 
 def length_of(sized: Any) -> int:
@@ -38,7 +38,7 @@ def length_of(sized: Any) -> int:
 
 
 def has_stock_order(loader: DataLoader[Any]) -> bool:
-    """Whether its order is fixed when an epoch starts, so that reading ahead cannot change it."""
+    """Return whether the order is fixed at an epoch's start, so that reading ahead is safe."""
     order: Any = _compat.index_sampler(loader)
     order = order.source if isinstance(order, SplitOrder) else order
     return type(order.sampler if type(order) is data.BatchSampler else order) in _STOCK_SAMPLERS
@@ -58,7 +58,7 @@ def _is_integer(value: Any) -> bool:
 
 
 def as_rows(indices: Any) -> list[int] | None:
-    """None unless each index picks exactly one row, as a slice, list or mask does not."""
+    """Return the indices as ints, or None if one is not a single row: a slice, list or mask."""
     if isinstance(indices, Tensor) and indices.dtype == torch.uint8:
         return None
     values = indices.tolist() if hasattr(indices, "tolist") else indices
@@ -70,7 +70,7 @@ def as_rows(indices: Any) -> list[int] | None:
 
 
 def unwrap_subsets(dataset: Any) -> tuple[Any, list[list[int]]]:
-    """The innermost data set, and the lists that an index passes through on its way there."""
+    """Return the innermost data set, and the indices of its Subsets from the outside in."""
     subsets = []
     while behaves_as(dataset, Subset):
         if (rows := as_rows(dataset.indices)) is None:
@@ -81,7 +81,7 @@ def unwrap_subsets(dataset: Any) -> tuple[Any, list[list[int]]]:
 
 
 def read_ahead(items: Iterable[Any], depth: int) -> Iterator[Any]:
-    """The same items, with `depth` of them drawn early: now, and after each one that is taken."""
+    """Return an iterator over `items` that stays `depth` items ahead, starting now."""
     source = iter(items)
     ready = deque(item for _, item in zip(range(depth), source, strict=False))
 

@@ -1,4 +1,4 @@
-"""The DataLoader that we return, and `derive`, the one way to make it from a user's loader."""
+"""The DataLoader that `prepare` and `fast_loader` return, and `derive`, which makes it."""
 
 import copy
 import inspect
@@ -28,15 +28,15 @@ class PreparedLoader(DataLoader[Any]):
     _device: torch.device | None = None
     # A loader of the user's own class, whose batches are only passed on.
     _foreign: Loader | None = None
-    # The rest of an epoch that was begun to get an example, and could not be begun again.
+    # The rest of an epoch that was begun to get an example, and cannot be restarted.
     _begun: Iterable[Any] | None = None
-    # The original's workers: how far they read ahead, and whether they outlive an epoch.
+    # How far the original's workers read ahead, and whether they outlive an epoch.
     _ahead = 0
     _seeds_once = False
     _seeded = False
-    _seed = 0  # Of this epoch's random transforms.
+    _seed = 0  # The seed of this epoch's random transforms.
     _open_pass: "weakref.ref[Any] | None" = None
-    # On several ranks: the loader that this is a share of, and what takes the share of a stream.
+    # The loader that this rank has a share of, and the splitter if its data is a stream.
     _whole: Loader | None = None
     _stream: SplitStream | None = None
     _epochs: EpochCounter | None = None
@@ -56,7 +56,7 @@ class PreparedLoader(DataLoader[Any]):
         return batches if device is None else (to_device(batch, device) for batch in batches)
 
     def _native_batches(self) -> Iterator[Any]:
-        source = native_source(self)  # Anew in every epoch, as programs change their transforms.
+        source = native_source(self)  # Programs may change their transforms between epochs.
         order, device = iter(_compat.index_sampler(self)), self._device
         self._draw_seed()
         _core.count_use("native_loader")
@@ -81,13 +81,14 @@ class PreparedLoader(DataLoader[Any]):
         return batches
 
     def _pass_on_added_workers(self) -> Iterator[Any]:
-        """Persistent workers have one iterator, where the original's passes were independent."""
+        """Start a pass that is independent of any unfinished one, as the original loader's passes
+        were, although persistent workers have only one iterator."""
         earlier = self._open_pass and self._open_pass()
         if earlier and inspect.getgeneratorstate(earlier) != inspect.GEN_CLOSED:
             settings = settings_of(self)
             settings.persistent = False
             return derive(self, settings)._stock_batches()
-        if _compat.seed_of_workers(self) is not None:  # From their second pass on, they draw none.
+        if _compat.seed_of_workers(self) is not None:  # Torch draws no seed after the first pass.
             self._draw_seed()
         batches = (batch for batch in super().__iter__())
         self._open_pass = weakref.ref(batches)
@@ -97,8 +98,8 @@ class PreparedLoader(DataLoader[Any]):
         return {**vars(self), _compat.LOADER_ITERATOR: None, "_open_pass": None}
 
     def _draw_seed(self) -> None:
-        """A DataLoader draws a seed for its workers, even if it has none. Without that draw,
-        every later shuffle and dropout mask would change."""
+        """Draw the seed that a DataLoader draws for its workers, even if it has none. Without that
+        draw, every later shuffle and dropout mask would change."""
         if self._seeds_once and self._seeded:
             self._seed = _core.epoch_seed(self._seed, 1)
         else:
@@ -124,7 +125,7 @@ def require_loader(loader: object) -> None:
 
 
 def is_foreign(loader: Loader) -> bool:
-    """Whether it is of a class that may do more than a copy of its settings would."""
+    """Return whether the loader is a subclass with behaviour that a copy would lose."""
     if isinstance(loader, PreparedLoader):
         return loader._foreign is not None
     own = (
@@ -165,8 +166,8 @@ def derive(
 ) -> PreparedLoader:
     """Return a loader of the same data that yields on `device`, and leave `loader` as it is.
 
-    `settings` replace its own. `batching` may replace `sampler`, `batch_size` and `drop_last`, or
-    `order` all that those would yield. `begun` is what the first epoch yields instead.
+    `settings` replace the loader's own. `batching` may replace `sampler`, `batch_size` and
+    `drop_last`; `order` gives the indices outright. `begun` replaces the first epoch's batches.
     """
     new, settings = object.__new__(PreparedLoader), settings or settings_of(loader)
     vars(new).update(
@@ -208,11 +209,11 @@ def why_not_native(loader: Loader) -> str:
 
 
 def fast_loader(dataloader: Loader, *, device: torch.device | str | None = None) -> Loader:
-    """The native equivalent of this loader: the same samples in the same order, from tensors that
-    are gathered a batch at a time or images that are decoded and transformed on threads. Where
-    there is none, it says why and returns the loader itself.
+    """Return a native loader that yields the same samples as `dataloader`, in the same order.
 
-    With a GPU as `device`, batches are pinned and copied there ahead of their use.
+    It gathers tensors a batch at a time, or decodes and transforms images on threads. If there is
+    no native equivalent, log why and keep the loader. With a GPU as `device`, batches are pinned
+    and copied there ahead of their use.
     """
     require_loader(dataloader)
     target = None if device is None else torch.empty(0, device=device).device
@@ -227,8 +228,8 @@ def fast_loader(dataloader: Loader, *, device: torch.device | str | None = None)
 
 
 def set_epoch(loader: Loader, epoch: int) -> None:
-    """Make this the next epoch of a sharded loader, or of a sampler that shuffles by epoch. Other
-    loaders are left alone."""
+    """Make `epoch` the next epoch of `loader`, if it is split among ranks or its sampler shuffles
+    by epoch. Other loaders are left alone."""
     for sampler in samplers_of(loader):
         if hasattr(sampler, "set_epoch"):
             sampler.set_epoch(epoch)

@@ -14,7 +14,7 @@ from autotrainer._model._batches import map_tensors, tensors_in
 
 
 def native_source(loader: DataLoader[Any]) -> TensorData | ImageData:
-    """Raises NotNative unless its batches are certain to be the loader's."""
+    """Return a native source of the loader's batches. Raise NotNative if they might differ."""
     source = ImageData(loader) if holds_images(loader.dataset) else TensorData(loader)
     if loader.batch_sampler is None:
         raise NotNative("the loader does not batch")
@@ -28,7 +28,7 @@ def native_source(loader: DataLoader[Any]) -> TensorData | ImageData:
 
 
 def bound_for(loader: DataLoader[Any], device: torch.device | None) -> torch.device:
-    """The GPU for which its batches are pinned; else the CPU."""
+    """Return the GPU for which the batches are pinned, or the CPU if they are not pinned."""
     if device is not None and device.type == "cuda":
         return device
     if loader.pin_memory and torch.cuda.is_available():

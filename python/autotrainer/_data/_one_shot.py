@@ -1,4 +1,4 @@
-"""Passes that read only the start of a loader, which may be unable to start again."""
+"""Reads the start of a loader, and warns if a one-shot iterator loses those samples."""
 
 import inspect
 import io
@@ -13,12 +13,13 @@ from autotrainer._data._loader import Loader
 
 _NOT_USED_UP = io.IOBase, itertools.count, itertools.cycle, itertools.repeat
 
-# Each iterator and its passes, by its id. A dropped pass closes what it reads by `yield from`.
+# Each one-shot iterator and its passes, by id. A freed pass would close a `yield from` source.
 _kept: dict[int, list[object]] = {}
 
 
 def _held_iterators(loader: Loader) -> dict[str, object]:
-    """Other samplers are copied, and so is a worker's data set."""
+    """Return the iterators that a pass may use up, by name. Samplers other than Python generators
+    are copied, and so is a worker's data set."""
     if not isinstance(dataset := loader.dataset, IterableDataset) or loader.num_workers:
         samplers = {"the sampler": loader.sampler, "the batch sampler": loader.batch_sampler}
         return {name: part for name, part in samplers.items() if inspect.isgenerator(part)}
@@ -30,7 +31,8 @@ def _held_iterators(loader: Loader) -> dict[str, object]:
 
 
 def partial_pass(loader: Loader) -> Iterator[Any]:
-    """Says if what it reads is lost. A stream that starts again makes a new iterator to do so."""
+    """Start a pass over the loader, and warn if what it reads is lost. A stream that can restart is
+    recognised by its making a new iterator."""
     before, batches = _held_iterators(loader), iter(loader)
     first = list(itertools.islice(batches, 1))
     for source, iterator in _held_iterators(loader).items():
@@ -42,6 +44,6 @@ def partial_pass(loader: Loader) -> Iterator[Any]:
                 "checks and searches is not yielded again. Make a new one in each __iter__"
             )
         kept = _kept.setdefault(id(iterator), [iterator])
-        if not loader.num_workers:  # They would never end, and it is a sampler, which stays open.
+        if not loader.num_workers:  # Kept workers would never end, and samplers stay open anyway.
             kept.append(batches)
     return itertools.chain(first, batches)

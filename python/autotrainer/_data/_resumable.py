@@ -1,4 +1,4 @@
-"""What a loader needs in a run that a signal may stop."""
+"""Adapts a loader's workers to a run that SIGTERM may stop and a checkpoint may resume."""
 
 import os
 import signal
@@ -15,7 +15,7 @@ def _await_the_parents_term() -> None:
 
 
 class _SurvivesTerm:
-    """A scheduler's SIGTERM reaches the workers too, and the run needs them until it has saved."""
+    """A worker_init_fn that ignores a scheduler's SIGTERM, so that the run can save first."""
 
     def __init__(self, own: Callable[[int], None] | None) -> None:
         self._own = own
@@ -28,7 +28,8 @@ class _SurvivesTerm:
 
 
 def make_resumable(loader: Loader) -> Loader:
-    """Persistent workers carry their random streams on, where no checkpoint can reach them."""
+    """Make workers survive SIGTERM and restart each epoch. Persistent workers keep random generator
+    states that no checkpoint can reach."""
     if isinstance(loader, PreparedLoader):
         vars(loader).update(persistent_workers=False, _seeds_once=False)
         if loader.num_workers and not loader._native:

@@ -1,4 +1,4 @@
-"""Looks at a loader's data without moving the loader or any random stream."""
+"""Samples a loader's data for checks, without advancing the loader or any random generator."""
 
 import itertools
 from collections.abc import Iterable, Mapping
@@ -18,11 +18,11 @@ _MOST_BATCHES = 200_000
 
 
 class BadData(ValueError):
-    """No recipe can help, so a search does not go on."""
+    """An error in the data. No recipe can mend it, so it ends a search."""
 
 
 def parts_of(batch: Any) -> tuple[list[Tensor], Tensor | None]:
-    """Its input tensors, and its targets if they are one."""
+    """Return a batch's dense input tensors, and its targets if they are a single tensor."""
     inputs, targets = split_batch(batch)
     if isinstance(inputs, Mapping) and (key := target_key(inputs)):
         targets = inputs[key] if targets is None else targets
@@ -40,9 +40,11 @@ def _fetch(loader: Loader, order: list[Any]) -> Iterable[Any]:
 
 
 def sample_batches(loader: Loader, rows: int | None = None, seed: int = 0) -> list[Any]:
-    """Batches from all over an epoch, which may be sorted by class, with about that many rows; by
-    default as many as the checks take. They are the same ones in every run; `seed` is for the data
-    set's own randomness."""
+    """Return batches of about `rows` rows in all, by default as many as the data checks take.
+
+    They come from all over an epoch, which may be sorted by class, and are the same in every run.
+    `seed` is for the data set's own randomness.
+    """
     with seeded(0, loader):
         order = epoch_order(loader, _MOST_BATCHES)
     with seeded(seed if order is not None else 0, loader):
@@ -59,7 +61,7 @@ def sample_batches(loader: Loader, rows: int | None = None, seed: int = 0) -> li
 
 
 def joined(tensors: Iterable[Tensor | None]) -> Tensor | None:
-    """Flat if their rows differ in shape, as padded sequences do."""
+    """Concatenate tensors on the CPU, flattened if row shapes differ, as with padded text."""
     parts = [torch.atleast_1d(t.detach().cpu()) for t in tensors if t is not None]
     if len({part.shape[1:] for part in parts}) > 1:
         parts = [part.flatten() for part in parts]
@@ -67,7 +69,7 @@ def joined(tensors: Iterable[Tensor | None]) -> Tensor | None:
 
 
 def require_finite(loader: Loader, name: str) -> None:
-    """Reads the whole loader, so it is for when a loss has already gone wrong."""
+    """Raise BadData at the first NaN or Inf. This reads all data, so call it after a bad loss."""
     with seeded(0, loader):
         order = epoch_order(loader, _MOST_BATCHES)
         for number, batch in enumerate(loader if order is None else _fetch(loader, order)):

@@ -1,4 +1,4 @@
-"""A rank's share of what the user's sampler draws. The sampler itself is never replaced."""
+"""Gives each rank its share of the indices that the user's own sampler draws."""
 
 import copy
 import itertools
@@ -15,7 +15,7 @@ from autotrainer._model._random import SharedRandomness
 def rounds_of(
     source: Callable[[], Iterable[Any]], world: int, randomness: SharedRandomness, ahead: int = 1
 ) -> Iterator[list[Any]]:
-    """The source's items, `world` at a time. `ahead` rounds are drawn at once."""
+    """Yield the source's items in rounds of one for each rank, drawing `ahead` rounds at once."""
     with randomness.lent():
         items = iter(source())
     while True:
@@ -27,19 +27,19 @@ def rounds_of(
 
 
 def one_of(batches: list[Any], split: _core.DataSplit) -> tuple[Any, bool]:
-    """This rank's batch of a round, and whether it is a repeat of another rank's."""
+    """Return this rank's batch of a round, and whether it repeats another rank's."""
     return batches[split.positions(len(batches))[0]], split.repeats(len(batches))
 
 
 def samplers_of(loader: Any) -> list[Any]:
-    """Whatever has a say in a loader's order, each once."""
+    """Return the distinct samplers and batch samplers that decide a loader's order."""
     batch_sampler = getattr(loader, "batch_sampler", None)
     parts = getattr(loader, "sampler", None), batch_sampler, getattr(batch_sampler, "sampler", None)
     return list({id(part): part for part in parts if part is not None}.values())
 
 
 class EpochCounter:
-    """Moves `holder.epoch` on with each pass, once its order is drawn, so that set_epoch wins."""
+    """Advances `holder.epoch` after each pass has drawn its order, so that set_epoch wins."""
 
     def __init__(self, holder: Any) -> None:
         self.holder = holder
@@ -47,8 +47,11 @@ class EpochCounter:
         self._running = 0
 
     def count(self, batches: Iterator[Any]) -> Iterator[Any]:
-        """A look at one batch does not count: one rank may take it alone, and would then cut its
-        share from another order than the rest. Look after look does, as that is how some sample."""
+        """Yield the batches, and count the pass as an epoch unless it only peeks at one batch.
+
+        One rank may peek alone, and would then take its share from another order than the rest.
+        Repeated peeks do count, since some programs sample that way.
+        """
         epoch = self.holder.epoch
         first = list(itertools.islice(batches, 1))
         if self._peeked and not self._running:
@@ -66,8 +69,8 @@ class EpochCounter:
 
 
 class SplitOrder:
-    """Stands before a loader's batch sampler, or before its sampler if it does not batch. Every
-    rank draws the whole epoch alike, and keeps its share of each round."""
+    """Wraps a loader's batch sampler, or its sampler if it does not batch. Every rank draws the
+    same whole epoch, and keeps its share of each round of one batch per rank."""
 
     def __init__(
         self, loader: DataLoader[Any], split: _core.DataSplit, seed: int, may_read_ahead: bool
@@ -81,7 +84,7 @@ class SplitOrder:
         self._ahead = 64 if may_read_ahead else 1
 
     def __getattr__(self, name: str) -> Any:
-        if name == "source" or name.startswith("__"):  # While it is being copied.
+        if name == "source" or name.startswith("__"):  # A copy being made has no `source` yet.
             raise AttributeError(name)
         return getattr(self.source, name)
 
@@ -100,7 +103,7 @@ class SplitOrder:
     def _rounds(self) -> Iterator[list[Any]]:
         seed = _core.epoch_seed(self._seed, self.epoch)
         randomness = SharedRandomness(seed, self.source, self._dataset)
-        # Copies, as a batch sampler may fill the same list again.
+        # The indices are copied, as a batch sampler may fill the same list again.
         return rounds_of(lambda: map(copy.copy, self.source), self._world, randomness, self._ahead)
 
     def __iter__(self) -> Iterator[Any]:
@@ -113,5 +116,5 @@ class SplitOrder:
             yield own if self._by_sample else own[0]
 
     def for_evaluation(self) -> list[tuple[Any, bool]]:
-        """Whole batches, each with whether it is a repeat of another rank's."""
+        """Return this rank's whole batches, each with whether it repeats another rank's."""
         return [one_of(batches, self._split) for batches in self._rounds()]

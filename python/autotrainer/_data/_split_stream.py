@@ -1,4 +1,4 @@
-"""A rank's share of batches that have no sampler, as those of an IterableDataset."""
+"""Gives each rank its share of a stream: batches with no sampler, as from an IterableDataset."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
@@ -15,15 +15,16 @@ Source = Callable[[], Iterable[Any]]
 
 
 def _summary(batches: list[Any]) -> str:
-    """Enough of their values to tell other batches from these."""
+    """Return a digest of enough of the batches' values to tell them from other batches."""
     flat = [t.flatten() for t in tensors_in(batches) if not (t.is_sparse or t.is_nested)]
     samples = [(len(values), values[:: 1 + len(values) // 251].tolist()) for values in flat]
     return _core.digest(repr(samples or batches))
 
 
 class SplitStream:
-    """Nothing declares whether a stream splits itself by rank, so the ranks compare how theirs
-    begin. The same stream is dealt out, and different ones are each rank's own."""
+    """Splits a stream among the ranks. Nothing declares whether a stream splits itself, so the
+    ranks compare their first batches: equal streams are split, and different ones are kept
+    whole."""
 
     def __init__(self, seed: int, drop_last: bool) -> None:
         self.epoch = 0
@@ -41,7 +42,7 @@ class SplitStream:
             make_log().info(message)
 
     def share(self, source: Source, drop_last: bool = False) -> Iterator[tuple[Any, bool]]:
-        """This rank's batches, each with whether it is a repeat of another rank's."""
+        """Yield this rank's batches, each with whether it repeats another rank's."""
         split = _group.data_split()
         randomness = SharedRandomness(_core.epoch_seed(self._seed, self.epoch))
         rounds = rounds_of(source, split.world, randomness)
@@ -62,7 +63,7 @@ class SplitStream:
                 yield one_of(batches, split)
 
     def for_training(self, source: Source) -> Iterator[Any]:
-        """Ends on every rank when it ends on one, or the others would wait for its gradients."""
+        """Yield this rank's batches until any rank runs out, so that none awaits gradients."""
         world, share = _group.data_split().world, self.share(source, self._drop_last)
         step = next(share, None)
         self.epoch += 1

@@ -27,13 +27,13 @@ from autotrainer._parallel import _group
 
 
 def whole_of(loader: Loader) -> Loader:
-    """The loader as it was before we split it."""
+    """Return the loader as it was before `split_for_training`."""
     whole = loader._whole if isinstance(loader, PreparedLoader) else None
     return loader if whole is None else whole
 
 
 def unsplit(loader: Loader) -> Loader:
-    """Also without a DistributedSampler of the user's, for work that a rank does by itself."""
+    """Return a loader of all the data, even if the user gave it a DistributedSampler."""
     loader = whole_of(loader)
     if (sampler := _splitting_sampler(loader)) is None:
         return loader
@@ -51,13 +51,13 @@ def is_split(loader: Loader) -> bool:
 
 
 def _splitting_sampler(loader: Loader) -> Any:
-    """The user's own, if it takes a rank's share by itself, as a DistributedSampler does."""
+    """Return the user's sampler if it takes a rank's share itself, like DistributedSampler."""
     splitting = (s for s in samplers_of(loader) if (getattr(s, "num_replicas", 1) or 1) > 1)
     return max(splitting, key=lambda s: isinstance(s, DistributedSampler), default=None)
 
 
 def _is_stream(loader: Loader) -> bool:
-    """Whether its batches can be had only by iterating over it."""
+    """Return whether the loader's batches can be had only by iterating over it."""
     if isinstance(loader, PreparedLoader):
         if loader._begun is not None:
             return True
@@ -71,38 +71,38 @@ def _is_stream(loader: Loader) -> bool:
 def _length(sized: Any) -> int:
     try:
         return len(sized)
-    except (TypeError, NotImplementedError):  # Not even a loader need have one.
+    except (TypeError, NotImplementedError):
         return -1
 
 
 def _is_array(value: Any) -> bool:
-    """Of torch or NumPy, and dense."""
+    """Return whether the value is a dense torch tensor or a NumPy array."""
     is_dense = not isinstance(value, torch.Tensor) or value.layout == torch.strided
     return is_dense and hasattr(type(value), "reshape") and hasattr(type(value), "tolist")
 
 
 def _is_plain(rows: Any) -> bool:
-    """Whether it is a sequence that can be read without side effects."""
+    """Return whether `rows` is a sequence that can be read without side effects."""
     return _is_array(rows) or isinstance(rows, list | tuple | range)
 
 
-def _glimpse(rows: Any) -> str:
+def _excerpt(rows: Any) -> str:
     some = (rows[i] for i in range(0, len(rows), 1 + len(rows) // 32))
     values = [row.reshape(-1)[:512].tolist() if _is_array(row) else row for row in some]
-    return re.sub(r"0x[0-9a-f]+|cuda:\d+", "", repr(values))  # Where it lies differs anyway.
+    return re.sub(r"0x[0-9a-f]+|cuda:\d+", "", repr(values))  # Addresses and GPUs differ by rank.
 
 
 def _selection(loader: Loader) -> str:
-    """Which samples it draws from, as far as can be seen without fetching one."""
+    """Return a digest of which samples the loader draws from, without fetching any."""
     parts, dataset = [getattr(loader.sampler, "indices", None)], loader.dataset
     while isinstance(dataset, Subset):
         parts, dataset = [*parts, dataset.indices], dataset.dataset
     held = [dataset, *getattr(dataset, "__dict__", {}).values()]
     held += dataset.tensors if isinstance(dataset, TensorDataset) else ()
     parts += [part for part in filter(_is_plain, held) if _length(part) == _length(dataset) > 0]
-    glimpses = map(_glimpse, filter(_is_plain, parts))
+    excerpts = map(_excerpt, filter(_is_plain, parts))
     # HuggingFace's data sets keep a hash of how they were made.
-    return _core.digest(repr([*glimpses, getattr(dataset, "_fingerprint", None)]))
+    return _core.digest(repr([*excerpts, getattr(dataset, "_fingerprint", None)]))
 
 
 def _shared_seed(loader: Loader) -> int:
@@ -121,7 +121,7 @@ def _derived(loader: Loader, **changes: Any) -> PreparedLoader:
 
 
 def split_for_training(loader: Loader, log: _core.Log) -> Loader:
-    """Every rank gets the same number of steps, and another order in each epoch."""
+    """Return this rank's share, with equal steps on all ranks and a new order in each epoch."""
     if (sampler := _splitting_sampler(loader)) is not None:
         log.info(f"the loader's {type(sampler).__name__} splits the data itself, and is kept")
         if not isinstance(sampler, DistributedSampler):
@@ -138,14 +138,14 @@ def split_for_training(loader: Loader, log: _core.Log) -> Loader:
         split = _derived(loader, order=(order := _split_order(loader)))
         split._epochs = EpochCounter(order)
     if isinstance(loader, PreparedLoader):
-        loader._begun = None  # That epoch is now the share's.
+        loader._begun = None  # The split loader has taken over the begun epoch.
     split._whole = loader
     return split
 
 
 def split_for_evaluation(loader: Loader) -> Iterator[tuple[Any, bool]]:
-    """This rank's batches, each with whether another rank counts it. They are the batches of one
-    process, so that the result is too. Ranks that hold different data get different counts."""
+    """Return this rank's batches, each with whether another rank counts it. They are the batches of
+    a single process, so the result is the same. Ranks with different data get different counts."""
     loader = whole_of(loader)
     sampler = _splitting_sampler(loader)
     if _is_stream(loader):

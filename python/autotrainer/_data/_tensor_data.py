@@ -17,7 +17,7 @@ class TensorData:
     def __init__(self, loader: DataLoader[Any]) -> None:
         self._loader = loader
         dataset, self._subsets = unwrap_subsets(loader.dataset)
-        self._bare = type(dataset) is Tensor  # Then its batches are tensors, and not lists.
+        self._bare = type(dataset) is Tensor  # A bare tensor's batches are tensors, and not lists.
         if not self._bare and not behaves_as(dataset, TensorDataset):
             raise NotNative(
                 f"{type(dataset).__name__} is not a plain TensorDataset, nor one of torchvision's "

@@ -16,7 +16,7 @@ _PILLOW_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
 
 
 def _is_torchvisions(transform: object) -> bool:
-    """A subclass lives in another module, and may do anything."""
+    """Return whether torchvision defines the transform's class. A subclass may do anything."""
     return type(transform).__module__.startswith("torchvision.transforms.")
 
 
@@ -35,7 +35,7 @@ def _name_of(transform: object) -> str:
 
 
 def steps_of(transform: Any) -> Iterator[Any]:
-    """What is applied, in turn, however it is nested."""
+    """Yield the single transforms in the order in which they apply, however they are nested."""
     if _is_altered(transform):
         yield transform
     elif _is_torchvisions(transform) and _name_of(transform) == "Compose":
@@ -49,7 +49,7 @@ def steps_of(transform: Any) -> Iterator[Any]:
 
 
 def _fixed(transform: Any) -> Any:
-    """Nearly the same work, without its random numbers."""
+    """Return a transform that does nearly the same work without random numbers."""
     name, package = _name_of(transform), sys.modules[type(transform).__module__]
     if name == "RandomCrop":
         return package.CenterCrop(transform.size)
@@ -59,7 +59,7 @@ def _fixed(transform: Any) -> Any:
 
 
 def fixed_version(transform: Any) -> Any:
-    """Of a transform that has a TransformSteps."""
+    """Return a deterministic version of a transform that TransformSteps accepts."""
     steps = [_fixed(step) for step in steps_of(transform)]
     return sys.modules["torchvision.transforms"].Compose(steps)
 
@@ -74,11 +74,11 @@ def _pair(size: Any) -> list[int]:
 
 
 class TransformSteps:
-    """Raises NotNative, naming the transform, at the first one that is not known for certain."""
+    """A transform as native steps. Raises NotNative, naming the first step that is unknown."""
 
     def __init__(self, transform: Any, channels: int) -> None:
         self.steps: list[native.ImageTransform] = []
-        self.values = ""  # Empty while the image is still Pillow's.
+        self.values = ""  # The tensor's range: "bytes", "unit" or "levels"; empty if Pillow's.
         self.normalization: tuple[list[float], list[float]] | None = None
         self._channels = channels
         for step in steps_of(transform):
@@ -119,7 +119,7 @@ class TransformSteps:
         self.steps.append(native.ImageTransform.resize(size, shorter, longest, kind))
 
     def _center_crop(self, transform: Any) -> None:
-        self._before_normalize()  # It may pad, and zero would then not be black.
+        self._before_normalize()  # The crop may pad, and zero would then not be black.
         self.steps.append(native.ImageTransform.center_crop(_pair(transform.size)))
 
     def _fill(self, transform: Any) -> list[int]:

@@ -39,7 +39,7 @@ def _update(group: dict[str, Any], states: dict[torch.Tensor, Any]) -> None:
 
 
 def _try_step(optimizer: Optimizer) -> bool:
-    """Updates every group, or none."""
+    """Update every parameter group and return True, or update none and return False."""
     work = []
     for group in optimizer.param_groups:
         states = {p: optimizer.state.get(p) for p in group["params"] if p.grad is not None}
@@ -54,7 +54,7 @@ def _try_step(optimizer: Optimizer) -> bool:
 
 
 def step_directly(optimizer: Optimizer, ours: list[Callable[..., Any]]) -> None:
-    """Replace the step of a fused Adam or AdamW. `ours` are the hooks whose work it does too."""
+    """Replace a fused Adam's or AdamW's step. `ours` are hooks whose work the new step does."""
     wrapper = vars(optimizer).get("step")
     if wrapper is not None and not hasattr(wrapper, _compat.SCHEDULER_MARK):
         return

@@ -1,4 +1,4 @@
-"""`evaluate`: one number for a model on a data set, the same on any number of ranks."""
+"""`evaluate`, which scores a model on a data set, with the same result on any number of ranks."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -27,8 +27,8 @@ from autotrainer._parallel import _group
 Share = Iterator[tuple[Any, bool]]
 
 
-def _in_step(share: Share) -> Share:
-    """A sharded model's forward pass needs every rank, so one that is done repeats a batch."""
+def _in_lockstep(share: Share) -> Share:
+    """Repeat a batch until all ranks finish, as a sharded model's forward pass needs them all."""
     last = next(share, None)
     started = _group.count_ranks(last is not None)
     if 0 < started < world_size():
@@ -70,11 +70,12 @@ def evaluate(
     *,
     loss_fn: LossFn | None = None,
 ) -> float:
-    """The model's "loss", "accuracy", "f1", "auc" or "r2" on all of the loader's data.
+    """Return the `metric` of `model` on all the data of `loader`.
 
-    If the model or the loader is prepared for several ranks, all of them must call this. They
-    split the work, count each sample once, and get the same value. A function as `metric` gets
-    the whole loader on every rank.
+    `metric` is "loss" (by `loss_fn`, else the model's own or a default), "accuracy", "f1", "auc",
+    "r2", or a function of the model and the whole loader, which every rank calls. If the model or
+    the loader is prepared for several ranks, all of them must call this. They split the work, count
+    each sample once, and get the same value.
     """
     require_module(model)
     require_loader(loader)
@@ -87,5 +88,7 @@ def evaluate(
         if callable(metric):
             return float(metric(model, whole_of(loader)))
         share = split_for_evaluation(loader) if together else zip(loader, itertools.repeat(False))
-        _score(model, _in_step(share) if together and is_sharded(model) else share, meter, loss_fn)
+        _score(
+            model, _in_lockstep(share) if together and is_sharded(model) else share, meter, loss_fn
+        )
     return meter.value(peers)

@@ -1,17 +1,18 @@
-"""The monitors. They only observe."""
+"""Monitors that observe a training loop: data waits, throughput, health and a closing summary."""
 
 import functools
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torch import Tensor, nn
+from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from autotrainer import _core
 from autotrainer._base import _compat
 from autotrainer._base._log import make_log
 from autotrainer._base._native import native
-from autotrainer._base._ranks import process_group, world_size
+from autotrainer._base._ranks import PathLike, process_group, world_size
 from autotrainer._model._modules import device_of, local_part, unwrap
 
 _NOTHING = nullcontext()
@@ -21,33 +22,37 @@ class _Timer:
     _native: Any
 
     def step_time(self) -> AbstractContextManager[None]:
-        """A context around the forward pass, the backward pass and the update."""
+        """Return a context to put around the forward pass, backward pass and update."""
         timer: AbstractContextManager[None] = self._native
         return timer
 
     def should_report(self) -> bool:
-        """Whether this is a `report_every`-th step after the warm-up."""
+        """Return whether this is a `report_every`-th step after the warm-up."""
         return bool(self._native.should_report())
 
     def stats(self) -> dict[str, Any]:
-        """Of the last `window` steps; zeros during the warm-up. It waits for the GPU."""
+        """Wait for the GPU, and return the last `window` steps' figures (zeros in warm-up)."""
         return dict(self._native.stats())
 
     def report(self) -> str | None:
-        """Print and return the figures; None during the warm-up."""
+        """Print and return the figures, or return None during the warm-up."""
         text: str | None = self._native.report(make_log())
         return text
 
 
 class BottleneckMonitor(_Timer):
-    """Whether a loop waits for its data: `stats()` has data_time, step_time and data_fraction."""
+    """Measures how long a loop waits for data: data_time, step_time and data_fraction.
+
+    `stats()` skips the first `warmup` steps and covers the last `window`. `should_report()` is true
+    every `report_every` steps.
+    """
 
     def __init__(self, warmup: int = 10, window: int = 50, report_every: int = 100) -> None:
         self._native = native.BottleneckMonitor(warmup, window, report_every)
 
     def data_time(self) -> AbstractContextManager[None]:
-        """A context around fetching a batch. All time from `tick` to the next step counts as that
-        anyway, since a for loop fetches where no block can enclose it."""
+        """Return a context to put around fetching a batch. All time from `tick` to the next step
+        counts as data time anyway, since no block can enclose a for loop's fetch."""
         self._native.begin_turn()
         return _NOTHING
 
@@ -57,8 +62,11 @@ class BottleneckMonitor(_Timer):
 
 
 class ThroughputMonitor(_Timer):
-    """`stats()` has this rank's samples_per_sec by the wall clock, peak_mem_gib and mfu.
-    `model_flops` are those of one sample, forward and backward."""
+    """Measures this rank's samples_per_sec by the wall clock, its peak_mem_gib and its mfu.
+
+    `batch_size` is the samples in a step, and `model_flops` the FLOPs of one sample, forward and
+    backward. `warmup`, `window` and `report_every` count steps, as in `BottleneckMonitor`.
+    """
 
     def __init__(
         self,
@@ -74,7 +82,7 @@ class ThroughputMonitor(_Timer):
         )
 
     def tick(self, batch_size: int | None = None) -> None:
-        """End a step, of this many samples or else the monitor's `batch_size`."""
+        """End a step of `batch_size` samples, by default the monitor's own batch size."""
         self._native.tick(batch_size)
 
 
@@ -84,7 +92,7 @@ def _gradients(model: nn.Module | None, optimizer: Optimizer | None) -> list[tup
     else:
         groups = optimizer.param_groups if optimizer else []
         named = [(str(i), p) for i, p in enumerate(p for g in groups for p in g["params"])]
-        named = [(name, p) for name, p in named if p.dim() > 1] or named  # No bias by itself.
+        named = [(name, p) for name, p in named if p.dim() > 1] or named  # Skip biases if possible.
     return [(name, local_part(p.grad)) for name, p in named if p.grad is not None]
 
 
@@ -94,7 +102,12 @@ def _reader(model: nn.Module | None, optimizer: Optimizer | None) -> Any:
 
 
 class TrainingMonitor:
-    """Finds what is wrong with a run. Each finding starts `triage:`, and is printed once."""
+    """Finds what is wrong with a run. Each finding starts `triage:`, and is printed once.
+
+    After `warmup` steps it judges the last `window`. It reports a loss `divergence_factor` times
+    the best, a gradient norm `spike_factor` times the median, `plateau_patience` steps without
+    gain, `overflow_patience` fp16 overflows in a row, and gradient norms below `vanish_threshold`.
+    """
 
     def __init__(
         self,
@@ -124,9 +137,10 @@ class TrainingMonitor:
         *,
         model: nn.Module | None = None,
         optimizer: Optimizer | None = None,
-        scaler: Any = None,
+        scaler: GradScaler | None = None,
     ) -> None:
-        """Call it after the backward pass, and before the gradients are dropped."""
+        """Record `loss`, the gradients of `model` or else `optimizer`, and `scaler`'s scale. Call
+        this after the backward pass, and before the gradients are cleared."""
         scale = None
         if scaler is not None and scaler.is_enabled():
             scale = _compat.scale_on_device(scaler)
@@ -147,7 +161,11 @@ def _name(thing: object) -> str:
 
 
 class SummaryTracker:
-    """Collects a closing summary, and watches the run's health. `total_samples` is an epoch's."""
+    """Collects a closing summary of a run, and watches the run's health.
+
+    The summary names `model`, `optimizer`, `loss_fn` and `scheduler`. `total_samples` is the number
+    of samples in an epoch, and `batch_size` the number in a step.
+    """
 
     def __init__(
         self,
@@ -156,8 +174,8 @@ class SummaryTracker:
         total_samples: int | None = None,
         batch_size: int | None = None,
         optimizer: Optimizer | None = None,
-        loss_fn: Any = None,
-        scheduler: Any = None,
+        loss_fn: object = None,
+        scheduler: object = None,
     ) -> None:
         facts = native.Summary(
             total_samples=total_samples or 0,
@@ -189,16 +207,18 @@ class SummaryTracker:
         model: nn.Module | None = None,
         optimizer: Optimizer | None = None,
     ) -> None:
+        """Record `batch_count` steps, `loss`, and the gradients of `model` or `optimizer`."""
         self._note(model, optimizer)
         self._native.step(loss, batch_count, _reader(self._model, self._optimizer))
 
     def log_epoch(
         self, train_loss: float, val_loss: float | None = None, val_acc: float | None = None
     ) -> None:
+        """Record an epoch's training loss, validation loss and validation accuracy."""
         self._native.log_epoch(train_loss, val_loss, val_acc)
 
-    def report(self, checkpoint: Any = None) -> str:
-        """Print and return the summary."""
+    def report(self, checkpoint: PathLike | None = None) -> str:
+        """Print and return the summary, which names `checkpoint` as the saved model."""
         self._native.facts.ranks = world_size()
         return self._native.report("" if checkpoint is None else str(checkpoint))
 
@@ -212,20 +232,21 @@ def step(
     model: nn.Module | None = None,
     optimizer: Optimizer | None = None,
 ) -> None:
-    """`SummaryTracker.step`, on a tracker that the first call starts."""
+    """Record `batch_count` steps, their `loss`, and the gradients of `model` or `optimizer`, on the
+    process-wide `SummaryTracker` that the first call starts."""
     _shared().step(loss, batch_count, model, optimizer)
 
 
 def log_epoch(
     train_loss: float, val_loss: float | None = None, val_acc: float | None = None
 ) -> None:
-    """`SummaryTracker.log_epoch`, on the same tracker."""
+    """Record an epoch's losses and validation accuracy on the process-wide `SummaryTracker`."""
     _shared().log_epoch(train_loss, val_loss, val_acc)
 
 
-def finish(checkpoint: Any = None, cleanup_dist: bool = False) -> str:
-    """Print and return that tracker's summary; the next call starts another. With `cleanup_dist`,
-    also leave the process group."""
+def finish(checkpoint: PathLike | None = None, cleanup_dist: bool = False) -> str:
+    """Print and return the process-wide tracker's summary, which names `checkpoint`. The next
+    `step` starts a new tracker. With `cleanup_dist`, also leave the process group."""
     text = _shared().report(checkpoint)
     _shared.cache_clear()
     if cleanup_dist and (group := process_group()):

@@ -42,7 +42,7 @@ def fused_kernel_obstacle(model: nn.Module, optimizer: Optimizer) -> str:
 
 
 def follow_parameters(optimizer: Optimizer | None) -> None:
-    """Moves its state to where the parameters have gone."""
+    """Move the optimizer's state to the devices that its parameters are now on."""
     if optimizer is not None and any(
         isinstance(value, Tensor) and value.dim() and value.device != parameter.device
         for parameter in parameters_of(optimizer)
@@ -94,21 +94,21 @@ def _as_plain(optimizer: Optimizer, saved: dict[str, Any]) -> None:
 
 
 def save_as_plain(optimizer: Optimizer) -> None:
-    """Make `state_dict()` what it would be without us, so that any script can resume from it."""
+    """Make `state_dict()` that of an unprepared optimizer, so any script can resume from it."""
     if optimizer not in _saved_plain:
         _saved_plain.add(optimizer)
         optimizer.register_state_dict_post_hook(_as_plain)
 
 
 def stand_in(optimizer: Optimizer, shared: Iterable[object]) -> Optimizer:
-    """A twin for trials, on the same parameters, that no scheduler or hook hears of."""
+    """Return a copy for trials, on the same parameters, without schedulers or hooks."""
     twin = object.__new__(type(optimizer))
     attributes: dict[str, Any] = {
         name: OrderedDict() if _compat.is_hook_table(name) else value
         for name, value in vars(optimizer).items()
-        if name != "step"  # A scheduler's wrapper, bound to the original.
+        if name != "step"  # This is a scheduler's wrapper, bound to the original.
     }
-    if type(optimizer) in (SGD, Adam, AdamW):  # They are as fast from no state, so none is copied.
+    if type(optimizer) in (SGD, Adam, AdamW):  # These step as fast without their old state.
         attributes["state"] = defaultdict(dict)
     memo: dict[int, Any] = {id(item): item for item in (*shared, *parameters_of(optimizer))}
     vars(twin).update(copy.deepcopy(attributes, {**memo, id(optimizer): twin}))

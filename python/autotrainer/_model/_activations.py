@@ -1,4 +1,4 @@
-"""Two ways to keep fewer activations on the device: recomputing them, and moving them off it."""
+"""Saves device memory by recomputing activations, or by offloading them to the host."""
 
 import functools
 import itertools
@@ -19,7 +19,7 @@ from autotrainer._model._layers import choose_modules
 
 @contextmanager
 def _buffers_kept(buffers: list[Tensor]) -> Iterator[None]:
-    """Or batch norm would count each batch twice."""
+    """Restore the buffers afterwards, so that batch norm does not count a recomputed batch."""
     values = [buffer.clone() for buffer in buffers]
     try:
         yield
@@ -29,7 +29,7 @@ def _buffers_kept(buffers: list[Tensor]) -> Iterator[None]:
 
 
 def _checkpointed(modules: list[nn.Module], call: Callable[..., Any]) -> Callable[..., Any]:
-    """`call`, which runs `modules`, keeping only its inputs for the backward pass."""
+    """Wrap `call`, which runs `modules`, to keep only its inputs for the backward pass."""
     if not torch.is_grad_enabled():
         return call
     parts = [part for module in modules for part in module.modules()]
@@ -52,8 +52,8 @@ def _run_in_turn(layers: list[nn.Module], value: Any) -> Any:
 
 
 def _segments(layers: list[nn.Module]) -> list[list[nn.Module]]:
-    """About the root of their number. Each starts at a layer with weights, since others may change
-    their input in place."""
+    """Cut n layers into about sqrt(n) segments. Each starts at a layer with weights, since other
+    layers may change their input in place."""
     starts = [i for i, layer in enumerate(layers) if next(layer.parameters(), None) is not None]
     cuts = [0, *starts[:: max(1, round(math.sqrt(len(starts))))], len(layers)]
     return [layers[first:end] for first, end in itertools.pairwise(cuts)]
@@ -68,7 +68,7 @@ def _sequence_forward(sequence: nn.Sequential, value: Any) -> Any:
 
 
 def _recomputable(model: nn.Module) -> list[tuple[nn.Module, Callable[..., Any]]]:
-    """Its blocks; without any, its chains of plain layers."""
+    """Return the model's blocks, or else its Sequentials, each with a recomputing forward."""
     if blocks := choose_modules(model, _core.checkpointed_blocks):
         return [(block, _block_forward) for block in blocks]
     chains = (module for module in model.modules() if type(module).forward is nn.Sequential.forward)
@@ -76,7 +76,8 @@ def _recomputable(model: nn.Module) -> list[tuple[nn.Module, Callable[..., Any]]
 
 
 def _has_own_switch(model: nn.Module) -> bool:
-    """HuggingFace's also turns off the model's cache, which a rerun would fill twice."""
+    """Return whether the model has HuggingFace's checkpointing switch. That also turns off the
+    model's cache, which recomputing would fill twice."""
     return getattr(model, "supports_gradient_checkpointing", False) is True
 
 
@@ -94,7 +95,7 @@ def recompute_activations(model: Any) -> None:
         (renamed or model.gradient_checkpointing_enable)({"use_reentrant": False})
         return
     for module, forward in _recomputable(model):
-        # A partial follows its module through copies and pickles, and the state dict stays.
+        # A partial survives copying and pickling the module, and leaves the state dict unchanged.
         vars(module).setdefault("forward", functools.partial(forward, module))
 
 

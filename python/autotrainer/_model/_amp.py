@@ -17,17 +17,18 @@ def autocast_in(precision: str, device_type: str) -> AbstractContextManager[Any]
 
 
 def widened(tensor: torch.Tensor) -> torch.Tensor:
-    """In fp32, if autocast could have narrowed it."""
+    """Return an fp16 or bf16 tensor in fp32, and any other tensor as it is."""
     return tensor.float() if tensor.dtype in _TYPES.values() else tensor
 
 
 def autocast_context() -> AbstractContextManager[Any]:
-    """Autocast as `prepare` chose it, for the forward pass and the loss. A no-op on a CPU."""
+    """Return the autocast that `prepare` chose, for forward pass and loss; a no-op on a CPU."""
     return autocast_in(native.prepared_precision(), "cuda")
 
 
 class GradScaler(torch.amp.GradScaler):
-    """torch's scaler, enabled only if `prepare` chose fp16. Make it after `prepare`."""
+    """A `torch.amp.GradScaler`, with the same arguments, that is enabled only if `prepare` chose
+    fp16. Make it after `prepare`."""
 
     def __init__(
         self,

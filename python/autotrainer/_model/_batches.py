@@ -1,4 +1,4 @@
-"""What a batch is: walking its tensors, and giving it to a model and a loss."""
+"""Walks the tensors of a nested batch, and passes a batch to a model and a loss function."""
 
 import copy
 import dataclasses
@@ -23,7 +23,7 @@ def _map_sequence(function: Callable[[Tensor], Any], value: Any) -> Any:
     if all(new is old for new, old in zip(items, value, strict=True)):
         return value
     if isinstance(value, nn.utils.rnn.PackedSequence):
-        items[1] = value.batch_sizes  # These must stay on the CPU.
+        items[1] = value.batch_sizes  # A PackedSequence's batch sizes must stay on the CPU.
     return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
 
 
@@ -56,7 +56,8 @@ def _map_dataclass(function: Callable[[Tensor], Any], value: Any) -> Any:
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
-    """`value` with each tensor replaced, in containers of the same types. Never alters `value`."""
+    """Return `value` with `function` applied to each tensor, in containers of the same types. The
+    original is never altered."""
     if isinstance(value, Tensor):
         return function(value)
     if isinstance(value, tuple | list):
@@ -90,7 +91,7 @@ def target_key(batch: Mapping[Any, Any]) -> str | None:
 
 
 def split_batch(batch: Any) -> tuple[Any, Any]:
-    """(inputs, targets). A mapping stays whole, with its target inside."""
+    """Return a batch's (inputs, targets). A mapping stays whole, with its target inside."""
     if isinstance(batch, tuple | list) and batch:
         return batch[0], batch[1] if len(batch) > 1 else None
     return batch, None
@@ -105,7 +106,7 @@ def _parameters_of(forward: Callable[..., Any] | None) -> list[inspect.Parameter
 
 
 def _forward_parameters(model: nn.Module) -> list[inspect.Parameter]:
-    # A scripted module's class has none.
+    # A scripted module's class has no `forward`.
     return _parameters_of(getattr(type(unwrap(model)), "forward", None))
 
 
@@ -122,15 +123,15 @@ def _inputs_needed(model: nn.Module) -> int:
 
 
 def flat_inputs(model: nn.Module, batch: Any) -> int:
-    """For `model(a, b)` and a batch `(a, b, target)`, 2; 0 for a batch of the usual form. It is a
-    guess at the order, and so good for timing a step and not for training."""
+    """Return how many leading items are inputs: 2 for `model(a, b)` and `(a, b, target)`, and 0 for
+    a usual batch. The order is a guess, good for timing a step but not for training."""
     count = _inputs_needed(model)
     is_flat = isinstance(batch, tuple | list) and 1 < count <= len(batch)
     return count if is_flat and isinstance(batch[0], Tensor) else 0
 
 
 def call_model(model: nn.Module, inputs: Any, targets: Any) -> tuple[Any, Any]:
-    """(output, targets)."""
+    """Call the model, and return its output and the targets, which a mapping may supply."""
     if isinstance(inputs, Mapping):
         keywords = dict(inputs)
         if key := target_key(inputs):
@@ -168,7 +169,7 @@ def _default_loss(output: Any, targets: Any) -> Tensor:
 
 
 def predictions_in(output: Any) -> Tensor:
-    """What a metric scores: the output's logits, else its first tensor."""
+    """Return the tensor that a metric scores: the output's logits, else its first tensor."""
     logits = _part(output, "logits")
     if not (found := tensors_in(output if logits is None else logits)):
         raise TypeError(f"The model's output, a {type(output).__name__}, holds no tensor to score.")

@@ -26,7 +26,8 @@ class CompileError(RuntimeError):
 
 
 def _own_function(model: nn.Module) -> Callable[..., Any]:
-    """Dynamo counts recompiles for each code object and name, so each model gets its own."""
+    """Return a function that calls the model and has its own code object and name, since Dynamo
+    counts recompiles by those."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         return getattr(model, _compat.PLAIN_CALL)(*args, **kwargs)
@@ -61,8 +62,8 @@ class CompiledCall:
     @functools.cached_property
     def _compiled(self) -> Callable[..., Any]:
         """The compiled model. It is made at the first call, as that loads Inductor."""
-        # Eager's random numbers give the same dropout masks as without us, so the parity check
-        # needs no second compile.
+        # `fallback_random` gives the same dropout masks as eager mode, so the parity check needs no
+        # second compile.
         options = {**_compat.compile_options(self._mode), "fallback_random": True}
         return torch.compile(_own_function(self._model), options=options)
 

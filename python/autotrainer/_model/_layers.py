@@ -1,4 +1,4 @@
-"""Describes a model's modules to the core, which picks those to shard or to recompute."""
+"""Describes a model's modules to the C++ core, which picks those to shard or to recompute."""
 
 from collections.abc import Callable
 
@@ -16,7 +16,7 @@ def choose_modules(
 ) -> list[nn.Module]:
     modules: list[nn.Module] = []
     layers: list[_core.Layer] = []
-    first_seen: dict[int, int] = {}  # Of modules and parameters alike.
+    first_seen: dict[int, int] = {}  # The first layer that holds each parameter, by its id.
 
     def visit(module: nn.Module, parent: int) -> None:
         index, own = len(layers), list(module.parameters(recurse=False))

@@ -1,4 +1,4 @@
-"""The loss of a recipe: inferred, named, the model's own, or the user's."""
+"""Chooses the loss function for training: inferred, named, the model's own, or the user's."""
 
 import copy
 from typing import Any
@@ -20,7 +20,7 @@ from autotrainer._model._modules import device_of, eval_mode
 
 
 class InferredLoss(nn.Module):
-    """Brings the targets to the outputs' shape and type, so that nothing broadcasts."""
+    """A built-in loss that gives targets the outputs' shape and type, so nothing broadcasts."""
 
     def __init__(self, name: str, probabilities: bool, delta: float, smoothing: float = 0) -> None:
         super().__init__()
@@ -41,7 +41,7 @@ class InferredLoss(nn.Module):
 
 
 class Reshaping(nn.Module):
-    """For a user's loss, to which targets of (N,) and outputs of (N, 1) would mean N x N pairs."""
+    """Reshapes targets for a user's loss, which would broadcast (N,) and (N, 1) to N x N."""
 
     def __init__(self, loss_fn: LossFn) -> None:
         super().__init__()
@@ -51,7 +51,7 @@ class Reshaping(nn.Module):
         return self.loss_fn(output, target.reshape(output.shape).to(output.dtype))
 
 
-def _of_the_user(loss_fn: LossFn, output: Any, target: Any) -> tuple[LossFn, str]:
+def _users_loss(loss_fn: LossFn, output: Any, target: Any) -> tuple[LossFn, str]:
     if isinstance(target, Tensor) and (isinstance(output, Tensor) or hasattr(output, "logits")):
         output = predictions_in(output)
         is_alike = output.shape == target.shape and output.dtype == target.dtype
@@ -76,7 +76,8 @@ def _inferred(
 
 
 def _own_or_equal(output: Any, own: Tensor, target: Any, targets: Tensor | None) -> tuple[Any, str]:
-    """Ours can smooth labels, but a language model's own shifts them first."""
+    """Return the inferred loss, which can smooth labels, if it equals the model's own. Otherwise
+    return the model's own: a language model, for one, shifts its labels first."""
     try:
         loss, reason = _inferred(output, target, targets, None)
         if torch.allclose(loss(output, target), own.mean().float(), rtol=1e-6, atol=0):
@@ -87,7 +88,7 @@ def _own_or_equal(output: Any, own: Tensor, target: Any, targets: Tensor | None)
 
 
 def choose_loss(model: nn.Module, batch: Any, targets: Tensor | None, loss: Any) -> tuple[Any, str]:
-    """The loss function, and what it is and why. `targets` is a sample of them all."""
+    """Return the loss function and a description. `targets` is a sample of all the targets."""
     if not (loss is None or isinstance(loss, str) or callable(loss)) or isinstance(loss, type):
         raise TypeError(f"The loss is {loss!r}. Give a name, or a function of (output, target).")
     device = device_of(model)
@@ -96,14 +97,14 @@ def choose_loss(model: nn.Module, batch: Any, targets: Tensor | None, loss: Any)
     if isinstance(loss, nn.Module) and device_of(loss) != device and [*loss.buffers()]:
         loss = copy.deepcopy(loss).to(device)
     if callable(loss):
-        return _of_the_user(loss, output, target)
+        return _users_loss(loss, output, target)
     if loss is None and (own := own_loss(output)) is not None:
         return _own_or_equal(output, own, target, targets)
     return _inferred(output, target, targets, loss)
 
 
 def kind_of(loss_fn: Any) -> str:
-    """As the data checks know it; empty for a function that we cannot tell."""
+    """Return the name by which the data checks know a loss, or "" for an unknown loss."""
     loss_fn = loss_fn.loss_fn if isinstance(loss_fn, Reshaping) else loss_fn
     if isinstance(loss_fn, InferredLoss):
         return loss_fn.objective.name

@@ -1,4 +1,4 @@
-"""Helpers for a model as a whole: its modes, its plain form, its weights."""
+"""Functions on a whole model: its device, its modes, its wrappers and its state dict."""
 
 import itertools
 import sys
@@ -58,7 +58,7 @@ def _deepspeed_engine() -> tuple[type, ...]:
 
 
 def is_spread(model: nn.Module) -> bool:
-    """Whether it is under DDP, FSDP or DeepSpeed, ours or the user's own."""
+    """Return whether DDP, FSDP or DeepSpeed wraps the model, whoever applied it."""
     wrappers = (nn.parallel.DistributedDataParallel, *_deepspeed_engine())
     if fsdp := sys.modules.get("torch.distributed.fsdp"):
         wrappers += (fsdp.FSDPModule, fsdp.FullyShardedDataParallel)
@@ -66,7 +66,7 @@ def is_spread(model: nn.Module) -> bool:
 
 
 def local_part(tensor: Any) -> Any:
-    """This rank's part of a sharded tensor; any other as it is."""
+    """Return this rank's shard of a sharded tensor, and any other tensor as it is."""
     return (
         tensor
         if type(tensor) is torch.Tensor or not hasattr(tensor, "to_local")
@@ -75,7 +75,7 @@ def local_part(tensor: Any) -> Any:
 
 
 def gathered(tensor: Any) -> Any:
-    """A sharded tensor whole and in host memory, for which all ranks must call this."""
+    """Return a sharded tensor whole, in host memory. All ranks must call this."""
     mesh = getattr(tensor, "device_mesh", None)
     return tensor if mesh is None else tensor.detach().to(mesh.device_type).full_tensor().cpu()
 
@@ -92,17 +92,17 @@ def _mode(model: Model, training: bool) -> Iterator[Model]:
 
 
 def eval_mode(model: Model) -> AbstractContextManager[Model]:
-    """A context in evaluation mode, after which each submodule has its own flag again."""
+    """Return a context with `model` in evaluation mode, which restores each submodule's mode."""
     return _mode(model, training=False)
 
 
 def train_mode(model: Model) -> AbstractContextManager[Model]:
-    """A context in training mode, after which each submodule has its own flag again."""
+    """Return a context with `model` in training mode, which restores each submodule's mode."""
     return _mode(model, training=True)
 
 
 def unwrap(model: nn.Module) -> nn.Module:
-    """The plain module inside torch.compile's and data parallelism's wrappers."""
+    """Return `model` without the wrappers of torch.compile and data parallelism."""
     if isinstance(
         model, (nn.DataParallel, nn.parallel.DistributedDataParallel, *_deepspeed_engine())
     ):
@@ -112,12 +112,12 @@ def unwrap(model: nn.Module) -> nn.Module:
 
 
 def state_dict(model: nn.Module) -> dict[str, Any]:
-    """Contiguous weights that load strictly into the plain module.
+    """Return the weights of `model`, contiguous, to load strictly into the unwrapped module.
 
-    Those of a sharded model are gathered, for which every rank must call this.
+    A sharded model's weights are gathered, for which every rank must call this.
     """
     weights = unwrap(model).state_dict()
-    for key in list(weights):  # In place, to keep the versions that torch attaches to it.
+    for key in list(weights):  # Editing in place keeps torch's version metadata.
         value = weights.pop(key)
         if isinstance(value, torch.Tensor) and value.layout == torch.strided:
             value = gathered(value).contiguous()

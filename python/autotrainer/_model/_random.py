@@ -1,4 +1,4 @@
-"""The host's random generators: finding them, putting them back, and sharing them among ranks."""
+"""Finds a program's random generators, restores their states, and seeds them alike on all ranks."""
 
 import functools
 import io
@@ -30,7 +30,7 @@ def _legacy_numpy_generator(source: Any) -> _Generator:
 
 
 def _generator_of(value: object) -> _Generator | None:
-    """None for anything but a random generator."""
+    """Return the accessors of a random generator, or None for any other value."""
     if isinstance(value, torch.Generator):
         return _Generator(value.get_state, value.set_state, value.manual_seed)
     if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
@@ -55,7 +55,7 @@ def _parts_of(value: object) -> list[object]:
 
 
 def _held_by(holders: Iterable[object], beside: object = None) -> list[object]:
-    """What objects hold within a few steps, as a loader does its data set's transforms."""
+    """Return the objects within a few references of `holders`, such as a loader's transforms."""
     found: dict[int, object] = {id(beside): None}
     level = list(holders)
     for _ in range(7):
@@ -66,7 +66,7 @@ def _held_by(holders: Iterable[object], beside: object = None) -> list[object]:
 
 
 def holds_generator_or_file(*holders: object) -> bool:
-    """Whether they keep a random generator or a file being read, which a fork would duplicate."""
+    """Return whether the objects hold a random generator or open file, which a fork copies."""
     return any(
         _generator_of(value)
         or (isinstance(value, io.IOBase) and not value.closed and value.readable())
@@ -79,7 +79,7 @@ def _generators_of(holders: Iterable[object], beside: object = None) -> list[_Ge
 
 
 def _comparable(state: Any) -> bytes:
-    """States hold arrays, which `==` does not reduce to one answer."""
+    """Return a generator's state as bytes, since `==` on its arrays gives no single answer."""
     return pickle.dumps(state.tolist() if isinstance(state, Tensor) else state)
 
 
@@ -90,8 +90,8 @@ def _as_tuples(value: Any) -> Any:
 
 
 class Generators:
-    """The global generators of Python, NumPy and torch, those that `holders` keep, and a GPU's.
-    Those that are reached only through `beside` are left out."""
+    """A set of random generators: Python's, NumPy's and torch's global ones, those that `holders`
+    keep, and the GPU's. Generators that are reached only through `beside` are left out."""
 
     def __init__(
         self, holders: Iterable[object], device: torch.device | None = None, beside: object = None
@@ -146,7 +146,7 @@ def gpu_in_use() -> torch.device | None:
 
 @contextmanager
 def seeded(seed: int, *holders: object) -> Iterator[None]:
-    """Make every generator follow from the seed inside, and put each back afterwards."""
+    """Seed every random generator from `seed` inside the block, and restore each afterwards."""
     generators = Generators(holders, gpu_in_use())
     with generators.kept():
         generators.seed(seed)
@@ -154,8 +154,8 @@ def seeded(seed: int, *holders: object) -> Iterator[None]:
 
 
 def seed_behind(sampler: object, dataset: object) -> int:
-    """A number that follows the user's seed: from the sampler's generators, or else drawn from
-    torch's, as a single process draws its order, so that two loaders differ."""
+    """Return a seed that follows from the user's. It comes from the sampler's random generators, or
+    else is drawn from torch's, as a single process draws its order, so that two loaders differ."""
     states = b"".join(
         _comparable(generator.read()) for generator in _generators_of([sampler], dataset)
     )

@@ -1,4 +1,4 @@
-"""The one guard that lets a trial run a model and leave no trace."""
+"""`Undo`, the guard that lets a trial run a model and then restores all that it changed."""
 
 import copy
 from typing import Any
@@ -60,7 +60,7 @@ class Undo:
                 container.clear()
                 (container.extend if isinstance(container, list) else container.update)(contents)
         for module, mode in zip(self.modules, self._modes, strict=True):
-            if module.training != mode:  # A scripted module keeps it outside its attributes.
+            if module.training != mode:  # A scripted module keeps its mode outside its attributes.
                 module.training = mode
         self.tensors.restore()
         self._generators.write(self._random_states)

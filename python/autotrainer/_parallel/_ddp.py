@@ -1,4 +1,4 @@
-"""DistributedDataParallel, in a form that a script for one process does not notice."""
+"""DistributedDataParallel, adapted so that a script written for one process runs unchanged."""
 
 import copy
 import inspect
@@ -29,7 +29,7 @@ _alive: "weakref.WeakSet[DistributedDataParallel]" = weakref.WeakSet()
 
 
 class _Owner:
-    """Keeps a wrapper at work for a script that goes on with the plain module. Copies get None."""
+    """Keeps a DDP wrapper alive while a script uses only the plain module. Copies are None."""
 
     def __init__(self, wrapper: nn.Module) -> None:
         self.wrapper = wrapper
@@ -39,14 +39,14 @@ class _Owner:
 
 
 def wrapper_of(model: nn.Module) -> nn.Module:
-    """The DDP that we have put around it; itself if there is none."""
+    """Return the DDP wrapper that `prepare` put around the model, or else the model."""
     owner: _Owner | None = vars(model).get(_OWNER)
     return model if owner is None else owner.wrapper
 
 
 @contextmanager
 def alone(model: nn.Module) -> Iterator[None]:
-    """Backward passes through the plain module reach no other rank."""
+    """Turn off gradient synchronization with the other ranks inside the block."""
     wrapper, names = wrapper_of(model), ("require_backward_grad_sync", "require_forward_param_sync")
     before = {name: vars(wrapper)[name] for name in names if name in vars(wrapper)}
     vars(wrapper).update(dict.fromkeys(before, False))
@@ -61,13 +61,13 @@ def _average_gradients(wrapper: DistributedDataParallel) -> None:
 
 
 def _add_prefix(_: nn.Module, weights: dict[str, Any], prefix: str, *rest: Any) -> None:
-    """For loading as part of a larger module."""
+    """Add DDP's `module.` to the keys, for when the wrapper loads as part of a larger module."""
     own = {key: weights.pop(key) for key in list(weights) if key.startswith(prefix)}
     weights.update({f"{prefix}module.{key.removeprefix(prefix)}": own[key] for key in own})
 
 
 class DataParallelModel(DistributedDataParallel):
-    """Has the plain module's attributes and names. A copy or a pickle of it is the plain module."""
+    """DDP with the plain module's attributes and names. A copy or pickle is the plain module."""
 
     def __init__(self, module: nn.Module, wrapping: _core.Wrapping) -> None:
         self._set_up(module, wrapping.static_graph, wrapping.find_unused_parameters)
@@ -83,7 +83,7 @@ class DataParallelModel(DistributedDataParallel):
             **_NO_BUFFER_SYNC,
         )
         self.training, self.require_forward_param_sync = module.training, True
-        del self.dim  # Only scattering needs it, and it would hide the many models' own.
+        del self.dim  # Only scattering needs `dim`, and it would hide a model's own attribute.
         self.register_load_state_dict_pre_hook(_add_prefix)  # type: ignore[no-untyped-call]
         self._own = list(module.parameters())
         self._trained = [parameter.requires_grad for parameter in self._own]
@@ -96,7 +96,7 @@ class DataParallelModel(DistributedDataParallel):
         _alive.add(self)
 
     def _follow_changes(self) -> bool:
-        """A reducer serves what was trained when it was made. Returns whether anything is now."""
+        """Rebuild the reducer if other parameters now train. Return whether any do."""
         trained = [parameter.requires_grad for parameter in self._own]
         if trained != self._trained and any(trained):
             syncs = self.require_backward_grad_sync
@@ -125,7 +125,7 @@ class DataParallelModel(DistributedDataParallel):
                 message.deliver()
 
     def _after_backward(self) -> None:
-        """A pass may go around `forward`, through another method or the plain module."""
+        """Finish a backward pass, averaging gradients if its forward pass bypassed DDP."""
         self._receive_buffers()
         if self._armed:
             self._armed = False
@@ -176,7 +176,7 @@ class DataParallelModel(DistributedDataParallel):
 
 
 def wrappers_of(optimizer: Optimizer, model: nn.Module | None) -> list[DistributedDataParallel]:
-    """Those whose gradients this optimizer uses, in the same order on every rank."""
+    """Return the DDP wrappers of this optimizer's parameters, in one order on every rank."""
     inside = [] if model is None else model.modules()
     if given := [module for module in inside if isinstance(module, DistributedDataParallel)]:
         return given
@@ -193,7 +193,7 @@ def wrappers_of(optimizer: Optimizer, model: nn.Module | None) -> list[Distribut
 
 
 def defer_reduction(wrapper: DistributedDataParallel, on: bool) -> None:
-    """As `no_sync`, which a static graph does not survive in its first step."""
+    """Switch `no_sync` on or off, except for a static graph, whose first step it would break."""
     wrapper.require_backward_grad_sync = not on or wrapper.static_graph
 
 
@@ -206,7 +206,7 @@ def finish_reduction(wrapper: DistributedDataParallel) -> None:
     if not (used and wrapper.find_unused_parameters):
         _average_gradients(wrapper)
         return
-    # The reducer has noted which were used, and forgets that only in a pass. This one adds zeros.
+    # The reducer forgets which parameters were used only in a backward pass, so run one of zeros.
     vars(wrapper)["_armed"] = True
     with torch.enable_grad():
         wrapper.reducer.prepare_for_forward()

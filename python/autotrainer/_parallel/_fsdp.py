@@ -21,7 +21,7 @@ from autotrainer._parallel import _group
 
 
 def _cut_like(parameter: Tensor, value: Any) -> Any:
-    """This rank's part of a whole tensor of the parameter's shape. Anything else stays."""
+    """Return this rank's shard of a whole tensor shaped like the parameter, or else `value`."""
     is_whole = isinstance(value, Tensor) and not isinstance(value, DTensor)
     if not (is_whole and isinstance(parameter, DTensor) and value.shape == parameter.shape):
         return value
@@ -42,8 +42,9 @@ def _cut_weights(model: nn.Module, weights: dict[str, Any], prefix: str, *_: Any
 
 
 def _optimizers_of(model: nn.Module) -> list[Optimizer]:
-    """Also those that prepare was not given. Sharding replaces the parameters, and an optimizer
-    that kept the old ones would train nothing, with no error."""
+    """Return every live optimizer of the model, even those that `prepare` was not given. Sharding
+    replaces the parameters, and an optimizer that kept the old ones would silently train
+    nothing."""
     own = set(map(id, model.parameters()))
     alive = (each for each in gc.get_objects() if Optimizer in type(each).__mro__)
     built = (each for each in alive if "param_groups" in vars(each))
@@ -72,7 +73,7 @@ def _rebind(optimizer: Optimizer, successors: dict[Tensor, Tensor]) -> None:
 
 
 def _without_views(unit: nn.Module, inputs: Any, output: Any) -> Any:
-    """A linear layer may return a view, which loses FSDP's hook if it is then changed in place."""
+    """Clone outputs that are views, which lose FSDP's hook if they are changed in place."""
     return map_tensors(lambda part: part if _compat.base_of(part) is part else part.clone(), output)
 
 
@@ -91,7 +92,7 @@ def _policies(wrapping: _core.Wrapping, is_root: bool) -> dict[str, Any]:
 def _shard_unit(unit: nn.Module, optimizers: list[Optimizer], **options: Any) -> None:
     unit.register_forward_hook(_without_views)
     old = dict(unit.named_parameters())
-    # The root too, or after a forward pass alone its parameters would not be the optimizer's.
+    # The root reshards too, or a lone forward pass would leave it parameters the optimizer lacks.
     fully_shard(unit, reshard_after_forward=True, **options)
     successors: dict[Tensor, Tensor] = {old[name]: new for name, new in unit.named_parameters()}
     for optimizer in optimizers:
@@ -99,7 +100,7 @@ def _shard_unit(unit: nn.Module, optimizers: list[Optimizer], **options: Any) ->
 
 
 def shard(model: nn.Module, device: torch.device, wrapping: _core.Wrapping, log: _core.Log) -> None:
-    """In place. Only one unit at a time is whole on the device."""
+    """Shard the model in place, with only one unit at a time whole on the device."""
     optimizers = _optimizers_of(model)
     _require_shardable(model, optimizers)
     for parameter in model.parameters():

@@ -1,4 +1,4 @@
-"""The process group: joining it, and the few collectives that decisions need."""
+"""Joins and leaves torch's process group, and offers the collectives by which ranks agree."""
 
 import atexit
 import functools
@@ -22,7 +22,7 @@ from autotrainer._base._ranks import current_job, process_group
 
 
 def _is_a_native_thread_running() -> bool:
-    """Any, since older releases of torch do not name Gloo's."""
+    """Return whether any non-Python thread runs. Older torch releases do not name Gloo's."""
     pythons = {str(thread.native_id) for thread in threading.enumerate()}
     for task in Path("/proc/self/task").glob("*"):
         with suppress(OSError):  # The thread has ended.
@@ -32,8 +32,8 @@ def _is_a_native_thread_running() -> bool:
 
 
 def _let_gloo_finish() -> None:
-    """Its threads free a collective's tensors after the caller has gone on, and need the GIL for
-    that. One that asks for it while Python shuts down aborts a job that had succeeded."""
+    """Wait for Gloo's threads, which need the GIL to free a finished collective's tensors. A thread
+    that asks for the GIL while Python shuts down aborts a job that had succeeded."""
     for _ in range(50):
         time.sleep(0.02)
         if not _is_a_native_thread_running():
@@ -57,7 +57,7 @@ def _select_gpu(job: _core.Job) -> torch.device | None:
     gpu = _core.gpu_of(job, torch.cuda.device_count() if torch.cuda.is_available() else 0)
     if gpu is None:
         return None
-    if torch.cuda.current_device() == 0:  # Any other is the script's own choice.
+    if torch.cuda.current_device() == 0:  # Any other GPU is the script's own choice.
         torch.cuda.set_device(gpu)
     return torch.device("cuda", torch.cuda.current_device())
 
@@ -91,8 +91,9 @@ def join(*, gloo: bool = False) -> _core.Job:
     return job
 
 
-def _carrier(device: torch.device) -> torch.device:
-    """Where the group can send from: this rank's GPU, and unless it has only NCCL the host."""
+def _sending_device(device: torch.device) -> torch.device:
+    """Return the device to send from: the CPU if the data is there and the backend allows it, and
+    otherwise this rank's GPU."""
     on_host = device.type == "cpu" and "cpu" in dist.get_backend_config()
     return device if on_host else torch.device("cuda", torch.cuda.current_device())
 
@@ -104,14 +105,14 @@ def all_gather(value: Any) -> list[Any]:
 
 
 def all_reduce(tensor: torch.Tensor) -> None:
-    """In place, the sum over the ranks."""
-    sent = tensor.to(_carrier(tensor.device)).contiguous()
+    """Sum the tensor over all ranks, in place."""
+    sent = tensor.to(_sending_device(tensor.device)).contiguous()
     dist.all_reduce(sent)
     tensor.copy_(sent)
 
 
 def count_ranks(condition: bool) -> int:
-    """On how many ranks it holds."""
+    """Return the number of ranks on which the condition holds."""
     count = torch.tensor([int(condition)], device="cpu")
     all_reduce(count)
     return int(count)
@@ -120,7 +121,7 @@ def count_ranks(condition: bool) -> int:
 def broadcast(tensors: Iterable[torch.Tensor], source: int = 0) -> None:
     """Give every rank one rank's values, one tensor at a time."""
     for tensor in tensors:
-        sent = tensor.data.to(_carrier(tensor.device)).contiguous()
+        sent = tensor.data.to(_sending_device(tensor.device)).contiguous()
         dist.broadcast(sent, source)
         tensor.data.copy_(sent)
 

@@ -15,7 +15,7 @@ _RUN = "import sys; from autotrainer._cli._main import main; sys.exit(main())"
 
 
 def _plain_script() -> Path | None:
-    """The file of `python x.py`; None where running the command again would do something else."""
+    """Return the file of `python x.py`, or None if rerunning the command would do otherwise."""
     main = sys.modules["__main__"]
     script = getattr(main, "__file__", "")
     is_plain = (
@@ -32,8 +32,8 @@ def _plain_script() -> Path | None:
 
 
 def _relaunch(nproc: int) -> NoReturn:
-    """This process is replaced, which frees its memory and its CUDA context. Nor can a `finally`
-    that saves the model overwrite the trained one."""
+    """Replace this process with `autotrainer run`. That frees its memory and CUDA context, and
+    keeps a `finally` that saves the model from overwriting the trained one."""
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError, ValueError):
             stream.flush()
@@ -43,6 +43,6 @@ def _relaunch(nproc: int) -> NoReturn:
 
 
 def auto_launch(gpus: int) -> None:
-    """Returns only if this process is to train by itself."""
+    """Relaunch the script on each GPU. Return only if this process is to train by itself."""
     if _core.should_auto_launch(current_job(), gpus) and _plain_script():
         _relaunch(gpus)

@@ -1,4 +1,4 @@
-"""Sharded tensors through torch.distributed.checkpoint, whose index is a pickle that we guard."""
+"""Saves and loads sharded tensors with torch.distributed.checkpoint, unpickling only safe types."""
 
 import pickle
 import warnings
@@ -46,7 +46,7 @@ def save(tensors: dict[str, Any], folder: Path) -> None:
 
 
 def load(folder: Path) -> dict[str, torch.Tensor]:
-    """Whole and in host memory, so that any number of ranks can cut them up again."""
+    """Return the tensors whole, in host memory, so that any number of ranks can shard them."""
     reader = _Reader(folder)
     entries = reader.read_metadata().state_dict_metadata.items()
     tensors = {

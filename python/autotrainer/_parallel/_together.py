@@ -1,8 +1,7 @@
-"""The public calls that every rank of a job makes together. Neither loads torch before it must."""
+"""`barrier` and `save0`, which all ranks call together. Both import torch only when needed."""
 
 import sys
 from pathlib import Path
-from typing import Any
 
 from autotrainer import _core
 from autotrainer._base._ranks import PathLike, is_main, process_group, world_size
@@ -17,8 +16,8 @@ def barrier() -> None:
         _group.count_ranks(True)
 
 
-def save0(obj: Any, path: PathLike) -> None:
-    """`torch.save`, on rank 0 only. The file is replaced whole or not at all.
+def save0(obj: object, path: PathLike) -> None:
+    """Save `obj` to `path` with `torch.save`, on rank 0 only, replacing the file atomically.
 
     Tensors that FSDP has sharded are gathered first, for which every rank must call this.
     """

@@ -1,4 +1,4 @@
-"""The one order in which a model is wrapped."""
+"""Applies FSDP, speed techniques, activation offloading and DDP to a model, in a fixed order."""
 
 from collections.abc import Callable
 
@@ -28,7 +28,7 @@ def wrap(
     speed_up: Callable[[], None],
     log: _core.Log,
 ) -> nn.Module:
-    """From the inside out, around blocks that are checkpointed already:
+    """Wrap a model, whose blocks are checkpointed already, in this order from the inside out:
 
     1. FSDP, so that a block is gathered once for its rerun and its backward pass.
     2. `speed_up`: layout, autocast and compile, which must trace the parameters that will be used.
@@ -39,11 +39,11 @@ def wrap(
         require_initialized(model)
         _core.require_same_model(_group.peers(), _layout(model))
     if wrapping.fsdp:
-        from autotrainer._parallel import _fsdp  # It takes a second to load.
+        from autotrainer._parallel import _fsdp  # This import takes a second.
 
         _fsdp.shard(unwrap(model), device, wrapping, log)
     speed_up()
-    if wrapping.bf16_parameters:  # Inputs and buffers stay fp32, and must meet these weights.
+    if wrapping.bf16_parameters:  # Autocast lets fp32 inputs and buffers meet bf16 weights.
         around_forward(unwrap(model), lambda: autocast_in("bf16", device.type))
     if wrapping.activation_offload:
         _activations.offload_activations(unwrap(model))

@@ -1,4 +1,4 @@
-"""`autotune` and `quick_optimize`: the fastest step, for a caller who lets us run it."""
+"""`autotune` and `quick_optimize`, which return a training step with the fastest settings."""
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
@@ -21,7 +21,7 @@ _OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {"adamw": AdamW, "adam": Adam
 
 
 class Tuned:
-    """A model and an optimizer under the settings that were found, and their step."""
+    """A model and an optimizer with the chosen settings applied, and their training step."""
 
     def __init__(
         self, model: nn.Module, optimizer: Optimizer, loss_fn: LossFn | None, report: _core.Report
@@ -39,11 +39,11 @@ class Tuned:
         use_scaler(optimizer, self.scaler)
 
     def autocast(self) -> AbstractContextManager[Any]:
-        """The winner's precision. The model applies it by itself; this covers other code too."""
+        """Return autocast in the chosen precision, for other code. The model has its own."""
         return autocast_in(self.config.precision, self._device_type)
 
     def step(self, batch: Any, targets: Any = None) -> Tensor:
-        """One whole training step, on `(x, y)` or on a batch. Returns the detached loss."""
+        """Train one step on `(x, y)` or on a whole batch, and return the detached loss."""
         inputs, targets = split_batch(batch) if targets is None else (batch, targets)
         return train_step(
             self.model,
@@ -85,10 +85,13 @@ def autotune(
     allow_cudagraphs: bool = True,
     verbose: bool = True,
 ) -> Tuned:
-    """Measure which settings make this model's step fastest, and apply them.
+    """Measure which settings make the step of `model` on `example_batch` fastest, and apply them.
 
-    `budget` is "fast" (2 minutes), "balanced" (6), "max" (15) or seconds. `cache` is True, False
-    or "refresh". Measuring leaves no trace, and Ctrl-C keeps the best so far.
+    `loss_fn(output, target)` defaults to the model's own loss or an inferred one. `optimizer` is
+    "adamw", "adam" or "sgd" at the rate `lr`, a function of the parameters, or an optimizer.
+    `budget` is "fast" (2 minutes), "balanced" (6), "max" (15) or seconds. `cache` is True, False or
+    "refresh". `allow_cudagraphs` lets CUDA graphs be tried, and `verbose` prints the report.
+    Measuring leaves no trace, and Ctrl-C keeps the best so far.
     """
     seconds, factory = parse_budget(budget), _optimizer_factory(optimizer, lr)
     if cache not in (True, False, "refresh"):
@@ -106,7 +109,7 @@ def autotune(
 
 
 def quick_optimize(model: nn.Module) -> Tuned:
-    """The same kind of result as `autotune`'s, with AdamW, from fixed rules and no measuring."""
+    """Return `model` and an AdamW as `autotune` does, but set by fixed rules, not measured."""
     setup = Setup(model, None, make_request(owns_step=True))
     optimizer = _make_optimizer(setup, model, AdamW)
     plan = setup.plan()

@@ -47,9 +47,10 @@ def memory_probe(
 def find_batch_size(
     model: nn.Module, sample_batch_fn: Callable[[int], object], start: int = 2, max_bs: int = 4096
 ) -> int:
-    """The largest size, up to `max_bs`, for which `sample_batch_fn(size)` had enough memory.
+    """Return the largest size for which `sample_batch_fn(size)` does not run out of memory.
 
-    Its other errors pass through. The model and the random streams are left as they were.
+    The search starts at `start` and ends at `max_bs`. Other errors pass through. `model` and the
+    random generators are left as they were.
     """
     require_module(model)
     return _core.largest_batch(memory_probe(model, sample_batch_fn), start, max_bs)
@@ -66,8 +67,8 @@ def resized(batch: Any, rows: int, size: int) -> Any:
 def with_grown_batch(
     model: nn.Module, source: BatchSource, loss_fn: LossFn | None, max_bs: int, log: _core.Log
 ) -> Loader:
-    """`auto_bs`. It probes in fp32, since a loop need not use autocast. Without a loss, only the
-    forward pass and the activations that it keeps count."""
+    """Return a loader with the batch size that `auto_bs` finds. The probe runs in fp32, since a
+    loop need not use autocast. Without a loss, only the forward pass and its activations count."""
     loader, device = source.loader, device_of(model)
     current, samples = loader.batch_size or 1, len(loader.sampler)  # type: ignore[arg-type]
 

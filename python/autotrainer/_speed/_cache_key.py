@@ -1,4 +1,4 @@
-"""Describes a workload in text that is the same in every run of the same script."""
+"""Builds the search cache's key: a description of a workload that is the same in every run."""
 
 import functools
 from collections.abc import Mapping
@@ -23,7 +23,7 @@ def _name(thing: Any) -> str:
 
 
 def _function(function: Any) -> str:
-    """With its code, so that an edit to a forward pass or a loss is a new workload."""
+    """Describe a function with its code, so that editing a forward or loss changes the key."""
     if isinstance(function, functools.partial):
         return _function(function.func) + _batch([function.args, function.keywords])
     if isinstance(function, nn.Module):

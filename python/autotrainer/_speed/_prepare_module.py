@@ -1,4 +1,4 @@
-"""`prepare` for a torch model."""
+"""Implements `prepare` for a torch model: plan or measure settings, then apply them."""
 
 from typing import Any
 
@@ -31,7 +31,7 @@ def _check_arguments(dataloader: object, optimizer: object, measures: bool) -> N
 
 
 def launch_for(model: nn.Module) -> None:
-    """Auto-launch; not for a model that the script has split, or has put on a GPU of its choice."""
+    """Relaunch on every GPU, unless the script has split the model or chosen its GPU."""
     require_module(model)
     is_unplaced = all(p.is_cpu or p.device == torch.device("cuda", 0) for p in model.parameters())
     if is_unplaced and not isinstance(model, nn.DataParallel):

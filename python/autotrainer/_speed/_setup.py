@@ -1,4 +1,4 @@
-"""What `prepare`, `autotune` and `quick_optimize` share: from joining the job to applying."""
+"""The stages that `prepare`, `autotune` and `quick_optimize` share: join, plan, search, apply."""
 
 import copy
 import numbers
@@ -46,7 +46,7 @@ def parse_budget(budget: object) -> _core.Budget:
 
 
 def budget_of(autotune: object) -> _core.Budget | None:
-    """None if that option asks for no search."""
+    """Return the budget that the `autotune` option gives, or None if it asks for no search."""
     if autotune is False or autotune is None:
         return None
     return parse_budget("fast" if autotune is True else autotune)
@@ -61,7 +61,7 @@ def make_request(*, compile_mode: str = "default", **switches: object) -> _core.
 
 
 def _machine(device: torch.device) -> _core.Machine:
-    """With the GPUs as torch numbers them, which on a mixed machine is not NVML's order."""
+    """Describe the machine, with GPUs in torch's order, which may differ from NVML's."""
     machine = _core.detect()
     count = torch.cuda.device_count() if device.type == "cuda" else 0
     machine.gpus = [
@@ -84,7 +84,7 @@ def place(model: nn.Module, device: torch.device) -> nn.Module:
 
 
 def _may_drop(module: nn.Module) -> bool:
-    """By its name, a setting, or a function that its forward pass calls."""
+    """Guess whether a module has dropout, from its name, attributes and forward's calls."""
     calls = getattr(
         getattr(getattr(type(module), "forward", None), "__code__", None), "co_names", ()
     )
@@ -122,7 +122,7 @@ class Setup:
     def __init__(
         self, model: nn.Module, loss_fn: LossFn | None, request: _core.Request, verbose: bool = True
     ) -> None:
-        """Joins the other ranks, and moves the model to its GPU unless it is to be sharded."""
+        """Join the other ranks, and move the model to its GPU unless it is to be sharded."""
         require_module(model)
         if loss_fn is not None and not callable(loss_fn):
             raise TypeError(
@@ -140,7 +140,8 @@ class Setup:
         self._machine = _machine(self.device)
         self._traits = _traits_of(model, self.device, request)
         self._place()
-        if self.plan().wrapping.gradient_checkpointing:  # First, so that what is measured has it.
+        # Checkpointing comes first, so that trials measure with it.
+        if self.plan().wrapping.gradient_checkpointing:
             _activations.recompute_activations(unwrap(model))
 
     def _place(self) -> None:
@@ -177,11 +178,11 @@ class Setup:
         return self._request.filter.restricted(stored, self._traits.current)
 
     def apply(self, settings: _core.Settings, *, with_precision: bool = True) -> nn.Module:
-        """Returns the model to train, which under DDP is another object."""
+        """Apply the settings, and return the model to train, which under DDP is a wrapper."""
         model, optimizer, wrapping = self._model, self._optimizer, self.plan().wrapping
         if wrapping.ddp or wrapping.fsdp:
             self._warn_of_outside_parameters()
-            self._compiled.clear()  # They were compiled with no gaps for the collectives.
+            self._compiled.clear()  # These calls were compiled with no gaps for the collectives.
 
         def speed_up() -> None:
             applied = copy.copy(settings)

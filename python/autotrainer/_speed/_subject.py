@@ -1,4 +1,4 @@
-"""A Python program's training step, as the core's measuring engine drives it."""
+"""Runs a Python program's training step for the C++ core's search of the fastest settings."""
 
 import time
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ _ALWAYS_TRAINING = (_compat.RunningNorm, nn.RNNBase)
 
 
 class StepSubject:
-    """Each `apply` starts from the same weights, random numbers and batches."""
+    """The step under test. Each `apply` starts from the same weights, randomness and batches."""
 
     OutOfTime = _signals.OutOfTime
 
@@ -67,7 +67,7 @@ class StepSubject:
             self._device.type, native.PROBE_LOSS_SCALE, enabled=self._fp16
         )
         self._state().tensors.set_gradients_aside()
-        if not self._model.training:  # As pretrained models come. The loop will switch it.
+        if not self._model.training:  # Pretrained models come in evaluation mode.
             self._model.train()
         if self._optimizer is not None and not needs_closure(self._optimizer):
             self._twin = stand_in(self._optimizer, self._state().modules)
@@ -82,7 +82,7 @@ class StepSubject:
             self._end_trial()
 
     def _fresh_example(self) -> Any:
-        """A copy, since a model may change its input in place."""
+        """Return a copy of the example batch, since a model may change its input in place."""
         return map_tensors(lambda tensor: tensor.detach().clone(), self._example)
 
     def _split(self, batch: Any) -> tuple[Any, Any]:

@@ -1,4 +1,4 @@
-"""What a HuggingFace Trainer would run, as a Workload."""
+"""`from_hf_trainer`, which describes what a HuggingFace Trainer would run as a Workload."""
 
 import copy
 import inspect
@@ -12,7 +12,7 @@ from autotrainer._workloads._workload import Workload
 
 
 def _columns_of(model: Any) -> set[str]:
-    base = model.get_base_model() if hasattr(model, "get_base_model") else model  # Under PEFT.
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model  # PEFT wraps it.
     return {*inspect.signature(base.forward).parameters, "label", "label_ids", "labels"}
 
 
@@ -25,7 +25,7 @@ class _Collator:
     def _known(self, row: Any) -> Any:
         if not isinstance(row, Mapping):
             return row
-        # With nothing left, the collator is one that makes the model's inputs from raw columns.
+        # If no input column is left, the collator must be one that reads the raw columns.
         kept = {name: value for name, value in row.items() if name in self._columns}
         return kept if set(kept) - {"label", "label_ids", "labels"} else row
 
@@ -49,9 +49,17 @@ def _make_optimizer(model: torch.nn.Module) -> torch.optim.Optimizer:
 
 
 def from_hf_trainer(
-    model: Any, dataset: Any, tokenizer: Any = None, data_collator: Any = None, batch_size: int = 16
+    model: torch.nn.Module,
+    dataset: Any,
+    tokenizer: Any = None,
+    data_collator: Callable[[Any], Any] | None = None,
+    batch_size: int = 16,
 ) -> Workload:
-    """A workload with a Trainer's default collator and optimizer, on a copy of the model."""
+    """Return a workload that trains a copy of `model` on `dataset`, as a Trainer would.
+
+    `data_collator` makes batches of `batch_size` rows. By default it is a Trainer's, which pads
+    with `tokenizer` if one is given. The optimizer is a Trainer's default AdamW.
+    """
     require_module(model)
     return Workload(
         name=type(model).__name__,

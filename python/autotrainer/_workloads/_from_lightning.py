@@ -1,4 +1,4 @@
-"""A LightningModule as a Workload."""
+"""`from_lightning`, which describes a LightningModule's training step as a Workload."""
 
 import copy
 import functools
@@ -8,6 +8,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+from torch import nn
 from torch.utils.data import DataLoader
 
 from autotrainer._loop._optimizers import needs_closure
@@ -15,7 +16,7 @@ from autotrainer._workloads._workload import Workload
 
 
 def package_of(module: object) -> Any:
-    """`lightning.pytorch` or `pytorch_lightning`, whose classes do not mix."""
+    """Return the module's package, `lightning.pytorch` or `pytorch_lightning`, which don't mix."""
     for kind in type(module).__mro__:
         if kind.__name__ == "LightningModule":
             return importlib.import_module(kind.__module__.split(".core")[0])
@@ -23,7 +24,7 @@ def package_of(module: object) -> Any:
 
 
 def _training_loader(module: Any, datamodule: Any) -> DataLoader[Any]:
-    """With both set up in a Trainer's order."""
+    """Set up the module and the data module in a Trainer's order, and return their loader."""
     source = module if datamodule is None else datamodule
     try:
         for hook, arguments in (("prepare_data", ()), ("setup", ("fit",))):
@@ -42,7 +43,7 @@ def _training_loader(module: Any, datamodule: Any) -> DataLoader[Any]:
 
 
 def detached_copy(module: Any) -> Any:
-    """Without the trainer that it may belong to."""
+    """Return a deep copy of the module, without the trainer that it may belong to."""
     return copy.deepcopy(module, {id(module._trainer): None})
 
 
@@ -52,7 +53,7 @@ def _ignore(*_: Any, **__: Any) -> None:
 
 def _quiet_trainer(package: Any) -> Any:
     before = logging.root.manager.disable
-    logging.disable(max(before, logging.INFO))  # It would announce hardware that it never uses.
+    logging.disable(max(before, logging.INFO))  # A Trainer announces hardware that is never used.
     try:
         alone = importlib.import_module(f"{package.__name__}.plugins.environments")
         return package.Trainer(
@@ -67,7 +68,7 @@ def _quiet_trainer(package: Any) -> Any:
 
 
 def _attach(module: Any, datamodule: Any) -> Any:
-    """Gives the module, and a shallow copy of the data module, a trainer to ask."""
+    """Attach a new trainer to the module and a shallow copy of the data module, and return it."""
     module.trainer = trainer = _quiet_trainer(package_of(module))
     trainer.strategy.connect(module)
     trainer.state.fn = "fit"
@@ -79,7 +80,7 @@ def _attach(module: Any, datamodule: Any) -> Any:
 
 
 def _batch_hook(module: Any, name: str) -> Any:
-    """The data module's if it has one of its own."""
+    """Return the data module's batch hook if it overrides it, or else the module's."""
     data = module.trainer.datamodule
     stock = getattr(package_of(module).LightningDataModule, name)
     return getattr(data if getattr(type(data), name, stock) is not stock else module, name)
@@ -94,7 +95,7 @@ class LightningSteps:
         self._datamodule = _attach(self._module, datamodule).datamodule
         self.loader = _training_loader(self._module, self._datamodule)
         for owner in filter(lambda each: each is not None, (self._module, self._datamodule)):
-            owner.trainer = None  # So that they can be pickled.
+            owner.trainer = None  # The module and the data module can then be pickled.
         self._steps = 0
 
     def make_dataset(self) -> Any:
@@ -139,8 +140,9 @@ class LightningSteps:
         return loss
 
 
-def from_lightning(module: Any, datamodule: Any = None, batch_size: int = 32) -> Workload:
-    """A workload that runs `training_step` on a copy of the module, which is left as it is."""
+def from_lightning(module: nn.Module, datamodule: Any = None, batch_size: int = 32) -> Workload:
+    """Return a workload that runs `training_step` on a copy of the LightningModule `module`. The
+    data comes from `datamodule`, or else from the module, in batches of `batch_size`."""
     steps = LightningSteps(module, datamodule)
     return Workload(
         name=type(module).__name__,

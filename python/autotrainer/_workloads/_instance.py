@@ -1,4 +1,4 @@
-"""A workload's parts, made and put on their device."""
+"""Makes a Workload's data set, model and optimizer, and puts the model on its device."""
 
 from typing import Any
 
@@ -20,7 +20,7 @@ def _make_optimizer(workload: Workload, model: torch.nn.Module) -> Any:
     try:
         return workload.make_optimizer(model)
     except TypeError as error:
-        try:  # An optimizer's class, or a function of the parameters.
+        try:  # The function may take parameters, as an optimizer's class does.
             return workload.make_optimizer(model.parameters())
         except (TypeError, AttributeError):
             raise error from None

@@ -1,4 +1,4 @@
-"""Carries a workload to a trial's fresh process, and is that process's program."""
+"""Sends a workload to a fresh process for a loader trial, and is that process's main program."""
 
 import os
 import pickle
@@ -18,8 +18,8 @@ _PICKLE_NAME = "workload.pickle"
 
 
 def send(workload: Workload, folder: Path) -> str:
-    """Returns why it cannot be sent, or nothing."""
-    # A workload file that no import would find has to travel with what was taken from it.
+    """Pickle the workload into the folder. Return why that failed, or an empty string."""
+    # A workload file that cannot be imported is pickled by value.
     nameless = [m for name, m in sys.modules.items() if name.startswith("autotrainer_workload_")]
     with (folder / _PICKLE_NAME).open("wb") as file, ExitStack() as registered:
         for module in nameless:

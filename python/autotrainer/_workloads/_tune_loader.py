@@ -1,4 +1,4 @@
-"""`profile` and `tune_loader`."""
+"""`profile` and `tune_loader`, which time a workload's input pipeline and tune its loader."""
 
 import os
 import sys
@@ -37,7 +37,8 @@ def profile(
     steps: int = 100,
     warmup: int = 10,
 ) -> _core.Profile:
-    """Time `steps` real steps in this process, and say whether they wait for data."""
+    """Time `steps` steps of `workload` in this process, and report whether they wait for data.
+    `warmup` untimed steps come first. `knobs` are the loader settings to use."""
     require_workload(workload)
     _require_counts(steps=steps, warmup=warmup)
     with subject_of(workload) as subject:
@@ -47,7 +48,7 @@ def profile(
 def _search_apart(
     workload: Workload, options: _core.LoaderSearchOptions, log: _core.Log
 ) -> _core.LoaderReport | None:
-    """None if the workload cannot be sent to another process."""
+    """Run the trials in fresh processes. Return None if the workload cannot be pickled."""
     with tempfile.TemporaryDirectory(prefix="autotrainer-trial-") as folder:
         if obstacle := _trial_process.send(workload, Path(folder)):
             log.warn(
@@ -75,10 +76,12 @@ def tune_loader(
     *,
     memory_limit: int | None = None,
 ) -> _core.LoaderReport:
-    """Profile the workload, and try the loader settings that its diagnosis calls for.
+    """Profile `workload`, and try the loader settings that its diagnosis calls for.
 
-    Each trial has a fresh process and `timeout_s`; with `fast`, they run in this one. Settings that
-    take more than `memory_limit` bytes, by default 90% of what the job may use, are rejected.
+    Each of up to `max_trials` trials times `steps` steps after `warmup`, in a fresh process that
+    gets `timeout_s` seconds; with `fast`, in this one. `auto_batch` also tries a larger batch,
+    which changes the recipe. Settings that take more than `memory_limit` bytes, by default 90% of
+    what the job may use, are rejected. `verbose` prints the report.
     """
     require_workload(workload)
     _require_counts(steps=steps, warmup=warmup, max_trials=max_trials)

@@ -1,4 +1,4 @@
-"""A training job in parts, so that it can be built anew: here, or in a fresh process."""
+"""`Workload`, a description of training from which any process can build it, and its loading."""
 
 import dataclasses
 import hashlib
@@ -16,10 +16,12 @@ from typing import Any
 
 @dataclass
 class Workload:
-    """How to make a data set, a model and an optimizer, and how to take one step.
+    """Functions that make a data set, a model and an optimizer, and take one training step.
 
-    `make_optimizer` gets the model. `train_step(model, optimizer, batch, device)` does a whole step
-    and returns the loss; if it is None, ours runs, with `loss_fn`.
+    `make_dataset`, `make_val_dataset` and `make_model` take no arguments; `make_optimizer` gets the
+    model. `train_step(model, optimizer, batch, device)` does a whole step and returns the loss; if
+    it is None, autotrainer's step runs, with `loss_fn`. Loaders batch by `default_batch_size` and
+    `collate_fn`. `name` and `description` label reports.
     """
 
     name: str
@@ -32,7 +34,7 @@ class Workload:
     description: str = ""
     make_val_dataset: Callable[[], Any] | None = None
     loss_fn: Callable[..., Any] | None = None
-    # The file that it came from, and its members as they were then.
+    # The file that the workload was loaded from, and its members as they were then.
     _origin: tuple[Path, list[Any]] | None = field(
         default=None, init=False, repr=False, compare=False
     )
@@ -67,7 +69,7 @@ def _members(workload: Workload) -> list[Any]:
 
 
 def file_of(workload: Workload) -> Path | None:
-    """The file that gives this very workload, unless it was changed since."""
+    """Return the file that the workload was loaded from, or None if it has changed since."""
     if workload._origin is None:
         return None
     path, members = workload._origin
@@ -76,7 +78,7 @@ def file_of(workload: Workload) -> Path | None:
 
 
 def _module_name(path: Path) -> str:
-    """Its own if an import finds this file by it, so that spawned workers can unpickle from it."""
+    """Return the file's importable name, so spawned workers can unpickle, or else a unique one."""
     try:
         found = importlib.util.find_spec(path.stem) if path.stem.isidentifier() else None
     except ValueError:  # The name is that of a module without a spec, as __main__ may be.
@@ -88,20 +90,20 @@ def _module_name(path: Path) -> str:
 
 def _run_file(path: Path) -> ModuleType:
     if str(path.parent) not in sys.path:
-        sys.path.insert(0, str(path.parent))  # As for a script: it may import what lies beside it.
+        sys.path.insert(0, str(path.parent))  # Like a script, it may import the files beside it.
     importlib.invalidate_caches()
     name = _module_name(path)
     loader = importlib.machinery.SourceFileLoader(name, str(path))
     spec = importlib.machinery.ModuleSpec(name, loader, origin=str(path))
     spec.has_location = True
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    # From its text, since cached bytecode misses an edit that was made within the second.
+    # Compile the source, since cached bytecode misses an edit that was made within the second.
     exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
     return module
 
 
 def load_workload(path: str | os.PathLike[str]) -> Workload:
-    """Run a Python file, and return what its `get_workload()` returns."""
+    """Run the Python file at `path`, and return what its `get_workload()` returns."""
     file = Path(path).expanduser().resolve()
     remedy = "Give a Python file whose get_workload() returns an autotrainer.Workload."
     if not file.is_file():

@@ -1,4 +1,4 @@
-"""A workload, as the core's search of the input pipeline drives it."""
+"""Runs a Workload's steps for the C++ core's search of the fastest loader settings."""
 
 import functools
 import itertools
@@ -40,7 +40,7 @@ class _ShortFirstEpoch:
 
 
 def _endless(loader: Loader) -> Generator[tuple[Any, bool]]:
-    """Its batches, each with whether it begins an epoch."""
+    """Yield the loader's batches for ever, each with whether it begins an epoch."""
     while True:
         is_first = True
         for batch in loader:
@@ -51,7 +51,7 @@ def _endless(loader: Loader) -> Generator[tuple[Any, bool]]:
 
 
 class WorkloadSubject:
-    """It is built at its first use, so that an error in doing so is a trial's."""
+    """The workload under test. It is built at first use, so that a failure counts as a trial's."""
 
     OutOfTime = _signals.OutOfTime
 
@@ -80,9 +80,7 @@ class WorkloadSubject:
         batch_size = min(self._workload.default_batch_size, samples or float("inf"))
         source = BatchSource(instance.loader(int(batch_size)))
         if any(map(torch.nn.parameter.is_lazy, instance.model.parameters())):
-            instance.step(
-                instance.optimizer, source.example
-            )  # Only then are there weights to save.
+            instance.step(instance.optimizer, source.example)  # This creates the lazy weights.
         gpu = (
             torch.cuda.get_device_properties(instance.device)
             if instance.device.type == "cuda"
@@ -109,7 +107,7 @@ class WorkloadSubject:
         return derive(loader, settings, device, **options)
 
     def _make_loader(self) -> Loader:
-        # Another order each time, or all turns but the first would find their files cached.
+        # Each loader gets a new order, or all but the first would find their files cached.
         generator = torch.Generator().manual_seed(random.SystemRandom().getrandbits(63))
         is_stream = isinstance(self._instance.dataset, IterableDataset)
         size = self._settings.batch_size
@@ -148,7 +146,7 @@ class WorkloadSubject:
             self._trial.close()
 
     def _stop_workers(self, loader: Loader, batches: Generator[Any]) -> None:
-        """Now, and not when an error's traceback lets go of them."""
+        """Stop the workers now, since an error's traceback could keep them alive."""
         batches.close()
         _compat.stop_workers(loader)
 
@@ -156,7 +154,7 @@ class WorkloadSubject:
     def _running(self) -> Iterator[None]:
         limit = _signals.time_limit(self._deadline - time.monotonic())
         with limit, torch.enable_grad(), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "This DataLoader will create")  # That is measured.
+            warnings.filterwarnings("ignore", "This DataLoader will create")  # Trials measure that.
             yield
 
     def advance(self, steps: int) -> float:
@@ -188,7 +186,7 @@ class WorkloadSubject:
         return torch.cuda.memory_allocated(device), torch.cuda.max_memory_reserved(device)
 
     def _example(self) -> Any:
-        """The first samples. Each kind of loader reads them once, as they may be random."""
+        """Return the first batch, read once per kind of loader since samples may be random."""
         settings = self._settings
         kind = settings.native, settings.non_blocking and settings.native, settings.batch_size
         if kind not in self._examples:
@@ -218,7 +216,7 @@ class WorkloadSubject:
 
 @contextmanager
 def subject_of(workload: Workload) -> Iterator[WorkloadSubject]:
-    """Afterwards the process's random streams and settings are as before."""
+    """Yield the workload's subject, then restore the process's random generators and settings."""
     if torch.cuda.is_available():
         torch.cuda.init()  # The guard covers a GPU's generator only once CUDA has started.
     with Undo(), ExitStack() as clean_up:

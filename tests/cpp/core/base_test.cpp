@@ -1,3 +1,5 @@
+// Tests the base layer's utilities, such as atomic file writes and the recognition of errors.
+
 #include <fstream>
 
 #include "base/errors.h"

@@ -1,3 +1,5 @@
+// Tests the findings and remedies that `doctor` gives for simulated installations.
+
 #include "autotrainer/plan/doctor.h"
 
 #include "catch.h"

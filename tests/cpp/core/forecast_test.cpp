@@ -1,3 +1,5 @@
+// Tests the forecast of how a config's run is spread over GPUs, and the validation of configs.
+
 #include "run/forecast.h"
 
 #include "autotrainer/plan/config.h"

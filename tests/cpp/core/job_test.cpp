@@ -1,3 +1,5 @@
+// Tests how a process reads its rank and its job from the environment, with and without SLURM.
+
 #include "autotrainer/system/job.h"
 
 #include "catch.h"

@@ -1,3 +1,5 @@
+// Tests how ranks are launched: their cores, their GPUs, their variables and their network.
+
 #include <numeric>
 
 #include "autotrainer/system/network.h"

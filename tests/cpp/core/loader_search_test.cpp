@@ -1,3 +1,5 @@
+// Tests the search for loader settings, on simulated workloads.
+
 #include "search/loader_search.h"
 
 #include <algorithm>

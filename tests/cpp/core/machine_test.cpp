@@ -1,3 +1,5 @@
+// Tests the detection of a machine's cores, memory limits, GPUs and scratch folder.
+
 #include <sched.h>
 
 #include <sstream>

@@ -1,3 +1,5 @@
+// Tests the settings that fixed rules plan for a given machine, model and request.
+
 #include "autotrainer/plan/plan.h"
 
 #include "autotrainer/plan/candidates.h"

@@ -1,3 +1,6 @@
+// Tests the parts of tuning and training that need no torch: checkpoint files, quasi-random points,
+// the range test, batch splits, bottleneck detection and TF_CONFIG.
+
 #include <cmath>
 #include <set>
 

@@ -1,3 +1,5 @@
+// Tests the SLURM batch scripts that autotrainer writes.
+
 #include "launch/sbatch.h"
 
 #include "base/files.h"

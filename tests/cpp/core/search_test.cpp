@@ -1,3 +1,5 @@
+// Tests the search for the fastest step, on a simulated step with noise, drift and faults.
+
 #include <csignal>
 #include <limits>
 #include <set>

@@ -1,5 +1,7 @@
 #pragma once
 
+// A simulated training step, with which tests run the search without torch or real time.
+
 #include <cmath>
 #include <functional>
 #include <random>

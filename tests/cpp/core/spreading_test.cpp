@@ -1,3 +1,5 @@
+// Tests the plan for several ranks: DDP or FSDP, and which layers are sharded together.
+
 #include "autotrainer/plan/candidates.h"
 #include "autotrainer/plan/plan.h"
 #include "catch.h"

@@ -1,3 +1,5 @@
+// Tests the cache of search results: when an entry is reused, and concurrent access to it.
+
 #include <thread>
 
 #include "base/files.h"

@@ -1,3 +1,5 @@
+// Tests the decoding of image files, whole and in part, and the refusal of bad ones.
+
 #include "files.h"
 
 namespace {

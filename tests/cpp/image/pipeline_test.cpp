@@ -1,3 +1,5 @@
+// Tests the native image pipeline, whose output must not depend on threads or instruction sets.
+
 #include <hwy/targets.h>
 
 #include <atomic>

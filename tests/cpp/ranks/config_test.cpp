@@ -1,3 +1,5 @@
+// Tests training and resuming from a config file on several ranks.
+
 #include "../torch/fixtures.h"
 #include "base/files.h"
 

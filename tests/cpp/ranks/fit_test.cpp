@@ -1,3 +1,5 @@
+// Tests `fit` on several ranks, which share a search, stop together and resume.
+
 #include "../torch/fixtures.h"
 
 using namespace autotrainer;

@@ -1,4 +1,4 @@
-// Every rank runs these, in step.
+// Tests that DDP and FSDP train as one process does. Every rank runs these tests, in lockstep.
 
 #include <ATen/record_function.h>
 

@@ -1,5 +1,7 @@
 #pragma once
 
+// Small models, batches and a sandbox fixture for the tests that use LibTorch.
+
 #include <autotrainer/autotrainer.h>
 #include <torch/torch.h>
 

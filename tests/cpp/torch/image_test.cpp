@@ -1,3 +1,5 @@
+// Tests the C++ image loader, alone and with `prepare` and `evaluate`.
+
 #include <fstream>
 
 #include "fixtures.h"

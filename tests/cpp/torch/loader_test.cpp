@@ -1,3 +1,5 @@
+// Tests the C++ tensor loader, which must yield the same batches as LibTorch's own loader.
+
 #include "fixtures.h"
 
 using namespace autotrainer;

@@ -1,3 +1,5 @@
+// Tests the C++ `prepare`, whose search and settings must not change what training computes.
+
 #include "fixtures.h"
 #include "train/step_subject.h"
 

@@ -1,3 +1,5 @@
+// Tests how a C++ loader's data is split into one share for each rank.
+
 #include <random>
 #include <set>
 
