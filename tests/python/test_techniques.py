@@ -139,3 +139,37 @@ def test_info_lists_every_technique(capsys):
         assert f"{key} ({row['serves']}; {row['exactness']})\n  {row['summary']}" in text
     assert main(["info", "--techniques", "--json"]) == 0
     assert json.loads(capsys.readouterr().out) == list(TECHNIQUES.values())
+
+
+def test_a_python_technique_reaches_the_search_the_report_and_the_cache(no_compiler, monkeypatch):
+    monkeypatch.setenv("AUTOTRAINER_WITHOUT", ",".join(TECHNIQUES.keys() - {"fused_adagrad"}))
+    for cached in (False, True):
+        model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(40)))
+        optimizer = torch.optim.Adagrad(model.parameters(), 1e-3, lr_decay=0.1, weight_decay=0.1)
+        batch = torch.randn(4, 8), torch.randint(8, (4,))
+        tuned = autotrainer.autotune(model, batch, optimizer=optimizer, budget=30)
+        trial = trial_with(tuned.report, "fused adagrad")
+        assert (tuned.report.cached, trial.speedup is not None) == (cached, True)
+        assert '"fused_adagrad": true' in tuned.report.to_json()
+        assert bool(optimizer.param_groups[0]["fused"]) == ("fused_adagrad" in tuned.config)
+        assert optimizer.state_dict()["param_groups"][0]["fused"] is None
+
+
+def test_fused_adagrad_hands_a_sparse_gradient_to_the_plain_update(monkeypatch, capsys):
+    def trained(only):
+        monkeypatch.setenv("AUTOTRAINER_ONLY", only)
+        torch.manual_seed(0)
+        table = nn.Embedding(9, 4)
+        optimizer = torch.optim.Adagrad(table.parameters(), 0.1)
+        autotrainer.prepare(table, optimizer)
+        for sparse in (False, True, True):
+            table.sparse = sparse
+            optimizer.zero_grad()
+            table(torch.tensor([1, 5])).square().sum().backward()
+            optimizer.step()
+        return table.weight
+
+    uses = _core.uses_of("fused_adagrad")
+    torch.testing.assert_close(trained("fused_adagrad"), trained(""))
+    assert _core.uses_of("fused_adagrad") == uses + 1
+    assert capsys.readouterr().err.count("Adagrad is no longer fused") == 1

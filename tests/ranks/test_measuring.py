@@ -7,6 +7,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import autotrainer
+from autotrainer import _core
 from autotrainer._base._log import make_log
 from autotrainer._base._native import native
 from autotrainer._data._batch_source import BatchSource
@@ -47,6 +48,16 @@ def test_the_ranks_share_one_report_and_then_train_as_without_it(fsdp):
     native.apply_backend(backend)
     trained(autotune=6)  # Only rank 0's cache has it.
     assert autotrainer.last_report().cached
+
+
+def test_a_technique_that_python_registers_is_tried_on_every_rank():
+    autotune, uses = autotrainer.autotune, _core.uses_of("fused_adagrad")
+    tuned = autotune(conv_net(), images(4), optimizer=torch.optim.Adagrad, budget=30)
+    assert "fused_adagrad" in trial_with(tuned.report, "fused adagrad").config
+    assert _core.uses_of("fused_adagrad") > uses
+    torch.manual_seed(RANK)
+    tuned.step(images(4))
+    assert is_same_everywhere(weights_of(tuned.model))
 
 
 def test_a_candidate_that_fails_on_one_rank_wins_on_none():
