@@ -18,7 +18,7 @@ from torch.utils.data import (
 
 from autotrainer import _core
 from autotrainer._base import _compat
-from autotrainer._data._indices import has_stock_order
+from autotrainer._data._indices import has_stock_order, length_of
 from autotrainer._data._loader import Loader, PreparedLoader, derive
 from autotrainer._data._split_order import EpochCounter, SplitOrder, samplers_of
 from autotrainer._data._split_stream import SplitStream
@@ -68,13 +68,6 @@ def _is_stream(loader: Loader) -> bool:
     return isinstance(loader.dataset, IterableDataset)
 
 
-def _length(sized: Any) -> int:
-    try:
-        return len(sized)
-    except (TypeError, NotImplementedError):
-        return -1
-
-
 def _is_array(value: Any) -> bool:
     """Return whether the value is a dense torch tensor or a NumPy array."""
     is_dense = not isinstance(value, torch.Tensor) or value.layout == torch.strided
@@ -99,7 +92,7 @@ def _selection(loader: Loader) -> str:
         parts, dataset = [*parts, dataset.indices], dataset.dataset
     held = [dataset, *getattr(dataset, "__dict__", {}).values()]
     held += dataset.tensors if isinstance(dataset, TensorDataset) else ()
-    parts += [part for part in filter(_is_plain, held) if _length(part) == _length(dataset) > 0]
+    parts += [part for part in filter(_is_plain, held) if length_of(part) == length_of(dataset) > 0]
     excerpts = map(_excerpt, filter(_is_plain, parts))
     # HuggingFace's data sets keep a hash of how they were made.
     return _core.digest(repr([*excerpts, getattr(dataset, "_fingerprint", None)]))
@@ -132,7 +125,7 @@ def split_for_training(loader: Loader, log: _core.Log) -> Loader:
         split = _derived(loader)
         split._stream = SplitStream(_shared_seed(loader), bool(loader.drop_last))
     else:
-        _core.require_same_length(_group.peers(), _length(loader))
+        _core.require_same_length(_group.peers(), length_of(loader))
         if finding := _core.check_same_selection(_group.peers(), _selection(loader)):
             log.tell(finding)
         split = _derived(loader, order=(order := _split_order(loader)))
@@ -155,7 +148,7 @@ def split_for_evaluation(loader: Loader) -> Iterator[tuple[Any, bool]]:
         loader = _derived(loader, sampler=rows, drop_last=False)
     elif (
         sampler is not None
-        or len(set(_group.all_gather((_length(loader), _selection(loader))))) > 1
+        or len(set(_group.all_gather((length_of(loader), _selection(loader))))) > 1
     ):
         return zip(loader, itertools.repeat(False))
     share = _split_order(loader).for_evaluation()

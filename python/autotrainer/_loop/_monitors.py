@@ -13,7 +13,7 @@ from autotrainer._base import _compat
 from autotrainer._base._log import make_log
 from autotrainer._base._native import native
 from autotrainer._base._ranks import PathLike, process_group, world_size
-from autotrainer._model._modules import device_of, local_part, unwrap
+from autotrainer._model._modules import device_of, local_part, parameters_of, unwrap
 
 _NOTHING = nullcontext()
 
@@ -88,10 +88,9 @@ class ThroughputMonitor(_Timer):
 
 def _gradients(model: nn.Module | None, optimizer: Optimizer | None) -> list[tuple[str, Tensor]]:
     if model is not None:
-        named = list(unwrap(model).named_parameters())
+        named: list[tuple[str, Tensor]] = list(unwrap(model).named_parameters())
     else:
-        groups = optimizer.param_groups if optimizer else []
-        named = [(str(i), p) for i, p in enumerate(p for g in groups for p in g["params"])]
+        named = [(str(number), p) for number, p in enumerate(parameters_of(optimizer))]
         named = [(name, p) for name, p in named if p.dim() > 1] or named  # Skip biases if possible.
     return [(name, local_part(p.grad)) for name, p in named if p.grad is not None]
 

@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from autotrainer import _core
 from autotrainer._base import _compat
 from autotrainer._base._native import native
+from autotrainer._model._modules import parameters_of
 from autotrainer._parallel import _group
 
 _OWNER = "_autotrainer_wrapper"
@@ -180,10 +181,7 @@ def wrappers_of(optimizer: Optimizer, model: nn.Module | None) -> list[Distribut
     inside = [] if model is None else model.modules()
     if given := [module for module in inside if isinstance(module, DistributedDataParallel)]:
         return given
-    order = {
-        id(parameter): position
-        for position, parameter in enumerate(p for g in optimizer.param_groups for p in g["params"])
-    }
+    order = {id(parameter): number for number, parameter in enumerate(parameters_of(optimizer))}
     firsts = {
         min(positions): wrapper
         for wrapper in _alive

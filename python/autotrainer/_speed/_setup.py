@@ -85,9 +85,8 @@ def place(model: nn.Module, device: torch.device) -> nn.Module:
 
 def _may_drop(module: nn.Module) -> bool:
     """Guess whether a module has dropout, from its name, attributes and forward's calls."""
-    calls = getattr(
-        getattr(getattr(type(module), "forward", None), "__code__", None), "co_names", ()
-    )
+    code = getattr(getattr(type(module), "forward", None), "__code__", None)
+    calls = code.co_names if code else ()
     return any("drop" in name.lower() for name in (type(module).__name__, *vars(module), *calls))
 
 
@@ -119,6 +118,8 @@ def _baseline_failure(error: Exception) -> str:
 
 
 class Setup:
+    """One model on its way through those stages, with what is known about its step."""
+
     def __init__(
         self, model: nn.Module, loss_fn: LossFn | None, request: _core.Request, verbose: bool = True
     ) -> None:
