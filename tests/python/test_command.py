@@ -98,5 +98,6 @@ def test_usage_and_user_errors():
 
 def test_every_public_name_loads():
     assert all(getattr(autotrainer, name) for name in autotrainer.__all__)
-    homes = {name for names in autotrainer._HOMES.values() for name in names}
-    assert {*homes, *autotrainer._MODULES, "__version__"} == set(autotrainer.__all__)
+    assert (
+        {"prepare", "metrics", "__version__"} <= set(autotrainer.__all__) == set(dir(autotrainer))
+    )
