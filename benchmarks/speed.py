@@ -1,4 +1,4 @@
-"""The whole benchmark: epochs with their loader, for each contestant, on the CPU or a GPU.
+"""Times whole epochs, loader included, for autotrainer and its rivals, on the CPU or a GPU.
 
 Each contestant lives in a process of its own, as some settings hold for a whole process. They
 take turns, one epoch at a time. Run it with nothing else running. It fails if a target is missed.
@@ -12,7 +12,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import astuple, dataclass, field
+from dataclasses import asdict, astuple, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +31,7 @@ Player = Callable[..., Any]
 
 @dataclass
 class Result:
-    seconds: dict[str, list[float]]  # Each contestant's epochs.
+    seconds: dict[str, list[float]]  # This holds the duration of each contestant's epochs.
     accuracy: dict[str, float]
     stock_settings: list[str]
     search: dict[str, Any]
@@ -64,7 +64,7 @@ def take_turns(players: dict[str, Player], rounds: int) -> dict[str, list[float]
 
 
 def start_ours(stack: ExitStack, name: str, budget: str | float) -> tuple[Player, dict[str, Any]]:
-    """With empty caches, so that the search's cost includes its compiles."""
+    """Starts autotrainer with empty caches, so that the search's cost includes its compiles."""
     folder = stack.enter_context(tempfile.TemporaryDirectory())
     caches = {"AUTOTRAINER_CACHE_DIR": folder, "TORCHINDUCTOR_CACHE_DIR": folder}
     ours = stack.enter_context(served(*script(name, OURS), **caches))
@@ -129,6 +129,15 @@ def show(name: str, result: Result) -> None:
     sys.stdout.flush()
 
 
+def save(results: dict[str, Result], file: Path) -> None:
+    """Writes each workload's measurements, and each contestant's median speedup over stock."""
+    figures = {
+        name: {**asdict(result), "speedup": {label: result.gain(label) for label in result.seconds}}
+        for name, result in results.items()
+    }
+    file.write_text(json.dumps(figures, indent=2) + "\n")
+
+
 def misses_of(name: str, result: Result) -> list[str]:
     others = [accuracy for label, accuracy in result.accuracy.items() if label != OURS]
     again = result.search["again"]
@@ -163,11 +172,16 @@ def main() -> int:
         action="store_true",
         help="offline, with searches of 20 s: only stock, ours and pytorch-autotune; no targets",
     )
+    parser.add_argument("--json", type=Path, help="write the figures here after each workload")
     arguments = parser.parse_args()
+    if arguments.json and not arguments.json.parent.is_dir():
+        parser.error(f"there is no folder {arguments.json.parent}. Make it, or name another file.")
     results = {}
     for name in arguments.only:
         results[name] = measure(name, max(2, arguments.rounds), arguments.short)
         show(name, results[name])
+        if arguments.json:
+            save(results, arguments.json)
     if arguments.short:
         return 0
     missed = judge(results)

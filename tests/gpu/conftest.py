@@ -1,3 +1,5 @@
+"""Skips these tests where there is no GPU, or fails them if AUTOTRAINER_REQUIRE_GPU is 1."""
+
 import os
 
 import pytest

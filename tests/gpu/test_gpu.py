@@ -1,3 +1,5 @@
+"""Tests the Python calls on one real GPU."""
+
 import json
 
 import pytest
@@ -46,6 +48,20 @@ def test_prepare_moves_everything_and_trains_under_amp(capsys):
     assert autotrainer.GradScaler().is_enabled() == (half == torch.float16)
     losses = [autotrainer.train_step(model, None, x, y, optimizer) for _ in range(30)]
     assert losses[-1] < losses[0]
+
+
+def test_an_unchanged_loop_learns_after_prepare_has_searched():
+    model = conv_net()
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
+    model, loader, optimizer = autotrainer.prepare(
+        model, image_loader(), optimizer, autotune=30, auto_launch=False
+    )
+    statuses = [trial.status for trial in autotrainer.last_report().trials]
+    assert len(statuses) > 1
+    assert {"failed", "mismatch"}.isdisjoint(statuses)
+    assert_same_weights(model, conv_net())
+    losses = [plain_step(model, optimizer, *batch) for _ in range(9) for batch in loader]
+    assert sum(losses[-4:]) < sum(losses[:4])
 
 
 def test_fp16_gets_a_scaler_even_if_none_is_given():

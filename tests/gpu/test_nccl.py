@@ -1,4 +1,4 @@
-"""The examples over NCCL. One GPU cannot hold two ranks, so these need two."""
+"""Runs the examples over NCCL. One GPU cannot hold two ranks, so these need two."""
 
 import re
 
@@ -27,7 +27,7 @@ def test_a_plain_script_spreads_itself(tmp_path, words):
 
 @pytest.mark.parametrize("words", [[], ["--fsdp"]])
 def test_a_plain_program_spreads_itself(tmp_path, request, words):
-    cpp_examples = request.getfixturevalue("cpp_examples")  # Not built for a test that is skipped.
+    cpp_examples = request.getfixturevalue("cpp_examples")  # A skipped test must not build them.
     python(ROOT / "examples/cpp/export_digits.py", tmp_path / "digits.txt", check=True)
     result = run(cpp_examples / "distributed", "digits.txt", *words, cwd=tmp_path, check=True)
     assert_learns(result.stdout, words)
