@@ -1,4 +1,7 @@
-"""Print the requirements of one extra in pyproject.toml, so that torch is there before we build."""
+"""Prints the requirements of extras in pyproject.toml, for installing them before a build.
+
+Usage: requirements.py EXTRA...
+"""
 
 import re
 import sys
@@ -8,7 +11,7 @@ from pathlib import Path
 if sys.version_info >= (3, 11):
     import tomllib
 else:
-    import tomli as tomllib  # scikit-build-core brings it.
+    import tomli as tomllib
 
 
 def requirements(extras: dict[str, list[str]], name: str) -> Iterator[str]:
@@ -21,6 +24,6 @@ def requirements(extras: dict[str, list[str]], name: str) -> Iterator[str]:
 
 
 project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
-print(
-    *project["dependencies"], *requirements(project["optional-dependencies"], sys.argv[1]), sep="\n"
-)
+print(*project["dependencies"], sep="\n")
+for extra in sys.argv[1:]:
+    print(*requirements(project["optional-dependencies"], extra), sep="\n")
