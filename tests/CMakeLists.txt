@@ -1,3 +1,6 @@
+# Builds the C++ test programs and registers them with CTest. The test files of a folder compile as
+# one unit, so a name that is private to a file must be unique in its folder.
+
 find_package(Catch2 QUIET)
 autotrainer_need(Catch2_FOUND Catch2 catch2 catch2)
 
@@ -8,7 +11,7 @@ target_link_libraries(test_main PUBLIC Catch2::Catch2)
 target_link_directories(test_main PUBLIC ${Catch2_DIR}/../..)
 add_compile_options(-O0)
 
-# Under NVML's own name, so that LD_LIBRARY_PATH can put it before a real driver.
+# This library has NVML's own name, so that LD_LIBRARY_PATH can put it before a real driver.
 add_library(nvml_stand_in SHARED cpp/nvml_stand_in.cpp)
 set_target_properties(nvml_stand_in PROPERTIES PREFIX "" SUFFIX "" OUTPUT_NAME libnvidia-ml.so.1
                       LIBRARY_OUTPUT_DIRECTORY nvml)
@@ -17,6 +20,9 @@ file(GLOB core_tests CONFIGURE_DEPENDS cpp/core/*.cpp)
 add_executable(core_tests ${core_tests})
 target_link_libraries(core_tests PRIVATE test_main autotrainer_core Threads::Threads)
 target_compile_definitions(core_tests PRIVATE NVML_STAND_IN="$<TARGET_FILE:nvml_stand_in>")
+autotrainer_compile_by_folder(core_tests)
+# This file defines a constant that cpp/core/fixtures.h defines too.
+set_property(SOURCE cpp/core/loader_search_test.cpp PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
 add_dependencies(core_tests nvml_stand_in)
 add_test(NAME core COMMAND core_tests)
 
@@ -27,6 +33,7 @@ function(autotrainer_sanitized_tests name sanitizers)
   file(GLOB sources CONFIGURE_DEPENDS cpp/image/*.cpp)
   add_executable(${name}_tests ${sources})
   target_link_libraries(${name}_tests PRIVATE test_main ${name}_pipeline ${flags})
+  autotrainer_compile_by_folder(${name}_tests)
   # Older sanitizers cannot start where the kernel scatters addresses as widely as newer ones do.
   execute_process(COMMAND setarch -R true RESULT_VARIABLE refused OUTPUT_QUIET ERROR_QUIET)
   if(NOT refused)
@@ -42,7 +49,7 @@ if(TARGET autotrainer)
   file(GLOB torch_tests CONFIGURE_DEPENDS cpp/torch/*.cpp cpp/ranks/*.cpp)
   add_executable(torch_tests ${torch_tests})
   target_link_libraries(torch_tests PRIVATE test_main autotrainer)
-  target_precompile_headers(torch_tests PRIVATE <torch/torch.h>)
+  autotrainer_compile_by_folder(torch_tests)
   add_test(NAME torch COMMAND torch_tests "~[ranks]~[killed]~[adopt]")
   add_test(NAME adopt COMMAND torch_tests "[adopt]")
   add_executable(launch cpp/launch.cpp)
@@ -55,9 +62,10 @@ if(TARGET autotrainer)
   endforeach()
   set_tests_properties(torch relaunch ranks_2 ranks_3 PROPERTIES ENVIRONMENT CUDA_VISIBLE_DEVICES=)
 
-  # Apart, so that scripts/gpu-check need not build the others.
+  # The GPU tests are a program of their own, so that scripts/gpu-check need not build the others.
   add_executable(gpu_tests gpu/gpu_test.cpp)
   target_link_libraries(gpu_tests PRIVATE test_main autotrainer)
   add_test(NAME gpu COMMAND gpu_tests)
-  set_tests_properties(gpu PROPERTIES SKIP_RETURN_CODE 77 ENVIRONMENT RANK=0)  # No auto-launch.
+  # RANK keeps the program from launching itself once for each GPU.
+  set_tests_properties(gpu PROPERTIES SKIP_RETURN_CODE 77 ENVIRONMENT RANK=0)
 endif()

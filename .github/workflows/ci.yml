@@ -1,3 +1,4 @@
+# Runs .ci/run for each pull request and each push to main.
 name: CI
 
 on:
@@ -20,6 +21,7 @@ jobs:
       CCACHE_DIR: ${{ github.workspace }}/build/ccache
       CCACHE_MAXSIZE: 2G
       PIP_NO_CACHE_DIR: "1"
+      UV_NO_CACHE: "1"
     steps:
       - name: Make room for torch and TensorFlow
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
@@ -34,4 +36,5 @@ jobs:
           path: build/ccache
           key: ccache-${{ github.sha }}
           restore-keys: ccache-
+      # scripts/setup installs the system packages that are missing, such as libhwy-dev.
       - run: .ci/run
