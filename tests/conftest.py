@@ -1,3 +1,5 @@
+"""Fixtures and settings that all the Python tests share."""
+
 import os
 import shutil
 import signal
@@ -24,14 +26,14 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):
-    """Long files come first, or at the end a second job would be idle."""
+    """Moves the long files to the front, so that no job is left idle at the end."""
     long = "test_ranks.py", "test_resume.py", "test_tune_loader.py", "test_surface.py"
     items.sort(key=lambda item: (not item.get_closest_marker("slurm"), item.path.name not in long))
 
 
 @pytest.fixture(autouse=True)
 def sandbox(request, tmp_path, monkeypatch):
-    """A cache of its own, no job around it, and the process's settings back afterwards."""
+    """Gives a test its own cache, hides any surrounding job and restores the process's settings."""
     for name in os.environ.copy() if request.path.parent.name != "ranks" else ():
         if name.startswith("SLURM_") or name in ("RANK", "WORLD_SIZE", "AUTOTRAINER_LOG_LEVEL"):
             monkeypatch.delenv(name)
@@ -47,13 +49,13 @@ def sandbox(request, tmp_path, monkeypatch):
 
 @pytest.fixture
 def no_compiler(monkeypatch):
-    """As on a machine without one, where a search spends no time on torch.compile."""
+    """Hides the C++ compiler, so that a search spends no time on torch.compile."""
     monkeypatch.setenv("CXX", "no-such-compiler")
 
 
 @pytest.fixture(scope="session")
 def cpp_examples(tmp_path_factory):
-    """The folder of the C++ examples, built outside the tree against the installed package."""
+    """Builds the C++ examples against the installed package, and returns the programs' folder."""
     folder = tmp_path_factory.mktemp("examples")
     source, prefix, build = (folder / name for name in ("source", "prefix", "build"))
     ours = os.environ.get("TEST_BUILD", ROOT / "build/dev")

@@ -48,7 +48,7 @@ def plain_step(model, optimizer, x, y):
 
 
 def force(model, optimizer=None, **changes):
-    """Apply settings as if they had won a search, which no test can count on."""
+    """Applies settings as if they had won a search, which no test can count on."""
     settings = native.current_backend()
     for name, value in changes.items():
         setattr(settings, name, value)
@@ -56,7 +56,7 @@ def force(model, optimizer=None, **changes):
 
 
 def trial_with(report, change):
-    """The trial in which `change` was first tried."""
+    """Returns the trial in which `change` was first tried."""
     return next(trial for trial in report.trials if change in trial.label)
 
 
@@ -123,13 +123,13 @@ def eventually(condition, seconds=60):
 
 @contextmanager
 def cluster_folder():
-    """Not one of pytest's, as munge refuses a socket in a folder that others cannot enter."""
+    """Yields a folder for SLURM. munge refuses pytest's folders, as others cannot enter them."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name:
         yield Path(name)
 
 
 def free_port(count=1):
-    """The first of `count` in a row, below those that the kernel hands out by itself."""
+    """Returns the first of `count` free ports in a row, below those that the kernel assigns."""
     while True:
         first = random.SystemRandom().randrange(10000, 20000)
         with suppress(OSError):

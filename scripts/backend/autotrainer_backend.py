@@ -1,6 +1,7 @@
-"""scikit-build-core, after choosing the torch to build for. The wheel is pinned to that torch.
+"""The build back end: it chooses the torch to build for, and then calls scikit-build-core.
 
-The choice reaches CMake and the metadata through two environment variables, so they cannot differ.
+The wheel is pinned to that torch. The choice reaches CMake and the metadata through the same two
+environment variables, so they cannot differ.
 """
 
 import os
@@ -30,7 +31,7 @@ def _wants_torch(settings: Settings) -> bool:
 
 
 def _torch_root(settings: Settings) -> str:
-    """Empty if there is no torch."""
+    """Returns the folder of the torch to build for, or an empty string if there is none."""
     if root := _setting("TORCH_ROOT", settings):
         return root
     # -E looks past pip's build isolation, at the environment that we are installed into.

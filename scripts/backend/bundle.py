@@ -1,6 +1,6 @@
-"""Copy libraries and their licence notices into the package, and leave it no path to this machine.
+"""Copies libraries and their licence notices into a wheel, so that it runs on other machines.
 
-auditwheel does the like, but copies no notices, and refuses a toolchain newer than its policies.
+auditwheel does similar work, but copies no notices and refuses toolchains newer than its policies.
 """
 
 import argparse
@@ -19,7 +19,7 @@ _NOTICE = re.compile(r"/share/licenses/|/(copyright|copying|licen[cs]e|notice)[^
 
 
 def _ask(*command: str | Path) -> list[str]:
-    """The lines that a package manager answers; none if it is absent or does not know."""
+    """Returns the lines that a package manager prints, or none if it is absent or fails."""
     if not shutil.which(command[0]):
         return []
     answer = subprocess.run(command, capture_output=True, text=True)
@@ -85,7 +85,7 @@ def _patchelf(file: Path, *options: str) -> None:
 
 
 def _carry(library: Path, package: Path) -> str:
-    """Copy it under a name of its own, since the loader takes any loaded library of equal name."""
+    """Copies a library under a unique name, as the loader reuses any library of the same name."""
     content = library.read_bytes()
     name = library.name.replace(".so", f"-{hashlib.sha256(content).hexdigest()[:8]}.so", 1)
     (package / name).write_bytes(content)
@@ -98,7 +98,7 @@ def _relink(file: Path, names: dict[str, str], dropped: list[str]) -> None:
     for name in dropped:
         _patchelf(file, "--remove-needed", name)
     _patchelf(file, *(word for pair in names.items() for word in ("--replace-needed", *pair)))
-    # The older kind of run path, which LD_LIBRARY_PATH cannot override with another build of ours.
+    # This sets the older kind of run path, which LD_LIBRARY_PATH cannot override.
     _patchelf(file, "--force-rpath", "--set-rpath", _RUN_PATH)
 
 

@@ -1,4 +1,4 @@
-"""What an installed wheel must do: tune and train, on the libraries that it carries.
+"""Checks that an installed wheel tunes and trains, on the libraries that it carries.
 
 With `--images`, it also decodes JPEG and PNG after Pillow and torchvision have loaded their own.
 """

@@ -1,10 +1,10 @@
-"""Folders laid out as LibTorch's download is, made from PyPI's torch."""
+"""Makes a folder that is laid out like LibTorch's download, from PyPI's torch."""
 
 from pathlib import Path
 
 
 def standalone_libtorch(torch_folder: Path, root: Path) -> Path:
-    """Links to the headers, and to every library in one folder, with nothing of Python's."""
+    """Fills `root` with links to torch's headers and libraries, except the library for Python."""
     (root / "lib").mkdir(parents=True)
     (root / "include").symlink_to(torch_folder / "include")
     found = [*torch_folder.parent.glob("nvidia/*/lib/*.so*"), *torch_folder.glob("lib/*.so*")]
