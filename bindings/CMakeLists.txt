@@ -11,21 +11,22 @@ endif()
 
 add_custom_target(python_modules)
 
-function(autotrainer_module name)
+function(autotrainer_module name optimization)
   Python_add_library(${name} MODULE WITH_SOABI ${ARGN})
   target_include_directories(${name} SYSTEM PRIVATE "${pybind11_headers}")
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/src)
-  target_compile_options(${name} PRIVATE -fvisibility=hidden -O1)
+  target_compile_options(${name} PRIVATE -fvisibility=hidden ${optimization})
   autotrainer_compile_by_folder(${name})
   add_dependencies(python_modules ${name})
 endfunction()
 
-autotrainer_module(_core core_module.cpp base.cpp system.cpp plan.cpp techniques.cpp launch.cpp
+# Bindings are slow to optimize. Those of _torch run in every step, and few of _core do.
+autotrainer_module(_core -Og core_module.cpp base.cpp system.cpp plan.cpp techniques.cpp launch.cpp
                    search.cpp loader_search.cpp recipe.cpp epoch_loop.cpp runs.cpp)
 target_link_libraries(_core PRIVATE autotrainer_core)
 
 if(TARGET autotrainer)
-  autotrainer_module(_torch torch_module.cpp device.cpp data.cpp image.cpp parallel.cpp train.cpp
+  autotrainer_module(_torch -O1 torch_module.cpp device.cpp data.cpp image.cpp parallel.cpp train.cpp
                      monitor.cpp)
   find_library(torch_python torch_python PATHS "${LIBTORCH_ROOT}/lib" "${LIBTORCH_LIBRARY_DIR}"
                NO_DEFAULT_PATH NO_CACHE REQUIRED)

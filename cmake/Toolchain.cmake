@@ -14,6 +14,9 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers
                     $<$<BOOL:${AUTOTRAINER_WERROR}>:-Werror>)
 
+# g++ compiles large units sooner if it waits for a gigabyte before it collects its garbage.
+add_compile_options($<$<CXX_COMPILER_ID:GNU>:--param=ggc-min-heapsize=1000000>)
+
 find_program(AUTOTRAINER_CCACHE ccache)
 if(AUTOTRAINER_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
   # Without this leniency ccache passes over every file that has a precompiled header.

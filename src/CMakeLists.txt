@@ -15,6 +15,8 @@ set_property(SOURCE base/build.cpp PROPERTY COMPILE_DEFINITIONS
   AUTOTRAINER_VERSION="${PROJECT_VERSION}"
   AUTOTRAINER_TORCH_VERSION="${LIBTORCH_VERSION}"
   AUTOTRAINER_CUDA_VERSION="${AUTOTRAINER_CUDA_VERSION}")
+# The core makes decisions and has no inner loop, so more optimization would only slow the build.
+target_compile_options(autotrainer_core PRIVATE $<$<CONFIG:Release>:-O1>)
 autotrainer_compile_by_folder(autotrainer_core)
 
 if(NOT TARGET autotrainer::torch)

@@ -21,8 +21,6 @@ add_executable(core_tests ${core_tests})
 target_link_libraries(core_tests PRIVATE test_main autotrainer_core Threads::Threads)
 target_compile_definitions(core_tests PRIVATE NVML_STAND_IN="$<TARGET_FILE:nvml_stand_in>")
 autotrainer_compile_by_folder(core_tests)
-# This file defines a constant that cpp/core/fixtures.h defines too.
-set_property(SOURCE cpp/core/loader_search_test.cpp PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
 add_dependencies(core_tests nvml_stand_in)
 add_test(NAME core COMMAND core_tests)
 

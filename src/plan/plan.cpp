@@ -102,7 +102,9 @@ class Planner {
     }
     auto obstacle = candidate->obstacle;
     for (const auto& other : technique.excludes) {
-      obstacle = obstacle.empty() && plan_.settings.has(other) ? other + " excludes it" : obstacle;
+      if (obstacle.empty() && plan_.settings.has(other)) {
+        obstacle = fmt::format("{} excludes it", other);
+      }
     }
     ignore_if(!obstacle.empty(), key, obstacle);
     if (obstacle.empty()) {

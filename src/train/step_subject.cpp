@@ -49,7 +49,7 @@ StepSubject::StepSubject(const Model& model, Optimizer optimizer, Loss loss, con
 
 void StepSubject::apply(const Settings& settings, double /*seconds*/) {
   if (!saved_) {
-    saved_.emplace(model_, optimizer_);
+    saved_ = std::make_unique<Undo>(model_, optimizer_);
   }
   if (!model_.is_training()) {
     model_.train();

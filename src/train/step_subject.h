@@ -30,7 +30,7 @@ class StepSubject final : public Subject {
   Loss loss_;
   Batch example_;
   const Loader* loader_;
-  std::optional<Undo> saved_;  ///< It is made at the first trial, so that a cached search is free.
+  std::unique_ptr<Undo> saved_;  ///< The first trial makes it, so that a cached search is free.
   std::unique_ptr<Tuned> tuned_;
   std::optional<Loader::Epoch> epoch_;
 };

@@ -34,6 +34,7 @@ Candidates offer_fp16(const SearchContext& context) {
                    "it needs a loss scaler, which an unchanged loop lacks; autotune() tries it"))};
 }
 
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization)
 [[maybe_unused]] const auto& bf16_registered = register_technique(
     {
         .key = "bf16",
@@ -45,6 +46,7 @@ Candidates offer_fp16(const SearchContext& context) {
     },
     hooks_for(Precision::bf16));
 
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization)
 [[maybe_unused]] const auto& fp16_registered = register_technique(
     {
         .key = "fp16",

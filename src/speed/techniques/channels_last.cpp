@@ -37,6 +37,7 @@ ForwardPass wrap_forward(ForwardPass inner, const ModelTarget& model) {
   };
 }
 
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization)
 [[maybe_unused]] const auto& registered = register_technique(
     {
         .key = "channels_last",

@@ -42,6 +42,7 @@ Candidates offer(const SearchContext& context) {
   return candidates;
 }
 
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization)
 [[maybe_unused]] const auto& registered = register_technique({
     .key = "compile",
     .summary = "Runs the model through torch.compile, with eager's random numbers. Python only.",

@@ -24,6 +24,7 @@ Candidates offer(const SearchContext& context) {
                              when(!may_fuse, "it needs fused_optimizer, which is ruled out")})}};
 }
 
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization)
 [[maybe_unused]] const auto& registered = register_technique({
     .key = "cuda_graph",
     .summary = "Replays the whole step as one CUDA graph, after autotune(). C++ only.",

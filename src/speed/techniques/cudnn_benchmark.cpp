@@ -18,6 +18,7 @@ void enable(bool on) {
   uses_of("cudnn_benchmark") += on ? 1 : 0;
 }
 
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization)
 [[maybe_unused]] const auto& registered = register_switch(
     {
         .key = "cudnn_benchmark",

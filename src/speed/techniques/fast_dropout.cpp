@@ -20,6 +20,7 @@ Candidates offer(const SearchContext& context) {
 
 OperatorOverride& operators();
 
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization)
 UseCount& uses = register_switch(
     {
         .key = "fast_dropout",

@@ -19,6 +19,7 @@ OptimizerStep replace_step(const torch::optim::Optimizer& given) {
   };
 }
 
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization)
 [[maybe_unused]] const auto& registered = register_technique(
     {
         .key = "fused_optimizer",

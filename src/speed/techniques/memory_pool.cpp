@@ -11,6 +11,7 @@ Candidates offer(const SearchContext& context) {
   return context.gpu == nullptr ? Candidates{switch_on("memory_pool")} : Candidates{};
 }
 
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization)
 [[maybe_unused]] const auto& registered = register_switch(
     {
         .key = "memory_pool",

@@ -16,6 +16,7 @@ Candidates offer(const SearchContext& context) {
   return {candidate};
 }
 
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization)
 [[maybe_unused]] const auto& registered = register_technique({
     .key = "native_loader",
     .summary = "Gathers whole batches of tensors, or decodes and transforms images on threads.",

@@ -17,6 +17,7 @@ Candidates offer(const SearchContext& context) {
   return {{.label = label_of("pin_memory"), .change = change}};
 }
 
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization)
 [[maybe_unused]] const auto& registered = register_technique({
     .key = "pin_memory",
     .summary = "Pins a DataLoader's batches, so that their copies to the GPU overlap with compute.",

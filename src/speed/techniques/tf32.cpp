@@ -21,6 +21,7 @@ void enable(bool on) {
   uses_of("tf32") += on ? 1 : 0;
 }
 
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization)
 [[maybe_unused]] const auto& registered = register_switch(
     {
         .key = "tf32",

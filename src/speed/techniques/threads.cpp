@@ -33,6 +33,7 @@ void write_process(const Settings& settings) {
   }
 }
 
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization)
 [[maybe_unused]] const auto& registered = register_technique({
     .key = "threads",
     .summary = "Gives torch's operators all, half, a quarter or one of this process's cores.",

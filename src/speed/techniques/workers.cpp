@@ -35,6 +35,7 @@ Candidates offer(const SearchContext& context) {
   return candidates;
 }
 
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization)
 [[maybe_unused]] const auto& registered = register_technique({
     .key = "workers",
     .summary = "Fetches a DataLoader's batches in worker processes. Python only.",

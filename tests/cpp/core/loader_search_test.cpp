@@ -5,13 +5,12 @@
 #include <algorithm>
 
 #include "catch.h"
+#include "fixtures.h"
 #include "support.h"
 
 using namespace autotrainer;
 
 namespace {
-
-constexpr std::int64_t kGiB = std::int64_t{1} << 30;
 
 /// A workload whose times follow from its knobs, on a clock of its own.
 struct Modelled final : WorkloadSubject {
