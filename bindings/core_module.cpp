@@ -15,4 +15,5 @@ PYBIND11_MODULE(_core, module) {
   bindings::bind_recipe(module);
   bindings::bind_epoch_loop(module);
   bindings::bind_runs(module);
+  bindings::bind_run_sequence(module);
 }

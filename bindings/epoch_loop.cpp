@@ -1,10 +1,29 @@
+// Binds checkpoints, the signals that stop a run, and the errors of the epoch loop.
+
 #include "autotrainer/run/epoch_loop.h"
 
 #include "autotrainer/system/preempt.h"
-#include "python_learner.h"
+#include "module.h"
 
 namespace autotrainer::bindings {
 namespace {
+
+/// A preempt::Watch for Python's `with`, which does nothing unless it is wanted.
+class SignalWatch {
+ public:
+  explicit SignalWatch(bool wanted) : wanted_(wanted) {}
+
+  void begin() {
+    if (wanted_) {
+      watch_.emplace();
+    }
+  }
+  void end() { watch_.reset(); }
+
+ private:
+  bool wanted_;
+  std::optional<preempt::Watch> watch_;
+};
 
 void bind_checkpoints(py::module_& module) {
   plain_struct<Position>(module, "Position")
@@ -13,7 +32,6 @@ void bind_checkpoints(py::module_& module) {
       .def_readonly("losses", &Position::losses)
       .def_readonly("scores", &Position::scores);
   py::class_<Saved>(module, "Saved")
-      .def_readonly("params", &Saved::params)
       .def_readonly("position", &Saved::position)
       .def_readonly("file", &Saved::file)
       .def_readonly("payload_bytes", &Saved::payload_bytes)
@@ -43,10 +61,13 @@ void bind_preempt(py::module_& module) {
   });
   module.def("watch_signals", preempt::watch);
   module.def("restore_signals", py::overload_cast<>(preempt::restore));
-  module.def("restore_signals", py::overload_cast<const std::vector<int>&>(preempt::restore));
   module.def("preempted", preempt::preempted);
   module.def("reset_preempted", preempt::reset);
   module.def("stop_preempted", preempt::stop);
+  py::class_<SignalWatch>(module, "SignalWatch")
+      .def(py::init<bool>())
+      .def("__enter__", &SignalWatch::begin)
+      .def("__exit__", [](SignalWatch& self, const py::args& /*error*/) { self.end(); });
 }
 
 }  // namespace
@@ -55,28 +76,6 @@ void bind_epoch_loop(py::module_& module) {
   bind_checkpoints(module);
   bind_preempt(module);
   py::register_local_exception<NotFinite>(module, "NotFinite", PyExc_RuntimeError);
-  plain_struct<LoopOptions>(module, "LoopOptions")
-      .def_readwrite("recipe", &LoopOptions::recipe)
-      .def_readwrite("params", &LoopOptions::params)
-      .def_readwrite("steps_per_epoch", &LoopOptions::steps_per_epoch)
-      .def_readwrite("metric", &LoopOptions::metric)
-      .def_property(
-          "direction", [](const LoopOptions& self) { return name_of(self.direction); },
-          [](LoopOptions& self, std::string_view name) { self.direction = direction_of("", name); })
-      .def_readwrite("patience", &LoopOptions::patience)
-      .def_readwrite("min_delta", &LoopOptions::min_delta)
-      .def_readwrite("at_rung", &LoopOptions::at_rung)
-      .def_readwrite("should_stop", &LoopOptions::should_stop)
-      .def_readwrite("after_epoch", &LoopOptions::after_epoch)
-      .def_readwrite("progress_bar", &LoopOptions::progress_bar)
-      .def("validate", py::overload_cast<const LoopOptions&>(validate));
-  module.def("run_epochs", [](py::object learner, LoopOptions options, Checkpoints* checkpoints,
-                              const Position& start, const Peers& peers, const Log& log) {
-    PythonLearner adapter(std::move(learner));
-    options.checkpoints = checkpoints;
-    return run_epochs(adapter, options, start, peers, log);
-  });
-  module.def("diverged", diverged);
   module.attr("RUNGS") = kRungs;
 }
 

@@ -45,6 +45,7 @@ void bind_loader_search(py::module_& module);
 void bind_recipe(py::module_& module);
 void bind_epoch_loop(py::module_& module);
 void bind_runs(py::module_& module);
+void bind_run_sequence(py::module_& module);
 
 void bind_device(py::module_& module);
 void bind_data(py::module_& module);

@@ -1,12 +1,14 @@
 #pragma once
 
-#include "autotrainer/run/epoch_loop.h"
+// Lets the core's epoch loop drive a learner that is written in Python.
+
 #include "module.h"
+#include "run/hooks.h"
 
 namespace autotrainer::bindings {
 
-/// Any Python object with a Learner's methods.
-class PythonLearner final : public Learner {
+/// Forwards each call to the method of the same name on a Python object.
+class PythonLearner final : public RunLearner {
  public:
   explicit PythonLearner(py::object learner) : learner_(std::move(learner)) {}
 
@@ -25,6 +27,10 @@ class PythonLearner final : public Learner {
   Checkpoints::Write collect(const std::filesystem::path& shards) override {
     return learner_.attr("collect")(shards).cast<Checkpoints::Write>();
   }
+  std::int64_t batches_per_epoch() override {
+    return learner_.attr("batches_per_epoch")().cast<std::int64_t>();
+  }
+  bool resume(const Saved& saved) override { return learner_.attr("resume")(saved).cast<bool>(); }
 
  private:
   py::object learner_;

@@ -1,9 +1,13 @@
+// Binds recipes, search spaces, the direction of a metric, and the finders of a rate or batch size.
+
 #include "autotrainer/monitor/summary.h"
 #include "autotrainer/recipe/goal.h"
 #include "autotrainer/recipe/pins.h"
 #include "autotrainer/run/halving.h"
 #include "module.h"
 #include "recipe/metric_names.h"
+#include "run/auto_recipe.h"
+#include "run/shortcuts.h"
 
 namespace autotrainer::bindings {
 namespace {
@@ -29,14 +33,24 @@ void bind_recipes(py::module_& module) {
       .def_readwrite("images", &Problem::images)
       .def_readwrite("scales_lr", &Problem::scales_lr);
   module.def("standard_recipe", standard_recipe);
-  module.def("lone_samples", lone_samples);
-  module.def("announce_shortcuts", [](bool native, bool fused, bool fresh, const Log& log) {
-    announce(Shortcuts{.native_loader = native, .fused_optimizer = fused, .fresh_workers = fresh},
-             log);
-  });
-  module.def("recipe_from", recipe_from);
+  module.def("must_drop_last", must_drop_last);
+  module.def("announce_shortcuts",
+             [](const LoaderSettings& given, const LoaderSettings& used, bool fused,
+                const Log& log) { announce(shortcuts_of(given, used, fused), log); });
   module.def("params_text", py::overload_cast<const Params&>(to_text));
   module.attr("SGD_MOMENTUM") = kSgdMomentum;
+}
+
+void bind_auto_recipe(py::module_& module) {
+  plain_struct<AutoRequest>(module, "AutoRequest")
+      .def_readwrite("epochs", &AutoRequest::epochs)
+      .def_readwrite("lr", &AutoRequest::lr)
+      .def_readwrite("weight_decay", &AutoRequest::weight_decay)
+      .def_readwrite("sanity", &AutoRequest::sanity)
+      .def("validate", py::overload_cast<const AutoRequest&>(validate))
+      .def("choose_recipe", choose_auto_recipe)
+      .def("adopt_optimizer", adopt_optimizer);
+  module.def("announce_schedule", announce_schedule);
 }
 
 void bind_space(py::module_& module) {
@@ -105,6 +119,7 @@ void bind_finders(py::module_& module) {
 
 void bind_recipe(py::module_& module) {
   bind_recipes(module);
+  bind_auto_recipe(module);
   bind_space(module);
   bind_goal(module);
   bind_finders(module);

@@ -1,5 +1,8 @@
+// Binds what describes a run: its config, its card and its forecast.
+
 #include "autotrainer/run/card.h"
 #include "python_learner.h"
+#include "run/config_choices.h"
 #include "run/forecast.h"
 #include "run/run_files.h"
 #include "system/usage.h"
@@ -9,11 +12,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// Python would take an empty path for the working folder.
-std::optional<fs::path> or_none(const fs::path& path) {
-  return path.empty() ? std::nullopt : std::optional(path);
-}
-
 void bind_config(py::module_& module) {
   using Config = TrainConfig;
   plain_struct<Config>(module, "TrainConfig")
@@ -21,7 +19,9 @@ void bind_config(py::module_& module) {
       .def_readwrite("batch_size", &Config::batch_size)
       .def_readonly("gradient_accumulation_steps", &Config::gradient_accumulation_steps)
       .def_readonly("max_grad_norm", &Config::max_grad_norm)
-      .def_property_readonly("fsdp", [](const Config& c) { return c.strategy == Strategy::fsdp; })
+      .def_property(
+          "fsdp", [](const Config& c) { return c.strategy == Strategy::fsdp; },
+          [](Config& c, bool on) { c.strategy = on ? Strategy::fsdp : Strategy::ddp; })
       .def_property_readonly("deepspeed",
                              [](const Config& c) { return c.strategy == Strategy::deepspeed; })
       .def_property_readonly("gloo", [](const Config& c) { return c.backend == Transport::gloo; })
@@ -33,8 +33,9 @@ void bind_config(py::module_& module) {
       .def_readonly("save_optimizer_state", &Config::save_optimizer_state)
       .def_readonly("gradient_checkpointing", &Config::gradient_checkpointing)
       .def_readonly("activation_offload", &Config::activation_offload)
-      .def_readonly("pin_memory", &Config::pin_memory)
-      .def_readonly("num_workers", &Config::num_workers)
+      .def_property_readonly("changes_gradients", changes_gradients)
+      .def("loader_settings", configured_loader)
+      .def("deepspeed_json", deepspeed_json)
       .def("set", set_key)
       .def("unsaved", without_files)
       .def("with_backend", with_backend)
@@ -48,21 +49,12 @@ void bind_config(py::module_& module) {
              });
 }
 
-void bind_files(py::module_& module) {
-  using Path = const std::optional<fs::path>&;
-  py::class_<RunFiles>(module, "RunFiles")
-      .def(py::init<TrainConfig, Identity, const Peers&, const Log&>())
-      .def_property_readonly("saved", &RunFiles::saved)
-      .def_property_readonly("checkpoints", &RunFiles::checkpoints)
-      .def_property_readonly("checkpoint",
-                             [](const RunFiles& self) { return or_none(self.checkpoint()); })
-      .def_property_readonly("weights",
-                             [](const RunFiles& self) { return or_none(self.weights()); })
-      .def("loop", &RunFiles::loop);
-  module.def("checkpoint_path", [](const fs::path& given) { return checkpoint_path(given); });
-  module.def("card_path", [](Path given, Path weights, Path checkpoint) {
-    return or_none(card_path(given.value_or(""), weights.value_or(""), checkpoint.value_or("")));
-  });
+/// Converts a loss or metric, which Python gives by name, as a function or as None.
+std::string name_in_card(const py::object& given) {
+  if (py::isinstance<py::str>(given)) {
+    return given.cast<std::string>();
+  }
+  return given.is_none() ? "" : Card::kFunction;
 }
 
 void bind_card(py::module_& module) {
@@ -73,30 +65,27 @@ void bind_card(py::module_& module) {
       .def_readwrite("epochs", &Card::epochs)
       .def_readwrite("patience", &Card::patience)
       .def_readwrite("min_delta", &Card::min_delta)
-      .def_readwrite("loss", &Card::loss)
-      .def_readwrite("metric", &Card::metric)
+      .def_property(
+          "loss", [](const Card& self) { return self.loss; },
+          [](Card& self, const py::object& given) { self.loss = name_in_card(given); })
+      .def_property(
+          "metric", [](const Card& self) { return self.metric; },
+          [](Card& self, const py::object& given) { self.metric = name_in_card(given); })
       .def_readwrite("direction", &Card::direction)
       .def_readwrite("lr_scaling", &Card::lr_scaling)
       .def_readwrite("resumable", &Card::resumable)
       .def_readwrite("autotuned", &Card::autotuned)
       .def_readwrite("config", &Card::config)
       .def_readwrite("workload", &Card::workload)
-      .def_readwrite("settings", &Card::settings)
-      .def_readwrite("ranks", &Card::ranks)
-      .def_readwrite("environment", &Card::environment)
-      .def_readwrite("identity", &Card::identity)
+      .def_readonly("ranks", &Card::ranks)
       .def_readonly("losses", &Card::losses)
-      .def_readonly("scores", &Card::scores)
-      .def("set_curve", &Card::set_curve)
-      .def("has_same_device", has_same_device)
-      .def("write", write_card);
+      .def_readonly("scores", &Card::scores);
   py::class_<Reproduction>(module, "Reproduction")
       .def_readonly("exact", &Reproduction::exact)
       .def_readonly("differences", &Reproduction::differences)
       .def("__str__", &Reproduction::text);
   module.def("environment_of", environment_of);
   module.def("read_card", read_card);
-  module.def("compare", compare);
   module.attr("A_FUNCTION") = Card::kFunction;
 }
 
@@ -108,14 +97,13 @@ void bind_forecast(py::module_& module) {
       .def_readwrite("activations", &Footprint::activations)
       .def_readwrite("peak", &Footprint::peak)
       .def_readwrite("capacity", &Footprint::capacity)
-      .def_readwrite("host_only", &Footprint::host_only)
+      .def("measure_host", measure_host_memory)
       .def_readwrite("largest_unit", &Footprint::largest_unit);
   plain_struct<Measurement>(module, "Measurement")
       .def_readwrite("name", &Measurement::name)
       .def_readwrite("gpu", &Measurement::gpu)
-      .def_readwrite("samples_per_step", &Measurement::samples_per_step)
-      .def_readwrite("steps_per_epoch", &Measurement::steps_per_epoch)
-      .def_readwrite("validation_seconds", &Measurement::validation_seconds)
+      .def("count_steps", count_steps)
+      .def("time_validation", time_validation)
       .def_readwrite("memory", &Measurement::memory)
       .def("time_steps", [](Measurement& self, py::object learner) {
         PythonLearner adapter(std::move(learner));
@@ -130,18 +118,13 @@ void bind_forecast(py::module_& module) {
       .def(py::init(&forecast))
       .def("to_json", &Forecast::to_json)
       .def("__str__", &Forecast::text);
-  module.def("usable_memory", [] { return detect().memory_bytes; });
-  module.def("resident_memory", [] {
-    const auto residence = resident_memory();
-    return std::pair(residence.bytes, residence.peak_bytes);
-  });
+  module.def("resident_bytes", [] { return resident_memory().bytes; });
 }
 
 }  // namespace
 
 void bind_runs(py::module_& module) {
   bind_config(module);
-  bind_files(module);
   bind_card(module);
   bind_forecast(module);
 }

@@ -1,8 +1,7 @@
-"""A scheduler's warning as a flag, for a loop to act on at a point of its choosing."""
+"""Turns a job scheduler's warning signal into a flag, which a loop can act on when it chooses."""
 
 import signal
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 
 from autotrainer import _core
 
@@ -25,7 +24,7 @@ def watch(signals: Iterable[str | int] = _SIGNALS) -> list[str]:
 
 
 def preempted() -> bool:
-    """Whether a watched signal has come since the last `reset`."""
+    """Return whether a watched signal has come since the last `reset`."""
     return _core.preempted()
 
 
@@ -37,15 +36,3 @@ def reset() -> None:
 def restore() -> None:
     """Give every watched signal the handler that it had."""
     _core.restore_signals()
-
-
-@contextmanager
-def _watching(wanted: bool) -> Iterator[None]:
-    """For one run, which leaves neither a handler nor the flag to the next."""
-    added = watch() if wanted else []
-    try:
-        yield
-    finally:
-        _core.restore_signals(list(map(_number, added)))
-        if wanted:
-            reset()

@@ -1,3 +1,5 @@
+// Parses and names the direction in which a metric improves.
+
 #include "autotrainer/recipe/goal.h"
 
 #include <array>

@@ -1,5 +1,7 @@
 #pragma once
 
+// Converts a recipe's parameters to and from JSON, for checkpoints, journals and cards.
+
 #include "autotrainer/recipe/recipe.h"
 #include "base/json.h"
 

@@ -1,3 +1,5 @@
+// Reads and writes pin files, and searches for a batch size or a rate that has no pin yet.
+
 #include "autotrainer/recipe/pins.h"
 
 #include <algorithm>
@@ -18,7 +20,7 @@ namespace fs = std::filesystem;
 constexpr const char* kBatchKey = "found_max_device_batch";
 constexpr const char* kRateKey = "learning_rate";
 
-/// One file may hold both pins, and whatever else its owner has written there.
+/// Reads a pin file, which may hold both pins and whatever else its owner has written there.
 std::map<std::string, YamlValue> read_pin(const PinOptions& options, const char* key) {
   if (options.retune || options.pin_path.empty() || !fs::exists(options.pin_path)) {
     return {};
@@ -68,7 +70,7 @@ void keep(const PinOptions& options, const std::map<std::string, std::string>& v
   });
 }
 
-/// 0 without a pin.
+/// Returns the pinned batch size, or 0 without a pin.
 std::int64_t pinned_batch(const PinOptions& options, std::int64_t share) {
   const auto pin = read_pin(options, kBatchKey);
   if (!pin.contains(kBatchKey)) {

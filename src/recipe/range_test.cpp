@@ -1,3 +1,5 @@
+// Runs the learning-rate range test, and picks a rate from its smoothed losses.
+
 #include "autotrainer/recipe/range_test.h"
 
 #include <algorithm>
@@ -13,7 +15,7 @@
 namespace autotrainer {
 namespace {
 
-/// Centred, so that it does not lag behind the rate as a running mean would.
+/// Returns a centred mean of the losses, which does not lag behind the rate as a running one would.
 std::vector<double> smoothed(std::span<const double> losses, std::size_t reach) {
   std::vector<double> smooth;
   for (std::size_t i = 0; i < losses.size(); ++i) {
@@ -24,7 +26,7 @@ std::vector<double> smoothed(std::span<const double> losses, std::size_t reach) 
   return smooth;
 }
 
-/// How much one batch's loss differs from the next's.
+/// Returns how much one batch's loss differs from the next's.
 double noise_of(std::span<const double> losses) {
   std::vector<double> gaps;
   for (std::size_t i = 1; i < losses.size(); ++i) {

@@ -1,3 +1,5 @@
+// Turns searched parameters into a recipe, and computes its schedule and the scaling of its rate.
+
 #include "autotrainer/recipe/recipe.h"
 
 #include <algorithm>
@@ -112,6 +114,14 @@ std::string lone_samples(std::int64_t samples, std::int64_t batch_size, int rank
              ? fmt::format("each epoch leaves out its last {} samples, too few for batch norm",
                            rest)
              : "";
+}
+
+bool must_drop_last(std::int64_t samples, std::int64_t batch_size, int ranks, const Log& log) {
+  const auto reason = lone_samples(samples, batch_size, ranks);
+  if (!reason.empty()) {
+    log.info(reason);
+  }
+  return !reason.empty();
 }
 
 void announce(const Shortcuts& shortcuts, const Log& log) {

@@ -1,3 +1,5 @@
+// Checks search spaces, builds the default one, and draws quasi-random points from them.
+
 #include "autotrainer/recipe/space.h"
 
 #include <algorithm>
@@ -36,7 +38,7 @@ std::vector<Value> extremes_of(const Dimension& dimension) {
              : std::vector{value_at(dimension, 0), value_at(dimension, 1)};
 }
 
-/// The user's, and two and four times that while enough steps are left.
+/// Returns the loader's batch size, and two and four times that while enough steps are left.
 std::vector<Value> batch_sizes(const Problem& problem) {
   constexpr std::int64_t kLeastSteps = 8;
   std::vector<Value> sizes = {problem.batch_size};

@@ -1,4 +1,4 @@
-// The names in this file are a stored format.
+// Writes, reads and compares training cards. The JSON keys in this file are a stored format.
 
 #include "autotrainer/run/card.h"
 

@@ -1,3 +1,5 @@
+// Writes, verifies and rotates a run's checkpoint files. The header's keys are a stored format.
+
 #include "autotrainer/run/checkpoints.h"
 
 #include <algorithm>
@@ -134,14 +136,15 @@ std::optional<Saved> Checkpoints::load() {
   return saved;
 }
 
-/// Not when loading, since a run that is only read from may be saving just then.
+/// Removes what a killed save left behind. Loading must not do this, since the run that it reads
+/// from may be saving just then.
 void Checkpoints::remove_unfinished_save() const {
   remove_leftovers(path_);
   remove_leftovers(beside(".previous"));
   fs::remove_all(shards_of(serial_ + 1));
 }
 
-/// A second name for it, so that there is a checkpoint under the first at every moment.
+/// Links the checkpoint as `.previous`. Renaming it would leave a moment without a checkpoint.
 void Checkpoints::keep_previous() const {
   replace_file(beside(".previous"), [&](const fs::path& temporary) {
     std::error_code no_links;

@@ -1,3 +1,5 @@
+// Drives a Learner through its epochs, and keeps the ranks in agreement on when to save or stop.
+
 #include "autotrainer/run/epoch_loop.h"
 
 #include <algorithm>
@@ -15,8 +17,8 @@
 namespace autotrainer {
 namespace {
 
-constexpr double kMeetingSeconds = 0.25;
-constexpr double kSaveSeconds = 900;  // Within an epoch that takes longer.
+constexpr double kSyncSeconds = 0.25;
+constexpr double kSaveSeconds = 900;  // Between checkpoints within a long epoch.
 
 class EpochLoop {
  public:
@@ -67,7 +69,7 @@ class EpochLoop {
       log_.info("resuming " + where());
       if (at_.ranks != peers_.size) {
         log_.warn(fmt::format(
-            "the checkpoint is of {}, and this run has {}: the joint batch and the random streams "
+            "the checkpoint is of {}, and this run has {}: the joint batch and the random numbers "
             "change, the rate is {:.3g}, and an epoch has {} steps instead of {}. The "
             "schedule goes on at the same share",
             count_of(at_.ranks, "rank"), peers_.size, options_.recipe.lr, steps,
@@ -88,8 +90,8 @@ class EpochLoop {
     learner_.begin_epoch(at_.epoch, at_.step);
     while (!at_.finished && learner_.step(options_.recipe.lr_factor(steps_done(), all_steps()))) {
       ++at_.step;
-      if (++since_meeting_ >= meet_every_ || (peers_.size == 1 && is_signalled())) {
-        meet_in_epoch();
+      if (++steps_since_sync_ >= sync_every_ || (peers_.size == 1 && is_signalled())) {
+        sync_in_epoch();
       }
       if (is_trial() && rung_ + 1 < kRungs && steps_done() * (rung_ == 0 ? 9 : 3) >= all_steps()) {
         score_rung();
@@ -108,24 +110,25 @@ class EpochLoop {
     bool save = false;
   };
 
-  /// The ranks pool their losses and flags. That waits for the device, so it is done seldom.
-  Agreement meet() {
+  /// Pools the ranks' losses, and agrees whether to stop or save. That waits for the device, so it
+  /// is done only a few times a second.
+  Agreement sync_ranks() {
     const auto losses = learner_.take_losses();
     const double now = steady_seconds();
     const double pace =
-        static_cast<double>(since_meeting_) * kMeetingSeconds / (now - met_at_ + 1e-9);
+        static_cast<double>(steps_since_sync_) * kSyncSeconds / (now - synced_at_ + 1e-9);
     const Json own = {{"losses", losses},
                       {"stop", is_signalled() || (options_.should_stop && options_.should_stop())},
                       {"save", now - saved_at_ > kSaveSeconds},
-                      {"every", static_cast<int>(std::clamp(pace, 1.0, 4.0 * meet_every_))}};
+                      {"every", static_cast<int>(std::clamp(pace, 1.0, 4.0 * sync_every_))}};
     Agreement agreed;
     std::vector<double> sums(losses.size());
-    meet_every_ = 1 << 12;
+    sync_every_ = 1 << 12;
     for (const auto& message : peers_.all_gather(own.dump())) {
       const auto theirs = Json::parse(message);
       agreed.stop |= theirs.at("stop").get<bool>();
       agreed.save |= theirs.at("save").get<bool>();
-      meet_every_ = std::min(meet_every_, theirs.at("every").get<int>());
+      sync_every_ = std::min(sync_every_, theirs.at("every").get<int>());
       std::ranges::transform(sums, theirs.at("losses"), sums.begin(),
                              [](double sum, const Json& loss) {
                                return sum + (loss.is_null() ? NAN : loss.get<double>());
@@ -135,8 +138,8 @@ class EpochLoop {
       at_.loss_sum += sum / peers_.size;
     }
     require_finite(std::isfinite(at_.loss_sum), "The training loss");
-    since_meeting_ = 0;
-    met_at_ = now;
+    steps_since_sync_ = 0;
+    synced_at_ = now;
     return agreed;
   }
 
@@ -151,12 +154,12 @@ class EpochLoop {
                    "A weight");
   }
 
-  void meet_in_epoch() {
-    const auto agreed = meet();
+  void sync_in_epoch() {
+    const auto agreed = sync_ranks();
     const auto done = static_cast<double>(steps_done() - first_step_);
     bar_.show(fmt::format("epoch {}/{}", at_.epoch + 1, options_.recipe.epochs),
               static_cast<double>(steps_done()) / static_cast<double>(all_steps()),
-              (met_at_ - began_at_) / done * static_cast<double>(all_steps() - steps_done()));
+              (synced_at_ - began_at_) / done * static_cast<double>(all_steps() - steps_done()));
     if (options_.checkpoints != nullptr && (agreed.stop || agreed.save)) {
       require_finite_weights();
       save();
@@ -192,14 +195,14 @@ class EpochLoop {
   }
 
   void score_rung() {
-    stop_if(meet().stop);
+    stop_if(sync_ranks().stop);
     at_.scores.push_back(checked_score().value_or(0));
     rung_ = is_over() ? kRungs : rung_ + 1;
     at_.finished = !options_.at_rung(rung_, at_.scores.back());
   }
 
   void end_epoch() {
-    const bool stop = meet().stop;
+    const bool stop = sync_ranks().stop;
     at_.losses.push_back(at_.loss_sum / static_cast<double>(at_.step));
     if (!is_trial()) {
       judge_epoch();
@@ -220,7 +223,7 @@ class EpochLoop {
     stop_if(stop);
   }
 
-  /// The epochs since the last gain of more than `min_delta`.
+  /// Returns the number of epochs since the last gain of more than `min_delta`.
   int stale_epochs(Direction direction) const {
     double reference = worst(direction);
     int stale = 0;
@@ -262,11 +265,11 @@ class EpochLoop {
   Position at_;
   ProgressBar bar_;
   int rung_ = 0;
-  int meet_every_ = 1;
-  int since_meeting_ = 0;
+  int sync_every_ = 1;
+  int steps_since_sync_ = 0;
   std::int64_t first_step_ = 0;
   double began_at_ = steady_seconds();
-  double met_at_ = began_at_;
+  double synced_at_ = began_at_;
   double saved_at_ = began_at_;
 };
 

@@ -1,3 +1,5 @@
+// Times a run's steps, and projects its memory, time and cost onto several GPUs.
+
 #include "run/forecast.h"
 
 #include <cmath>
@@ -6,6 +8,7 @@
 #include "base/errors.h"
 #include "base/format.h"
 #include "base/text.h"
+#include "system/usage.h"
 
 namespace autotrainer {
 namespace {
@@ -18,17 +21,18 @@ constexpr double kWithinNode = 25e9;      // Bytes a second: PCIe 4.
 constexpr double kBetweenNodes = 12.5e9;  // 100 Gbit/s.
 constexpr double kUsableShare = 0.9;
 
-/// On one GPU and under DDP, whose gradients are views of its buckets.
+/// Returns the bytes needed on one GPU, or under DDP, whose gradients are views of its buckets.
 std::int64_t whole_bytes(const Footprint& memory) { return memory.peak - memory.host_only; }
 
-/// Beside its shards a rank holds a unit, that unit's gradients, and the next unit.
+/// Returns the bytes needed under FSDP: a rank's shards, one unit, its gradients and the next unit.
 std::int64_t sharded_bytes(const Footprint& memory, int gpus) {
   const auto state = memory.parameters + memory.gradients + memory.optimizer_state;
   const auto rest = std::max(memory.activations, whole_bytes(memory) - state);
   return rest + (state / gpus) + std::min(3 * memory.largest_unit, 2 * memory.parameters);
 }
 
-/// A ring sends (n - 1) / n of the data for a gather or a scatter. DDP needs two, and FSDP three.
+/// Returns a step's time for communication. A ring sends (n - 1) / n of the data for a gather or a
+/// scatter, of which DDP needs two and FSDP three.
 double exchange_seconds(const Footprint& memory, int gpus, bool sharded) {
   const auto bytes = sharded ? (2 * memory.parameters) + memory.gradients : 2 * memory.gradients;
   return static_cast<double>(bytes) * (gpus - 1) / gpus /
@@ -78,6 +82,31 @@ std::vector<std::string> assumptions_of(const Measurement& measured,
 }
 
 }  // namespace
+
+void measure_host_memory(Footprint& memory, std::int64_t resting_bytes) {
+  memory.peak = resident_memory().peak_bytes;
+  memory.capacity = detect().memory_bytes;
+  memory.host_only = resting_bytes - memory.parameters;
+}
+
+void count_steps(Measurement& measurement, const TrainConfig& config, std::int64_t samples) {
+  const auto step =
+      std::int64_t{config.batch_size.value_or(1)} * config.gradient_accumulation_steps;
+  measurement.samples_per_step = samples > 0 ? std::min(step, samples) : step;
+  measurement.steps_per_epoch = (samples + step - 1) / step;
+}
+
+void time_validation(Measurement& measurement, std::int64_t samples, std::int64_t batch_size,
+                     const std::function<void(std::int64_t)>& validate) {
+  constexpr std::int64_t kTimedBatches = 8;
+  if (const auto part = std::min(samples, kTimedBatches * batch_size); part > 0) {
+    validate(part);  // Warms up.
+    const double began = steady_seconds();
+    validate(part);
+    measurement.validation_seconds =
+        (steady_seconds() - began) * static_cast<double>(samples) / static_cast<double>(part);
+  }
+}
 
 void time_steps(Learner& learner, Measurement& measurement) {
   int epoch = 0;

@@ -1,25 +1,27 @@
 #pragma once
 
-// What a run will take, from a few of its real steps.
+// Forecasts a run's memory, time and cost from a few of its real steps.
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "autotrainer/plan/config.h"
 #include "autotrainer/plan/plan.h"
 #include "autotrainer/run/epoch_loop.h"
 
 namespace autotrainer {
 
-/// In bytes.
+/// The memory that a training step uses, in bytes.
 struct Footprint {
   std::int64_t parameters = 0;
   std::int64_t gradients = 0;
   std::int64_t optimizer_state = 0;
   std::int64_t activations = 0;   ///< What a forward pass keeps for the backward pass.
-  std::int64_t peak = 0;          ///< Of the GPU's memory, or without one the process's.
-  std::int64_t capacity = 0;      ///< Of the same.
+  std::int64_t peak = 0;          ///< The peak on the GPU, or without one in the process.
+  std::int64_t capacity = 0;      ///< The size of that memory.
   std::int64_t host_only = 0;     ///< The part of `peak` that a GPU would not hold.
   std::int64_t largest_unit = 0;  ///< The most parameters that FSDP would gather at once.
 };
@@ -35,12 +37,25 @@ struct Measurement {
   Footprint memory = {};
 };
 
+/// Sets the footprint's peak and capacity for a run on the CPU. `resting_bytes` is what the process
+/// held before its first step.
+void measure_host_memory(Footprint& memory, std::int64_t resting_bytes);
+
+/// Sets the size of a step and of an epoch, for a data set of so many samples; 0 if that is
+/// unknown.
+void count_steps(Measurement& measurement, const TrainConfig& config, std::int64_t samples);
+
+/// Sets the time of a validation on `samples`, scaled up from a few batches. `validate` scores that
+/// many of the first samples.
+void time_validation(Measurement& measurement, std::int64_t samples, std::int64_t batch_size,
+                     const std::function<void(std::int64_t)>& validate);
+
 /// Warms up, and times some seconds of steps with their loading. Sets the count and the mean.
 void time_steps(Learner& learner, Measurement& measurement);
 
 struct ForecastOptions {
   int epochs = 10;
-  std::optional<double> price = {};             ///< For a GPU and an hour.
+  std::optional<double> price = {};             ///< The price of one GPU for an hour.
   std::optional<std::int64_t> gpu_memory = {};  ///< By default, that of the measured device.
 };
 
@@ -49,9 +64,9 @@ void validate(const ForecastOptions& options);
 struct Projection {
   int gpus = 1;
   std::optional<Strategy> strategy = {};  ///< Unset if none fits.
-  std::int64_t bytes = 0;                 ///< On each.
+  std::int64_t bytes = 0;                 ///< The memory used on each GPU.
   std::optional<double> epoch_seconds = {};
-  std::optional<double> cost = {};  ///< Of all epochs.
+  std::optional<double> cost = {};  ///< The cost of all epochs.
 };
 
 struct Forecast {
@@ -64,7 +79,7 @@ struct Forecast {
   std::string to_json() const;
 };
 
-/// A pure function of its arguments.
+/// Returns the projections for a measurement. It is a pure function of its arguments.
 Forecast forecast(const Measurement& measured, const ForecastOptions& options);
 
 }  // namespace autotrainer

@@ -1,3 +1,5 @@
+// Formats a forecast as text and as JSON.
+
 #include <algorithm>
 #include <array>
 

@@ -1,3 +1,5 @@
+// The recipe search of C++ programs: plans rounds of trials, prunes them, and keeps the journal.
+
 #include "autotrainer/run/halving.h"
 
 #include <algorithm>
@@ -8,11 +10,10 @@
 #include "base/format.h"
 #include "base/text.h"
 #include "recipe/params_json.h"
+#include "run/trial.h"
 
 namespace autotrainer {
 namespace {
-
-constexpr int kJournalFormat = 1;
 
 Json write_trial(const RecipeTrial& trial) {
   return {{"params", write_params(trial.params)},
@@ -66,8 +67,7 @@ class Halving {
     }
     try {
       const auto journal = Json::parse(text);
-      require(journal.at("format") <= kJournalFormat,
-              path + " has a newer format. Upgrade autotrainer.");
+      check_journal({.place = path, .format = journal.at("format").get<int>()}, /*resume=*/true);
       require_same(journal.at("identity").get<Identity>(), options_.identity, path);
       for (const auto& entry : journal.at("trials")) {
         add(read_trial(entry));
@@ -75,7 +75,7 @@ class Halving {
     } catch (const Json::exception&) {
       throw std::runtime_error(path + " is damaged, or is no journal of a C++ search. Remove it.");
     }
-    if (!has_best()) {  // Whatever failed them may have been put right.
+    if (!has_best()) {  // The cause of their failures may have been put right.
       study_ = {};
     }
   }
@@ -93,7 +93,7 @@ class Halving {
     });
   }
 
-  /// Nothing once a small space has no new point left.
+  /// Returns the parameters of a trial, or no value once a small space has no new point left.
   std::optional<Params> point(std::int64_t number, const std::vector<Params>& taken) const {
     constexpr std::int64_t kTries = 1000;
     const auto& problem = options_.problem;
@@ -135,8 +135,9 @@ class Halving {
     return is_in_best_third(score, rivals, options_.direction);
   }
 
-  /// Empty params stand for the standard recipe, whose rate only this rank need find.
-  std::string run_trial(const Params& params) {
+  /// Runs a trial and returns its record, or {"stopped": true} after a signal. Empty `params` stand
+  /// for the standard recipe, whose rate only this rank need find.
+  Json run_trial(const Params& params) {
     RecipeTrial trial{.params = params};
     try {
       if (params.empty()) {
@@ -148,22 +149,23 @@ class Halving {
         return goes_on(trial.scores.size() - 1, score);
       });
     } catch (const Preempted&) {
-      return "stop";
+      return {{"stopped", true}};
     } catch (const std::exception& error) {
       first_error_ = first_error_ ? first_error_ : std::current_exception();
       trial.error = first_line(error.what());
     }
-    return dump(write_trial(trial));
+    return write_trial(trial);
   }
 
   bool run_round() {
     const auto points = plan_round();
-    const bool has_one = peers_.rank < std::ssize(points);
+    const auto own = peers_.rank < std::ssize(points) ? run_trial(points[peers_.rank]) : Json();
     bool stop = false;
-    for (const auto& result : peers_.all_gather(has_one ? run_trial(points[peers_.rank]) : "")) {
-      stop |= result == "stop";
-      if (!stop && !result.empty()) {  // A gap would give the next run other points.
-        add(read_trial(Json::parse(result)));
+    for (const auto& message : peers_.all_gather(dump(own))) {
+      const auto result = Json::parse(message);
+      stop |= result.contains("stopped");
+      if (!stop && !result.is_null()) {  // A gap would give the next run other points.
+        add(read_trial(result));
         announce(study_.trials.back());
       }
     }
@@ -175,11 +177,11 @@ class Halving {
   }
 
   void announce(const RecipeTrial& trial) const {
-    const auto outcome = trial.complete        ? fmt::format("{:.4g}", trial.scores.back())
-                         : trial.error.empty() ? "pruned"
-                                               : fmt::format("failed ({})", trial.error);
-    log_.info(fmt::format("trial {}/{}: {}; {}", study_.trials.size(), options_.trials, outcome,
-                          to_text(trial.params)));
+    announce_trial({.number = std::ssize(study_.trials),
+                    .score = trial.complete ? std::optional(trial.scores.back()) : std::nullopt,
+                    .error = trial.error.empty() ? std::nullopt : std::optional(trial.error),
+                    .params = to_text(trial.params)},
+                   options_.trials, log_);
   }
 
   const RunTrial& run_;

@@ -1,5 +1,7 @@
 #pragma once
 
+// The progress bar of the epoch loop.
+
 #include <unistd.h>
 
 #include <algorithm>

@@ -1,4 +1,8 @@
+// Derives and checks the paths of a run's files, and finds the checkpoint that a config resumes.
+
 #include "run/run_files.h"
+
+#include <unistd.h>
 
 #include "base/errors.h"
 #include "base/format.h"
@@ -10,7 +14,7 @@ namespace fs = std::filesystem;
 
 constexpr auto kFolderVariable = "AUTOTRAINER_CHECKPOINT_DIR";
 
-/// Not any ending, as in "lr0.01".
+/// Returns whether the path has a checkpoint's ending. Other endings may be a folder's: "lr0.01".
 bool names_a_file(const fs::path& path) {
   return path.extension() == ".ckpt" || path.extension() == ".pt" || path.extension() == ".pth";
 }
@@ -24,7 +28,8 @@ fs::path checkpoint_in(const fs::path& path) {
   return fs::weakly_canonical(fs::absolute(is_folder ? path / "run.ckpt" : path));
 }
 
-/// It may have come with the job's own files, and not be in the mounted folder.
+/// Returns the checkpoint that resume_from names. One that came with the job's own files is taken
+/// before one under AUTOTRAINER_CHECKPOINT_DIR.
 fs::path checkpoint_to_resume(const std::string& given) {
   const auto home = Environment({{"HOME", Environment::current().text("HOME")}});
   const auto local = checkpoint_in(checkpoint_path(given, home));
@@ -33,11 +38,40 @@ fs::path checkpoint_to_resume(const std::string& given) {
 
 }  // namespace
 
+void require_writable(const fs::path& path, int rank) {
+  if (path.empty() || rank != 0) {
+    return;
+  }
+  std::error_code ignored;
+  auto folder = fs::absolute(path).parent_path();
+  while (folder.has_relative_path() && !fs::exists(folder, ignored)) {  // It is made when needed.
+    folder = folder.parent_path();
+  }
+  require(path.has_filename() && !fs::is_directory(path, ignored) &&
+              fs::is_directory(folder, ignored) && ::access(folder.c_str(), W_OK) == 0,
+          fmt::format("No file can be written at {}. Give a file's path in a writable folder.",
+                      path.string()));
+}
+
+bool is_same_path(const fs::path& first, const fs::path& second) {
+  return !first.empty() && !second.empty() &&
+         fs::weakly_canonical(fs::absolute(first)) == fs::weakly_canonical(fs::absolute(second));
+}
+
 fs::path checkpoint_path(const fs::path& given, const Environment& environment) {
   if (given.string().starts_with("~/") && environment.has("HOME")) {
     return fs::path(environment.text("HOME")) / given.string().substr(2);
   }
   return given.empty() ? given : environment.text(kFolderVariable) / given;
+}
+
+bool is_checkpoint_folder_shared(const Environment& environment) {
+  const auto unshared = environment.text("AUTOTRAINER_CHECKPOINT_UNSHARED");
+  return unshared.empty() || unshared == "0";
+}
+
+fs::path journal_path(const fs::path& checkpoint) {
+  return checkpoint.empty() ? "" : checkpoint.string() + ".study";
 }
 
 fs::path card_path(const fs::path& given, const fs::path& weights, const fs::path& checkpoint) {
@@ -59,14 +93,14 @@ TrainConfig without_files(TrainConfig config) {
   return config;
 }
 
-RunFiles::RunFiles(TrainConfig config, Identity identity, const Peers& peers, const Log& log)
-    : config_(std::move(config)) {
-  const auto own = config_.save_path ? checkpoint_in(checkpoint_path(*config_.save_path)) : "";
-  const auto start = config_.resume_from ? checkpoint_to_resume(*config_.resume_from) : "";
+RunFiles::RunFiles(const TrainConfig& config, Identity identity, const Peers& peers,
+                   const Log& log) {
+  const auto own = config.save_path ? checkpoint_in(checkpoint_path(*config.save_path)) : "";
+  const auto start = config.resume_from ? checkpoint_to_resume(*config.resume_from) : "";
   if (!own.empty()) {
     auto with_start = identity;
     if (start != own && !start.empty()) {
-      with_start["resume_from"] = config_.resume_from.value_or("");
+      with_start["resume_from"] = config.resume_from.value_or("");
     }
     saved_ = checkpoints_.emplace(own, with_start, peers, log).load();
     require(
@@ -84,7 +118,7 @@ RunFiles::RunFiles(TrainConfig config, Identity identity, const Peers& peers, co
   if (!saved_ && !start.empty()) {
     log.info(fmt::format("there is no checkpoint at {} yet, so the run begins", start.string()));
   }
-  if (saved_ && saved_->position.epoch >= config_.epochs) {
+  if (saved_ && saved_->position.epoch >= config.epochs) {
     log.info(fmt::format("{} has {} epochs done already. Raise epochs to go on",
                          saved_->file.string(), saved_->position.epoch));
   }
@@ -95,15 +129,6 @@ RunFiles::RunFiles(TrainConfig config, Identity identity, const Peers& peers, co
 
 fs::path RunFiles::weights() const {
   return checkpoints_ ? beside(checkpoint(), ".weights.pt") : "";
-}
-
-LoopOptions RunFiles::loop(std::int64_t batches, double lr) {
-  const auto parts = config_.gradient_accumulation_steps;
-  return {.recipe = {.lr = lr, .epochs = config_.epochs},
-          .steps_per_epoch = (batches + parts - 1) / parts,
-          .checkpoints = checkpoints(),
-          .save_every_epochs = config_.save_every_n_epochs,
-          .progress_bar = true};
 }
 
 }  // namespace autotrainer

@@ -1,51 +1,72 @@
+// `train` from a config for C++ models: the hooks that Run::train_from_config calls.
+
 #include "autotrainer/train/configured.h"
 
 #include <torch/optim/optimizer.h>
 
-#include "autotrainer/train/monitor.h"
 #include "autotrainer/train/ranks.h"
 #include "base/errors.h"
 #include "device/accelerator.h"
+#include "run/run.h"
 #include "run/run_files.h"
 #include "train/setup.h"
-#include "train/trainable.h"
+#include "train/trainable_hooks.h"
 
 namespace autotrainer {
 namespace {
 
-Prepared prepare_as(const TrainConfig& config, const Model& model, const Loader& loader,
-                    const Optimizer& optimizer, bool verbose) {
-  auto parts = prepare(model, loader, optimizer,
-                       {.amp = false,
-                        .fsdp = config.strategy == Strategy::fsdp,
-                        .find_unused_parameters = config.find_unused_parameters,
-                        .verbose = verbose});
-  parts.model = parts.model.with(Settings{.precision = config.precision});
-  parts.optimizer.scaler() = GradScaler({.enabled = config.precision == Precision::fp16,
-                                         .init_scale = config.initial_scale,
-                                         .dynamic = config.loss_scale == LossScale::dynamic});
-  return parts;
-}
+/// Trains with the program's optimizer at its own rate. The last epoch's weights are the result.
+class ConfigHooks final : public TrainableHooks {
+ public:
+  ConfigHooks(const Trainable& trainable, const Optimizer& optimizer, const TrainConfig& config,
+              const TrainOptions& options)
+      : TrainableHooks(trainable), optimizer_(optimizer), config_(config), options_(options) {}
 
-LearnerOptions lesson_of(const TrainConfig& config, const Trainable& trainable, bool validates) {
-  auto learning = trainable.learner_options({.grad_clip = config.max_grad_norm});
-  learning.score = validates ? learning.score : nullptr;
-  learning.batches_per_step = config.gradient_accumulation_steps;
-  learning.sets_rate = learning.keeps_best = false;
-  learning.saves_optimizer = config.save_optimizer_state;
-  return learning;
-}
-
-Identity identity_of(const Trainable& trainable, const Optimizer& optimizer) {
-  auto identity = trainable.identity();
-  for (const auto* free : {"validation data set", "metric"}) {
-    identity.erase(free);
+  /// A config's run may be resumed with other validation data.
+  Identity identity() override {
+    auto identity = TrainableHooks::identity();
+    identity.erase("validation data set");
+    identity.erase("metric");
+    const auto& plain = optimizer_.get();
+    identity["optimizer"] = c10::demangle(typeid(plain).name());
+    return identity;
   }
-  const auto& plain = optimizer.get();
-  identity["optimizer"] = c10::demangle(typeid(plain).name());
-  identity["search"] = "none, as it ran from a config";
-  return identity;
-}
+
+  RunLearner& make_learner(const Recipe& /*recipe*/,
+                           const std::optional<Settings>& /*settings*/) override {
+    auto learning = monitored_learning({.grad_clip = config_.max_grad_norm});
+    learning.score = options_.validation ? learning.score : nullptr;
+    learning.batches_per_step = config_.gradient_accumulation_steps;
+    learning.sets_rate = learning.keeps_best = false;
+    learning.saves_optimizer = config_.save_optimizer_state;
+    learner_ = std::make_unique<ModuleLearner>(prepare_as_configured(), learning);
+    return *learner_;
+  }
+
+  void use_best_weights() override { load_weights(learner_->model(), learner_->best(), "best/"); }
+  void save_weights(const std::filesystem::path& path) override { save0(learner_->model(), path); }
+
+ private:
+  Prepared prepare_as_configured() const {
+    const auto loader =
+        trainable().training_without_lone_samples({.batch_size = config_.batch_size.value_or(0)});
+    auto parts = prepare(trainable().model(), loader, optimizer_,
+                         {.amp = false,
+                          .fsdp = config_.strategy == Strategy::fsdp,
+                          .find_unused_parameters = config_.find_unused_parameters,
+                          .verbose = options_.verbose});
+    parts.model = parts.model.with(Settings{.precision = config_.precision});
+    parts.optimizer.scaler() = GradScaler({.enabled = config_.precision == Precision::fp16,
+                                           .init_scale = config_.initial_scale,
+                                           .dynamic = config_.loss_scale == LossScale::dynamic});
+    return parts;
+  }
+
+  const Optimizer& optimizer_;
+  const TrainConfig& config_;
+  const TrainOptions& options_;
+  std::unique_ptr<ModuleLearner> learner_;
+};
 
 }  // namespace
 
@@ -59,32 +80,12 @@ Position train(const Model& model, const Loader& training, const Optimizer& opti
   require(!chosen.save_path || !chosen.save_optimizer_state || is_elementwise(optimizer),
           "This optimizer's state cannot be saved. Use SGD, Adam, AdamW, RMSprop or Adagrad, or "
           "set save_optimizer_state to false.");
-  std::optional<preempt::Watch> watch;
-  if (chosen.save_path) {
-    watch.emplace();
-  }
+  Run run({.source = "config", .seed = options.seed, .config = chosen},
+          {.rank = peers.rank, .progress_bar = options.verbose}, log);
   const Trainable trainable(model, training, options.validation.value_or(training),
                             {.loss = options.loss, .seed = options.seed, .sanity = false}, log);
-  RunFiles files(chosen, identity_of(trainable, optimizer), peers, log);
-  const auto parts = prepare_as(
-      chosen, model,
-      trainable.training_without_lone_samples({.batch_size = chosen.batch_size.value_or(0)}),
-      optimizer, options.verbose);
-  TrainingMonitor monitor({}, log_of_rank(peers.rank, false));
-  auto learning = lesson_of(chosen, trainable, options.validation.has_value());
-  learning.monitor = &monitor;
-  ModuleLearner learner(parts, learning);
-  const auto saved = files.saved().value_or(Saved());
-  if (files.saved()) {
-    learner.resume(read_tensors(saved));
-  }
-  auto loop = files.loop(parts.loader.size(), optimizer.param_groups().front().options().get_lr());
-  loop.progress_bar = options.verbose;
-  auto position = trainable.run(learner, loop, saved.position, peers, log);
-  if (chosen.save_path) {
-    save0(parts.model, files.weights());
-  }
-  return position;
+  ConfigHooks hooks(trainable, optimizer, chosen, options);
+  return run.train_from_config(hooks, optimizer.param_groups().front().options().get_lr(), peers);
 }
 
 }  // namespace autotrainer

@@ -1,166 +1,140 @@
+// `tune`, `fit`, `replay` and `find_lr` for C++ models: the search, and the hooks that Run calls.
+
 #include "autotrainer/train/fit.h"
 
-#include "autotrainer/train/monitor.h"
 #include "autotrainer/train/ranks.h"
 #include "base/errors.h"
-#include "run/run_files.h"
-#include "search/prepare_record.h"
-#include "speed/process_settings.h"
-#include "speed/snapshot.h"
+#include "run/run.h"
+#include "run/trial.h"
 #include "train/setup.h"
-#include "train/trainable.h"
+#include "train/trainable_hooks.h"
 #include "train/undo.h"
 
 namespace autotrainer {
 namespace {
 
-Group set_up(const Model& model) {
-  auto group = join_and_place(model);
+/// Joins the other ranks, and gives each of them rank 0's weights.
+Peers join_with_same_weights(const Model& model) {
+  const auto group = join_and_place(model);
   group.broadcast(model.state());
-  return group;
+  return group.peers();
 }
 
-Study search(const Model& model, const Trainable& trainable, const TuneOptions& options,
-             const Peers& peers, const Log& log) {
+Study search_recipes(const Trainable& trainable, const TuneOptions& options, const Peers& peers,
+                     const Log& log) {
+  const auto& model = trainable.model();
   const auto run = [&](const Params& params, const std::function<bool(int, double)>& at_rung) {
     const Undo undo(model);
-    auto recipe = recipe_from(params, trainable.problem());
-    recipe.epochs = recipe.epochs > 0 ? recipe.epochs : options.epochs_per_trial;
+    const auto recipe = recipe_for(params, trainable.problem(), options.epochs_per_trial);
     const RecipeOptimizer owner(model, recipe);
-    const auto loader = trainable.training(recipe);
-    ModuleLearner learner({.model = model, .loader = loader, .optimizer = owner.handle()},
-                          trainable.learner_options(recipe));
-    auto loop = trainable.loop(recipe, loader);
-    loop.at_rung = at_rung;
-    loop.should_stop = [&] { return !options.journal.empty() && preempt::preempted(); };
-    trainable.run(learner, loop, {}, {}, Log(false));
+    ModuleLearner learner(
+        {.model = model, .loader = trainable.training(recipe), .optimizer = owner.handle()},
+        trainable.learner_options(recipe));
+    train_trial(learner, recipe,
+                {.at_rung = at_rung,
+                 .should_stop = [&] { return !options.journal.empty() && preempt::preempted(); },
+                 .require_finite_data = [&] { trainable.require_finite_data(); }});
   };
-  return search_by_halving(
-      run,
-      {.trials = options.trials,
-       .space = options.space,
-       .problem = trainable.problem(),
-       .found_lr = [&] { return trainable.find_lr(OptimizerKind::adamw, {}).lr; },
-       .direction = trainable.loop({}, trainable.training({})).direction,
-       .seed = options.seed,
-       .journal = options.journal,
-       .identity = options.journal.empty() ? Identity() : trainable.identity()},
-      peers, log);
+  const auto metric = name_of_metric(options.metric);
+  auto study =
+      search_by_halving(run,
+                        {.trials = options.trials,
+                         .space = options.space,
+                         .problem = trainable.problem(),
+                         .found_lr = [&] { return trainable.find_lr(OptimizerKind::adamw, {}).lr; },
+                         .direction = direction_of(metric),
+                         .seed = options.seed,
+                         .journal = options.journal,
+                         .identity = options.journal.empty() ? Identity() : trainable.identity()},
+                        peers, log);
+  announce_best(metric, study.best_score(), study.best_params(), log);
+  return study;
 }
 
-/// Beside its card, what a run of the winner begins with.
-struct Start {
-  Position position = {};
-  Checkpoints* checkpoints = nullptr;
-  const TensorsByName* tensors = nullptr;  ///< Of a run that is resumed.
-  std::optional<Settings> settings = {};   ///< Of a run that is replayed.
-  bool verbose = true;
+/// Searches and trains on the program's own model. Unless the run gets as far as
+/// `use_best_weights`, the model is put back as it was.
+class FitHooks final : public TrainableHooks, public SearchHooks {
+ public:
+  FitHooks(const Trainable& trainable, TuneOptions options, const Card& card, Peers peers)
+      : TrainableHooks(trainable),
+        model_(trainable.model()),
+        options_(std::move(options)),
+        card_(card),
+        peers_(std::move(peers)),
+        log_(log_of_rank(peers_.rank, options_.verbose)),
+        undo_(std::in_place, model_) {}
+
+  const Study& study() const { return study_; }
+
+  Problem problem() override { return trainable().problem(); }
+  std::string metric_name() override { return name_of_metric(options_.metric); }
+
+  Checkpoints::Write collect_initial_weights(const std::filesystem::path& /*shards*/) override {
+    return writer_of(weights_of(model_, "model/"));
+  }
+  void load_initial_weights(const Saved& saved) override {
+    load_weights(model_, read_tensors(saved), "model/");
+  }
+
+  Params search(const std::filesystem::path& journal) override {
+    options_.journal = options_.journal.empty() ? journal : options_.journal;
+    study_ = search_recipes(trainable(), options_, peers_, log_);
+    return study_.best_params();
+  }
+  void load_search(const std::filesystem::path& journal) override {
+    options_.trials = 1;  // The journal has that many, and a Study must not be empty if it is lost.
+    search(journal);
+  }
+
+  RunLearner& make_learner(const Recipe& recipe, const std::optional<Settings>& settings) override {
+    const auto optimizer = optimizer_.emplace(model_, recipe).handle();
+    const auto loader = trainable().training_without_lone_samples(recipe);
+    auto learning = monitored_learning(recipe);
+    learning.autocast = true;
+    const PrepareOptions options{.loss = learning.loss,
+                                 .autotune = card_.autotuned,
+                                 .find_unused_parameters = card_.config.find_unused_parameters,
+                                 .verbose = options_.verbose};
+    auto parts = settings ? prepare_with(model_, loader, optimizer, options, *settings)
+                          : prepare(model_, loader, optimizer, options);
+    parts.optimizer = parts.optimizer.fused_if_possible();
+    announce(Shortcuts{.fused_optimizer = parts.optimizer.is_fused()}, log_);
+    learner_ = std::make_unique<ModuleLearner>(std::move(parts), learning);
+    return *learner_;
+  }
+
+  void use_best_weights() override {
+    const auto best = learner_->best();
+    learner_.reset();
+    undo_.reset();
+    load_weights(model_, best, "best/");
+  }
+  void save_weights(const std::filesystem::path& path) override { save0(model_, path); }
+
+ private:
+  const Model& model_;
+  TuneOptions options_;
+  const Card& card_;
+  Peers peers_;
+  Log log_;
+  Study study_;
+  std::optional<Undo> undo_;
+  std::optional<RecipeOptimizer> optimizer_;
+  std::unique_ptr<ModuleLearner> learner_;
 };
 
-Prepared prepare_winner(const Model& model, const Loader& loader, const Optimizer& optimizer,
-                        const Loss& loss, const Card& card, const Start& start) {
-  const PrepareOptions options{.loss = loss,
-                               .autotune = card.autotuned,
-                               .find_unused_parameters = card.config.find_unused_parameters,
-                               .verbose = start.verbose};
-  auto parts = start.settings ? prepare_with(model, loader, optimizer, options, *start.settings)
-                              : prepare(model, loader, optimizer, options);
-  parts.optimizer = parts.optimizer.fused_if_possible();
-  announce(Shortcuts{.fused_optimizer = parts.optimizer.is_fused()},
-           log_of_rank(rank(), start.verbose));
-  return parts;
-}
-
-/// Returns the best epoch's weights. The card gets the settings and the curve.
-TensorsByName train_winner(const Model& model, const Trainable& trainable, Card& card,
-                           Start& start) {
-  const auto peers = Group::world().peers();
-  const auto log = log_of_rank(peers.rank, start.verbose);
-  auto recipe = recipe_from(card.recipe, trainable.problem(), peers.size);
-  recipe.epochs = recipe.epochs > 0 ? recipe.epochs : card.epochs;
-  const RecipeOptimizer owner(model, recipe);
-  TrainingMonitor monitor({}, log_of_rank(peers.rank, false));
-  auto learning = trainable.learner_options(recipe);
-  learning.monitor = &monitor;
-  learning.autocast = true;
-  const auto loader = trainable.training_without_lone_samples(recipe);
-  auto prepared = prepare_winner(model, loader, owner.handle(), learning.loss, card, start);
-  card.settings = prepare_record().settings;
-  auto loop = trainable.loop(recipe, prepared.loader);
-  loop.params = card.recipe;
-  loop.patience = card.patience;
-  loop.min_delta = card.min_delta;
-  loop.checkpoints = start.checkpoints;
-  loop.progress_bar = start.verbose;
-  loop.after_epoch = [&](const Position& position) {
-    start.position = position;  // The result, if a later epoch diverges.
-    card.set_curve(position);
-  };
-  card.set_curve(start.position);
-  ModuleLearner learner(std::move(prepared), learning);
-  if (start.tensors != nullptr) {
-    learner.resume(*start.tensors);
-  }
-  try {
-    start.position = trainable.run(learner, loop, start.position, peers, log);
-  } catch (const NotFinite& error) {
-    if (learner.best().empty()) {
-      throw;
-    }
-    log.warn(c10::str(error.what(), " The best epoch before that is returned"));
-  }
-  return learner.best();
-}
-
-Card card_of(const Trainable& trainable, const FitOptions& options) {
-  auto card = trainable.card();
-  card.epochs = options.epochs;
-  card.patience = options.patience;
-  card.min_delta = options.min_delta;
-  card.autotuned = options.autotune;
-  card.config.find_unused_parameters = options.find_unused_parameters;
-  return card;
-}
-
-TensorsByName search_and_train(const Model& model, const Trainable& trainable,
-                               const FitOptions& options, Fitted& fitted) {
-  const Undo undo(model);
-  const auto peers = Group::world().peers();
-  const auto log = log_of_rank(peers.rank, options.search.verbose);
-  auto card = card_of(trainable, options);  // Before a checkpoint replaces the initial weights.
-  auto searching = options.search;
-  std::optional<Checkpoints> checkpoints;
-  Saved saved;
-  TensorsByName tensors;
-  const auto checkpoint = checkpoint_path(options.checkpoint);
-  if (!checkpoint.empty()) {
-    searching.journal =
-        searching.journal.empty() ? checkpoint.string() + ".study" : searching.journal.string();
-    if (auto found = checkpoints.emplace(checkpoint, trainable.identity(), peers, log).load()) {
-      saved = std::move(*found);
-      tensors = read_tensors(saved);
-      load_weights(model, tensors, "model/");
-    } else {  // The program may start from other weights next time.
-      checkpoints->save({}, {},
-                        [&](const auto&) { return writer_of(weights_of(model, "model/")); });
-    }
-  }
-  const bool resumes = !saved.params.empty();
-  searching.trials = resumes ? 1 : searching.trials;  // Then the journal is only read.
-  fitted.study = search(model, trainable, searching, peers, log);
-  fitted.params = resumes ? saved.params : fitted.study.best_params();
-  log.info("training with " + to_text(fitted.params));
-  card.recipe = fitted.params;
-  Start start{.position = saved.position,
-              .checkpoints = checkpoints ? &*checkpoints : nullptr,
-              .tensors = resumes ? &tensors : nullptr,
-              .verbose = options.search.verbose};
-  auto best = train_winner(model, trainable, card, start);
-  fitted.position = start.position;
-  if (peers.rank == 0) {
-    write_card(card, card_path(options.card, options.save_path, checkpoint), log);
-  }
-  return best;
+Card card_of(const FitOptions& options) {
+  const auto metric = name_of_metric(options.search.metric);
+  return {.seed = options.search.seed,
+          .epochs = options.epochs,
+          .patience = options.patience,
+          .min_delta = options.min_delta,
+          .loss = options.search.loss ? Card::kFunction : "",
+          .metric = metric,
+          .direction = std::string(name_of(direction_of(metric))),
+          .lr_scaling = options.search.lr_scaling,
+          .autotuned = options.autotune,
+          .config = {.find_unused_parameters = options.find_unused_parameters}};
 }
 
 }  // namespace
@@ -172,29 +146,28 @@ Study tune(const Model& model, const Loader& training, const Loader& validation,
   if (!options.journal.empty()) {
     watch.emplace();
   }
-  const auto peers = set_up(model).peers();
+  const auto peers = join_with_same_weights(model);
   const auto log = log_of_rank(peers.rank, options.verbose);
-  return search(model, Trainable(model, training, validation, options, log), options, peers, log);
+  return search_recipes(Trainable(model, training, validation, options, log), options, peers, log);
 }
 
 Fitted fit(const Model& model, const Loader& training, const Loader& validation,
            const FitOptions& options) {
   check_search(options.search.trials, options.search.epochs_per_trial);
-  validate(LoopOptions{.recipe = {.epochs = options.epochs},
-                       .patience = options.patience,
-                       .min_delta = options.min_delta});
-  std::optional<preempt::Watch> watch;
-  if (!options.checkpoint.empty() || !options.search.journal.empty()) {
-    watch.emplace();
-  }
-  const auto group = set_up(model);
-  const Trainable trainable(model, training, validation, options.search,
-                            log_of_rank(group.rank(), options.search.verbose));
-  Fitted fitted;
-  load_weights(model, search_and_train(model, trainable, options, fitted), "best/");
-  if (!options.save_path.empty()) {
-    save0(model, options.save_path);
-  }
+  const auto log = log_of_rank(rank(), options.search.verbose);
+  Run run(card_of(options),
+          {.save_path = options.save_path,
+           .checkpoint = options.checkpoint,
+           .card = options.card,
+           .has_journal = !options.search.journal.empty(),
+           .rank = rank(),
+           .progress_bar = options.search.verbose},
+          log);
+  const auto peers = join_with_same_weights(model);
+  const Trainable trainable(model, training, validation, options.search, log);
+  FitHooks hooks(trainable, options.search, run.card(), peers);
+  const auto position = run.fit(hooks, hooks, peers);
+  Fitted fitted{.study = hooks.study(), .params = run.card().recipe, .position = position};
   if (options.test) {
     fitted.test_score = trainable.score(model, *options.test);
   }
@@ -203,36 +176,24 @@ Fitted fit(const Model& model, const Loader& training, const Loader& validation,
 
 Reproduction replay(const std::filesystem::path& card, const Model& model, const Loader& training,
                     const Loader& validation, const Loss& loss) {
-  const auto stored = read_card(card);
+  ReplayRequest request{.card = read_card(card), .given = {"model"}};
+  const auto& stored = request.card;
   require(stored.source == "fit", card.string() + " was not written by fit. Give one that was.");
-  require(stored.loss != Card::kFunction || loss,
-          card.string() + " is of a run with a loss of its own. Pass that loss.");
-  const auto log = log_of_rank(set_up(model).rank(), true);
-  const Trainable trainable(model, training, validation,
-                            {.loss = loss,
-                             .metric = parse_metric(stored.metric),
-                             .seed = stored.seed,
-                             .lr_scaling = stored.lr_scaling,
-                             .sanity = false},
-                            log);
-  auto rerun = card_of(trainable, {.epochs = stored.epochs,
-                                   .patience = stored.patience,
-                                   .min_delta = stored.min_delta,
-                                   .find_unused_parameters = stored.config.find_unused_parameters});
-  rerun.recipe = stored.recipe;
-  Start start;
-  if (has_same_device(stored, rerun.environment)) {
-    start.settings = stored.settings;
-    rerun.autotuned = stored.autotuned;
+  if (loss) {
+    request.given.insert("loss");
   }
-  const auto best = [&] {
-    const Undo undo(model);
-    return train_winner(model, trainable, rerun, start);
-  }();
-  load_weights(model, best, "best/");
-  auto comparison = compare(stored, rerun);
-  log.info(comparison.text());
-  return comparison;
+  const auto log = log_of_rank(rank(), true);
+  Run run(request, log, /*progress_bar=*/true);
+  const TuneOptions options{.loss = loss,
+                            .metric = parse_metric(stored.metric),
+                            .seed = stored.seed,
+                            .lr_scaling = stored.lr_scaling,
+                            .sanity = false};
+  const auto peers = join_with_same_weights(model);
+  const Trainable trainable(model, training, validation, options, log);
+  FitHooks hooks(trainable, options, run.card(), peers);
+  run.fit(hooks, hooks, peers);
+  return run.compare_with_original();
 }
 
 FoundRate find_lr(const Model& model, const Loader& loader, const Loss& loss,

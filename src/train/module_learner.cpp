@@ -1,3 +1,5 @@
+// Takes the steps of a C++ model for the epoch loop, and saves and loads its state.
+
 #include "train/module_learner.h"
 
 #include <ATen/ATen.h>
@@ -92,8 +94,8 @@ std::vector<Batch> ModuleLearner::next_batches() {
 
 bool ModuleLearner::step(double lr_factor) {
   const auto& recipe = learning_.recipe;
-  const auto& shard = parts_.loader.options().shard;
-  at::manual_seed(epoch_seed(epoch_seed_, (step_++ * shard.world) + shard.rank));
+  const auto& split = parts_.loader.options().shard;
+  at::manual_seed(epoch_seed(epoch_seed_, (step_++ * split.world) + split.rank));
   auto batches = next_batches();
   if (batches.empty()) {
     return false;
@@ -151,7 +153,8 @@ Checkpoints::Write ModuleLearner::collect(const std::filesystem::path& /*shards*
   return writer_of(std::move(tensors));
 }
 
-void ModuleLearner::resume(const TensorsByName& tensors) {
+bool ModuleLearner::resume(const Saved& saved) {
+  const auto tensors = read_tensors(saved);
   const GatheredState whole(parts_.model, parts_.optimizer);
   load_weights(parts_.model, tensors, "model/");
   load_state(parts_.optimizer, parts_.model.named_parameters(), tensors);
@@ -160,6 +163,8 @@ void ModuleLearner::resume(const TensorsByName& tensors) {
   if (tensors.contains("scaler") && parts_.optimizer.scaler().is_enabled()) {
     parts_.optimizer.scaler().load_state(tensors.at("scaler"), parts_.model.device());
   }
+  return std::ranges::any_of(tensors,
+                             [](auto& entry) { return entry.first.starts_with("optimizer/"); });
 }
 
 }  // namespace autotrainer

@@ -1,20 +1,22 @@
 #pragma once
 
+// The Learner of C++ models, and the tensors of its checkpoints.
+
 #include <optional>
 
-#include "autotrainer/run/epoch_loop.h"
 #include "autotrainer/train/evaluate.h"
 #include "autotrainer/train/prepare.h"
 #include "autotrainer/train/step.h"
+#include "run/hooks.h"
 #include "train/optimizer_state.h"
 
 namespace autotrainer {
 
-/// Copies in host memory, under `prefix` and their names.
+/// Returns copies of the parameters and buffers in host memory, each under `prefix` and its name.
 TensorsByName weights_of(const Model& model, const std::string& prefix);
 void load_weights(const Model& model, const TensorsByName& tensors, const std::string& prefix);
 
-/// Tensors alone, so that reading them runs no code.
+/// Returns the writer of a checkpoint's payload. That holds only tensors, so reading it runs no code.
 Checkpoints::Write writer_of(TensorsByName tensors);
 TensorsByName read_tensors(const Saved& saved);
 
@@ -26,14 +28,14 @@ struct LearnerOptions {
   TrainingMonitor* monitor = nullptr;
   bool autocast = false;  ///< Trials run in fp32, whatever an earlier `prepare` chose.
   int batches_per_step = 1;
-  bool sets_rate = true;  ///< Or the optimizer keeps the program's.
+  bool sets_rate = true;  ///< If false, the optimizer keeps the rate that the program gave it.
   bool keeps_best = true;
   bool saves_optimizer = true;
 };
 
-/// torch's generators are seeded anew for each step, from the seed, the rank and the position. So a
-/// checkpoint needs none of their state.
-class ModuleLearner final : public Learner {
+/// Trains a C++ model for the epoch loop. It seeds torch's random generators anew for each step, from
+/// the seed, the rank and the position, so a checkpoint needs none of their state.
+class ModuleLearner final : public RunLearner {
  public:
   ModuleLearner(Prepared prepared, LearnerOptions learning);
 
@@ -44,8 +46,10 @@ class ModuleLearner final : public Learner {
   std::optional<double> validate() override;
   void keep_best() override;
   Checkpoints::Write collect(const std::filesystem::path& shards) override;
+  std::int64_t batches_per_epoch() override { return parts_.loader.size(); }
+  bool resume(const Saved& saved) override;
 
-  void resume(const TensorsByName& tensors);
+  const Model& model() const { return parts_.model; }
   const TensorsByName& best() const { return best_; }
 
  private:

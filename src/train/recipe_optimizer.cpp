@@ -1,3 +1,5 @@
+// Makes the optimizer that a recipe names, with no weight decay on norms and biases.
+
 #include "train/recipe_optimizer.h"
 
 #include <torch/optim/adam.h>

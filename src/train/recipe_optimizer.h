@@ -1,5 +1,7 @@
 #pragma once
 
+// The optimizer of a trial, or of the training that follows a search.
+
 #include <memory>
 
 #include "autotrainer/recipe/recipe.h"
@@ -13,7 +15,7 @@ class RecipeOptimizer {
  public:
   RecipeOptimizer(const Model& model, const Recipe& recipe);
 
-  /// Fused where it can be.
+  /// Returns a handle to the optimizer, which uses fused kernels where it can.
   Optimizer handle() const;
 
  private:

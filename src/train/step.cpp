@@ -1,7 +1,11 @@
+// One training step of a C++ model, and the accumulation of gradients over several batches.
+
 #include "autotrainer/train/step.h"
 
+#include <cmath>
+#include <utility>
+
 #include "autotrainer/train/monitor.h"
-#include "autotrainer/train/ranks.h"
 #include "base/errors.h"
 #include "parallel/parallel.h"
 
@@ -10,20 +14,6 @@ namespace {
 
 at::Tensor moved(const at::Tensor& tensor, c10::Device device) {
   return tensor.defined() ? tensor.to(device, /*non_blocking=*/!device.is_cpu()) : tensor;
-}
-
-void apply_gradients(const Optimizer& optimizer, GradScaler& scaler,
-                     std::optional<double> max_grad_norm = {}) {
-  if (optimizer.parallel()) {
-    optimizer.parallel()->finish_reduction();
-  }
-  if (max_grad_norm) {
-    scaler.unscale(optimizer);
-    optimizer.clip_grad_norm(*max_grad_norm);
-  }
-  scaler.step(optimizer);
-  scaler.update();
-  optimizer.zero_grad();
 }
 
 at::Tensor loss_of(const Model& model, const Loss& loss, const Batch& batch, Precision precision) {
@@ -39,24 +29,13 @@ at::Tensor loss_of(const Model& model, const Loss& loss, const Batch& batch, Pre
   return loss ? loss(output, target) : default_loss(output, target);
 }
 
-at::Tensor accumulate_gradients(const Model& model, const Loss& loss, std::span<const Batch> parts,
-                                GradScaler& scaler, Precision precision) {
-  double samples = 0;
-  for (const auto& part : parts) {
-    samples += static_cast<double>(part.data.size(0));
+/// Returns the fraction of all the parts' samples that `part` holds.
+double share_of(const Batch& part, std::span<const Batch> parts) {
+  std::int64_t samples = 0;
+  for (const auto& each : parts) {
+    samples += each.data.size(0);
   }
-  at::Tensor sum;
-  for (const auto& part : parts) {
-    std::optional<NoSync> deferred;
-    if (&part != &parts.back()) {
-      deferred.emplace(model);
-    }
-    const auto share =
-        loss_of(model, loss, part, precision).mul(static_cast<double>(part.data.size(0)) / samples);
-    scaler.scale(share).backward();
-    sum = sum.defined() ? sum.add(share.detach()) : share.detach();
-  }
-  return sum;
+  return static_cast<double>(part.data.size(0)) / static_cast<double>(samples);
 }
 
 }  // namespace
@@ -84,51 +63,79 @@ at::Tensor train_step_in_parts(const Model& model, const Loss& loss, std::span<c
       lowered && model.device().is_cuda() ? prepared_precision() : Precision::fp32;
   require(precision != Precision::fp16 || options.scaler != nullptr || scaler.is_enabled(),
           "fp16 needs a scaler. Pass the optimizer that prepare returned, or a GradScaler.");
-  auto value = parts.size() == 1 ? compute_gradients(model, loss, parts[0], scaler, precision)
-                                 : accumulate_gradients(model, loss, parts, scaler, precision);
-  if (options.monitor != nullptr) {
-    options.monitor->step(value, model, &scaler);
+  Accumulator accumulator(model.parallel() ? optimizer.with(model.parallel()) : optimizer,
+                          {.steps = static_cast<int>(parts.size()),
+                           .scaler = &scaler,
+                           .max_grad_norm = options.max_grad_norm});
+  at::Tensor sum;
+  for (const auto& part : parts) {
+    auto value = loss_of(model, loss, part, precision);
+    value = parts.size() == 1 ? value : value.mul(share_of(part, parts));
+    accumulator.add(value);
+    sum = sum.defined() ? sum.add(value.detach()) : value.detach();
   }
-  apply_gradients(model.parallel() ? optimizer.with(model.parallel()) : optimizer, scaler,
-                  options.max_grad_norm);
-  return value;
+  if (options.monitor != nullptr) {
+    options.monitor->step(sum, model, &scaler);
+  }
+  accumulator.finish();
+  return sum;
 }
 
 void check_accumulation(int steps, std::optional<double> max_grad_norm) {
-  require(steps >= 1, c10::str("steps is ", steps, ". Give 1 or more."));
-  require(max_grad_norm.value_or(1) > 0,
-          c10::str("max_grad_norm is ", max_grad_norm.value_or(1),
-                   ". Give a positive number, or leave it out for no clipping."));
+  // Every step comes here, so a message is built only when it is needed.
+  if (steps < 1) {
+    throw std::invalid_argument(c10::str("steps is ", steps, ". Give 1 or more."));
+  }
+  if (max_grad_norm && (*max_grad_norm <= 0 || std::isnan(*max_grad_norm))) {
+    throw std::invalid_argument(
+        c10::str("max_grad_norm is ", *max_grad_norm,
+                 ". Give a positive number, or leave it out for no clipping."));
+  }
 }
 
 Accumulator::Accumulator(const Optimizer& optimizer, const AccumulateOptions& options)
     : optimizer_(optimizer),
       options_(options),
-      scaler_(options.scaler != nullptr ? options.scaler : &optimizer.scaler()) {
+      scaler_(options.scaler != nullptr ? options.scaler : &optimizer.scaler()),
+      was_deferred_(optimizer.parallel() && optimizer.parallel()->defers_reduction()) {
   check_accumulation(options.steps, options.max_grad_norm);
   defer_reduction(options_.steps > 1);
 }
 
 Accumulator::~Accumulator() { defer_reduction(false); }
 
+/// A NoSync that is around the accumulator stays in force.
 void Accumulator::defer_reduction(bool on) const {
   if (const auto& parallel = optimizer_.parallel()) {
-    parallel->defer_reduction(on);
+    parallel->defer_reduction(on || was_deferred_);
   }
 }
 
-void Accumulator::backward(const at::Tensor& loss) {
+void Accumulator::add(const at::Tensor& loss) {
   scaler_->scale(loss).backward();
-  if (++pending_ == options_.steps) {
-    finish();
-  }
+  ++pending_;
   defer_reduction(pending_ + 1 < options_.steps);
 }
 
+void Accumulator::backward(const at::Tensor& loss) {
+  add(loss);
+  if (pending_ >= options_.steps) {
+    finish();
+  }
+}
+
 void Accumulator::finish() {
-  if (pending_ > 0) {
-    pending_ = 0;
-    apply_gradients(optimizer_, *scaler_, options_.max_grad_norm);
+  if (std::exchange(pending_, 0) > 0) {
+    if (optimizer_.parallel()) {
+      optimizer_.parallel()->finish_reduction();
+    }
+    if (options_.max_grad_norm) {
+      scaler_->unscale(optimizer_);
+      optimizer_.clip_grad_norm(*options_.max_grad_norm);
+    }
+    scaler_->step(optimizer_);
+    scaler_->update();
+    optimizer_.zero_grad();
   }
   defer_reduction(options_.steps > 1);
 }

@@ -1,3 +1,5 @@
+// Inspects a C++ model and its data, describes them for checkpoints, and runs the range test.
+
 #include "train/trainable.h"
 
 #include <ATen/ATen.h>
@@ -17,11 +19,7 @@
 namespace autotrainer {
 namespace {
 
-std::string name_of_metric(Metric metric) {
-  return std::string(kMetricNames.at(static_cast<std::size_t>(metric)));
-}
-
-/// Rows from all over the data, which may be sorted by class. It is the same in every run.
+/// Returns rows from all over the data, which may be sorted by class. Every run gets the same rows.
 Batch sample_of(const Loader& loader, std::int64_t rows) {
   require(loader.samples() > 0, "A loader has no samples. Give it at least one.");
   const Snapshot random_generators({});
@@ -42,7 +40,8 @@ Batch sample_of(const Loader& loader, std::int64_t rows) {
   return {.data = at::cat(data), .target = targets[0].defined() ? at::cat(targets) : at::Tensor()};
 }
 
-/// Randomly transformed values are left out, as another release may draw them otherwise.
+/// Describes the data by its size and some rows. Randomly transformed values are left out, as
+/// another release may draw them differently.
 std::string describe(const Loader& loader) {
   constexpr std::int64_t kRows = 64;
   const auto [data, target] = sample_of(loader, kRows);
@@ -68,6 +67,10 @@ bool has_batch_norm(const Model& model) {
 }
 
 }  // namespace
+
+std::string name_of_metric(Metric metric) {
+  return std::string(kMetricNames.at(static_cast<std::size_t>(metric)));
+}
 
 Trainable::Trainable(Model model, const Loader& training, Loader validation, TuneOptions options,
                      Log log)
@@ -116,26 +119,6 @@ Identity Trainable::identity() const {
                               options_.space ? to_text(*options_.space) : "the default space")}};
 }
 
-Card Trainable::card() const {
-  const auto metric = name_of_metric(options_.metric);
-  const auto device = model_.device();
-  Card card{.seed = options_.seed,
-            .loss = objective_ ? "" : Card::kFunction,
-            .metric = metric,
-            .direction = std::string(name_of(direction_of(metric))),
-            .lr_scaling = options_.lr_scaling,
-            .ranks = world_size(),
-            .environment = environment_of(gpu_at(device)),
-            .identity = identity()};
-  std::string weights;
-  for (const auto& tensor : model_.state()) {
-    weights += describe_values(tensor);
-  }
-  card.identity.erase("search");
-  card.identity["set of initial weights"] = digest(weights);
-  return card;
-}
-
 double Trainable::score(const Model& model, const Loader& loader) const {
   return evaluate(model, loader, options_.metric, objective_ ? Loss(*objective_) : options_.loss);
 }
@@ -149,10 +132,8 @@ Loader Trainable::training(const Recipe& recipe) const {
 
 Loader Trainable::training_without_lone_samples(const Recipe& recipe) const {
   auto options = training(recipe).options();
-  const auto reason = lone_samples(training_.samples(), options.batch_size, world_size());
-  if (has_batch_norm(model_) && !options.drop_last && !reason.empty()) {
-    log_.info(reason);
-    options.drop_last = true;
+  if (has_batch_norm(model_) && !options.drop_last) {
+    options.drop_last = must_drop_last(training_.samples(), options.batch_size, world_size(), log_);
   }
   return training_.with(options);
 }
@@ -166,14 +147,6 @@ LearnerOptions Trainable::learner_options(const Recipe& recipe) const {
           .score = [this](const Model& model) { return score(model, validation_); }};
 }
 
-LoopOptions Trainable::loop(const Recipe& recipe, const Loader& loader) const {
-  const auto metric = name_of_metric(options_.metric);
-  return {.recipe = recipe,
-          .steps_per_epoch = loader.size(),
-          .metric = metric,
-          .direction = direction_of(metric)};
-}
-
 void Trainable::require_finite_data() const {
   constexpr std::int64_t kBatch = 64;
   for (const auto* loader : {&training_, &validation_}) {
@@ -185,16 +158,6 @@ void Trainable::require_finite_data() const {
                                 " data holds NaN or Inf. Drop or fill it."));
       first += kBatch;
     }
-  }
-}
-
-Position Trainable::run(Learner& learner, const LoopOptions& loop, const Position& start,
-                        const Peers& peers, const Log& log) const {
-  try {
-    return run_epochs(learner, loop, start, peers, log);
-  } catch (const NotFinite& error) {
-    require_finite_data();
-    throw NotFinite(diverged(error.what(), loop.recipe.lr));
   }
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+// What a search and a run need to know of a C++ model, its data and its loss.
+
 #include "autotrainer/train/fit.h"
 #include "autotrainer/train/objective.h"
 #include "train/module_learner.h"
@@ -7,31 +9,28 @@
 
 namespace autotrainer {
 
-/// A model with its data and loss, looked over and ready for any recipe.
+std::string name_of_metric(Metric metric);
+
+/// A model with its data and loss. Making one infers the loss, and checks samples of the data.
 class Trainable {
  public:
   Trainable(Model model, const Loader& training, Loader validation, TuneOptions options, Log log);
 
+  const Model& model() const { return model_; }
   const Problem& problem() const { return problem_; }
   Identity identity() const;
-  /// With what is known before training: the seed, loss, metric, environment and identity.
-  Card card() const;
   double score(const Model& model, const Loader& loader) const;
 
   FoundRate find_lr(OptimizerKind optimizer, const RangeOptions& range) const;
 
   Loader training(const Recipe& recipe) const;
-  /// For all ranks together. It leaves out a last round that is too short for batch norm.
+  /// Returns the loader for training on all ranks. It drops a last batch too short for batch norm.
   Loader training_without_lone_samples(const Recipe& recipe) const;
   LearnerOptions learner_options(const Recipe& recipe) const;
-  LoopOptions loop(const Recipe& recipe, const Loader& loader) const;
-  /// `run_epochs`, whose NotFinite then names its cause: a row of the data, or the rate.
-  Position run(Learner& learner, const LoopOptions& loop, const Position& start, const Peers& peers,
-               const Log& log) const;
-
- private:
+  /// Throws an error that names the sample, if the data holds NaN or Inf.
   void require_finite_data() const;
 
+ private:
   Model model_;
   Loader training_;
   Loader validation_;

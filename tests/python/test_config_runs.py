@@ -15,6 +15,7 @@ from autotrainer._base import _log
 from autotrainer._cli._main import main
 from autotrainer._model import _activations, _random
 from autotrainer._recipes import _state_file
+from autotrainer._runs import _schedules
 from configs import assert_close, distance, outcome, trained, write_job
 from support import ROOT, autotrainer_command
 
@@ -142,6 +143,63 @@ def test_a_steps_own_schedule_goes_on_after_a_resume(tmp_path):
     job = "make_optimizer=scheduled, train_step=scheduled_step", code
     trained(tmp_path, *job, epochs=2)
     assert_close(trained(tmp_path, *job), trained(tmp_path / "unbroken", *job))
+
+
+def test_two_schedulers_of_one_class_both_go_on_after_a_resume(tmp_path):
+    code = """
+        def scheduled(model):
+            optimizer = sgd(model)
+            made = [torch.optim.lr_scheduler.StepLR(optimizer, size, 0.5) for size in (7, 10)]
+            optimizer.schedules = made
+            return optimizer
+
+        def scheduled_step(model, optimizer, *rest, steps=[]):
+            loss = own_step(model, optimizer, *rest)
+            steps.append(None)
+            for schedule in optimizer.schedules[: 2 - len(steps) % 2]:
+                schedule.step()
+            return loss
+    """
+    job = "make_optimizer=scheduled, train_step=scheduled_step", code
+    trained(tmp_path, *job, epochs=2)
+    assert_close(trained(tmp_path, *job), trained(tmp_path / "unbroken", *job))
+
+
+@pytest.mark.parametrize("saved", [0, 1])
+def test_a_state_that_is_keyed_by_its_class_alone_finds_its_scheduler(saved):
+    """The first release kept one state for each class, of whichever scheduler it met last."""
+    optimizer = torch.optim.SGD([torch.zeros(1)], 1.0)
+    schedulers = [torch.optim.lr_scheduler.StepLR(optimizer, size) for size in (7, 10)]
+    state = {**schedulers[saved].state_dict(), "last_epoch": 5}
+    _schedules.load_state(optimizer, {"schedulers": {"StepLR": state}, "rates": [0.25]})
+    assert [each.last_epoch == 5 for each in schedulers] == [saved == 0, saved == 1]
+    assert optimizer.param_groups[0]["lr"] == 0.25
+
+
+def test_schedulers_that_cannot_be_told_apart_are_named(capsys):
+    optimizer = torch.optim.SGD([torch.zeros(1)], 1.0)
+    twins = [torch.optim.lr_scheduler.StepLR(optimizer, 7) for _ in range(2)]
+    _schedules.load_state(optimizer, _schedules.state_of(twins, optimizer))
+    assert "two StepLR look alike" in capsys.readouterr().err
+
+
+def test_another_threads_backward_is_left_alone(tmp_path):
+    code = """
+        from concurrent.futures import ThreadPoolExecutor
+
+        def slope():
+            x = torch.ones((), requires_grad=True)
+            (3 * x).backward()
+            return float(x.grad)
+
+        def threaded_step(*arguments):
+            with ThreadPoolExecutor() as pool:
+                assert pool.submit(slope).result() == 3
+            return own_step(*arguments)
+    """
+    keys = {"gradient_accumulation_steps": 2, "epochs": 1}
+    threaded = trained(tmp_path / "threaded", "train_step=threaded_step", code, **keys)
+    assert_close(threaded, trained(tmp_path, **keys))
 
 
 def test_folders_with_a_dot_in_their_names_keep_their_own_files(tmp_path):
@@ -287,6 +345,7 @@ def test_each_key_that_can_have_no_effect_is_named(tmp_path, capsys):
             "",
             "GradScaler of its own",
         ),
+        ("train_step=lambda *a: 0.0", "", "calls backward once"),
         ("train_step=lambda *a: None", "", "train_step gave NoneType. Return the loss"),
         ("make_optimizer=lambda m: [sgd(m)], train_step=own_step", "", "needs one torch optimizer"),
         (

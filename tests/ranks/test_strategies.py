@@ -5,8 +5,7 @@ import pytest
 import autotrainer
 from autotrainer import _core
 from autotrainer._parallel import _group
-from autotrainer._recipes._cards import Recorder
-from autotrainer._runs._config_run import Run
+from autotrainer._runs._config_run import train_workload
 from configs import assert_close, distance, outcome, write_job
 
 STRATEGIES = pytest.mark.parametrize("strategy", ["ddp", "fsdp", "deepspeed"])
@@ -19,7 +18,7 @@ def trained(folder, *workload, **keys):
         write_job(folder, *workload, **keys)
     autotrainer.barrier()
     config = _core.read_config(folder / "config.yaml")
-    Run(Recorder(_core.Card(source="config", workload=folder / "job.py", config=config))).train()
+    train_workload(folder / "job.py", config, 0, None)
     autotrainer.barrier()
     return outcome(folder)
 

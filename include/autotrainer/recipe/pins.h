@@ -1,6 +1,6 @@
 #pragma once
 
-// What was found once, in a small YAML file for users to commit.
+// Pins: a batch size or a learning rate that is found once, and kept in a YAML file to commit.
 
 #include <cstdint>
 #include <filesystem>
@@ -14,7 +14,7 @@
 
 namespace autotrainer {
 
-/// `device_batch * accumulate_grad_batches * num_devices` is exactly `effective_batch_size`.
+/// A batch size and its accumulation, whose product with `num_devices` is the effective batch size.
 struct BatchPin {
   std::int64_t device_batch = 1;
   std::int64_t accumulate_grad_batches = 1;
@@ -31,21 +31,21 @@ struct PinOptions {
   bool retune = false;
 };
 
-/// The largest divisor of each device's share that is at most `most`.
+/// Returns the pin whose batch is the largest divisor of each device's share, up to `most`.
 BatchPin split_batch(std::int64_t effective_batch_size, int num_devices, std::int64_t most);
 
-/// Searches unless there is a pin, which it then checks with one step. The ranks agree on the
-/// least.
+/// Returns the pinned batch size after checking it with one step, or else searches and pins one.
+/// The ranks agree on the smallest.
 BatchPin pin_batch_size(const FitsInMemory& fits, std::int64_t effective_batch_size,
                         int num_devices, const PinOptions& options, const Peers& peers,
                         const Log& log);
 
-/// Every rank gets rank 0's rate.
+/// Returns the pinned rate, or else finds and pins one. Every rank gets rank 0's rate.
 LRPin pin_learning_rate(const std::function<FoundRate()>& find, const PinOptions& options,
                         const Peers& peers, const Log& log);
 
-/// For a host, whose kernel kills a process that runs out of memory instead of failing its
-/// allocation. A size is not tried if, by the peaks of smaller ones, it would pass `limit_bytes`.
+/// Returns `fits`, made safe for host memory: a size is not tried if, by the peaks of smaller ones,
+/// it would pass `limit_bytes`. The kernel would kill the process instead of failing an allocation.
 FitsInMemory within_host_memory(FitsInMemory fits, std::int64_t limit_bytes);
 
 }  // namespace autotrainer

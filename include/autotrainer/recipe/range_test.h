@@ -1,5 +1,7 @@
 #pragma once
 
+// The range test, which finds a learning rate by training briefly at rising rates.
+
 #include <functional>
 #include <string>
 

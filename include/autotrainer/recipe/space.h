@@ -1,5 +1,7 @@
 #pragma once
 
+// Search spaces for recipes: their dimensions, the default space, and points within them.
+
 #include <cstdint>
 #include <map>
 #include <span>
@@ -34,25 +36,26 @@ using Space = std::map<std::string, Dimension>;
 
 Dimension::Kind parse_kind(std::string_view name);
 std::string_view name_of(Dimension::Kind kind);
-/// A line for each dimension.
+/// Returns a line of text for each dimension.
 std::string to_text(const Space& space);
 
-/// Throws unless the range is one.
+/// Throws unless the dimension has valid bounds or choices.
 void validate(const std::string& name, const Dimension& dimension);
-/// Throws unless each of its points is a recipe that the problem can follow.
+/// Throws unless each point of the space is a recipe that the problem can follow.
 void validate(const Space& space, const Problem& problem);
 
-/// It holds the plain recipe.
+/// Returns the space that is searched by default. It contains the plain recipe.
 Space default_space(const Problem& problem);
 
-/// The default space's first two trials: the plain recipe, and the standard one at a found rate.
+/// Return the default search's first two trials: the plain recipe, and the standard one at a rate
+/// that the range test found.
 Params plain_params(const Problem& problem);
 Params standard_params(const Problem& problem, double found_lr);
 
-/// The default space, with each range that `best` lies at the edge of made ten times as wide.
+/// Returns the default space, with each range made ten times as wide if `best` lies at its edge.
 Space widened(Space space, const Params& best);
 
-/// The `number`-th point of a sequence that covers the space evenly. `seed` shifts the sequence.
+/// Returns one point of a sequence that covers the space evenly. `seed` shifts the sequence.
 Params quasi_random(const Space& space, std::int64_t number, std::uint64_t seed);
 
 }  // namespace autotrainer

@@ -1,5 +1,7 @@
 #pragma once
 
+// The training card: a JSON record of a run, from which `replay` repeats it.
+
 #include <cstdint>
 #include <filesystem>
 #include <map>
@@ -12,10 +14,10 @@
 
 namespace autotrainer {
 
-/// What it takes to run a training again without searching, and what it should then give.
+/// The recipe, settings and results of a run, which let it be repeated without a search.
 struct Card {
   static constexpr int kFormat = 1;
-  /// For a loss, metric or optimizer of the program's own, which a rerun must be given again.
+  /// The entry for a loss, metric or optimizer of the program's own, which a replay must be given.
   static constexpr const char* kFunction = "given by the program";
 
   std::string source = "fit";  ///< "fit", "train", or "config" for a run from a config.
@@ -28,7 +30,7 @@ struct Card {
   std::string metric = "loss";  ///< A name, or kFunction.
   std::string direction = "minimize";
   bool lr_scaling = true;
-  bool resumable = false;  ///< Such a run restarts its loader's workers in each epoch.
+  bool resumable = false;  ///< If so, the run restarts its loader's workers in each epoch.
   bool autotuned = false;
   TrainConfig config = {};  ///< Of `fit`, only the strategy and find_unused_parameters count.
   std::filesystem::path workload = {};  ///< Stored relative to the card.
@@ -36,30 +38,31 @@ struct Card {
   int ranks = 1;
   std::map<std::string, std::string> environment = {};
   Identity identity = {};
-  std::vector<double> losses = {};  ///< For each epoch.
-  std::vector<double> scores = {};  ///< Without validation data, the losses again.
+  std::vector<double> losses = {};  ///< The training loss of each epoch.
+  std::vector<double> scores = {};  ///< Each epoch's validation score, or else its loss.
   int best_epoch = -1;
 
   void set_curve(const Position& position);
 };
 
-/// This build and machine, for a run on `gpu` or else on the CPU. A front end adds its own.
+/// Returns facts about this build and machine, for a run on `gpu` or else on the CPU.
 std::map<std::string, std::string> environment_of(const std::optional<Gpu>& gpu);
 
-/// Does nothing for an empty path. Warns if it fails, as the model is trained by then.
+/// Writes the card, unless the path is empty. A failure only warns, as the model is trained by
+/// then.
 void write_card(const Card& card, const std::filesystem::path& path, const Log& log);
 
-/// Throws std::invalid_argument for a file that is no whole card of a format that we know.
+/// Reads a card. Throws std::invalid_argument unless the file is a whole card of a known format.
 Card read_card(const std::filesystem::path& path);
 
-/// Whether the card's speed settings were found on such a device.
+/// Returns whether the card's speed settings were chosen on the environment's model of device.
 bool has_same_device(const Card& card, const std::map<std::string, std::string>& environment);
 
 /// How a rerun compares with its card.
 struct Reproduction {
   bool exact = false;  ///< Whether every loss and score is the same, bit for bit.
-  std::vector<std::string> differences = {};  ///< Of the environment, settings, model and data.
-  std::string curve = {};                     ///< A sentence.
+  std::vector<std::string> differences = {};  ///< In environment, settings, model and data.
+  std::string curve = {};                     ///< A sentence on how the curves compare.
 
   std::string text() const;
 };

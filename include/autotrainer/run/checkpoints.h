@@ -1,5 +1,7 @@
 #pragma once
 
+// A run's checkpoint files, and the identity by which those of another run are refused.
+
 #include <cstdint>
 #include <filesystem>
 #include <functional>
@@ -14,14 +16,14 @@
 
 namespace autotrainer {
 
-/// What a run is of: for "model", "metric" and the like, a description in lines.
+/// A description of a run's inputs: lines of text for "model", "metric" and the like.
 using Identity = std::map<std::string, std::string>;
 
-/// For each part that differs, its first such line: "another model: it has ...". What only one of
-/// them has is not compared.
+/// Returns a line for each part that differs, such as "another model: it has ...". A part that only
+/// one of the identities has is not compared.
 std::vector<std::string> differences(const Identity& stored, const Identity& now);
 
-/// Throws, naming the first difference.
+/// Throws if the identities differ, and names the first difference.
 void require_same(const Identity& stored, const Identity& now, const std::string& file);
 
 /// How far a run has come.
@@ -30,19 +32,20 @@ struct Position {
   std::int64_t step = 0;  ///< Within the epoch.
   std::int64_t steps_per_epoch = 0;
   int ranks = 1;
-  double loss_sum = 0;              ///< Of this epoch's steps.
+  double loss_sum = 0;              ///< The sum over this epoch's steps.
   std::vector<double> losses = {};  ///< For each finished epoch, the mean training loss.
-  std::vector<double> scores = {};  ///< And what it is judged by.
+  std::vector<double> scores = {};  ///< For each finished epoch, the score that judges it.
   int best_epoch = -1;
   bool finished = false;
 };
 
+/// A checkpoint that has been found and verified. Its payload is still to be read.
 struct Saved {
   Params params = {};  ///< Empty while the recipe is still being searched for.
   Identity identity = {};
   Position position = {};
   std::filesystem::path file = {};
-  std::uint64_t payload_bytes = 0;    ///< At the start of `file`.
+  std::uint64_t payload_bytes = 0;    ///< The payload is at the start of `file`.
   std::filesystem::path shards = {};  ///< A folder; empty unless the run was sharded.
 };
 
@@ -51,20 +54,21 @@ class Checkpoints {
  public:
   static constexpr std::uint32_t kFormat = 1;
 
-  /// Called on every rank, with an empty folder for the shards if it has any. What it returns is
-  /// then called on rank 0, to write the payload.
+  /// Writes the payload. Only rank 0 calls it.
   using Write = std::function<void(const std::filesystem::path& file)>;
+  /// Gathers the state and returns its writer. Every rank calls it, with a folder for FSDP's
+  /// shards.
   using Collect = std::function<Write(const std::filesystem::path& shards)>;
 
   Checkpoints(const std::filesystem::path& path, Identity identity, Peers peers, Log log);
 
   const std::filesystem::path& path() const { return path_; }
 
-  /// The newest that is whole; nothing if there is no file. Throws if none is whole, or if it is of
-  /// another run or a newer format.
+  /// Returns the newest undamaged checkpoint, or no value if there is no file. Throws if both are
+  /// damaged, or if it is of another run or a newer format.
   std::optional<Saved> load();
 
-  /// After an error or a crash, the earlier ones are as they were.
+  /// Writes a new checkpoint. After an error or a crash, the earlier ones are as they were.
   void save(const Params& params, const Position& position, const Collect& collect);
 
  private:

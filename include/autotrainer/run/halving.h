@@ -14,7 +14,7 @@ namespace autotrainer {
 
 struct RecipeTrial {
   Params params = {};
-  std::vector<double> scores = {};  ///< At each rung that it reached.
+  std::vector<double> scores = {};  ///< The score at each rung that the trial reached.
   bool complete = false;
   std::string error = {};  ///< Without one, a trial that is not complete was pruned.
 };
@@ -31,7 +31,7 @@ struct HalvingOptions {
   int trials = 20;
   std::optional<Space> space = {};  ///< By default, `default_space`.
   Problem problem = {};
-  std::function<double()> found_lr = {};  ///< For the default space's second trial.
+  std::function<double()> found_lr = {};  ///< Finds the rate of the default second trial.
   Direction direction = Direction::minimize;
   std::uint64_t seed = 0;
   std::filesystem::path journal = {};  ///< Finished trials are kept there, and not run again.
@@ -42,13 +42,16 @@ struct HalvingOptions {
 using RunTrial =
     std::function<void(const Params&, const std::function<bool(int, double)>& at_rung)>;
 
-/// Each rank runs one trial of each round. A trial goes on from a rung if it is in the best third
-/// there. If all fail, the first error is thrown. A trial's Preempted stops all ranks.
+/// Runs the search in rounds of one trial for each rank. A trial goes on from a rung if it is in
+/// the best third there. If all fail, the first error is thrown. A trial's Preempted stops all
+/// ranks.
 Study search_by_halving(const RunTrial& run, const HalvingOptions& options, const Peers& peers,
                         const Log& log);
 
+/// Returns whether at most a third of `rivals` beat `score`.
 bool is_in_best_third(double score, const std::vector<double>& rivals, Direction direction);
 
+/// Throws unless both numbers are at least 1.
 void check_search(int trials, int epochs_per_trial);
 
 }  // namespace autotrainer

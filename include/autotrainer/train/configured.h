@@ -1,5 +1,7 @@
 #pragma once
 
+// Trains a C++ model as a config file says.
+
 #include <cstdint>
 #include <optional>
 

@@ -1,5 +1,7 @@
 #pragma once
 
+// Searches for a training recipe, trains the winner, and replays such a run from its card.
+
 #include <filesystem>
 #include <optional>
 
@@ -17,14 +19,14 @@ namespace autotrainer {
 struct TuneOptions {
   int trials = 20;
   int epochs_per_trial = 3;
-  std::optional<Space> space = {};  ///< By default, one that follows the model and the loss.
+  std::optional<Space> space = {};  ///< By default, a space that suits the model and the loss.
   Loss loss = {};                   ///< By default, inferred from the targets and the outputs.
   Metric metric = Metric::loss;
   std::uint64_t seed = 0;
   bool lr_scaling = true;
   bool sanity = true;
   bool verbose = true;
-  std::filesystem::path journal = {};  ///< Keeps the finished trials, to resume from.
+  std::filesystem::path journal = {};  ///< A file that keeps finished trials, to resume from.
 };
 
 struct FitOptions {
@@ -43,7 +45,7 @@ struct FitOptions {
 struct Fitted {
   Study study = {};
   Params params = {};
-  Position position = {};  ///< With each epoch's loss and score, and the best epoch.
+  Position position = {};  ///< Holds each epoch's loss and score, and the best epoch.
   std::optional<double> test_score = {};
 };
 
@@ -62,7 +64,7 @@ Fitted fit(const Model& model, const Loader& training, const Loader& validation,
 Reproduction replay(const std::filesystem::path& card, const Model& model, const Loader& training,
                     const Loader& validation, const Loss& loss = {});
 
-/// The learning-rate range test. It leaves no trace. An empty `loss` is inferred.
+/// Runs the learning-rate range test, and leaves the model as it was. An empty `loss` is inferred.
 FoundRate find_lr(const Model& model, const Loader& loader, const Loss& loss = {},
                   OptimizerKind optimizer = OptimizerKind::adamw, const RangeOptions& options = {});
 

@@ -1,5 +1,7 @@
 #pragma once
 
+// A whole training step in one call, and gradient accumulation.
+
 #include <ATen/core/Tensor.h>
 
 #include <optional>
@@ -16,9 +18,9 @@ class TrainingMonitor;
 
 struct StepOptions {
   GradScaler* scaler = nullptr;  ///< By default, the one of a prepared optimizer.
-  bool autocast = true;          ///< In the precision that `prepare` chose.
+  bool autocast = true;          ///< Whether to use the precision that `prepare` chose.
   std::optional<double> max_grad_norm = {};
-  TrainingMonitor* monitor = nullptr;  ///< It is shown the loss and the gradients.
+  TrainingMonitor* monitor = nullptr;  ///< A monitor that is shown the loss and the gradients.
 };
 
 /// Moves the batch to the model, runs forward and backward, steps, and drops the gradients.
@@ -26,12 +28,13 @@ struct StepOptions {
 at::Tensor train_step(const Model& model, const Loss& loss, const Batch& batch,
                       const Optimizer& optimizer, const StepOptions& options = {});
 
-/// One step on the parts together, of which only one at a time is on its way through the model.
-/// Each counts by its number of samples, so that a mean loss is that of the joined batch.
+/// Takes one step on several batches, which pass through the model one at a time. Each counts by its
+/// number of samples, so that a mean loss is that of the joined batch.
 at::Tensor train_step_in_parts(const Model& model, const Loss& loss, std::span<const Batch> parts,
                                const Optimizer& optimizer, const StepOptions& options = {});
 
-/// The first half of `train_step`: leaves the scaled gradients, and returns the detached loss.
+/// Runs the forward and backward pass of `train_step`. Leaves the scaled gradients, and returns the
+/// detached loss.
 at::Tensor compute_gradients(const Model& model, const Loss& loss, const Batch& batch,
                              GradScaler& scaler, Precision precision = Precision::fp32);
 
@@ -50,8 +53,12 @@ class Accumulator {
   Accumulator& operator=(const Accumulator&) = delete;
   ~Accumulator();
 
+  /// Adds the gradients of `loss`, and steps the optimizer on every `steps`-th call.
   void backward(const at::Tensor& loss);
-  /// Steps on what is left over. It is no destructor's job: after an error nothing should step.
+  /// Adds the gradients of `loss` and never steps, so that the caller can inspect their sum.
+  void add(const at::Tensor& loss);
+  /// Steps on the gradients added since the last step, if there are any. The destructor does not,
+  /// since nothing should step after an error.
   void finish();
 
  private:
@@ -60,6 +67,7 @@ class Accumulator {
   Optimizer optimizer_;
   AccumulateOptions options_;
   GradScaler* scaler_;
+  bool was_deferred_;
   int pending_ = 0;
 };
 

@@ -1,4 +1,4 @@
-"""`autotrainer train` and `autotrainer replay`."""
+"""The commands `autotrainer train` and `autotrainer replay`."""
 
 import argparse
 import contextlib
@@ -50,14 +50,9 @@ def train(arguments: argparse.Namespace) -> int:
         return 0
     if _core.should_auto_launch(_core.detect_job(), gpus := len(_core.detect().gpus)):
         return _relaunched(arguments, gpus)
-    from autotrainer._recipes._cards import Recorder
-    from autotrainer._runs._config_run import Run
+    from autotrainer._runs._config_run import train_workload
 
-    workload, seed = Path(arguments.workload).expanduser().resolve(), arguments.seed % 2**64
-    card = _core.Card(
-        source="config", workload=workload, config=config, seed=seed, epochs=config.epochs
-    )
-    Run(Recorder(card)).train(arguments.card)
+    train_workload(Path(arguments.workload), config, arguments.seed, arguments.card)
     return 0
 
 

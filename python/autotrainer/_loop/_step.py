@@ -1,4 +1,4 @@
-"""The one training step. Trials and users' loops both go through it."""
+"""The training step and gradient accumulation, for trials and for users' own loops."""
 
 import weakref
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ _own_scalers: "weakref.WeakKeyDictionary[Optimizer, Scaler]" = weakref.WeakKeyDi
 
 
 def _scaler_for(optimizer: Optimizer, given: Scaler | None, precision: str) -> Scaler | None:
-    """fp16 without scaling silently loses small gradients, so it gets a scaler of ours."""
+    """Return the scaler for a step. fp16 always gets one, or small gradients would be lost."""
     if given is not None and given.is_enabled():
         return given
     if precision == "fp16" and optimizer not in _own_scalers:
@@ -31,13 +31,26 @@ def _scaler_for(optimizer: Optimizer, given: Scaler | None, precision: str) -> S
 
 
 def use_scaler(optimizer: Optimizer, scaler: Scaler) -> None:
-    """Make it the scaler of every step of ours that is given none."""
+    """Make `scaler` the one that this optimizer's steps use when the caller passes none."""
     if scaler.is_enabled():
         _own_scalers[optimizer] = scaler
 
 
 def _backward(loss: Tensor, scaler: Scaler | None) -> None:
     (loss if scaler is None else scaler.scale(loss)).backward()
+
+
+def forward_loss(
+    model: nn.Module, loss_fn: LossFn | None, inputs: Any, targets: Any, precision: str = "fp32"
+) -> Tensor:
+    """Move the batch to the model, run the forward pass, and return the loss."""
+    device = device_of(model)
+    inputs, targets = to_device(inputs, device), to_device(targets, device)
+    with autocast_in(precision, device.type):
+        output, targets = call_model(model, inputs, targets)
+    # The loss is left out of autocast, which refuses some (BCELoss).
+    output = output if precision == "fp32" else map_tensors(widened, output)
+    return compute_loss(output, targets, loss_fn)
 
 
 def compute_gradients(
@@ -48,15 +61,8 @@ def compute_gradients(
     scaler: Scaler | None = None,
     precision: str = "fp32",
 ) -> Tensor:
-    """Forward and backward. Leaves the scaled gradients, and returns the detached loss."""
-    device = device_of(model)
-    inputs, targets = to_device(inputs, device), to_device(targets, device)
-    with autocast_in(precision, device.type):
-        output, targets = call_model(model, inputs, targets)
-    # The loss is left out of autocast, which refuses some (BCELoss).
-    loss = compute_loss(
-        output if precision == "fp32" else map_tensors(widened, output), targets, loss_fn
-    )
+    """Run forward and backward. Leave the scaled gradients, and return the detached loss."""
+    loss = forward_loss(model, loss_fn, inputs, targets, precision)
     _backward(loss, scaler)
     return loss.detach()
 
@@ -77,7 +83,7 @@ def _apply_gradients(
 
 
 def zero_grad(optimizer: Optimizer) -> None:
-    """Set the gradients to None."""
+    """Set the gradients of the optimizer's parameters to None."""
     if type(optimizer).zero_grad is not Optimizer.zero_grad:
         optimizer.zero_grad(set_to_none=True)
         return
@@ -97,8 +103,14 @@ def train_step(
 ) -> Tensor:
     """Move the batch, run forward and backward, step, and drop the gradients.
 
-    The forward pass runs in the precision that `prepare` chose. Returns the detached loss without
-    waiting for the device.
+    Returns the detached loss, without waiting for the device.
+
+    Args:
+        model, optimizer: What is trained, and what updates it.
+        loss_fn: Is called with (output, targets). None takes the default loss.
+        inputs, targets: The batch, on any device.
+        scaler: A gradient scaler. Under fp16, the optimizer has one by default.
+        autocast: Whether the forward pass runs in the precision that `prepare` chose.
     """
     return take_step(model, loss_fn, inputs, targets, optimizer, scaler, autocast)
 
@@ -109,7 +121,7 @@ def _precision_for(model: nn.Module) -> str:
 
 
 def scaler_of(optimizer: Optimizer) -> Scaler | None:
-    """The one that its steps use when they are given none."""
+    """Return the gradient scaler that this optimizer's steps use when the caller passes none."""
     on_gpu = any(parameter.is_cuda for parameter in parameters_of(optimizer))
     return _scaler_for(optimizer, None, native.prepared_precision() if on_gpu else "fp32")
 
@@ -135,7 +147,7 @@ def take_step(
 
 
 class Accumulator:
-    """What `accumulate` yields."""
+    """Sums the gradients of several batches for each update. `accumulate` yields one."""
 
     def __init__(
         self,
@@ -146,10 +158,8 @@ class Accumulator:
         max_grad_norm: float | None,
     ) -> None:
         native.check_accumulation(steps, max_grad_norm)
-        self._optimizer = optimizer
-        self._steps = steps
+        self._optimizer, self._steps, self._max_grad_norm = optimizer, steps, max_grad_norm
         self._scaler = _scaler_for(optimizer, scaler, native.prepared_precision())
-        self._max_grad_norm = max_grad_norm
         self._wrappers = _ddp.wrappers_of(optimizer, model)
         self._pending = 0
         self._defer_reduction(steps > 1)
@@ -161,6 +171,9 @@ class Accumulator:
     def backward(self, loss: Tensor) -> None:
         """Add this loss's gradients; every `steps`-th call also steps the optimizer."""
         _backward(loss, self._scaler)
+        self._count_batch()
+
+    def _count_batch(self) -> None:
         self._pending += 1
         if self._pending == self._steps:
             self._finish()
@@ -171,7 +184,10 @@ class Accumulator:
             self._pending = 0
             for wrapper in self._wrappers:
                 _ddp.finish_reduction(wrapper)
-            _apply_gradients(self._optimizer, self._scaler, self._max_grad_norm)
+            self._update()
+
+    def _update(self) -> None:
+        _apply_gradients(self._optimizer, self._scaler, self._max_grad_norm)
 
 
 @contextmanager
@@ -185,8 +201,13 @@ def accumulate(
 ) -> Iterator[Accumulator]:
     """Accumulate gradients over `steps` calls of `.backward(loss)`. The caller divides the loss.
 
-    What is left over is stepped on a normal exit, and not after an error. DDP averages the
-    gradients once for each step; `model` is needed only for a DDP that `prepare` did not make.
+    What is left over is stepped on a normal exit, and not after an error.
+
+    Args:
+        optimizer, steps: The optimizer, and the number of batches in each of its steps.
+        scaler: A gradient scaler. Under fp16, the optimizer has one by default.
+        model: Only for a DDP that `prepare` did not make. DDP averages once for each step.
+        max_grad_norm: The norm to clip the summed gradients to.
     """
     accumulator = Accumulator(optimizer, steps, scaler, model, max_grad_norm)
     try:

@@ -1,11 +1,18 @@
 """`train` and `tune`, which load only the framework that the model is of."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
-from autotrainer import _core, metrics
+from autotrainer import _core
 from autotrainer._base._frameworks import is_estimator, is_keras, is_torch
-from autotrainer._base._log import make_log, name_ignored
-from autotrainer._base._ranks import PathLike, card_file, require_writable
+from autotrainer._base._log import make_log, name_ignored, quiet_unless
+from autotrainer._base._ranks import PathLike, rank
+from autotrainer._recipes._start import start_run
+
+if TYPE_CHECKING:
+    from optuna import Study
+
+Model = TypeVar("Model")
 
 
 class _Unchosen(str):
@@ -15,6 +22,30 @@ class _Unchosen(str):
 _LOSS = _Unchosen("loss")
 
 
+@overload
+def train(
+    model: dict[str, Any],
+    loader: Any,
+    *,
+    epochs: int = ...,
+    lr: float | None = ...,
+    patience: int | None = ...,
+    save_path: PathLike | None = ...,
+) -> Any: ...
+@overload
+def train(
+    model: Model,
+    loader: Any = ...,
+    y: Any = ...,
+    *,
+    epochs: int = ...,
+    lr: float | None = ...,
+    loss_fn: Any = ...,
+    optimizer: Any = ...,
+    patience: int | None = ...,
+    save_path: PathLike | None = ...,
+    card: PathLike | None = ...,
+) -> Model: ...
 def train(
     model: Any,
     loader: Any = None,
@@ -30,14 +61,17 @@ def train(
 ) -> Any:
     """Train a model in place, with the recipe that `auto` would choose, and return it.
 
-    It takes a torch model with a loader or with inputs and `y`; an estimator with inputs and `y`;
-    a dict of parameters with a DMatrix or a LightGBM Dataset; or a Keras model. `patience` stops
-    it after that many epochs without a lower training loss. A torch model's training card, for
-    `replay`, goes to `card` or else beside `save_path`.
+    Args:
+        model: A torch or Keras model, an estimator, or a dict of parameters for a new booster.
+        loader, y: A loader or a data set, or inputs with their targets. A booster takes a DMatrix
+            or a LightGBM Dataset.
+        epochs, patience: Stop after `epochs`, or after `patience` without a lower training loss.
+        lr, loss_fn, optimizer: As `auto`'s `lr`, `loss` and `optimizer`. By default each is chosen.
+        save_path: A file for the result. A torch model writes its state dict.
+        card: A file for a torch model's card, which `replay` reads. By default beside `save_path`.
     """
-    loop = _core.LoopOptions(recipe=_core.Recipe(epochs=epochs), patience=patience)
-    loop.validate()
-    require_writable(save_path)
+    described = _core.Card(source="train", epochs=epochs, patience=patience)
+    run = start_run(described, save_path=save_path, card=card if card and is_torch(model) else None)
     chosen = {"loss_fn": loss_fn is not None, "optimizer": optimizer is not None}
     if not is_torch(model):
         name_ignored("only a torch model has one", card=card is not None)
@@ -58,12 +92,12 @@ def train(
         return train_estimator(model, loader, y, save_path)
     from autotrainer._recipes._train import loader_of, train_module
 
-    recipe, card = (lr, loss_fn, optimizer), card_file(card, save_path)
-    return train_module(model, loader_of(model, loader, y), loop, recipe, save_path, card)
+    train_module(run, model, loader_of(model, loader, y), lr, loss_fn, optimizer)
+    return model
 
 
 def tune(
-    model: Any,
+    model: Model,
     train: Any,
     val: Any,
     *,
@@ -78,21 +112,35 @@ def tune(
     pruner: Any = None,
     lr_scaling: str = "auto",
     save_path: PathLike | None = None,
-    metric: metrics.Metric = _LOSS,
+    metric: str | Callable[..., float] = _LOSS,
     direction: str = "auto",
     resume: bool = False,
     sanity: bool = True,
     scoring: Any = None,
     n_jobs: int | None = None,
-) -> tuple[Any, dict[str, Any], Any]:
+) -> tuple[Model, dict[str, Any], "Study"]:
     """Search for a recipe, or for an estimator's parameters. The model is left alone.
 
-    Returns the best trial's model, its parameters and the Optuna study. A torch model takes two
-    loaders. An estimator takes two pairs (X, y), and is judged by `scoring`, `metric` or its own
-    `score`, on `n_jobs` cores.
+    Returns a new model as the best trial trained it, that trial's parameters, and the Optuna study.
+
+    Args:
+        model, train, val: A torch model with two loaders, or an estimator with two pairs (X, y).
+        trials, epochs_per_trial: The number of trials, and the length of a torch model's.
+        space: {name: ("loguniform" | "uniform" | "int", low, high) | ("categorical", [...])}.
+        loss: A name or a function. By default it is inferred from the outputs and the targets.
+        metric: What judges a trial: a metric's name, or a function of (model, validation data).
+        direction: "minimize" or "maximize". "auto" minimizes the loss, and maximizes all else.
+        seed, verbose: The seed of the whole search, and whether to print more than warnings.
+        storage, study_name: A journal's path, a database URL or an Optuna storage; and its study.
+        resume: Whether to go on with the trials that the storage has.
+        pruner: An Optuna pruner. By default a trial goes on while it is in the best third.
+        lr_scaling: "auto" scales the rate with the batch size, and "none" does not.
+        save_path: A file for the best model. A torch model writes its state dict.
+        sanity: Whether to check samples of the data, and warn of what looks wrong.
+        scoring, n_jobs: For an estimator, scikit-learn's scoring and the number of cores to use.
     """
     _core.check_search(trials, epochs_per_trial)
-    require_writable(save_path)
+    _core.require_writable(save_path, rank())
     if resume and storage is None:
         raise ValueError("resume needs the journal to resume from. Pass storage too.")
     if is_estimator(model):
@@ -105,11 +153,17 @@ def tune(
         search = EstimatorSearch(model, train, val, space, seed, n_jobs, make_log(verbose))
         search.judge_by(scoring, chosen, direction)
         return search.run(trials, storage, study_name, resume, save_path)
-    from autotrainer._recipes._fit import tune_module
-    from autotrainer._recipes._recipe_search import SearchOptions
+    from autotrainer._recipes._hooks import reproducible
+    from autotrainer._recipes._recipe_search import RecipeSearch, SearchOptions, search_card
 
     name_ignored("they are for estimators", scoring=scoring is not None, n_jobs=n_jobs is not None)
-    options = SearchOptions(
-        trials, epochs_per_trial, space, loss, seed, verbose, lr_scaling, metric, direction, sanity
-    )
-    return tune_module(model, train, val, options, save_path, storage, study_name, resume, pruner)
+    options = SearchOptions(loss, metric, trials, epochs_per_trial, space, sanity, storage)
+    card, watch = search_card(options, seed, direction, lr_scaling), storage is not None
+    with quiet_unless(verbose), _core.SignalWatch(watch), reproducible(card.seed, train, val):
+        recipes = RecipeSearch(card, model, train, val, options)
+        recipes.open(storage, study_name, resume, pruner)
+        params = recipes.run(keeps_weights=True)
+        recipes.use_best_trial()
+    if save_path is not None:
+        recipes.save_weights(save_path)
+    return recipes.model, params, recipes.study

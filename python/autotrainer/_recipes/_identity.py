@@ -31,13 +31,13 @@ _LIBRARIES = ("torch", "torchvision", "transformers", "timm")
 
 
 def _operators(function: Any) -> list[str]:
-    """Those that it calls by name, such as relu. Its other code may be edited freely."""
+    """Return the operators that a function calls by name. Its other code may be edited freely."""
     names = getattr(getattr(function, "__code__", None), "co_names", ())
     return [n for n in names if n != "torch" and callable(getattr(nn.functional, n, None))]
 
 
 def _settings(module: nn.Module, keys: tuple[str, ...], kinds: Any) -> list[str]:
-    """Only known ones: its other attributes may be counters, or come with an upgrade."""
+    """Return a module's known settings. Other attributes may be counters, or new in an upgrade."""
     own = vars(module)
     return [f"{key}={own[key]}" for key in keys if isinstance(own.get(key), kinds)]
 
@@ -60,7 +60,7 @@ def of_model(model: nn.Module) -> str:
 
 
 def of_weights(model: nn.Module) -> str:
-    """Of the first values of each parameter."""
+    """Return a digest of the first values of each parameter."""
     starts = (p.detach().flatten()[:256] for p in model.parameters() if not nn.parameter.is_lazy(p))
     return _core.digest("".join(map(native.describe_values, starts)))
 
@@ -72,7 +72,7 @@ def _columns(loader: Loader, seed: int) -> list[str]:
 
 
 def of_data(loader: Loader) -> str:
-    """Of some rows. What random transforms change is left out."""
+    """Describe the data by its size and some rows, without what random transforms change."""
     pairs = enumerate(zip(_columns(loader, 0), _columns(loader, 1), strict=False))
     values = [f"values {a if a == b else 'that vary'} in tensor {i}" for i, (a, b) in pairs]
     size = f"{length_of(loader.dataset)} samples in {length_of(loader)} batches"
@@ -100,10 +100,11 @@ def of_function(function: Any) -> str:
     return function if isinstance(function, str) else str(name)
 
 
-def of_training(model: nn.Module, loader: Loader, loss_fn: Any) -> dict[str, str]:
+def of_training(model: nn.Module, loader: Loader, loss_fn: Any, **more: str) -> dict[str, str]:
     return {
         "language": "Python",
         "model": of_model(model),
         "training data set": of_data(loader),
         "loss": of_function(loss_fn),
+        **more,
     }

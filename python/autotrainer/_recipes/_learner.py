@@ -1,4 +1,4 @@
-"""A model, its optimizer and its data, as the core's epoch loop drives them."""
+"""Trains a torch model for the core's epoch loop. src/run/hooks.h describes the methods."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -23,8 +23,8 @@ from autotrainer._recipes import _state_file
 
 
 class Learner:
-    """Every random generator is seeded anew for each epoch, so an epoch can begin again and only
-    a checkpoint from within one needs the generators' state."""
+    """A model with its optimizer and data. It seeds every random generator anew for each epoch, so
+    only a checkpoint from within an epoch needs the generators' state."""
 
     def __init__(
         self,
@@ -34,12 +34,14 @@ class Learner:
         loss_fn: LossFn | None,
         recipe: _core.Recipe,
         seed: int,
+        is_trial: bool = False,
     ) -> None:
         self.model, self.best = model, dict[str, Any]()
         self.score: Callable[[nn.Module], float] | None = None
-        self.monitor: TrainingMonitor | None = None
-        self.autocast = True
-        self.batches_per_step = 1
+        self.monitor = None if is_trial else TrainingMonitor()
+        self._autocast = not is_trial  # Trials run in fp32, whatever an earlier `prepare` chose.
+        self.optimizer_state: Any = _state_file.OptimizerState(optimizer, unwrap(model))
+        self.batches_per_step, self._saves_optimizer = 1, True
         self._loader, self._optimizer, self._loss_fn = loader, optimizer, loss_fn
         self._clip, self._strength = recipe.grad_clip or None, recipe.aug_strength
         self._rates = [float(group["lr"]) for group in optimizer.param_groups]
@@ -51,7 +53,7 @@ class Learner:
         self._losses: list[Tensor] = []
 
     def batches_per_epoch(self) -> int:
-        """A stream has to be counted, since its length may be unknown or a guess."""
+        """Count the batches of a stream, since its length may be unknown or a guess."""
         is_stream = isinstance(self._loader.dataset, torch.utils.data.IterableDataset)
         if not is_stream and (steps := length_of(self._loader)):
             return steps
@@ -82,7 +84,7 @@ class Learner:
             inputs = native.augment_batch(inputs, self._strength)
         self.set_rates(lr_factor)
         step = self.model, self._loss_fn, inputs, targets, self._optimizer
-        self._losses.append(take_step(*step, None, self.autocast, self._clip, self.monitor))
+        self._losses.append(take_step(*step, None, self._autocast, self._clip, self.monitor))
         return True
 
     def take_losses(self) -> list[float]:
@@ -104,18 +106,12 @@ class Learner:
     def _scaler(self) -> Scaler | None:
         return scaler_of(self._optimizer)
 
-    def _optimizer_state(self) -> dict[str, Any]:
-        return _state_file.state_by_name(self._optimizer, unwrap(self.model))
-
-    def _load_optimizer_state(self, state: dict[str, Any]) -> None:
-        _state_file.load_state_by_name(self._optimizer, unwrap(self.model), state)
-
     def _state(self) -> _state_file.State:
         scaler, generators = self._scaler(), self._generators.save()
         return {
             "model": unwrap(self.model).state_dict(),
             "best": self.best,
-            "optimizer": self._optimizer_state(),
+            "optimizer": self.optimizer_state.save() if self._saves_optimizer else {},
             "scaler": scaler.state_dict() if scaler else {},
             "random": {
                 "ranks": _group.all_gather(generators) if self._split.world > 1 else [generators]
@@ -125,9 +121,14 @@ class Learner:
     def collect(self, shards: Path) -> Callable[[Path], None]:
         return _state_file.writer_of(self._state(), shards)
 
-    def resume(self, state: _state_file.State) -> None:
-        self._load_optimizer_state(state["optimizer"])
+    def resume(self, saved: _core.Saved) -> bool:
+        state = _state_file.read(saved)
+        self._load(state)
+        return bool(state["optimizer"])
+
+    def _load(self, state: _state_file.State) -> None:
         unwrap(self.model).load_state_dict(state["model"])
+        self.optimizer_state.load(state["optimizer"])
         self.best, self._resumed_generators = state["best"], state["random"]["ranks"]
         if state["scaler"] and (scaler := self._scaler()):
             scaler.load_state_dict(state["scaler"])

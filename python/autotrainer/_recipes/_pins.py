@@ -1,4 +1,4 @@
-"""Find a batch size or a learning rate once, and pin it in a file."""
+"""Finds a batch size or a learning rate once, and pins it in a file."""
 
 import os
 import sys
@@ -31,7 +31,7 @@ from autotrainer._speed._setup import place
 
 @dataclass(frozen=True)
 class BatchPin:
-    """device_batch * accumulate_grad_batches * num_devices is exactly effective_batch_size."""
+    """A batch size whose product with the accumulation and the devices is the effective one."""
 
     device_batch: int
     accumulate_grad_batches: int
@@ -41,11 +41,13 @@ class BatchPin:
 
 @dataclass(frozen=True)
 class LRPin:
+    """A learning rate that was found or read from its pin."""
+
     learning_rate: float
 
 
 def require_path_in_multirun(pin_path: PathLike | None) -> None:
-    """Each job of a sweep has a folder of its own, so each would search, and find another value."""
+    """Raise in a Hydra sweep without a path, where each job would find a value of its own."""
     module = sys.modules.get("hydra.core.hydra_config")
     if pin_path is None and module and module.HydraConfig.initialized():
         mode = module.HydraConfig.get().mode
@@ -60,7 +62,7 @@ def _encoded(path: PathLike | None) -> bytes:
 
 
 def resizer(loader: Loader) -> Callable[[int], Any]:
-    """Batches of any size, from the largest of some of the loader's."""
+    """Return a function that makes a batch of any size from the loader's largest sampled batch."""
     example = max(sample_batches(loader), key=lambda b: sum(t.numel() for t in tensors_in(b)))
     rows = next((len(tensor) for tensor in tensors_in(example) if tensor.dim()), 1)
     return lambda size: resized(example, rows, size)
@@ -104,10 +106,13 @@ def tune_batch_size(
     num_devices: int | None = None,
     retune: bool = False,
 ) -> BatchPin:
-    """The largest batch that fits on a device and divides its share of `effective_batch_size`.
+    """Return the largest batch that fits a device and divides its share of the effective batch.
 
-    The probe is two whole steps, so the optimizer's state counts: by default AdamW's. It moves the
-    model to its device, and otherwise leaves no trace. Call it before `prepare`.
+    Args:
+        model, dataloader: The model, before `prepare`. It is moved to its device, and not changed.
+        effective_batch_size, num_devices: A step's samples, and its devices (by default the ranks).
+        loss_fn, optimizer: Used in trial steps, so that their memory counts. The default is AdamW.
+        pin_path, retune: A YAML file that keeps the result, and whether to search again regardless.
     """
     require_path_in_multirun(pin_path)
     require_loader(dataloader)
@@ -141,7 +146,12 @@ def tune_learning_rate(
     pin_path: PathLike | None = None,
     retune: bool = False,
 ) -> LRPin:
-    """The rate that `find_lr` gives for AdamW, or the pinned one."""
+    """Return the pinned rate, or else the one that `find_lr` gives for AdamW.
+
+    Args:
+        model, dataloader, loss_fn: As for `find_lr`. The model is moved to its device.
+        pin_path, retune: A YAML file that keeps the result, and whether to search again regardless.
+    """
     require_path_in_multirun(pin_path)
     place(model, join_job(model))
 

@@ -1,4 +1,4 @@
-"""The optimizer that a recipe calls for."""
+"""Makes the optimizer that a recipe calls for."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from autotrainer._speed._techniques import _fused_optimizer
 
 
 def make_optimizer(model: nn.Module, recipe: _core.Recipe) -> Optimizer:
-    """Norms and biases, which are the parameters of one dimension, get no decay."""
+    """Return the optimizer. Norms and biases, the parameters of one dimension, get no decay."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if not trained:
         raise ValueError("The model has nothing to train. Let a parameter require a gradient.")
@@ -26,7 +26,7 @@ def make_optimizer(model: nn.Module, recipe: _core.Recipe) -> Optimizer:
 
 
 def fused(model: nn.Module, optimizer: Optimizer) -> Optimizer:
-    """By rule and not by measuring, so that a rerun computes the same bits."""
+    """Fuse the optimizer if it can. Nothing is measured, so a rerun computes the same bits."""
     if not is_sharded(model) and not _fused_optimizer.obstacle(model, optimizer):
         _fused_optimizer.fuse(optimizer)
     return optimizer

@@ -1,10 +1,10 @@
-"""A checkpoint's payload: tensors and plain values, so that reading it runs no code."""
+"""Writes and reads a checkpoint's payload: only tensors and plain values, so it runs no code."""
 
 import copy
 import io
-import os
 import pickle
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ State = dict[str, dict[str, Any]]
 
 
 def on_host(weights: dict[str, Any]) -> dict[str, Any]:
-    """A copy, with the versions that torch attaches to a state dict."""
+    """Return a copy of a state dict in host memory, with the versions that torch attaches."""
     copies = copy.copy(weights)
     for name, value in weights.items():
         is_tensor = isinstance(value, torch.Tensor)
@@ -27,36 +27,35 @@ def on_host(weights: dict[str, Any]) -> dict[str, Any]:
     return copies
 
 
-def names_in(optimizer: Optimizer, model: nn.Module) -> list[str]:
-    """Of its parameters. One that is not the model's goes by its number."""
-    names: dict[Any, str] = {parameter: name for name, parameter in model.named_parameters()}
-    return [names.get(p, f"#{number}") for number, p in enumerate(parameters_of(optimizer))]
+@dataclass
+class OptimizerState:
+    """Saves and loads an optimizer's state as "<parameter>/<member>", alike under any strategy."""
 
+    optimizer: Optimizer
+    model: nn.Module
 
-def state_by_name(optimizer: Optimizer, model: nn.Module) -> dict[str, Any]:
-    """Under "<parameter>/<member>", which is the same under any strategy."""
-    names, states = names_in(optimizer, model), optimizer.state_dict()["state"]
-    return {f"{names[i]}/{key}": value for i in states for key, value in states[i].items()}
+    def names(self) -> list[str]:
+        """Return the name of each of the optimizer's parameters, or its number if it has none."""
+        known: dict[Any, str] = {p: name for name, p in self.model.named_parameters()}
+        return [known.get(p, f"#{i}") for i, p in enumerate(parameters_of(self.optimizer))]
 
+    def save(self) -> dict[str, Any]:
+        names, states = self.names(), self.optimizer.state_dict()["state"]
+        return {f"{names[i]}/{key}": value for i in states for key, value in states[i].items()}
 
-def load_state_by_name(optimizer: Optimizer, model: nn.Module, state: dict[str, Any]) -> None:
-    numbers = {name: number for number, name in enumerate(names_in(optimizer, model))}
-    states: dict[int, dict[str, Any]] = {}
-    for key, value in state.items():
-        name, _, member = key.rpartition("/")
-        states.setdefault(numbers[name], {})[member] = value
-    if states:
-        optimizer.load_state_dict({**optimizer.state_dict(), "state": states})
-
-
-def is_folder_shared() -> bool:
-    """Or only rank 0 may write there, as to a bucket of which each node has its own cache."""
-    return os.environ.get("AUTOTRAINER_CHECKPOINT_UNSHARED", "") in ("", "0")
+    def load(self, state: dict[str, Any]) -> None:
+        numbers = {name: number for number, name in enumerate(self.names())}
+        states: dict[int, dict[str, Any]] = {}
+        for key, value in state.items():
+            name, _, member = key.rpartition("/")
+            states.setdefault(numbers[name], {})[member] = value
+        if states:
+            self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": states})
 
 
 def writer_of(state: State, shards: Path) -> Callable[[Path], None]:
-    """Every rank saves its part of the sharded tensors now. What it returns writes the rest."""
-    for entries in () if is_folder_shared() else state.values():
+    """Save this rank's part of the sharded tensors, and return the writer of the rest."""
+    for entries in () if _core.is_checkpoint_folder_shared() else state.values():
         entries.update({name: gathered(value) for name, value in entries.items()})
     sharded = {
         f"{section}:{name}": entries.pop(name)

@@ -1,8 +1,6 @@
-"""A model with its data and loss, looked over and ready for any recipe."""
+"""Inspects a model and its data before training: the loss, the data checks and the range test."""
 
-import functools
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -17,7 +15,6 @@ from autotrainer._data._batch_source import with_spare_sampler
 from autotrainer._data._indices import length_of
 from autotrainer._data._loader import (
     Loader,
-    PreparedLoader,
     derive,
     is_foreign,
     require_loader,
@@ -35,12 +32,13 @@ from autotrainer._model._modules import device_of, is_spread, require_module
 from autotrainer._model._random import seeded
 from autotrainer._model._undo import Undo
 from autotrainer._parallel import _ddp, _group
+from autotrainer._recipes._hooks import reproducible
 from autotrainer._recipes._recipe_optimizer import fused, make_optimizer
 from autotrainer._speed._prepare_module import launch_for
 
 
 def join_job(model: nn.Module) -> torch.device:
-    """For what comes before `prepare`: auto-launches, joins the ranks, and gives the device."""
+    """Auto-launch and join the ranks, for work that precedes `prepare`. Returns the device."""
     require_module(model)
     if is_spread(model):
         raise ValueError("The model is spread over the ranks already. Pass it before prepare.")
@@ -48,10 +46,8 @@ def join_job(model: nn.Module) -> torch.device:
     return native.training_device(list(model.named_parameters()), _group.join())
 
 
-def fastest(
-    loader: Loader, device: torch.device, batch_size: int = 0, **batching: Any
-) -> PreparedLoader:
-    """With the user's sampler, and natively where that is certain to give the same."""
+def fastest(loader: Loader, device: torch.device, batch_size: int = 0, **batching: Any) -> Loader:
+    """Return a loader with the user's sampler, native if that surely gives the same batches."""
     settings = settings_of(loader)
     settings.native = not why_not_native(loader)
     if batch_size and batch_size != loader.batch_size:
@@ -60,9 +56,7 @@ def fastest(
 
 
 def name_shortcuts(given: Loader, loader: Loader, is_fused_by_us: bool, log: _core.Log) -> None:
-    is_native = settings_of(loader).native and not settings_of(given).native
-    has_fresh_workers = given.persistent_workers and not (loader.persistent_workers or is_native)
-    _core.announce_shortcuts(is_native, is_fused_by_us, has_fresh_workers, log)
+    _core.announce_shortcuts(settings_of(given), settings_of(loader), is_fused_by_us, log)
 
 
 def endless(loader: Loader) -> Iterator[Any]:
@@ -75,17 +69,17 @@ def endless(loader: Loader) -> Iterator[Any]:
 
 
 class Trainable:
+    """A model with its training data, and the loss that was given or is inferred from samples."""
+
     def __init__(self, model: nn.Module, loader: Loader, loss: Any, log: _core.Log) -> None:
         require_loader(loader)
         self.model, self.loader, self.log = model, whole_of(loader), log
-        self.device = device_of(model)
+        self.device, self._is_finite = device_of(model), False
         batches = sample_batches(self.loader)
         self._example = batches[0]
         parts = [parts_of(batch) for batch in batches]
         self._inputs = joined(inputs[0] for inputs, _ in parts if inputs)
         self._targets = joined(targets for _, targets in parts)
-        self._is_plain = isinstance(split_batch(batches[0])[0], torch.Tensor)
-        self._rank = max((tensor.dim() for tensor in tensors_in(batches[0])), default=0)
         with seeded(0, model):
             self.loss_fn, reason = choose_loss(model, batches[0], self._targets, loss)
         log.info(f"loss: {reason}")
@@ -99,48 +93,38 @@ class Trainable:
 
     def problem(self, scales_lr: bool) -> _core.Problem:
         loader, has_kernels = self.loader, any(p.dim() == 4 for p in self.model.parameters())
+        is_plain = isinstance(split_batch(self._example)[0], torch.Tensor)
+        dims = max((tensor.dim() for tensor in tensors_in(self._example)), default=0)
         is_stream = isinstance(loader.dataset, torch.utils.data.IterableDataset)
         return _core.Problem(
             samples=0 if is_stream else length_of(loader.sampler),
             batch_size=loader.batch_size or 0,
             resizable=bool(loader.batch_size) and not is_foreign(loader),
             classifies=isinstance(self.loss_fn, InferredLoss) and self.loss_fn.objective.classifies,
-            images=has_kernels and self._is_plain and self._rank == 4,
+            images=has_kernels and is_plain and dims == 4,
             scales_lr=scales_lr,
         )
 
     def training_loss(self, recipe: _core.Recipe) -> Any:
-        return (
-            self.loss_fn.smoothed(recipe.label_smoothing)
-            if recipe.label_smoothing
-            else self.loss_fn
-        )
+        smoothing = recipe.label_smoothing
+        return self.loss_fn.smoothed(smoothing) if smoothing else self.loss_fn
 
-    @functools.cached_property
-    def _finite(self) -> bool:
-        require_finite(self.loader, "training")
-        return True
-
-    def explain(self, error: Exception, lr: float, validation: Loader | None = None) -> Exception:
-        """The cause of a NotFinite: raises for a row of the data, and else blames the rate."""
-        if self._finite and validation is not None:
-            require_finite(validation, "validation")
-        return _core.NotFinite(_core.diverged(str(error), lr))
+    def require_finite_data(self) -> None:
+        """Raise for a training sample with NaN or Inf. Finite data is read only once."""
+        if not self._is_finite:
+            require_finite(self.loader, "training")
+            self._is_finite = True
 
     def find_lr(
-        self,
-        optimizer: _core.Recipe | Optimizer,
-        seed: int,
-        span: tuple[float, float, int] | None = None,
+        self, optimizer: _core.Recipe | Optimizer, seed: int, *span: Any
     ) -> _core.FoundRate:
-        """The range test, with the optimizer that will train. It leaves no trace."""
-        model = self.model
+        """Run the range test and leave no trace. `span` is min_lr, max_lr and num_iters."""
         given = optimizer if isinstance(optimizer, Optimizer) else None
-        saved = Undo(model, self.loss_fn, optimizer=given, data=self.loader)
+        undo = Undo(self.model, self.loss_fn, optimizer=given, data=self.loader)
         if isinstance(optimizer, Optimizer):
-            twin = stand_in(optimizer, saved.modules)
+            twin = stand_in(optimizer, undo.modules)
         else:
-            twin = fused(model, make_optimizer(model, optimizer))
+            twin = fused(self.model, make_optimizer(self.model, optimizer))
         loader = with_spare_sampler(self.loader)
         batches = endless(fastest(loader, self.device))
 
@@ -148,28 +132,22 @@ class Trainable:
             for group in twin.param_groups:
                 group["lr"] = lr
             batch = next(batches)
-            loss = train_step(model, self.loss_fn, *split_batch(batch), twin, autocast=False)
-            if (
-                not loss.isfinite()
-                and max(map(native.first_non_finite_row, tensors_in(batch))) >= 0
-            ):
+            loss = train_step(self.model, self.loss_fn, *split_batch(batch), twin, autocast=False)
+            bad_rows = map(native.first_non_finite_row, tensors_in(batch))
+            if not loss.isfinite() and max(bad_rows) >= 0:
                 require_finite(self.loader, "training")
             return float(loss)
 
-        with self._undone(saved, seed, loader):
-            return _core.range_test(step, *span) if span else _core.range_test(step)
-
-    @contextmanager
-    def _undone(self, saved: Undo, seed: int, loader: Loader) -> Iterator[None]:
-        with saved, seeded(seed, loader), torch.enable_grad(), _ddp.alone(self.model):
+        with undo, reproducible(seed, loader), _ddp.alone(self.model):
             self.model.train()
-            yield
+            return _core.range_test(step, *span)
 
-    def preparing(self) -> dict[str, Any]:
-        """Options for `prepare`. DDP must be told of parameters that a step leaves out."""
+    def prepare_options(self) -> dict[str, Any]:
+        """Return options for `prepare`. DDP must be told of parameters that a step leaves out."""
         if world_size() == 1:
             return {"loss_fn": self.loss_fn}
-        with self._undone(Undo(self.model, self.loss_fn), 0, self.loader):
+        with Undo(self.model, self.loss_fn), reproducible(0, self.loader), _ddp.alone(self.model):
+            self.model.train()
             compute_gradients(self.model, self.loss_fn, *split_batch(self._example))
             unused = any(p.requires_grad and p.grad is None for p in self.model.parameters())
         return {"loss_fn": self.loss_fn, "find_unused_parameters": bool(_group.count_ranks(unused))}

@@ -1,5 +1,6 @@
-"""A workload's run from a config."""
+"""`autotrainer train`: the hooks by which the core's Run trains a workload from a config."""
 
+import functools
 import importlib
 from contextlib import suppress
 from pathlib import Path
@@ -8,24 +9,23 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from autotrainer import _core, preempt
-from autotrainer._base._log import is_verbose, make_log
+from autotrainer import _core
+from autotrainer._base._log import make_log
 from autotrainer._base._native import native
-from autotrainer._base._ranks import card_file, require_writable
 from autotrainer._data._indices import length_of
 from autotrainer._data._loader import Loader, derive, settings_of
 from autotrainer._data._resumable import make_resumable
 from autotrainer._data._sampling import require_finite
 from autotrainer._loop._evaluate import evaluate
-from autotrainer._loop._monitors import TrainingMonitor
 from autotrainer._model._forward import run_in
-from autotrainer._model._modules import has_batch_norm, state_dict, unwrap
+from autotrainer._model._modules import has_batch_norm, unwrap
 from autotrainer._model._random import Generators
 from autotrainer._parallel import _group
-from autotrainer._parallel._together import save0
-from autotrainer._recipes import _identity, _state_file
-from autotrainer._recipes._cards import Recorder
+from autotrainer._recipes import _identity
+from autotrainer._recipes._hooks import RunHooks
+from autotrainer._recipes._start import start_run
 from autotrainer._recipes._trainable import fastest, name_shortcuts
+from autotrainer._runs._deepspeed import ZeroUpdates
 from autotrainer._runs._updates import LossScale, Updates
 from autotrainer._runs._workload_learner import WorkloadLearner
 from autotrainer._speed._setup import gpu_at
@@ -33,152 +33,83 @@ from autotrainer._workloads._instance import WorkloadInstance
 from autotrainer._workloads._workload import load_workload
 
 
-def resolved(config: _core.TrainConfig, batch_size: int, log: _core.Log) -> _core.TrainConfig:
-    job = _core.detect_job()
-    config = _core.resolve(config, gpu_at(native.training_device([], job)), job.world_size, log)
-    config.batch_size = config.batch_size or batch_size
-    return config
+class ConfigHooks(RunHooks):
+    """Seeds the process from the card, builds the card's workload, and resolves its config."""
 
-
-class Run:
-    """It takes over the process's random streams, so that it follows from the card's seed."""
-
-    def __init__(self, recorder: Recorder) -> None:
-        card, self._recorder = recorder.card, recorder
-        _group.join(gloo=card.config.gloo)
-        self.log, self._peers = make_log(), _group.peers()
+    def __init__(self, card: _core.Card) -> None:
+        job, self.log = _group.join(gloo=card.config.gloo), make_log()
         with suppress(ImportError):  # NumPy loads it late, and only what is loaded is seeded.
             importlib.import_module("numpy.random")
-        Generators([], native.training_device([], _core.detect_job())).seed(card.seed)
+        device = native.training_device([], job)
+        Generators([], device).seed(card.seed)
         workload = load_workload(card.workload)
-        card.config = self.config = resolved(card.config, workload.default_batch_size, self.log)
+        self.config = _core.resolve(card.config, gpu_at(device), job.world_size, self.log)
+        self.config.batch_size = self.config.batch_size or workload.default_batch_size
+        card.config, self.batch_size = self.config, self.config.batch_size
         self.instance = WorkloadInstance(workload, moves=False)
+        super().__init__(card, self.instance.model, self.instance.device)
         if not isinstance(self.instance.optimizer, Optimizer):
             kind = type(self.instance.optimizer).__name__
             raise TypeError(f"make_optimizer gave {kind}. A config needs one torch optimizer.")
         self.validation: Any = workload.make_val_dataset and workload.make_val_dataset()
+        if self.validation is not None and workload.train_step and workload.loss_fn is None:
+            self.log.warn("the workload has no loss_fn, so validation uses the default loss")
         self._plain_loader = self.instance.loader(8, shuffle=False)  # The batch size may change.
 
-    def _identity(self) -> dict[str, str]:
-        instance = self.instance
-        return {
-            **_identity.of_training(instance.model, self._plain_loader, instance.workload.loss_fn),
-            "optimizer": type(instance.optimizer).__name__,
-            "seed": str(self._recorder.card.seed),
-            "search": "none, as it ran from a config",
-        }
+    @functools.cached_property
+    def identity(self) -> dict[str, str]:
+        parts = self.model, self._plain_loader, self.instance.workload.loss_fn
+        return _identity.of_training(*parts, optimizer=type(self.instance.optimizer).__name__)
+
+    def require_finite_data(self) -> None:
+        require_finite(self._plain_loader, "training")
 
     def _as_configured(self, loader: Loader) -> Loader:
-        """What the config leaves out stays as `prepare` chose it."""
-        workers, pins, settings = (
-            self.config.num_workers,
-            self.config.pin_memory,
-            settings_of(loader),
-        )
-        if workers is not None:
-            settings.workers, settings.prefetch, settings.persistent = workers, 2, True
-        if pins is not None:
-            settings.pin_memory = pins
-        settings.native &= not workers and (pins is not False or self.instance.device.type == "cpu")
-        return derive(loader, settings, self.instance.device)
+        settings = self.config.loader_settings(settings_of(loader), self.device.type != "cpu")
+        return derive(loader, settings, self.device)
 
     def _training_loader(self) -> Loader:
-        instance, size = self.instance, self.config.batch_size or 1
-        reason = _core.lone_samples(length_of(instance.dataset), size, self._peers.size)
-        drops = bool(reason) and has_batch_norm(instance.model)
-        if drops:
-            self.log.info(reason)
-        return fastest(instance.loader(size, drop_last=drops), instance.device)
+        sizes = length_of(self.instance.dataset), self.batch_size, _group.peers().size
+        drops = has_batch_norm(self.model) and _core.must_drop_last(*sizes, self.log)
+        return fastest(self.instance.loader(self.batch_size, drop_last=drops), self.device)
 
     def score(self, model: nn.Module, dataset: Any) -> float:
-        loader = self.instance.loader(self.config.batch_size or 1, dataset, shuffle=False)
-        loader = self._as_configured(fastest(loader, self.instance.device))
-        return evaluate(model, loader, loss_fn=self.instance.workload.loss_fn)
+        loader = fastest(self.instance.loader(self.batch_size, dataset, shuffle=False), self.device)
+        return evaluate(model, self._as_configured(loader), loss_fn=self.instance.workload.loss_fn)
 
-    def _spread(self) -> tuple[nn.Module, Loader, Updates]:
-        instance, config = self.instance, self.config
-        scale, model, updates = LossScale(config, instance.device), instance.model, None
-        if config.deepspeed:
-            from autotrainer._runs._deepspeed import ZeroUpdates
-
-            updates = ZeroUpdates(model, instance.optimizer, config, scale, instance.device)
-            model = updates.engine
-            self.log.info(f"DeepSpeed ZeRO stage 2 on {self._peers.size} ranks")
-            if instance.workload.train_step and not config.max_grad_norm:
-                self.log.info(
-                    "it updates within backward: train_step cannot clip, as max_grad_norm can"
-                )
+    def make_learner(self, recipe: object, settings: _core.Settings | None) -> WorkloadLearner:
+        instance, config, scale = self.instance, self.config, LossScale(self.config, self.device)
+        zero = ZeroUpdates(instance, config, scale) if config.deepspeed else None
         names = "fsdp", "find_unused_parameters", "gradient_checkpointing", "activation_offload"
         options = {name: getattr(config, name) for name in names}
         options.update(amp=False, auto_launch=False, loss_fn=instance.workload.loss_fn)
-        parts = model, self._training_loader(), None if config.deepspeed else instance.optimizer
-        model, loader, *_ = self._recorder.prepare(*parts, **options)
+        model, optimizer = (zero.model, None) if zero else (self.model, instance.optimizer)
+        loader = self._training_loader()
+        model, loader, *_ = self._prepare(settings, model, loader, optimizer, **options)
         if config.mode != "fp32":
             run_in(unwrap(model), config.mode)
             self.log.info(f"the forward pass runs in {config.mode}")
-        instance.model = unwrap(model) if config.deepspeed else model
-        return model, loader, updates or Updates(model, instance.optimizer, config, scale)
-
-    def learner(self) -> WorkloadLearner:
-        model, loader, updates = self._spread()
-        loader, card = self._as_configured(loader), self._recorder.card
-        loader = make_resumable(loader) if card.resumable else loader
+        self.model, instance.model = model, unwrap(model) if zero else model
+        loader = self._as_configured(loader)
+        loader = make_resumable(loader) if self.card.resumable else loader
         name_shortcuts(self._plain_loader, loader, False, self.log)
-        learner = WorkloadLearner(self.instance, model, loader, updates, self.config, card.seed)
-        learner.monitor = TrainingMonitor()
+        updates = zero or Updates(model, instance.optimizer, config, scale)
+        learner = WorkloadLearner(instance, loader, updates, self.card)
+        learner.optimizer_state = zero or learner.optimizer_state
         if self.validation is not None:
             learner.score = lambda model: self.score(model, self.validation)
         return learner
 
-    def _describe(self, identity: dict[str, str], saved: _core.Saved | None) -> float:
-        """Fills in the card. Returns the rate."""
-        instance, card = self.instance, self._recorder.card
-        identity["workload file"] = _core.digest(card.workload.read_bytes())
-        # The epochs before may have run under another config.
-        identity["start"] = f"after epoch {saved.position.epoch}" if saved else "the beginning"
-        self._recorder.describe(instance.model, instance.device, identity)
-        rate = float(instance.optimizer.param_groups[0]["lr"])
-        card.recipe = {"optimizer": identity["optimizer"], "lr": rate}
-        if (
-            self.validation is not None
-            and instance.workload.train_step
-            and instance.workload.loss_fn is None
-        ):
-            self.log.warn("the workload has no loss_fn, so validation uses the default loss")
-        return rate
 
-    def _learn(self, files: _core.RunFiles, rate: float) -> nn.Module:
-        learner, start = self.learner(), files.saved.position if files.saved else _core.Position()
-        if files.saved:
-            self._resume(learner, files.saved)
-        loop = files.loop(learner.batches_per_epoch(), rate)
-        loop.progress_bar = is_verbose()
-        self._recorder.follow(loop, start)
-        try:
-            _core.run_epochs(learner, loop, files.checkpoints, start, self._peers, self.log)
-        except _core.NotFinite as error:
-            require_finite(self._plain_loader, "training")
-            raise _core.NotFinite(_core.diverged(str(error), rate)) from None
-        return learner.model
+def train_from_config(run: _core.Run) -> nn.Module:
+    """Train the workload that the run's card names, and return the plain model."""
+    hooks = ConfigHooks(run.card)
+    lr = float(hooks.instance.optimizer.param_groups[0]["lr"])
+    run.train_from_config(hooks, lr, _group.peers())
+    return unwrap(hooks.model)
 
-    def train(self, card: Path | None = None) -> nn.Module:
-        identity = self._identity()
-        files = _core.RunFiles(self.config, identity, self._peers, self.log)
-        require_writable(files.weights)
-        card, saved = card_file(card, None, files.checkpoint), files.saved
-        self._recorder.card.resumable |= files.checkpoint is not None
-        with preempt._watching(files.checkpoint is not None):
-            model = self._learn(files, self._describe(identity, saved))
-            if files.weights:
-                save0(state_dict(model), files.weights)
-                self.log.info(f"wrote the weights to {files.weights}")
-            was_done = saved and saved.position.epoch >= self.config.epochs
-            if not (was_done and card and card.exists()):
-                self._recorder.write(card, self.log)
-        return unwrap(model)
 
-    def _resume(self, learner: WorkloadLearner, saved: _core.Saved) -> None:
-        state = _state_file.read(saved)
-        if not state["optimizer"]:
-            self.log.info("the checkpoint has no optimizer state, so that begins afresh")
-        learner.resume(state)
+def train_workload(file: Path, config: _core.TrainConfig, seed: int, card: Path | None) -> None:
+    workload = file.expanduser().resolve()
+    described = _core.Card(source="config", workload=workload, config=config, seed=seed % 2**64)
+    train_from_config(start_run(described, card=card))

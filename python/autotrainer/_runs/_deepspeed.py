@@ -2,24 +2,30 @@
 
 import argparse
 import copy
+import json
 import logging
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch import Tensor
 
 from autotrainer import _core
+from autotrainer._base._log import make_log
 from autotrainer._base._ranks import current_job, is_main
 from autotrainer._model._modules import parameters_of
 from autotrainer._parallel import _group
-from autotrainer._recipes import _state_file
+from autotrainer._recipes._state_file import OptimizerState, on_host
 from autotrainer._runs._updates import LossScale, Updates
+from autotrainer._workloads._instance import WorkloadInstance
 
-# Their update of an element depends on the others of its tensor.
-_WHOLE = tuple(getattr(torch.optim, name) for name in ("LBFGS", "Adafactor", "Muon", "SparseAdam"))
+_NOT_ELEMENTWISE = (
+    torch.optim.LBFGS,
+    torch.optim.Adafactor,
+    torch.optim.Muon,
+    torch.optim.SparseAdam,
+)
 
 
 def _import(device: torch.device) -> Any:
@@ -37,71 +43,54 @@ def _import(device: torch.device) -> Any:
     return deepspeed
 
 
-def _settings(config: _core.TrainConfig, model: nn.Module) -> dict[str, Any]:
-    """The weights stay fp32, and precision is autocast's, as under the other strategies."""
-    bucket = min(sum(parameter.numel() for parameter in model.parameters()) + 1, 50_000_000)
-    return {
-        "train_micro_batch_size_per_gpu": config.batch_size,
-        "gradient_accumulation_steps": config.gradient_accumulation_steps,
-        "gradient_clipping": config.max_grad_norm,
-        "zero_optimization": {"stage": 2, "reduce_bucket_size": bucket},
-        "zero_allow_untested_optimizer": True,
-    }
-
-
 class ZeroUpdates(Updates):
+    """Updates through a DeepSpeed engine, which is `model` and steps within `add`. The engine holds
+    the optimizer's state, so this also has the methods of an OptimizerState."""
+
     def __init__(
-        self,
-        model: nn.Module,
-        optimizer: Optimizer,
-        config: _core.TrainConfig,
-        scale: LossScale,
-        device: torch.device,
+        self, instance: WorkloadInstance, config: _core.TrainConfig, scale: LossScale
     ) -> None:
-        if isinstance(optimizer, _WHOLE):
+        model, optimizer = instance.model, instance.optimizer
+        if isinstance(optimizer, _NOT_ELEMENTWISE):
             raise ValueError(
                 f"DeepSpeed cuts the parameters up, and {type(optimizer).__name__} needs them "
                 "whole. Use SGD, Adam or AdamW, or the strategy ddp."
             )
-        super().__init__(model, optimizer, config, scale)
-        self._deepspeed, self._steps_in = _import(device), True
-        names = dict(
-            zip(parameters_of(optimizer), _state_file.names_in(optimizer, model), strict=True)
-        )
-        groups = optimizer.param_groups  # It drops an empty one, and fails on a frozen one.
+        self._deepspeed, listed = _import(instance.device), OptimizerState(optimizer, model).names()
+        names = dict(zip(parameters_of(optimizer), listed, strict=True))
+        groups = optimizer.param_groups  # DeepSpeed drops an empty one, and fails on a frozen one.
         groups[:] = [group for group in groups if any(p.requires_grad for p in group["params"])]
         # DeepSpeed puts one flat tensor in the place of each group's parameters.
-        self._groups = [
-            [(names[p], p) for p in group["params"] if p.requires_grad]
-            for group in optimizer.param_groups
-        ]
-        place = argparse.Namespace(device_rank=device.index or 0)
-        self.engine = self._deepspeed.initialize(
-            place, model, optimizer, config=_settings(config, model)
-        )[0]
-        self._optimizer = self.engine.optimizer.optimizer
+        self._groups = [[(names[p], p) for p in g["params"] if p.requires_grad] for g in groups]
+        place = argparse.Namespace(device_rank=instance.device.index or 0)
+        settings = json.loads(config.deepspeed_json(sum(p.numel() for p in model.parameters())))
+        self._engine = self._deepspeed.initialize(place, model, optimizer, config=settings)[0]
+        super().__init__(self._engine, self._engine.optimizer.optimizer, config, scale)
+        log = make_log()
+        log.info(f"DeepSpeed ZeRO stage 2 on {current_job().world_size} ranks")
+        if instance.workload.train_step and not config.max_grad_norm:
+            log.info("it updates within backward: train_step cannot clip, as max_grad_norm can")
 
-    def _begin(self, is_last: bool) -> None:
-        self.engine.set_gradient_accumulation_boundary(is_last)
+    def _defer_reduction(self, on: bool) -> None:
+        self._engine.set_gradient_accumulation_boundary(not on)
 
-    def _backward(self, loss: Tensor, is_last: bool, run: Callable[[Tensor], None]) -> None:
+    def add(self, loss: Tensor, backward: Callable[[Tensor], None] = Tensor.backward) -> None:
         if self.scale.is_enabled():
-            self.engine.optimizer.override_loss_scale(self.scale.get_scale())
-        self.engine.backward(loss, scale_wrt_gas=False)
-        self.engine.step()
-        if is_last and self.scale.is_enabled():
-            verdict = self.scale.scale(loss.new_zeros((), dtype=torch.float32))
-            verdict.grad = torch.full_like(
-                verdict, torch.inf if self.engine.optimizer.overflow else 0
-            )
-            self.scale.settle([verdict])
+            self._engine.optimizer.override_loss_scale(self.scale.get_scale())
+        self._engine.backward(loss * self._share, scale_wrt_gas=False)
+        self._engine.step()
+        if self._pending + 1 == self._steps and self.scale.is_enabled():
+            # The scale learns of the engine's overflow from a gradient that is made up for it.
+            flag = self.scale.scale(loss.new_zeros((), dtype=torch.float32))
+            flag.grad = torch.full_like(flag, torch.inf if self._engine.optimizer.overflow else 0)
+            self.scale.unscale_and_update([flag])
 
     def _flats(self) -> Iterator[tuple[Tensor, list[tuple[str, Tensor]]]]:
         flats = (group["params"][0] for group in self._optimizer.param_groups)
         return zip(flats, self._groups, strict=True)
 
-    def state(self) -> dict[str, Any]:
-        """Whole on rank 0, so that any strategy and number of ranks can resume from it."""
+    def save(self) -> dict[str, Any]:
+        """Return the whole state on rank 0, which any strategy and number of ranks can load."""
         state = {}
         for flat, members in self._flats():
             for key, value in self._optimizer.state.get(flat, {}).items():
@@ -109,7 +98,7 @@ class ZeroUpdates(Updates):
                     is_cut = isinstance(value, Tensor) and value.shape == flat.shape
                     whole = _gathered(parameter, value) if is_cut else value
                     if is_main():
-                        state.update(_state_file.on_host({f"{name}/{key}": whole}))
+                        state.update(on_host({f"{name}/{key}": whole}))
         return state
 
     def load(self, state: dict[str, Any]) -> None:
@@ -126,15 +115,12 @@ class ZeroUpdates(Updates):
             else:
                 own[key] = copy.deepcopy(value)
         self._optimizer.load_state_dict(self._optimizer.state_dict())  # Places the step counts.
-
-    def note_new_weights(self) -> None:
-        for members in self._groups:
-            for _, parameter in members:
-                self._deepspeed.utils.safe_set_full_fp32_param(parameter, parameter.detach())
+        for _, parameter in places.values():  # The engine keeps its own copy of the weights.
+            self._deepspeed.utils.safe_set_full_fp32_param(parameter, parameter.detach())
 
 
 def _overlap(parameter: Any) -> tuple[slice, slice]:
-    """This rank's part of a parameter: where it lies in that, and where in the flat tensor.
+    """Return where this rank's part of a parameter lies in the parameter and in the flat tensor.
     DeepSpeed's own accessors miss the state of every group but the first."""
     if (mapping := parameter._hp_mapping) is None:
         return slice(0), slice(0)

@@ -1,7 +1,6 @@
-"""`doctor --profile`: a few steps of a workload's real run, for the core to project from."""
+"""Measures a few steps of a workload's real run, from which `doctor --profile` projects."""
 
 import itertools
-import time
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +14,9 @@ from autotrainer._base._ranks import world_size
 from autotrainer._data._indices import length_of
 from autotrainer._model._batches import tensors_in
 from autotrainer._model._layers import choose_modules
-from autotrainer._recipes._cards import Recorder
 from autotrainer._recipes._learner import Learner
-from autotrainer._runs._config_run import Run
+from autotrainer._runs._config_run import ConfigHooks
 from autotrainer._speed._setup import gpu_at
-
-_VALIDATION_BATCHES = 8
 
 
 def _bytes(tensors: Any) -> int:
@@ -28,7 +24,7 @@ def _bytes(tensors: Any) -> int:
 
 
 def _activations(learner: Learner) -> int:
-    """What one batch's forward pass saves, beside the weights. A shared storage counts once."""
+    """Return the bytes that a forward pass saves beside the weights, each storage counted once."""
     weights = {p.untyped_storage().data_ptr() for p in learner.model.parameters()}
     saved: dict[int, int] = {}
 
@@ -49,20 +45,7 @@ def _largest_unit(model: nn.Module) -> int:
     return max([*units, _bytes(model.parameters()) - sum(units)])
 
 
-def _validation_seconds(run: Run, model: nn.Module) -> float:
-    """Of a part, scaled up. A stream has no parts, and is left out."""
-    samples = 0 if isinstance(run.validation, IterableDataset) else length_of(run.validation)
-    if not samples:
-        return 0
-    part = min(samples, _VALIDATION_BATCHES * (run.config.batch_size or 1))
-    dataset = Subset(run.validation, range(part))
-    run.score(model, dataset)
-    began = time.perf_counter()
-    run.score(model, dataset)
-    return (time.perf_counter() - began) * samples / part
-
-
-def _footprint(run: Run, learner: Learner, resting: int) -> _core.Footprint:
+def _footprint(run: ConfigHooks, learner: Learner, resting: int) -> _core.Footprint:
     model, device = run.instance.model, run.instance.device
     memory = _core.Footprint(
         parameters=_bytes(itertools.chain(model.parameters(), model.buffers())),
@@ -75,8 +58,7 @@ def _footprint(run: Run, learner: Learner, resting: int) -> _core.Footprint:
         outside_torch = memory.capacity - free - torch.cuda.memory_reserved(device)
         memory.peak = torch.cuda.max_memory_reserved(device) + outside_torch
     else:
-        memory.peak, memory.capacity = _core.resident_memory()[1], _core.usable_memory()
-        memory.host_only = resting - memory.parameters
+        memory.measure_host(resting)
     memory.activations = _activations(learner)
     return memory
 
@@ -85,18 +67,15 @@ def measure(workload: Path, config: _core.TrainConfig) -> _core.Measurement:
     if world_size() > 1:
         raise ValueError("--profile measures one process, and projects more. Start it alone.")
     with quiet_unless(False):
-        run = Run(Recorder(_core.Card(workload=workload, config=config.unsaved())))
-        learner, resting = run.learner(), _core.resident_memory()[0]
-    gpu = gpu_at(run.instance.device)
-    samples = (run.config.batch_size or 1) * config.gradient_accumulation_steps
-    count = length_of(run.instance.dataset)
-    measured = _core.Measurement(
-        name=run.instance.workload.name,
-        gpu=gpu and gpu.name,
-        samples_per_step=min(samples, count or samples),
-        steps_per_epoch=-(-count // samples),
-    )
+        run = ConfigHooks(_core.Card(workload=workload, config=config.unsaved()))
+        learner, resting = run.make_learner(_core.Recipe(), None), _core.resident_bytes()
+    gpu, held_out = gpu_at(run.device), run.validation
+    measured = _core.Measurement(name=run.instance.workload.name, gpu=gpu and gpu.name)
+    measured.count_steps(run.config, length_of(run.instance.dataset))
     measured.time_steps(learner)
-    measured.validation_seconds = _validation_seconds(run, learner.model)
+    samples = 0 if isinstance(held_out, IterableDataset) else length_of(held_out)
+    measured.time_validation(
+        samples, run.batch_size, lambda n: run.score(learner.model, Subset(held_out, range(n)))
+    )
     measured.memory = _footprint(run, learner, resting)
     return measured

@@ -1,31 +1,29 @@
-"""`replay`: a training card's run again, without its search."""
+"""`replay`, which repeats the run that a training card describes, without its search."""
 
 import copy
-import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from torch import nn
+from torch.optim import Optimizer
 
 from autotrainer import _core
-from autotrainer._base._log import make_log, name_ignored, quiet_unless
+from autotrainer._base._log import make_log, quiet_unless
+from autotrainer._base._ranks import PathLike
+from autotrainer._model._batches import LossFn
 from autotrainer._model._modules import require_module, unwrap
-from autotrainer._model._random import seeded
 from autotrainer._model._undo import Undo
-from autotrainer._recipes._cards import Recorder
-
-_UNUSED = {
-    "config": ("loss", "metric", "optimizer"),
-    "fit": ("optimizer", "workload"),
-    "train": ("metric", "workload"),
-}
+from autotrainer._recipes._hooks import reproducible
+from autotrainer._recipes._train import loader_of, train_module
+from autotrainer._runs._config_run import train_from_config
 
 
 @dataclass(frozen=True)
 class Replay:
-    """`exact` says whether each epoch's loss and score are the card's, bit for bit. `differences`
-    has a line for each change of the environment, the settings, the model or the data."""
+    """The result of `replay`. `exact` says whether each epoch's loss and score are the card's, bit
+    for bit. `differences` has a line for each change of environment, settings, model or data."""
 
     model: nn.Module = field(repr=False)
     exact: bool
@@ -38,73 +36,55 @@ class Replay:
         return self._text
 
 
-def _as_before(name: str, stored: Any, given: Any) -> Any:
-    if given is None and stored == _core.A_FUNCTION:
-        raise ValueError(f"The card's run had its own {name}. Pass it again, as {name}=.")
-    return (stored or None) if given is None else given
-
-
-def _rerun(recorder: Recorder, model: Any, train: Any, val: Any, **given: Any) -> nn.Module:
-    card = recorder.card
+def _rerun(run: _core.Run, model: Any, train: Any, val: Any, given: dict[str, Any]) -> Any:
+    """Return the trained model. What is not in `given` is as the card names it."""
+    card = run.card
     if card.source == "config":
-        from autotrainer._runs._config_run import Run
-
-        if model is not None:
-            raise ValueError("The card is of a workload, which makes its own model. Pass none.")
-        card.config = card.config.unsaved()
-        return Run(recorder).train()
-    if model is None:
-        raise ValueError(
-            f"The card was written by {card.source}(), and names no workload. In Python, call "
-            "autotrainer.replay(card, model, train_loader, val_loader)."
-        )
+        return train_from_config(run)
     require_module(model)
-    loss = _as_before("loss", card.loss, given["loss"])
-    if _core.choose("kind of card", card.source, ["fit", "train", "config"]) == "fit":
-        from autotrainer._recipes._fit import refit
+    loss = given.get("loss", card.loss or None)
+    if card.source == "fit":
+        from autotrainer._recipes._fit import FitHooks  # Only this kind of card needs Optuna.
+        from autotrainer._recipes._recipe_search import SearchOptions
 
-        metric = _as_before("metric", card.metric, given["metric"])
-        return refit(recorder, model, train, val, loss, metric)
-    from autotrainer._recipes._train import loader_of, train_recorded
-
-    optimizer = _as_before("optimizer", card.recipe.get("optimizer"), given["optimizer"])
-    lr: Any = card.recipe.get("lr")
+        options = SearchOptions(loss, given.get("metric", card.metric))
+        with reproducible(card.seed, train, val):
+            hooks = FitHooks(card, model, train, val, options)
+            run.fit(hooks, hooks.peers)
+        return hooks.model
+    optimizer = given.get("optimizer", card.recipe.get("optimizer"))
     trained, optimizer = copy.deepcopy((unwrap(model), optimizer))
-    train_recorded(
-        recorder, trained, loader_of(model, train, val), lr, loss, optimizer, describes=True
-    )
+    train_module(run, trained, loader_of(model, train, val), card.recipe.get("lr"), loss, optimizer)
     return trained
 
 
 def replay(
-    card: str | os.PathLike[str],
+    card: PathLike,
     model: nn.Module | None = None,
     train_loader: Any = None,
     val_loader: Any = None,
     *,
-    loss: Any = None,
-    metric: Any = None,
-    optimizer: Any = None,
-    workload: str | os.PathLike[str] | None = None,
+    loss: str | LossFn | None = None,
+    metric: str | Callable[..., float] | None = None,
+    optimizer: str | Optimizer | None = None,
+    workload: PathLike | None = None,
     verbose: bool = True,
 ) -> Replay:
-    """Train as the card says, without searching, and say what differs. The model is left alone.
+    """Train as the card says, without searching, and say what differs.
 
-    For a card of `fit` or `train`, pass the model with its initial weights, the same data, and
-    any loss, metric or optimizer of your own. A workload's card needs nothing, unless the
-    `workload` file has moved.
+    Args:
+        card: The file that `fit`, `train` or `autotrainer train` wrote. The last needs no more.
+        model: The model with its initial weights. It is left alone.
+        train_loader, val_loader: The data as before. After `train`, they may be inputs and targets.
+        loss, metric, optimizer: Your own, if the card's run had them.
+        workload: The workload's file, if it has moved.
+        verbose: Whether to print more than warnings.
     """
-    original, rerun = (_core.read_card(Path(card).expanduser()) for _ in range(2))
-    given = {"loss": loss, "metric": metric, "optimizer": optimizer, "workload": workload}
-    unused = {name: given[name] is not None for name in _UNUSED.get(original.source, ())}
-    name_ignored(f"a {original.source} card takes none", **unused)
-    if workload is not None:
-        rerun.workload = Path(workload).resolve()
-    with Undo(), quiet_unless(verbose), seeded(rerun.seed):
-        trained = _rerun(Recorder(rerun, original), model, train_loader, val_loader, **given)
-    result = _core.compare(original, rerun)
-    for line in str(result).splitlines():
-        make_log(verbose).info(line)
-    return Replay(
-        trained, result.exact, result.differences, rerun.losses, rerun.scores, str(result)
-    )
+    arguments = {"model": model, "loss": loss, "metric": metric, "optimizer": optimizer}
+    given = {name: value for name, value in arguments.items() if value is not None}
+    stored = _core.read_card(Path(card).expanduser())
+    with Undo(), quiet_unless(verbose), reproducible(stored.seed):
+        run = _core.Run.replaying(stored, set(given), workload, bool(verbose), make_log())
+        trained = _rerun(run, model, train_loader, val_loader, given)
+    result, curve = run.compare_with_original(), (run.card.losses, run.card.scores)
+    return Replay(trained, result.exact, result.differences, *curve, str(result))

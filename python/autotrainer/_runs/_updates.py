@@ -1,11 +1,11 @@
-"""Accumulation, loss scaling and clipping, around a step that knows of none of them.
+"""Accumulation, loss scaling and clipping for a workload, whose step calls the optimizer itself.
 
-A workload's step calls backward and then its optimizer. We take over the backward call, and show
-the gradients only after the last batch of a step. Until then the optimizer finds nothing to do.
+The gradients stay hidden until the last batch of an update. Until then, the step's call of
+`optimizer.step()` finds none, and so does nothing.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -13,121 +13,68 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from autotrainer import _core
-from autotrainer._model._modules import parameters_of, unwrap
-from autotrainer._parallel import _ddp
-from autotrainer._recipes import _state_file
+from autotrainer._data._sampling import rows_in
+from autotrainer._loop._step import Accumulator
+from autotrainer._model._modules import parameters_of
 
 
 class LossScale(torch.amp.GradScaler):
-    scale = torch.amp.GradScaler.scale  # Whatever takes its place there.
+    """A config's fp16 loss scale, dynamic or static. It never steps the optimizer."""
 
     def __init__(self, config: _core.TrainConfig, device: torch.device) -> None:
         super().__init__(device.type, config.initial_scale, enabled=config.mode == "fp16")
         self._fixed = config.initial_scale if config.static_scale else None
         self.overflowed = False  # In the last update.
 
-    def settle(self, parameters: list[Tensor]) -> bool:
-        """Unscales their gradients and adapts the scale. Returns whether all were finite."""
-        detector: Any = _StepDetector(parameters)
-        self.step(detector)
+    def unscale_and_update(self, parameters: list[Tensor]) -> None:
+        """Unscale the parameters' gradients, adapt the scale, and set `overflowed`."""
+        # GradScaler.step returns what the optimizer's step returns, or None if it skips that.
+        stand_in: Any = SimpleNamespace(param_groups=[{"params": parameters}], step=lambda: True)
+        self.overflowed = not self.step(stand_in)
         self.update(self._fixed)
-        self.overflowed = not detector.stepped
-        return not self.overflowed
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self._fixed is None:
             super().load_state_dict(state_dict)
 
 
-class _StepDetector:
-    """Stands for the optimizer, whose step is the workload's to call."""
-
-    def __init__(self, parameters: list[Tensor]) -> None:
-        self.param_groups, self.stepped = [{"params": parameters}], False
-
-    def step(self) -> None:
-        self.stepped = True
-
-
-class Updates:
-    """For one process, DDP and FSDP."""
+class Updates(Accumulator):
+    """The Accumulator of a workload's run, in one process or under DDP or FSDP."""
 
     def __init__(
         self, model: nn.Module, optimizer: Optimizer, config: _core.TrainConfig, scale: LossScale
     ) -> None:
-        self.scale, self._model, self._optimizer = scale, model, optimizer
-        self._max_norm = config.max_grad_norm
-        self._steps_in = bool(
-            config.gradient_accumulation_steps > 1 or self._max_norm or config.mode != "fp32"
-        )
-        self._held: list[tuple[Tensor, Tensor | None]] = []
-        self._wrappers = _ddp.wrappers_of(optimizer, model)
+        super().__init__(optimizer, 1, scale, model, config.max_grad_norm or None)
+        self.scale, self.model, self._share = scale, model, 1.0
+        self._hidden: dict[Tensor, Tensor | None] = {}
 
-    @contextmanager
-    def batch(self, share: float, is_last: bool) -> Iterator[None]:
-        """Around the workload's step on a batch that has this share of the update."""
-        original, calls = torch.autograd.backward, list[None]()
+    def run(self, batches: list[Any], step: Callable[[Any], Tensor]) -> Tensor:
+        """Call `step` on each batch of one update. Returns the loss of the joined batch."""
+        sizes = list(map(rows_in, batches)) if len(batches) > 1 else [1]
+        self._steps, losses = len(batches), []
+        for number, batch in enumerate(batches):
+            self._pending, self._share = number, sizes[number] / sum(sizes)
+            self._defer_reduction(number + 1 < self._steps)
+            losses.append(step(batch) * self._share)
+        self._defer_reduction(False)
+        return sum(losses[1:], losses[0])
 
-        def backward(loss: Any, *args: Any, **kwargs: Any) -> None:
-            if calls or not isinstance(loss, Tensor):
-                raise ValueError(
-                    "Accumulation, clipping, lower precision and DeepSpeed need a train_step that "
-                    "calls backward once, on one loss. Add up the losses, or leave those keys out."
-                )
-            calls.append(None)
-            with (
-                _replaced(torch.autograd, "backward", original),
-                torch.autocast(loss.device.type, enabled=False),
-            ):
-                self._backward(loss * share, is_last, lambda x: original(x, *args, **kwargs))
-
-        self._begin(is_last)
-        with ExitStack() as stack:
-            if self._steps_in:  # A TorchFunctionMode would do too, and slow every operator.
-                stack.enter_context(_replaced(torch.autograd, "backward", backward))
-                stack.enter_context(_replaced(torch.amp.GradScaler, "scale", _refuse_to_scale))
-            yield
-
-    def _begin(self, is_last: bool) -> None:
-        for wrapper in self._wrappers:
-            _ddp.defer_reduction(wrapper, not is_last)
-
-    def _backward(self, loss: Tensor, is_last: bool, run: Callable[[Tensor], None]) -> None:
-        parameters = parameters_of(self._optimizer)
-        for parameter, gradient in self._held:
+    def add(self, loss: Tensor, backward: Callable[[Tensor], None] = Tensor.backward) -> None:
+        """Add the gradients of the present batch's loss, weighted by its share of the samples."""
+        for parameter, gradient in self._hidden.items():
             parameter.grad = gradient
-        run(self.scale.scale(loss))
-        self._held = [] if is_last else [(parameter, parameter.grad) for parameter in parameters]
-        if not (is_last and self.scale.settle(parameters)):
+        backward(self.scale.scale(loss * self._share))
+        self._count_batch()
+        self._hidden = {p: p.grad for p in parameters_of(self._optimizer)} if self._pending else {}
+        for parameter in self._hidden:
+            parameter.grad = None
+
+    def _update(self) -> None:
+        """Leave the summed gradients unscaled and clipped, or after an overflow leave none."""
+        parameters = parameters_of(self._optimizer)
+        self.scale.unscale_and_update(parameters)
+        if self.scale.overflowed:
             for parameter in parameters:
                 parameter.grad = None
-        elif self._max_norm:
-            nn.utils.clip_grad_norm_(parameters, self._max_norm)
-
-    def state(self) -> dict[str, Any]:
-        return _state_file.state_by_name(self._optimizer, unwrap(self._model))
-
-    def load(self, state: dict[str, Any]) -> None:
-        _state_file.load_state_by_name(self._optimizer, unwrap(self._model), state)
-
-    def note_new_weights(self) -> None:
-        """After they were loaded into the model."""
-
-
-def _refuse_to_scale(scaler: torch.amp.GradScaler, outputs: Any) -> Any:
-    """We would clip its scaled gradients, and it would miss those that we hold back."""
-    if scaler.is_enabled():
-        raise ValueError(
-            "train_step has a GradScaler of its own. Remove it, and set precision.mode to fp16."
-        )
-    return outputs
-
-
-@contextmanager
-def _replaced(owner: object, name: str, value: Any) -> Iterator[None]:
-    before = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, before)
+        elif self._max_grad_norm:
+            nn.utils.clip_grad_norm_(parameters, self._max_grad_norm)

@@ -1,4 +1,4 @@
-"""Where an Optuna study is kept, so that it survives kill -9 and all ranks see it."""
+"""Opens the storage of an Optuna study, so that it survives kill -9 and all ranks see it."""
 
 import fcntl
 import json
@@ -19,12 +19,13 @@ from optuna.storages import journal
 
 __all__ = ["in_memory", "open_study", "optuna", "quiet_optuna"]
 
-_FORMAT = 1
+_FORMAT = _core.JOURNAL_FORMAT
 _ATTRIBUTE = "autotrainer"
 
 
 class _KernelLock:
-    """Optuna's own lock is a file, which a killed process leaves behind, as it may half a line."""
+    """Locks a journal with flock, and removes the half line that a killed process may have left.
+    Optuna's own lock is a file, which such a process would leave behind."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -44,7 +45,7 @@ class _KernelLock:
 
 
 class _StoreJournal(journal.BaseJournalBackend):
-    """For ranks that were given no file, and may share no file system."""
+    """A journal in the process group's store, for ranks that were given no file."""
 
     def __init__(self, store: Any) -> None:
         self._store = store
@@ -76,12 +77,8 @@ def _file_storage(path: Path) -> Any:
 
 
 def _storage_of(storage: Any, coordinator: Coordinator) -> Any:
-    if storage is None:
-        return (
-            None
-            if coordinator.store is None
-            else journal.JournalStorage(_StoreJournal(coordinator.store))
-        )
+    if storage is None and coordinator.store is not None:
+        return journal.JournalStorage(_StoreJournal(coordinator.store))
     if isinstance(storage, os.PathLike) or (isinstance(storage, str) and "://" not in storage):
         return _file_storage(Path(storage).expanduser().absolute())
     return storage
@@ -98,14 +95,8 @@ def quiet_optuna() -> Iterator[None]:
 
 
 def _check(study: optuna.Study, identity: dict[str, str], resume: bool, place: str) -> None:
-    stored = study.user_attrs.get(_ATTRIBUTE)
-    if study.trials and not resume:
-        raise ValueError(
-            f"{place} has {len(study.trials)} trials of the study {study.study_name!r} already. "
-            "Pass resume=True to go on with them, or give another storage or study_name."
-        )
-    if stored and stored["format"] > _FORMAT:
-        raise ValueError(f"{place} has a newer format than this release. Upgrade autotrainer.")
+    stored = study.user_attrs.get(_ATTRIBUTE, {})
+    _core.check_journal(place, stored.get("format", 0), study.study_name, len(study.trials), resume)
     if stored and study.trials:
         _core.require_same(stored["identity"], identity, place)
     elif identity:
@@ -113,7 +104,7 @@ def _check(study: optuna.Study, identity: dict[str, str], resume: bool, place: s
 
 
 def _forget_if_all_failed(storage: Any, name: str) -> None:
-    """Whatever failed them may have been put right."""
+    """Delete a study whose trials all failed, since their cause may have been put right."""
     if storage is not None and name in optuna.get_all_study_names(storage):
         study = optuna.load_study(study_name=name, storage=storage)
         states = {trial.state.name for trial in study.trials}
@@ -121,6 +112,7 @@ def _forget_if_all_failed(storage: Any, name: str) -> None:
             optuna.delete_study(study_name=name, storage=storage)
 
 
+@quiet_optuna()
 def open_study(
     storage: Any,
     name: str | None,
@@ -129,23 +121,18 @@ def open_study(
     coordinator: Coordinator,
     **options: Any,
 ) -> optuna.Study:
-    """Rank 0 makes or checks it, and then the others open it."""
+    """Return the study, which rank 0 makes or checks before the other ranks open it."""
     opened: list[optuna.Study] = []
-    place = (
-        str(storage)
-        if isinstance(storage, os.PathLike) or "://" not in str(storage)
-        else "The storage"
-    )
-    name = name or "autotrainer"
+    place = "The storage" if "://" in str(storage) else str(storage)  # A URL may hold a password.
+    name = options["study_name"] = name or "autotrainer"
 
     def create() -> int:
         if coordinator.peers.rank == 0:
             kept = _storage_of(storage, coordinator)
             _forget_if_all_failed(kept, name)
-            opened.append(
-                optuna.create_study(storage=kept, study_name=name, load_if_exists=True, **options)
-            )
-            _check(opened[0], identity, resume, place)
+            study = optuna.create_study(storage=kept, load_if_exists=True, **options)
+            _check(study, identity, bool(resume), place)
+            opened.append(study)
         return 0
 
     def load() -> int:
@@ -153,9 +140,8 @@ def open_study(
             kept = _storage_of(storage, coordinator)
             if name not in optuna.get_all_study_names(kept):
                 raise ValueError(f"Not every rank sees {place}. Put it on a shared file system.")
-            opened.append(
-                optuna.load_study(study_name=name, storage=kept, pruner=options["pruner"])
-            )
+            study = optuna.load_study(study_name=name, storage=kept, pruner=options["pruner"])
+            opened.append(study)
         return 0
 
     _core.least_of(coordinator.peers, create)
@@ -163,8 +149,9 @@ def open_study(
     return opened[0]
 
 
+@quiet_optuna()
 def in_memory(study: optuna.Study) -> optuna.Study:
-    """A copy that outlives the process group."""
+    """Return a copy of the study that outlives the process group."""
     kept = optuna.create_study(study_name=study.study_name, direction=study.direction)
     kept.add_trials(study.trials)
     return kept

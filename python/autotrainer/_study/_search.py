@@ -3,11 +3,12 @@
 import copy
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from autotrainer import _core
 from autotrainer._study._coordinator import Coordinator
-from autotrainer._study._journal import optuna
+from autotrainer._study._journal import optuna, quiet_optuna
 from autotrainer._study._space import Distributions
 
 Params = dict[str, Any]
@@ -17,14 +18,14 @@ Objective = Callable[[optuna.Trial], float]
 _STARTUP_TRIALS = 5
 
 
-def best_params_of(study: optuna.Study) -> Params:
-    """Empty before a trial is complete."""
-    return study.best_params if study.get_trials(False, [State.COMPLETE]) else {}
-
-
-def _describe(params: Params) -> str:
-    values = {name: v if type(v) in (int, float) else str(v) for name, v in params.items()}
-    return _core.params_text(values) or "the estimator's own settings"
+def _outcome_of(trial: optuna.trial.FrozenTrial) -> _core.TrialOutcome:
+    values = {name: v if type(v) in (int, float) else str(v) for name, v in trial.params.items()}
+    return _core.TrialOutcome(
+        number=trial.number + 1,
+        score=trial.value if trial.state == State.COMPLETE else None,
+        error=str(trial.user_attrs.get("error")) if trial.state == State.FAIL else None,
+        params=_core.params_text(values) or "the estimator's own settings",
+    )
 
 
 def _within(trial: optuna.trial.FrozenTrial, space: Distributions) -> bool:
@@ -35,31 +36,28 @@ def _within(trial: optuna.trial.FrozenTrial, space: Distributions) -> bool:
     )
 
 
+@dataclass
 class Search:
-    """`space_around` gives a space that holds a point, and has room beyond it. `firsts` make the
-    points that come before any is sampled; one may give None. A `fatal` error ends the search."""
+    """Runs trials until the study has `trials` of them."""
 
-    def __init__(
-        self, study: optuna.Study, trials: int, seed: int, coordinator: Coordinator, log: _core.Log
-    ) -> None:
-        self.study, self._trials, self._seed, self._coordinator, self._log = (
-            study,
-            trials,
-            seed,
-            coordinator,
-            log,
-        )
-        self.space_around: Callable[[Params], Distributions] = lambda _: {}
-        self.firsts: Sequence[Callable[[], Params | None]] = ()
-        self.fatal: tuple[type[BaseException], ...] = ()
-        self._first_error: Exception | None = None
-        self._told: set[int] = set()
+    study: optuna.Study
+    trials: int
+    seed: int
+    coordinator: Coordinator
+    log: _core.Log
+    # Returns a space that holds the given point, and has room beyond it.
+    space_around: Callable[[Params], Distributions] = lambda _: {}
+    firsts: Sequence[Callable[[], Params | None]] = ()  # Each makes a point before any is sampled.
+    fatal: tuple[type[BaseException], ...] = ()  # Errors that end the search, and not just a trial.
+    _first_error: Exception | None = None
+    _announced: set[int] = field(default_factory=set)
 
     def _sample(self, past: list[optuna.trial.FrozenTrial]) -> Params | None:
-        """From a copy of the study, seeded by the trial's number: so the point follows from the
-        journal alone, and a repeated one is never recorded. None if no new one is left."""
-        space = self.space_around(best_params_of(self.study))
-        seed = _core.epoch_seed(self._seed, len(past)) % 2**32
+        """Return a new point, or None if none is left. It samples from a copy of the study, seeded
+        by the trial's number, so the point follows from the journal and no repeat is recorded."""
+        has_best = self.study.get_trials(False, [State.COMPLETE])
+        space = self.space_around(self.study.best_params if has_best else {})
+        seed = _core.epoch_seed(self.seed, len(past)) % 2**32
         sampler = optuna.samplers.TPESampler(
             n_startup_trials=_STARTUP_TRIALS, seed=seed, multivariate=True, constant_liar=True
         )
@@ -83,11 +81,12 @@ class Search:
         return trial
 
     def _claim(self) -> optuna.Trial | None:
-        with self._coordinator.turn(), warnings.catch_warnings():
+        """Return the next trial, or None at the end. Only one rank at a time may call it."""
+        with warnings.catch_warnings():
             warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
             past = self.study.get_trials(deepcopy=False)
             if all(trial.state != State.WAITING for trial in past):
-                if len(past) >= self._trials or self._coordinator.is_stopped():
+                if len(past) >= self.trials or self.coordinator.is_stopped():
                     return None
                 params = self.firsts[len(past)]() if len(past) < len(self.firsts) else None
                 if (params := self._sample(past) if params is None else params) is None:
@@ -95,17 +94,14 @@ class Search:
                 self.study.enqueue_trial(params)
             return self._suggest(self.study.ask())
 
-    def _cut_off(self) -> list[optuna.Trial]:
-        """This rank's share of the trials that were running when an earlier run ended."""
-        running = self.study.get_trials(False, [State.RUNNING])
-        self._told = {t.number for t in self.study.get_trials(False) if t.state.is_finished()}
-        if self._told:
-            self._log.info(f"resuming the search after {len(self._told)} finished trials")
-        peers = self._coordinator.peers
+    def _interrupted_trials(self) -> list[optuna.Trial]:
+        """Return this rank's share of the trials that were running when an earlier run ended."""
+        running, peers = self.study.get_trials(False, [State.RUNNING]), self.coordinator.peers
+        self._announced = {t.number for t in self.study.get_trials(False) if t.state.is_finished()}
+        if self._announced:
+            self.log.info(f"resuming the search after {len(self._announced)} finished trials")
         own = [optuna.Trial(self.study, t._trial_id) for t in running[peers.rank :: peers.size]]
-        self._coordinator.gather(
-            ""
-        )  # No rank may start a trial that another would count among these.
+        self.coordinator.barrier()  # No rank may start a trial that another would count as running.
         return list(map(self._suggest, own))
 
     def _run(self, trial: optuna.Trial, objective: Objective) -> None:
@@ -122,41 +118,25 @@ class Search:
 
     def _announce(self) -> None:
         for trial in self.study.get_trials(deepcopy=False):
-            if trial.state.is_finished() and trial.number not in self._told:
-                self._told.add(trial.number)
-                outcome = "pruned" if trial.state == State.PRUNED else f"{trial.value or 0:.4g}"
-                if failed := trial.state == State.FAIL:
-                    outcome = f"failed ({trial.user_attrs.get('error')})"
-                tell = self._log.warn if failed else self._log.info
-                tell(
-                    f"trial {trial.number + 1}/{self._trials}: {outcome}; {_describe(trial.params)}"
-                )
+            if trial.state.is_finished() and trial.number not in self._announced:
+                self._announced.add(trial.number)
+                _outcome_of(trial).announce(self.trials, self.log)
 
-    def _work(self, objective: Objective) -> None:
-        waiting = self._cut_off()
-        while trial := (waiting.pop(0) if waiting else self._claim()):
-            self._run(trial, objective)
-            self._announce()
-
+    @quiet_optuna()
     def run(self, objective: Objective) -> None:
-        """A signal or a fatal error on any rank stops all. If every trial fails, it raises the
-        first one's error."""
-        fault = None
+        """Run the search. A signal or a fatal error on any rank stops all ranks. If every trial
+        fails, it raises the first one's error."""
         try:
-            self._work(objective)
+            waiting = self._interrupted_trials()
+            while trial := (waiting.pop(0) if waiting else self.coordinator.in_turn(self._claim)):
+                self._run(trial, objective)
+                self._announce()
         except _core.Preempted:
-            self._coordinator.stop()
+            self.coordinator.stop()
         except Exception as error:
-            fault = error
-            self._coordinator.stop()
-        own = f"{type(fault).__name__}: {fault}" if fault else "!" * self._coordinator.is_stopped()
-        reasons = [reason for reason in self._coordinator.gather(own) if reason]
-        if fault:
-            raise fault
-        if errors := [reason for reason in reasons if reason != "!"]:
-            raise RuntimeError(f"Another rank ended the search: {errors[0]}")
-        if reasons:
-            _core.stop_preempted("in the search", self._coordinator.peers, self._log)
+            self.coordinator.fail(f"{type(error).__name__}: {error}".encode(errors="replace"))
+            raise
+        self.coordinator.finish(self.log)
         self._announce()
         if not self.study.get_trials(False, [State.COMPLETE]):
             first = self.study.trials[0].user_attrs.get("error", "it was pruned")

@@ -1,4 +1,4 @@
-"""Search spaces: as users write them, as the core checks them, and as Optuna samples them."""
+"""Converts a search space from the form that users write to the core's form and to Optuna's."""
 
 import numbers
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ _FORMS = '("loguniform" | "uniform" | "int", low, high) or ("categorical", [choi
 
 
 def _plain(value: Any) -> Any:
-    """Without NumPy's types, which a journal cannot hold."""
+    """Return a NumPy scalar as a Python one, which a journal can hold."""
     return value.item() if hasattr(value, "item") else value
 
 
@@ -61,7 +61,7 @@ def of_recipes(space: dict[str, _core.Dimension]) -> Distributions:
 
 
 def of_anything(space: Any) -> Distributions:
-    """Its choices may be any values, as an estimator's are."""
+    """Return the distributions of a space whose choices may be any values, as an estimator's."""
     entries = _entries(space)
     for name, (kind, low, high, choices) in entries.items():
         _core.validate_dimension(name, _core.Dimension(kind, low, high, list(map(repr, choices))))

@@ -56,6 +56,13 @@ TEST_CASE_METHOD(Sandbox, "a NaN row is named, and the model keeps its weights")
   CHECK(distance(run.net, Stoppable().net) == 0);
 }
 
+TEST_CASE_METHOD(Sandbox, "a fit refuses a path that it could not write, before it trains") {
+  Stoppable run;
+  CHECK_THROWS_WITH(fit(run.model(), run.training, run.validation, {.save_path = cache.path}),
+                    has("No file can be written"));
+  CHECK(run.passes == 0);
+}
+
 TEST_CASE_METHOD(Sandbox, "a fit that diverges late returns its curve so far") {
   const FitOptions options{.search = {.trials = 1}, .epochs = 6, .patience = {}};
   Stoppable sound;

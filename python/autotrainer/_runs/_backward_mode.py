@@ -1,0 +1,49 @@
+"""Takes over the backward call of a workload's own step, in the calling thread only."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Gets the loss, and a function that runs the step's backward call on another tensor.
+TakeOver = Callable[[Tensor, Callable[[Tensor], None]], None]
+
+_ONE_CALL = (
+    "Accumulation, clipping, lower precision and DeepSpeed need a train_step that calls backward "
+    "once, on one loss. Add up the losses and call loss.backward(), or leave those keys out."
+)
+_OWN_SCALER = "train_step has a GradScaler of its own. Remove it, and set precision.mode to fp16."
+
+
+class BackwardMode(torch.overrides.TorchFunctionMode):
+    """Hands the loss to `take_over` when the step calls backward. Enter it once for each batch.
+
+    It refuses a GradScaler of the step's own, whose scaled gradients would be clipped.
+    """
+
+    def __init__(self, take_over: TakeOver) -> None:
+        self._take_over, self._calls, self._earlier_calls = take_over, 0, 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.backward or func is torch.autograd.backward:
+            return self._backward(args[0], lambda loss: func(loss, *args[1:], **(kwargs or {})))
+        multiplies = func is Tensor.mul and not torch.compiler.is_compiling()
+        if multiplies and sys._getframe(1).f_globals is vars(torch.amp.grad_scaler):
+            raise ValueError(_OWN_SCALER)
+        return func(*args, **(kwargs or {}))
+
+    def _backward(self, given: Any, run: Callable[[Tensor], None]) -> None:
+        loss, *others = given if isinstance(given, tuple) else (given,)
+        if others or self._calls > self._earlier_calls:
+            raise ValueError(_ONE_CALL)
+        self._calls += 1
+        with torch.autocast(loss.device.type, enabled=False):
+            self._take_over(loss, run)
+
+    def end_batch(self) -> None:
+        """Raise if the step has never called backward, as its gradients would go unnoticed."""
+        if not self._calls:
+            raise ValueError(_ONE_CALL)
+        self._earlier_calls = self._calls

@@ -1,0 +1,24 @@
+#pragma once
+
+// What a resolved config implies for the parts that Python builds for its run.
+
+#include <cstdint>
+#include <string>
+
+#include "autotrainer/plan/config.h"
+#include "autotrainer/plan/settings.h"
+
+namespace autotrainer {
+
+/// Returns whether the config has accumulation, clipping, lower precision or DeepSpeed. Its run
+/// must then control the backward pass, even in a step that the program wrote.
+bool changes_gradients(const TrainConfig& config);
+
+/// Returns `chosen` with the config's workers and pinning, where the config sets them.
+LoaderSettings configured_loader(const TrainConfig& config, LoaderSettings chosen, bool on_gpu);
+
+/// Returns DeepSpeed's own config as JSON, for a model of so many parameters. As under the other
+/// strategies, the weights stay in fp32 and lower precision is left to autocast.
+std::string deepspeed_json(const TrainConfig& config, std::int64_t parameters);
+
+}  // namespace autotrainer

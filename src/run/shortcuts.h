@@ -1,0 +1,18 @@
+#pragma once
+
+// Works out which speed-ups a run took without measuring, so that it can name them.
+
+#include "autotrainer/plan/settings.h"
+#include "autotrainer/recipe/recipe.h"
+
+namespace autotrainer {
+
+/// Returns the shortcuts of a run whose loader has the settings `used` instead of `given`.
+inline Shortcuts shortcuts_of(const LoaderSettings& given, const LoaderSettings& used, bool fused) {
+  const bool native = used.native && !given.native;
+  return {.native_loader = native,
+          .fused_optimizer = fused,
+          .fresh_workers = given.persistent && !used.persistent && !native};
+}
+
+}  // namespace autotrainer
