@@ -52,19 +52,19 @@ void bind_launch(py::module_& module) {
   module.def("starting_folder", starting_folder);
   module.def("note_leaving", note_leaving);
 
-  plain_struct<BatchJob>(module, "BatchJob")
-      .def_readwrite("command", &BatchJob::command)
-      .def_readwrite("name", &BatchJob::name)
-      .def_readwrite("nodes", &BatchJob::nodes)
-      .def_readwrite("time", &BatchJob::time)
-      .def_readwrite("gpus_per_node", &BatchJob::gpus_per_node)
-      .def_readwrite("tasks_per_node", &BatchJob::tasks_per_node)
-      .def_readwrite("cpus_per_task", &BatchJob::cpus_per_task)
-      .def_readwrite("memory", &BatchJob::memory)
-      .def_readwrite("partition", &BatchJob::partition)
-      .def_readwrite("account", &BatchJob::account)
-      .def_readwrite("output", &BatchJob::output);
-  module.def("batch_script", [](const BatchJob& job) { return py::bytes(batch_script(job)); });
+  plain_struct<SlurmJob>(module, "SlurmJob")
+      .def_readwrite("command", &SlurmJob::command)
+      .def_readwrite("name", &SlurmJob::name)
+      .def_readwrite("nodes", &SlurmJob::nodes)
+      .def_readwrite("time", &SlurmJob::time)
+      .def_readwrite("gpus_per_node", &SlurmJob::gpus_per_node)
+      .def_readwrite("tasks_per_node", &SlurmJob::tasks_per_node)
+      .def_readwrite("cpus_per_task", &SlurmJob::cpus_per_task)
+      .def_readwrite("memory", &SlurmJob::memory)
+      .def_readwrite("partition", &SlurmJob::partition)
+      .def_readwrite("account", &SlurmJob::account)
+      .def_readwrite("output", &SlurmJob::output);
+  module.def("batch_script", [](const SlurmJob& job) { return py::bytes(batch_script(job)); });
   module.def("write_batch_script", write_batch_script);
 }
 

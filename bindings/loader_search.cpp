@@ -149,16 +149,16 @@ void bind_inputs(py::module_& module) {
       .def("validate", py::overload_cast<const LoaderSearchOptions&>(validate));
 }
 
-Bench bench_of(const py::object& subject) {
-  return [subject](const Assignment& assignment) {
+TrialRunner bench_of(const py::object& subject) {
+  return [subject](const TrialRequest& request) {
     PythonWorkload workload(subject);
-    return carry_out(workload, assignment);
+    return carry_out(workload, request);
   };
 }
 
-LoaderReport search(const Bench& bench, const LoaderSearchOptions& options, const Log& log) {
+LoaderReport search(const TrialRunner& runner, const LoaderSearchOptions& options, const Log& log) {
   try {
-    return search_loader(bench, share_of(detect(), detect_job()), options, log);
+    return search_loader(runner, share_of(detect(), detect_job()), options, log);
   } catch (const TrialError& error) {
     if (error.status() != Status::interrupted) {
       throw;
@@ -189,7 +189,7 @@ void bind_loader_search(py::module_& module) {
     return search(in_fresh_processes(command, folder), options, log);
   });
   module.def("serve", [](const py::object& make_subject, const std::filesystem::path& folder) {
-    serve([&](const Assignment& given) { return bench_of(make_subject())(given); }, folder);
+    serve([&](const TrialRequest& given) { return bench_of(make_subject())(given); }, folder);
   });
 }
 

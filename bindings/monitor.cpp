@@ -35,9 +35,9 @@ Gradients as_function(const py::handle& gradients) {
 }
 
 void bind_timers(py::module_& module) {
-  py::class_<Mark>(module, "Mark")
+  py::class_<Timestamp>(module, "Timestamp")
       .def(py::init<c10::Device>())
-      .def("seconds_since", &Mark::seconds_since);
+      .def("seconds_since", &Timestamp::seconds_since);
   py::class_<LoopTimer>(module, "LoopTimer")
       .def("begin_turn", &LoopTimer::begin_turn)
       .def("__enter__", &LoopTimer::begin_step)

@@ -7,10 +7,10 @@
 namespace autotrainer::bindings {
 
 void bind_parallel(py::module_& module) {
-  py::class_<Meeting>(module, "Meeting")
-      .def_readonly("host", &Meeting::host)
-      .def_readonly("port", &Meeting::port)
-      .def_readonly("prefix", &Meeting::prefix);
+  py::class_<StoreAddress>(module, "StoreAddress")
+      .def_readonly("host", &StoreAddress::host)
+      .def_readonly("port", &StoreAddress::port)
+      .def_readonly("prefix", &StoreAddress::prefix);
   module.def("rendezvous", [](const Job& job, const Log& log) {
     return rendezvous(job, log, [] {
       {

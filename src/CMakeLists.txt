@@ -1,5 +1,9 @@
 set(public_headers $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
 
+# Only what a header declares under `#pragma GCC visibility push(default)` is exported.
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+
 file(GLOB core_sources CONFIGURE_DEPENDS base/*.cpp system/*.cpp plan/*.cpp launch/*.cpp
                                          search/*.cpp monitor/*.cpp recipe/*.cpp run/*.cpp)
 add_library(autotrainer_core SHARED ${core_sources})

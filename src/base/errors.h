@@ -8,6 +8,7 @@
 #include <string>
 #include <string_view>
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// Throws std::invalid_argument (ValueError in Python) unless `condition` holds.
@@ -26,3 +27,4 @@ std::size_t choose(std::string_view what, std::string_view value,
 bool is_out_of_memory(std::string_view message);
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

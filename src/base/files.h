@@ -7,6 +7,7 @@
 #include <optional>
 #include <string>
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// Returns the file's content, or no value if it is not a regular file or cannot be read.
@@ -30,3 +31,4 @@ std::filesystem::path write_new_file(const std::filesystem::path& folder, const 
 void write_file(const std::filesystem::path& path, const std::string& content);
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

@@ -9,6 +9,7 @@
 #include <stdexcept>
 #include <string>
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 class DamagedFile : public std::runtime_error {
@@ -33,3 +34,4 @@ Seal unseal(const std::filesystem::path& path);
 std::uint32_t checksum_of(const std::filesystem::path& path);
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

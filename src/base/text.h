@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 std::string lowercase(std::string_view text);
@@ -33,3 +34,4 @@ std::string count_of(std::int64_t count, std::string_view noun);
 std::string digest(std::string_view text);
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

@@ -10,6 +10,7 @@
 #include "autotrainer/data/gather.h"
 #include "autotrainer/image/options.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 namespace image {
@@ -45,3 +46,4 @@ class ImageQueue {
 void validate_images(const at::Tensor& pixels, const image::Options& options);
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

@@ -9,6 +9,7 @@
 #include "autotrainer/system/job.h"
 #include "autotrainer/system/machine.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// Returns how many GPUs torch can use. It creates no CUDA context.
@@ -34,3 +35,4 @@ void release_cached_memory(c10::Device device);
 std::string fusion_obstacle(const std::vector<at::Tensor>& parameters);
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

@@ -8,6 +8,7 @@
 #include <memory>
 #include <string>
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// Device work that is recorded once and then replayed without running its host code.
@@ -30,3 +31,4 @@ std::string cuda_graph_obstacle();
 std::unique_ptr<Graph> make_cuda_graph(c10::Device device);
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

@@ -4,6 +4,7 @@
 
 #include <cstddef>
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// Turns the pool on or off. While it is on, freed host tensors of 128 KiB or more are kept for the
@@ -17,3 +18,4 @@ bool memory_pool_enabled();
 std::size_t memory_pool_idle_bytes();
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

@@ -26,16 +26,16 @@ constexpr Flag timing_flag() {
 
 }  // namespace
 
-Mark::Mark(c10::Device device) : host_seconds_(steady_seconds()) {
+Timestamp::Timestamp(c10::Device device) : host_seconds_(steady_seconds()) {
   if (device.is_cuda()) {
     event_ = std::make_shared<c10::Event>(device.type(), timing_flag<c10::EventFlag>());
     event_->record(at::accelerator::getCurrentStream(device.index()));
   }
 }
 
-bool Mark::has_passed() const { return !event_ || event_->query(); }
+bool Timestamp::has_passed() const { return !event_ || event_->query(); }
 
-double Mark::seconds_since(const Mark& earlier) const {
+double Timestamp::seconds_since(const Timestamp& earlier) const {
   if (!event_ || !earlier.event_) {
     return host_seconds_ - earlier.host_seconds_;
   }

@@ -9,7 +9,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "image/dice.h"
+#include "image/random_numbers.h"
 
 namespace autotrainer::image {
 namespace {
@@ -209,7 +209,7 @@ class Planner {
   }
 
   Geometry geometry_;
-  Dice dice_;
+  RandomNumbers dice_;
   std::int64_t pixel_limit_;
 };
 

@@ -6,7 +6,7 @@
 #include <optional>
 #include <stdexcept>
 
-#include "image/dice.h"
+#include "image/random_numbers.h"
 #include "image/rendering.h"
 
 namespace autotrainer::image {

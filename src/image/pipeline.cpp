@@ -10,8 +10,8 @@
 #include <thread>
 
 #include "base/errors.h"
-#include "image/dice.h"
 #include "image/pending_batch.h"
+#include "image/random_numbers.h"
 
 namespace autotrainer::image {
 

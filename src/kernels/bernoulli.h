@@ -8,6 +8,7 @@
 
 #include <optional>
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// Fills a CPU tensor with ones at this chance, and zeros otherwise. Returns false, and draws
@@ -20,3 +21,4 @@ bool bernoulli_in_blocks(const at::Tensor& mask, double chance,
 bool bernoulli_matches_torch();
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <span>
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 inline constexpr std::size_t kTwisterWords = 624;
@@ -19,3 +20,4 @@ struct Twister {
 void draw_mask(Twister& twister, double chance, std::span<float> mask);
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

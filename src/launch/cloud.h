@@ -6,6 +6,7 @@
 
 #include "launch/launcher.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// A cloud job, for which SkyPilot provisions the machines.
@@ -31,3 +32,4 @@ std::string sky_task(const CloudJob& job);
 std::string sky_advice(const CloudJob& job, const std::string& path);
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

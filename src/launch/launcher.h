@@ -9,6 +9,7 @@
 #include "autotrainer/base/log.h"
 #include "plan/launch.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// A program and its arguments. No shell reads them.
@@ -28,7 +29,7 @@ std::optional<int> run_within(const Command& command, double seconds);
 std::string describe_exit(int status);
 
 /// Replaces this process with `command`.
-[[noreturn]] void become(const Command& command, const Worker& worker);
+[[noreturn]] void exec_command(const Command& command, const Worker& worker);
 
 /// Tells the launcher that this worker is about to exit. Call it before closing connections, since
 /// that fails the other ranks, which may then exit first. It lets `supervise` report the rank that
@@ -36,3 +37,4 @@ std::string describe_exit(int status);
 void note_leaving();
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

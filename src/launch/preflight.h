@@ -6,9 +6,11 @@
 
 #include "autotrainer/plan/doctor.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// Probes this machine and its job, and returns what `diagnose` finds in them.
 std::vector<Finding> preflight(const Installation& installation);
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

@@ -209,7 +209,7 @@ std::optional<SignalQueue::Entry> SignalQueue::next(int milliseconds) const {
   return came ? std::optional(entry) : std::nullopt;
 }
 
-void become(const Command& command, const Worker& worker) {
+void exec_command(const Command& command, const Worker& worker) {
   cannot_run(command, Image(command, worker).execute());
 }
 

@@ -54,7 +54,7 @@ void require_count(std::string_view option, int value, int least) {
   require(value >= least, fmt::format("--{} is {}. Give {} or more.", option, value, least));
 }
 
-int tasks_per_node(const BatchJob& job) {
+int tasks_per_node(const SlurmJob& job) {
   require_count("gpus-per-node", job.gpus_per_node, 0);
   const int tasks = job.tasks_per_node.value_or(std::max(1, job.gpus_per_node));
   require_count("tasks-per-node", tasks, 1);
@@ -63,7 +63,7 @@ int tasks_per_node(const BatchJob& job) {
   return tasks;
 }
 
-std::string resource_directives(const BatchJob& job) {
+std::string resource_directives(const SlurmJob& job) {
   require_count("nodes", job.nodes, 1);
   require_count("cpus-per-task", job.cpus_per_task.value_or(1), 1);
   const auto seconds = parse_duration(job.time);
@@ -126,7 +126,7 @@ std::string shell_quote(std::string_view word) {
   return quoted + "'";
 }
 
-std::string batch_script(const BatchJob& job) {
+std::string batch_script(const SlurmJob& job) {
   require(!job.command.empty(), "The job has no command. Name the script to run.");
   Command words = {"exec", "srun", "--kill-on-bad-exit=1"};
   if (job.cpus_per_task) {  // From SLURM 22.05 on, srun may not inherit this option.
@@ -137,7 +137,7 @@ std::string batch_script(const BatchJob& job) {
                      resource_directives(job), join(words, " "));
 }
 
-std::filesystem::path write_batch_script(const BatchJob& job, const std::filesystem::path& folder) {
+std::filesystem::path write_batch_script(const SlurmJob& job, const std::filesystem::path& folder) {
   return write_new_file(folder, job.name, ".sbatch", batch_script(job));
 }
 

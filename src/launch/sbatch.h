@@ -10,10 +10,11 @@
 
 #include "launch/launcher.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// A SLURM job to submit. Strings that are empty are left to the cluster's defaults.
-struct BatchJob {
+struct SlurmJob {
   Command command = {};  ///< The command that each task runs.
   std::string name = {};
   int nodes = 1;
@@ -36,10 +37,11 @@ std::int64_t parse_duration(std::string_view text);
 std::string shell_quote(std::string_view word);
 
 /// Returns the text of a script for sbatch. It is a pure function of its argument.
-std::string batch_script(const BatchJob& job);
+std::string batch_script(const SlurmJob& job);
 
 /// Writes the job's script as `<name>.sbatch` in `folder`, or under a numbered name if another
 /// script is there. Returns its path.
-std::filesystem::path write_batch_script(const BatchJob& job, const std::filesystem::path& folder);
+std::filesystem::path write_batch_script(const SlurmJob& job, const std::filesystem::path& folder);
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

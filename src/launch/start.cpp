@@ -50,7 +50,7 @@ int run(const Command& command, const LaunchOptions& options, const Log& log) {
     log.tell(note);
   }
   if (plan.workers.size() == 1) {
-    become(command, plan.workers.front());
+    exec_command(command, plan.workers.front());
   }
   return supervise(command, plan.workers, log);
 }

@@ -8,6 +8,7 @@
 
 #include "launch/launcher.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// Returns the command that runs a user's `script`. That is `python` if the script is Python or not
@@ -27,3 +28,4 @@ const std::filesystem::path& starting_folder();
 [[noreturn]] void relaunch(int nproc, const Log& log);
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

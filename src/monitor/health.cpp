@@ -31,7 +31,8 @@ double median_of_last(const std::deque<double>& values, std::ptrdiff_t count) {
 
 /// Returns the last faulty layer, or null. Gradients flow from the output, so the fault began
 /// there.
-const LayerNorm* last_with(std::span<const LayerNorm> layers, const auto& is_faulty) {
+const LayerGradientNorm* last_with(std::span<const LayerGradientNorm> layers,
+                                   const auto& is_faulty) {
   const auto found = std::find_if(layers.rbegin(), layers.rend(), is_faulty);
   return found == layers.rend() ? nullptr : &*found;
 }
@@ -69,7 +70,7 @@ void Health::flag(const char* code, const std::string& message, const char* reme
 
 /// Returns the scale against which a change of the loss is measured. It is not the loss itself,
 /// since a ratio to a loss near zero is only noise.
-double Health::yardstick() const {
+double Health::reference_loss() const {
   return std::max(std::abs(best_level_), std::abs(first_loss_.value_or(0)) / 4);
 }
 
@@ -94,14 +95,14 @@ void Health::check_trend() {
   const double level = median_of_last(losses_, kFewSteps);
   const double mean =
       std::reduce(losses_.begin(), losses_.end()) / static_cast<double>(losses_.size());
-  const double too_high = best_level_ + ((options_.divergence_factor - 1) * yardstick());
+  const double too_high = best_level_ + ((options_.divergence_factor - 1) * reference_loss());
   // Both tests must hold: a few hard batches can lift the last steps, and one spike the window's
   // mean.
   const auto count = static_cast<double>(losses_.size());
   const auto without_spike = [&] {
     return count > 1 ? ((mean * count) - std::ranges::max(losses_)) / (count - 1) : mean;
   };
-  if (is_warm() && level > too_high && without_spike() > too_high && yardstick() > 0) {
+  if (is_warm() && level > too_high && without_spike() > too_high && reference_loss() > 0) {
     flag("diverging",
          fmt::format("the loss is diverging, from {:.3g} to {:.3g}", best_level_, level),
          "Lower the learning rate, warm it up, or clip the gradients");
@@ -109,7 +110,7 @@ void Health::check_trend() {
   if (std::ssize(losses_) >= std::min(4 * kFewSteps, std::ptrdiff_t{options_.window})) {
     best_level_ = std::min(best_level_, median_of_last(losses_, 4 * kFewSteps));
   }
-  if (!is_warm() || mean < best_mean_ - (kLeastGain * yardstick())) {
+  if (!is_warm() || mean < best_mean_ - (kLeastGain * reference_loss())) {
     best_mean_ = mean;
     improved_at_ = steps_;
   }
@@ -125,10 +126,10 @@ void Health::check_trend() {
   }
 }
 
-void Health::check_scale(const Vitals& vitals, bool overflowed) {
+void Health::check_scale(const StepStatistics& statistics, bool overflowed) {
   // A scaler starts high on purpose, and finds its level by overflowing.
   constexpr double kLowScale = 256;
-  const double scale = vitals.scale.value_or(1);
+  const double scale = statistics.scale.value_or(1);
   // The scale falls one step after the gradients overflow, and that is not a second overflow.
   const bool was_counted = std::exchange(last_overflowed_, overflowed);
   const bool bad = overflowed || (scale < scale_.value_or(0) && !was_counted);
@@ -139,7 +140,7 @@ void Health::check_scale(const Vitals& vitals, bool overflowed) {
   if (overflows_ >= options_.overflow_patience && (scale_has_held_ || scale < kLowScale) &&
       !has("loss_nan") && !has("loss_inf")) {
     const auto* origin =
-        last_with(vitals.gradients, [](auto& l) { return !std::isfinite(l.norm); });
+        last_with(statistics.gradients, [](auto& l) { return !std::isfinite(l.norm); });
     flag("overflow",
          fmt::format("fp16 gradient overflow{} in {} steps in a row, with the loss scale at {:g}",
                      origin != nullptr ? " from " + origin->layer : "", overflows_, scale),
@@ -148,7 +149,7 @@ void Health::check_scale(const Vitals& vitals, bool overflowed) {
   }
 }
 
-void Health::check_norm(std::span<const LayerNorm> layers, double norm) {
+void Health::check_norm(std::span<const LayerGradientNorm> layers, double norm) {
   constexpr double kOverEarly = 3;
   // A converged model's gradients are tiny except on a hard batch, so a spike must exceed the early
   // norms too.
@@ -158,7 +159,7 @@ void Health::check_norm(std::span<const LayerNorm> layers, double norm) {
       usual > 0 && norm > options_.spike_factor * usual && !has("diverging")) {
     flag("spike",
          fmt::format("the gradient norm spiked to {:.3g} from a usual {:.3g}, most in {}", norm,
-                     usual, std::ranges::max_element(layers, {}, &LayerNorm::norm)->layer),
+                     usual, std::ranges::max_element(layers, {}, &LayerGradientNorm::norm)->layer),
          "Clip the gradients, and look at that batch");
   }
   if (!is_warm() || std::ssize(norms_) < kFewSteps) {
@@ -167,12 +168,12 @@ void Health::check_norm(std::span<const LayerNorm> layers, double norm) {
   push(norms_, norm, options_.window);
 }
 
-void Health::check_vanishing(const Vitals& vitals, double norm) {
+void Health::check_vanishing(const StepStatistics& statistics, double norm) {
   constexpr double kConverged = 0.1;
   // With a scaler, the gradients may still be scaled, so the threshold is relative to their norm.
-  const double least = options_.vanish_threshold * (vitals.scale ? std::max(1.0, norm) : 1);
-  const bool converged = std::abs(vitals.loss) < kConverged * std::abs(first_loss_.value_or(0));
-  const auto& layers = vitals.gradients;
+  const double least = options_.vanish_threshold * (statistics.scale ? std::max(1.0, norm) : 1);
+  const bool converged = std::abs(statistics.loss) < kConverged * std::abs(first_loss_.value_or(0));
+  const auto& layers = statistics.gradients;
   const auto alive = std::ranges::find_if(layers, [&](auto& layer) { return layer.norm >= least; });
   vanishing_checks_ = alive != layers.begin() && !converged ? vanishing_checks_ + 1 : 0;
   if (is_warm() && vanishing_checks_ >= kFewSteps && !has("diverging")) {
@@ -184,24 +185,25 @@ void Health::check_vanishing(const Vitals& vitals, double norm) {
   }
 }
 
-void Health::add(const Vitals& vitals) {
+void Health::add(const StepStatistics& statistics) {
   ++steps_;
-  check_loss(vitals.loss);
+  check_loss(statistics.loss);
   double norm = 0;
-  for (const auto& layer : vitals.gradients) {
+  for (const auto& layer : statistics.gradients) {
     norm = std::hypot(norm, layer.norm);
   }
-  const auto* broken = last_with(vitals.gradients, [](auto& l) { return !std::isfinite(l.norm); });
-  if (vitals.scale) {
-    check_scale(vitals, vitals.skipped || broken != nullptr);
-  } else if (broken != nullptr && std::isfinite(vitals.loss) && !has("diverging") &&
+  const auto* broken =
+      last_with(statistics.gradients, [](auto& l) { return !std::isfinite(l.norm); });
+  if (statistics.scale) {
+    check_scale(statistics, statistics.skipped || broken != nullptr);
+  } else if (broken != nullptr && std::isfinite(statistics.loss) && !has("diverging") &&
              !options_.may_be_scaled) {
     flag("gradients_not_finite", "the gradients are NaN or Inf, from " + broken->layer + " on",
          "Look after that layer for a sqrt, log or division at zero, or lower the learning rate");
   }
-  if (broken == nullptr && !vitals.gradients.empty()) {
-    check_norm(vitals.gradients, norm);
-    check_vanishing(vitals, norm);
+  if (broken == nullptr && !statistics.gradients.empty()) {
+    check_norm(statistics.gradients, norm);
+    check_vanishing(statistics, norm);
   }
 }
 

@@ -8,6 +8,7 @@
 #include "parallel/parallel.h"
 #include "parallel/replica.h"
 
+#pragma GCC visibility push(default)
 namespace c10d {
 class Reducer;
 }  // namespace c10d
@@ -62,3 +63,4 @@ class DataParallel final : public Parallel {
 };
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

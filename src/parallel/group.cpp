@@ -64,7 +64,7 @@ int Group::size() const { return group_ ? handle()->getSize() : 1; }
 
 /// Returns the device from which the group can send `tensor`. A group that the program made may
 /// serve only GPUs or only CPUs.
-c10::Device Group::carrier(const at::Tensor& tensor) const {
+c10::Device Group::sending_device(const at::Tensor& tensor) const {
   const auto served = handle()->getDeviceTypes();
   if (std::ranges::count(served, tensor.device().type(), &c10::Device::type) > 0) {
     return tensor.is_cuda() ? handle()->getBoundDeviceId().value_or(tensor.device())
@@ -78,7 +78,7 @@ void Group::barrier() const { all_reduce(at::zeros({1})); }
 void Group::all_reduce(const at::Tensor& tensor) const {
   if (size() > 1) {
     const auto values = tensor.variable_data();
-    std::vector sent = {values.to(carrier(tensor)).contiguous()};
+    std::vector sent = {values.to(sending_device(tensor)).contiguous()};
     handle()->allreduce(sent)->wait();
     values.copy_(sent.front());
   }
@@ -90,8 +90,9 @@ void Group::broadcast(const std::vector<at::Tensor>& tensors) const {
     return;
   }
   std::vector<at::Tensor> sent(tensors.size());
-  std::ranges::transform(tensors, sent.begin(),
-                         [&](auto& tensor) { return tensor.variable_data().to(carrier(tensor)); });
+  std::ranges::transform(tensors, sent.begin(), [&](auto& tensor) {
+    return tensor.variable_data().to(sending_device(tensor));
+  });
   c10d::broadcast_coalesced(handle(), sent, kBufferBytes);
   for (std::size_t i = 0; i < sent.size(); ++i) {
     if (sent[i].device() != tensors[i].device()) {
@@ -103,7 +104,7 @@ void Group::broadcast(const std::vector<at::Tensor>& tensors) const {
 at::Tensor Group::all_gather(const at::Tensor& tensor) const {
   auto all = tensor.detach().reshape(-1);
   if (size() > 1) {
-    const auto own = all.to(carrier(tensor)).contiguous();
+    const auto own = all.to(sending_device(tensor)).contiguous();
     all = at::empty({size() * own.numel()}, own.options());
     gather_into(*handle(), all, own);
   }
@@ -115,7 +116,7 @@ at::Tensor Group::reduce_scatter(const at::Tensor& rows) const {
   if (size() == 1) {
     return rows[0];
   }
-  const auto all = rows.detach().to(carrier(rows)).contiguous().view(-1);
+  const auto all = rows.detach().to(sending_device(rows)).contiguous().view(-1);
   const auto own = at::empty({rows.size(1)}, all.options());
   reduce_into(*handle(), own, all);
   return own.to(rows.device());

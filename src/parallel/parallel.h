@@ -1,11 +1,14 @@
 #pragma once
 
+// The interface that DDP and sharding share, through which a C++ step reaches other ranks.
+
 #include <functional>
 #include <memory>
 
 #include "autotrainer/device/layout.h"
 #include "autotrainer/parallel/group.h"
 
+#pragma GCC visibility push(default)
 namespace torch::nn {
 class Module;
 }  // namespace torch::nn
@@ -53,3 +56,4 @@ class Parallel {
 };
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

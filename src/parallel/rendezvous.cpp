@@ -12,7 +12,7 @@
 
 #include "autotrainer/system/network.h"
 #include "base/text.h"
-#include "launch/roll_call.h"
+#include "launch/rank_registry.h"
 
 namespace autotrainer {
 namespace {
@@ -30,19 +30,20 @@ Store& connection_to(int port) {
 class Waiter {
  public:
   Waiter(const Job& job, const Log& log, const std::function<void()>& poll)
-      : job_(job), log_(log), poll_(poll), roll_(job) {}
+      : job_(job), log_(log), poll_(poll), registry_(job) {}
 
-  Meeting meet(const std::string& prefix) {
-    const Meeting meeting{.host = roll_.host(), .port = job_.master_port, .prefix = prefix};
-    if (auto& connection = connection_to(meeting.port); !connection) {
+  StoreAddress meet(const std::string& prefix) {
+    const StoreAddress address{
+        .host = registry_.host(), .port = job_.master_port, .prefix = prefix};
+    if (auto& connection = connection_to(address.port); !connection) {
       connection = job_.rank == 0 && !job_.agent_store ? listen() : connect();
     }
     try {
-      call_roll(*store_of(meeting));
+      call_roll(*store_of(address));
     } catch (const c10::DistError& error) {
       throw std::runtime_error(waiting(first_line(error.what_without_backtrace())).text());
     }
-    return meeting;
+    return address;
   }
 
  private:
@@ -64,7 +65,7 @@ class Waiter {
       }
       server.masterListenFd = socket.release();
     } catch (const std::system_error& error) {
-      throw std::runtime_error(roll_.cannot_listen(error.code().message()).text());
+      throw std::runtime_error(registry_.cannot_listen(error.code().message()).text());
     }
     return c10::make_intrusive<c10d::TCPStore>(kLoopback, server);
   }
@@ -73,18 +74,18 @@ class Waiter {
   /// print a stack trace for each try.
   Store connect() {
     for (;;) {
-      const auto obstacle = probe_server(roll_.host(), job_.master_port);
+      const auto obstacle = probe_server(registry_.host(), job_.master_port);
       if (obstacle.empty()) {
-        return c10::make_intrusive<c10d::TCPStore>(roll_.host(), options());
+        return c10::make_intrusive<c10d::TCPStore>(registry_.host(), options());
       }
       pause(obstacle);
     }
   }
 
   void call_roll(c10d::Store& store) {
-    const auto entry = roll_.entry();
-    store.append("roll", std::vector<std::uint8_t>(entry.begin(), entry.end()));
-    while (!roll_.read(store.get_to_str("roll"))) {
+    const auto entry = registry_.entry();
+    store.append("registry", std::vector<std::uint8_t>(entry.begin(), entry.end()));
+    while (!registry_.read(store.get_to_str("registry"))) {
       pause({});
     }
   }
@@ -94,7 +95,7 @@ class Waiter {
   }
 
   Finding waiting(const std::string& obstacle) const {
-    return roll_.waiting(static_cast<int>(waited() / 1s), obstacle);
+    return registry_.waiting(static_cast<int>(waited() / 1s), obstacle);
   }
 
   void pause(const std::string& obstacle) {
@@ -112,22 +113,22 @@ class Waiter {
   const Job& job_;
   const Log& log_;
   const std::function<void()>& poll_;
-  RollCall roll_;
+  RankRegistry registry_;
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
   bool warned_ = false;
 };
 
 }  // namespace
 
-Meeting rendezvous(const Job& job, const Log& log, const std::function<void()>& poll) {
+StoreAddress rendezvous(const Job& job, const Log& log, const std::function<void()>& poll) {
   static int meetings = 0;
   const auto network = job.on_loopback() ? Network{} : probe_network();
   set_variables(interface_variables(job, network, Environment::current()));
   return Waiter(job, log, poll).meet(c10::str("autotrainer/", job.attempt, '/', meetings++));
 }
 
-c10::intrusive_ptr<c10d::Store> store_of(const Meeting& meeting) {
-  return c10::make_intrusive<c10d::PrefixStore>(meeting.prefix, connection_to(meeting.port));
+c10::intrusive_ptr<c10d::Store> store_of(const StoreAddress& address) {
+  return c10::make_intrusive<c10d::PrefixStore>(address.prefix, connection_to(address.port));
 }
 
 }  // namespace autotrainer

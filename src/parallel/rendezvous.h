@@ -10,6 +10,7 @@
 #include "autotrainer/base/log.h"
 #include "autotrainer/system/job.h"
 
+#pragma GCC visibility push(default)
 namespace c10d {
 class Store;
 }  // namespace c10d
@@ -18,7 +19,7 @@ namespace autotrainer {
 
 /// The address of the store at which a job's ranks have met. The store lives as long as the
 /// process.
-struct Meeting {
+struct StoreAddress {
   std::string host;
   int port = 0;
   std::string prefix;  ///< The prefix of this rendezvous's keys, unique to it.
@@ -27,9 +28,10 @@ struct Meeting {
 /// Waits until every rank has arrived, and tells Gloo and NCCL which network interface to use.
 /// After the job's timeout it throws, naming the address and the missing ranks. `poll` is called
 /// during the wait, and may throw to end it.
-Meeting rendezvous(const Job& job, const Log& log, const std::function<void()>& poll = [] {});
+StoreAddress rendezvous(const Job& job, const Log& log, const std::function<void()>& poll = [] {});
 
-/// Returns a view of the meeting's store, under the meeting's prefix.
-c10::intrusive_ptr<c10d::Store> store_of(const Meeting& meeting);
+/// Returns a view of the store at this address, under its prefix.
+c10::intrusive_ptr<c10d::Store> store_of(const StoreAddress& address);
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

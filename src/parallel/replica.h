@@ -9,6 +9,7 @@
 #include <memory>
 #include <vector>
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// Calls `listener` at the end of each backward pass that has given one of `parameters` a gradient.
@@ -49,3 +50,4 @@ class BufferMessage {
 };
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

@@ -9,6 +9,7 @@
 #include "autotrainer/system/job.h"
 #include "autotrainer/system/machine.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// Returns the mismatches between a SLURM job's tasks, GPUs and cores, or one passing finding if
@@ -22,3 +23,4 @@ std::optional<Finding> check_granted_gpus(const Machine& machine, const Job& job
 std::optional<Finding> check_idle_nodes(const Job& job);
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

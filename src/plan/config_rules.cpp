@@ -11,8 +11,8 @@ namespace {
 
 class Resolver {
  public:
-  Resolver(TrainConfig config, const Venue& venue, const Log& log)
-      : config_(std::move(config)), venue_(venue), log_(log) {}
+  Resolver(TrainConfig config, const RunTarget& target, const Log& log)
+      : config_(std::move(config)), venue_(target), log_(log) {}
 
   TrainConfig run() && {
     resolve_ranks();
@@ -77,7 +77,7 @@ class Resolver {
   }
 
   TrainConfig config_;
-  const Venue& venue_;
+  const RunTarget& venue_;
   const Log& log_;
 };
 
@@ -88,10 +88,10 @@ TrainConfig with_backend(TrainConfig config, bool has_gpu) {
   return config;
 }
 
-TrainConfig resolve(TrainConfig config, const Venue& venue, const Log& log) {
+TrainConfig resolve(TrainConfig config, const RunTarget& target, const Log& log) {
   // The round trip checks the ranges of a config that was made in code.
   read_config(write_config(config), "TrainConfig");
-  return Resolver(std::move(config), venue, log).run();
+  return Resolver(std::move(config), target, log).run();
 }
 
 }  // namespace autotrainer

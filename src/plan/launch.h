@@ -11,6 +11,7 @@
 #include "autotrainer/system/job.h"
 #include "autotrainer/system/machine.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// Divides the cores among `ranks` workers. Each gets whole cores of its own, near its GPU where
@@ -53,3 +54,4 @@ LaunchPlan plan_launch(const Machine& machine, const Job& job, const LaunchOptio
 bool should_auto_launch(const Job& job, int gpus, const Environment& environment);
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

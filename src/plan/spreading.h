@@ -10,6 +10,7 @@
 #include "autotrainer/base/finding.h"
 #include "autotrainer/base/peers.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 inline constexpr const char* kMeasureFirst =
@@ -30,3 +31,4 @@ void require_same_length(const Peers& peers, std::int64_t length);
 std::optional<Finding> check_same_selection(const Peers& peers, const std::string& selection);
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

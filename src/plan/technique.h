@@ -13,6 +13,7 @@
 #include "autotrainer/plan/candidates.h"
 #include "autotrainer/plan/resources.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// The part of a training step that a technique speeds up.
@@ -85,3 +86,4 @@ std::string techniques_text();
 std::string techniques_json();
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

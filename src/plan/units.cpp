@@ -37,7 +37,7 @@ class Tree {
   }
 
   /// Marks the layers that contain one of two tied layers but not the other.
-  std::vector<bool> entangled() const {
+  std::vector<bool> splits_tied_weights() const {
     std::vector<bool> marks(size());
     for (int layer = 0; layer < size(); ++layer) {
       // The later of two layers is never the other's ancestor, so the two climb until they meet.
@@ -79,13 +79,15 @@ class Tree {
 
 std::vector<int> sharding_units(const std::vector<Layer>& layers) {
   const Tree tree(layers);
-  const auto entangled = tree.entangled();
+  const auto splits_tied_weights = tree.splits_tied_weights();
   const auto is_coarse = [&](int layer) { return 4 * tree.bytes(layer) > tree.bytes(0); };
   auto units = tree.outermost(
-      0, [&](int layer) { return tree.is_stacked(layer) && !entangled[layer]; }, is_coarse);
+      0, [&](int layer) { return tree.is_stacked(layer) && !splits_tied_weights[layer]; },
+      is_coarse);
   if (units.empty()) {
     const auto is_large_matrix = [&](int layer) {
-      return layers[layer].is_matrix && !entangled[layer] && tree.bytes(layer) >= kMebibyte;
+      return layers[layer].is_matrix && !splits_tied_weights[layer] &&
+             tree.bytes(layer) >= kMebibyte;
     };
     return tree.outermost(0, is_large_matrix, is_coarse);
   }

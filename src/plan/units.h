@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <vector>
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// A module of a model. In a list of them the root comes first, and a parent before its children.
@@ -32,3 +33,4 @@ std::vector<int> checkpointed_blocks(const std::vector<Layer>& layers);
 std::vector<std::size_t> gather_runs(const std::vector<std::int64_t>& sizes);
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

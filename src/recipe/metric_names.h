@@ -5,6 +5,7 @@
 #include <array>
 #include <string_view>
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// The names are in the order of Metric's values.
@@ -12,3 +13,4 @@ inline constexpr std::array<std::string_view, 5> kMetricNames = {"loss", "accura
                                                                  "r2"};
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

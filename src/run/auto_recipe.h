@@ -10,6 +10,7 @@
 #include "autotrainer/recipe/range_test.h"
 #include "autotrainer/recipe/recipe.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// What the caller asked for. Whatever is unset is chosen.
@@ -37,3 +38,4 @@ Recipe adopt_optimizer(const AutoRequest& request, const std::string& name, doub
 void announce_schedule(bool wanted, std::int64_t steps, const Log& log);
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

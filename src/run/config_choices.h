@@ -8,6 +8,7 @@
 #include "autotrainer/plan/config.h"
 #include "autotrainer/plan/settings.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// Returns whether the config has accumulation, clipping, lower precision or DeepSpeed. Its run
@@ -22,3 +23,4 @@ LoaderSettings configured_loader(const TrainConfig& config, LoaderSettings chose
 std::string deepspeed_json(const TrainConfig& config, std::int64_t parameters);
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

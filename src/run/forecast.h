@@ -12,6 +12,7 @@
 #include "autotrainer/plan/plan.h"
 #include "autotrainer/run/epoch_loop.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// The memory that a training step uses, in bytes.
@@ -83,3 +84,4 @@ struct Forecast {
 Forecast forecast(const Measurement& measured, const ForecastOptions& options);
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

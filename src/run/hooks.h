@@ -10,6 +10,7 @@
 #include "autotrainer/plan/settings.h"
 #include "autotrainer/run/epoch_loop.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// A Learner that can also count its batches and load a checkpoint.
@@ -66,3 +67,4 @@ class SearchHooks {
 };
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

@@ -2,6 +2,7 @@
 
 #include "run/run.h"
 
+#include "autotrainer/plan/technique_filter.h"
 #include "base/errors.h"
 #include "base/files.h"
 #include "base/format.h"
@@ -89,6 +90,8 @@ RunLearner& Run::make_learner(RunHooks& hooks, const Recipe& recipe) {
   }
   auto& learner = hooks.make_learner(recipe, settings);
   card_.settings = prepare_record().settings;
+  // A replay must apply what AUTOTRAINER_ONLY chose as it applies the winner of a search.
+  card_.autotuned |= TechniqueFilter::read().only.has_value();
   return learner;
 }
 

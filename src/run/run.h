@@ -12,6 +12,7 @@
 #include "autotrainer/system/preempt.h"
 #include "run/hooks.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// Where a run writes, and how much it says. An empty path names no file.
@@ -81,3 +82,4 @@ class Run {
 };
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

@@ -9,6 +9,7 @@
 #include "autotrainer/plan/config.h"
 #include "autotrainer/run/checkpoints.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// Throws on rank 0 unless a file can be written at `path`. An empty path is accepted.
@@ -61,3 +62,4 @@ class RunFiles {
 };
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

@@ -11,6 +11,7 @@
 #include "autotrainer/base/log.h"
 #include "autotrainer/base/peers.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// Counters that all ranks share, such as those of a process group's store.
@@ -58,3 +59,4 @@ class SearchCoordinator {
 };
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

@@ -5,6 +5,7 @@
 #include "autotrainer/plan/settings.h"
 #include "autotrainer/recipe/recipe.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// Returns the shortcuts of a run whose loader has the settings `used` instead of `given`.
@@ -16,3 +17,4 @@ inline Shortcuts shortcuts_of(const LoaderSettings& given, const LoaderSettings&
 }
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

@@ -8,6 +8,7 @@
 
 #include "run/hooks.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// Returns `recipe_from(params)`, which trains for `epochs` unless `params` has its own number.
@@ -55,3 +56,4 @@ struct FoundJournal {
 void check_journal(const FoundJournal& journal, bool resume);
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

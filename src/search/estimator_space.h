@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// Returns the space as a JSON object in the form of `tune`'s `space`. `classes` are the names of
@@ -15,3 +16,4 @@ std::string estimator_space(const std::vector<std::string>& classes,
                             const std::set<std::string>& parameters, bool has_linear_kernel);
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

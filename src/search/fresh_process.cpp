@@ -11,15 +11,15 @@
 namespace autotrainer {
 namespace {
 
-constexpr const char* kAssignmentFile = "assignment.json";
+constexpr const char* kAssignmentFile = "request.json";
 constexpr const char* kOutcomeFile = "outcome.json";
 
-void visit_assignment(auto& assignment, auto visit) {
-  visit("steps", assignment.steps);
-  visit("warmup", assignment.warmup);
-  visit("seconds", assignment.seconds);
-  visit("memory_limit", assignment.memory_limit);
-  visit("device_limit", assignment.device_limit);
+void visit_assignment(auto& request, auto visit) {
+  visit("steps", request.steps);
+  visit("warmup", request.warmup);
+  visit("seconds", request.seconds);
+  visit("memory_limit", request.memory_limit);
+  visit("device_limit", request.device_limit);
 }
 
 void visit_outcome(auto& outcome, auto visit) {
@@ -41,20 +41,20 @@ void visit_outcome(auto& outcome, auto visit) {
   visit("resize_obstacle", traits.loader.resize_obstacle);
 }
 
-void write_assignment(const std::filesystem::path& folder, const Assignment& assignment) {
-  Json json = {{"knobs", write_knobs(assignment.knobs)}};
-  if (assignment.reference) {
-    json["reference"] = write_knobs(*assignment.reference);
+void write_assignment(const std::filesystem::path& folder, const TrialRequest& request) {
+  Json json = {{"knobs", write_knobs(request.knobs)}};
+  if (request.reference) {
+    json["reference"] = write_knobs(*request.reference);
   }
-  visit_assignment(assignment, writing_to(json));
+  visit_assignment(request, writing_to(json));
   write_file(folder / kAssignmentFile, dump(json));
 }
 
 Outcome outcome_of(const Command& command, const std::filesystem::path& folder,
-                   const Assignment& assignment) {
+                   const TrialRequest& request) {
   const InterruptGuard interrupt;
-  const auto ending = run_within(command, assignment.seconds);
-  Outcome outcome{.status = Status::failed, .profile = {.knobs = assignment.knobs}};
+  const auto ending = run_within(command, request.seconds);
+  Outcome outcome{.status = Status::failed, .profile = {.knobs = request.knobs}};
   if (InterruptGuard::interrupted()) {
     outcome.status = Status::interrupted;
     outcome.reason = TrialError::interrupted().what();
@@ -64,32 +64,32 @@ Outcome outcome_of(const Command& command, const std::filesystem::path& folder,
     visit_outcome(outcome, reading_from(json));
   } else {
     outcome.reason =
-        ending ? "its process " + describe_exit(*ending) : out_of_time_after(assignment.seconds);
+        ending ? "its process " + describe_exit(*ending) : out_of_time_after(request.seconds);
   }
   return outcome;
 }
 
 }  // namespace
 
-Bench in_fresh_processes(Command command, std::filesystem::path folder) {
+TrialRunner in_fresh_processes(Command command, std::filesystem::path folder) {
   command.push_back(folder.string());
-  return [command = std::move(command), folder = std::move(folder)](const Assignment& assignment) {
+  return [command = std::move(command), folder = std::move(folder)](const TrialRequest& request) {
     std::filesystem::remove(folder / kOutcomeFile);
-    write_assignment(folder, assignment);
-    return outcome_of(command, folder, assignment);
+    write_assignment(folder, request);
+    return outcome_of(command, folder, request);
   };
 }
 
-void serve(const Bench& bench, const std::filesystem::path& folder) {
+void serve(const TrialRunner& runner, const std::filesystem::path& folder) {
   const auto given = Json::parse(read_file(folder / kAssignmentFile).value_or(""));
-  Assignment assignment{.knobs = read_knobs(given.at("knobs"))};
+  TrialRequest request{.knobs = read_knobs(given.at("knobs"))};
   if (given.contains("reference")) {
-    assignment.reference = read_knobs(given.at("reference"));
+    request.reference = read_knobs(given.at("reference"));
   }
-  visit_assignment(assignment, reading_from(given));
-  Outcome outcome{.status = Status::failed, .profile = {.knobs = assignment.knobs}};
+  visit_assignment(request, reading_from(given));
+  Outcome outcome{.status = Status::failed, .profile = {.knobs = request.knobs}};
   try {
-    outcome = bench(assignment);
+    outcome = runner(request);
   } catch (const std::exception& error) {
     outcome.reason = error.what();
   }

@@ -5,6 +5,7 @@
 #include "autotrainer/base/peers.h"
 #include "autotrainer/search/store.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// Runs `search_cached` on every rank at once. Rank 0 decides, and the others mirror each of its
@@ -15,3 +16,4 @@ Report search_jointly(const Peers& peers, Subject& subject, const SearchSpace& s
                       const SearchOptions& options, const Log& log, Clock clock = steady_seconds);
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

@@ -6,6 +6,7 @@
 
 #include "search/loader_report.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 inline constexpr const char* kLoaderModule = "autotrainer_apply.py";
@@ -17,3 +18,4 @@ std::string loader_module_for(const LoaderReport& report);
 void require_loader_module_is_ours();
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

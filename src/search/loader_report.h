@@ -10,6 +10,7 @@
 #include "autotrainer/search/report.h"
 #include "search/profile.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 struct LoaderTrial : Profile {
@@ -41,3 +42,4 @@ struct LoaderReport {
 };
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

@@ -25,9 +25,9 @@ std::int64_t part_of(std::int64_t bytes, double share) {
 
 class LoaderSearch {
  public:
-  LoaderSearch(const Bench& bench, const Share& share, const LoaderSearchOptions& options,
+  LoaderSearch(const TrialRunner& runner, const Share& share, const LoaderSearchOptions& options,
                const Log& log)
-      : bench_(bench), share_(share), options_(options), log_(log) {
+      : runner_(runner), share_(share), options_(options), log_(log) {
     report_.name = options.name;
     report_.description = options.description;
   }
@@ -54,7 +54,7 @@ class LoaderSearch {
   }
   bool on_gpu() const { return traits_.device_bytes > 0; }
 
-  Assignment assignment(const Knobs& knobs) const {
+  TrialRequest request(const Knobs& knobs) const {
     return {.knobs = knobs,
             .steps = options_.steps,
             .warmup = options_.warmup,
@@ -62,7 +62,7 @@ class LoaderSearch {
   }
 
   void measure_baseline() {
-    const auto outcome = bench_(assignment({}));
+    const auto outcome = runner_(request({}));
     if (outcome.status == Status::interrupted) {
       throw TrialError::interrupted();
     }
@@ -75,11 +75,11 @@ class LoaderSearch {
   }
 
   Outcome paired(const Knobs& knobs, const Knobs& reference) {
-    auto given = assignment(knobs);
+    auto given = request(knobs);
     given.reference = reference;
     given.memory_limit = memory_limit(knobs);
     given.device_limit = is_grown(knobs) ? part_of(traits_.device_bytes, kBatchMemoryShare) : 0;
-    auto outcome = bench_(given);
+    auto outcome = runner_(given);
     report_.interrupted = outcome.status == Status::interrupted;
     return outcome;
   }
@@ -309,7 +309,7 @@ class LoaderSearch {
     }
   }
 
-  const Bench& bench_;
+  const TrialRunner& runner_;
   const Share& share_;
   const LoaderSearchOptions& options_;
   const Log& log_;
@@ -329,10 +329,10 @@ void validate(const LoaderSearchOptions& options) {
   require(options.memory_limit.value_or(1) > 0, "memory_limit is not positive. Give it in bytes.");
 }
 
-LoaderReport search_loader(const Bench& bench, const Share& share,
+LoaderReport search_loader(const TrialRunner& runner, const Share& share,
                            const LoaderSearchOptions& options, const Log& log) {
   validate(options);
-  return LoaderSearch(bench, share, options, log).run();
+  return LoaderSearch(runner, share, options, log).run();
 }
 
 }  // namespace autotrainer

@@ -7,6 +7,7 @@
 #include "search/loader_report.h"
 #include "search/loader_trial.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 struct LoaderSearchOptions {
@@ -27,7 +28,8 @@ void validate(const LoaderSearchOptions& options);
 /// trial becomes the best if its results agree with the baseline's and it is clearly faster than
 /// the previous best. The final best must beat the baseline again. Throws if the baseline itself
 /// fails.
-LoaderReport search_loader(const Bench& bench, const Share& share,
+LoaderReport search_loader(const TrialRunner& runner, const Share& share,
                            const LoaderSearchOptions& options, const Log& log);
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

@@ -16,10 +16,10 @@ namespace {
 
 /// Wraps a workload, turning each timing into a profile. It reports to the Experiment the cost of a
 /// sample over whole epochs.
-class Gauge final : public Subject {
+class ProfilingSubject final : public Subject {
  public:
-  Gauge(WorkloadSubject& subject, const Assignment& assignment, Clock clock)
-      : subject_(subject), assignment_(assignment), clock_(std::move(clock)) {}
+  ProfilingSubject(WorkloadSubject& subject, const TrialRequest& request, Clock clock)
+      : subject_(subject), assignment_(request), clock_(std::move(clock)) {}
 
   const WorkloadTraits& traits() { return traits_ ? *traits_ : traits_.emplace(subject_.traits()); }
 
@@ -36,7 +36,7 @@ class Gauge final : public Subject {
               .threads = settings.threads,
               .memory_pool = settings.memory_pool};
     subject_.apply(settings, seconds);
-    usage_ = family_usage();
+    usage_ = process_tree_usage();
     peak_bytes_ = 0;
   }
 
@@ -44,7 +44,7 @@ class Gauge final : public Subject {
     const double begin = clock_();
     const double waited = subject_.advance(steps);
     const double seconds = std::max(clock_() - begin, 1e-9);
-    const auto before = std::exchange(usage_, family_usage());
+    const auto before = std::exchange(usage_, process_tree_usage());
     timed_ = steps;
     cpu_cores_ = std::max(0.0, usage_.cpu_seconds - before.cpu_seconds) / seconds;
     peak_bytes_ = std::max(peak_bytes_, usage_.memory_bytes + unseen_bytes());
@@ -111,7 +111,7 @@ class Gauge final : public Subject {
   }
 
   WorkloadSubject& subject_;
-  const Assignment& assignment_;
+  const TrialRequest& assignment_;
   Clock clock_;
   std::int64_t earlier_peak_ = resident_memory().peak_bytes;
   std::optional<WorkloadTraits> traits_;
@@ -140,11 +140,11 @@ void check_parity(Experiment& experiment, const WorkloadTraits& traits, const Se
 }
 
 Comparison compare(Experiment& experiment, const Settings& reference, const Settings& candidate,
-                   const Assignment& assignment) {
+                   const TrialRequest& request) {
   constexpr double kTurnSeconds = 0.5;
   constexpr double kSeconds = 10;
   constexpr int kTurnsInAProfile = 4;
-  experiment.calibrate(reference, kTurnSeconds, std::max(2, assignment.steps / kTurnsInAProfile));
+  experiment.calibrate(reference, kTurnSeconds, std::max(2, request.steps / kTurnsInAProfile));
   return experiment.compare(reference, candidate, kSeconds).comparison;
 }
 
@@ -159,32 +159,31 @@ Profile profile(WorkloadSubject& subject, const Knobs& knobs, int steps, int war
                 const Clock& clock) {
   check_steps(steps, warmup);
   constexpr double kNoLimit = std::numeric_limits<double>::infinity();
-  const Assignment assignment{
-      .knobs = knobs, .steps = steps, .warmup = warmup, .seconds = kNoLimit};
-  return carry_out(subject, assignment, clock).profile;
+  const TrialRequest request{.knobs = knobs, .steps = steps, .warmup = warmup, .seconds = kNoLimit};
+  return carry_out(subject, request, clock).profile;
 }
 
-Outcome carry_out(WorkloadSubject& subject, const Assignment& assignment, const Clock& clock) {
-  Gauge gauge(subject, assignment, clock);
-  Experiment experiment(gauge, clock);
-  experiment.set_deadline(assignment.seconds);
-  Outcome outcome{.traits = gauge.traits()};
-  const auto settings = gauge.settings_of(assignment.knobs);
-  if (!assignment.reference) {
-    experiment.time(settings, {.warmup = assignment.warmup, .steps = assignment.steps});
+Outcome carry_out(WorkloadSubject& subject, const TrialRequest& request, const Clock& clock) {
+  ProfilingSubject profiled(subject, request, clock);
+  Experiment experiment(profiled, clock);
+  experiment.set_deadline(request.seconds);
+  Outcome outcome{.traits = profiled.traits()};
+  const auto settings = profiled.settings_of(request.knobs);
+  if (!request.reference) {
+    experiment.time(settings, {.warmup = request.warmup, .steps = request.steps});
   } else if (const auto error = experiment.attempt([&] {
                check_parity(experiment, outcome.traits, settings);
-               const auto comparison = compare(experiment, gauge.settings_of(*assignment.reference),
-                                               settings, assignment);
+               const auto comparison =
+                   compare(experiment, profiled.settings_of(*request.reference), settings, request);
                outcome.speedup = comparison.speedup();
                outcome.status = comparison.wins() ? Status::faster : Status::not_faster;
                outcome.reason = comparison.wins() ? "" : comparison.describe();
              })) {
     const bool late = error->status() == Status::skipped;
     outcome.status = late ? Status::failed : error->status();
-    outcome.reason = late ? out_of_time_after(assignment.seconds) : error->what();
+    outcome.reason = late ? out_of_time_after(request.seconds) : error->what();
   }
-  outcome.profile = gauge.typical();
+  outcome.profile = profiled.typical();
   return outcome;
 }
 

@@ -11,6 +11,7 @@
 #include "launch/launcher.h"
 #include "search/profile.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 struct WorkloadTraits {
@@ -40,7 +41,7 @@ class WorkloadSubject : public Subject {
   virtual DeviceMemory device_memory() = 0;
 };
 
-struct Assignment {
+struct TrialRequest {
   Knobs knobs = {};
   /// The settings to time `knobs` against, in turns. Without them, `knobs` is only profiled.
   std::optional<Knobs> reference = {};
@@ -55,7 +56,7 @@ struct Assignment {
 struct Outcome {
   Status status = Status::baseline;
   std::string reason = {};
-  Profile profile = {};  ///< The profile of the assignment's `knobs`, as far as they ran.
+  Profile profile = {};  ///< The profile of the request's `knobs`, as far as they ran.
   double speedup = 0;    ///< The speedup over the reference; 0 if there was no comparison.
   WorkloadTraits traits = {};
 };
@@ -67,21 +68,22 @@ Profile profile(WorkloadSubject& subject, const Knobs& knobs, int steps, int war
 
 void check_steps(int steps, int warmup);
 
-/// Runs one assignment. An error while profiling is thrown, and an error in a comparison is
+/// Runs one request. An error while profiling is thrown, and an error in a comparison is
 /// returned in the outcome.
-Outcome carry_out(WorkloadSubject& subject, const Assignment& assignment,
+Outcome carry_out(WorkloadSubject& subject, const TrialRequest& request,
                   const Clock& clock = steady_seconds);
 
 /// Returns the reason to report for a trial that was ended by its time limit.
 std::string out_of_time_after(double seconds);
 
-using Bench = std::function<Outcome(const Assignment&)>;
+using TrialRunner = std::function<Outcome(const TrialRequest&)>;
 
-/// Returns a Bench that runs `command`, with `folder` as its last argument, for each assignment.
+/// Returns a TrialRunner that runs `command`, with `folder` as its last argument, for each request.
 /// That program calls `serve`. It is killed with its workers when its time is up, and by Ctrl-C.
-Bench in_fresh_processes(Command command, std::filesystem::path folder);
+TrialRunner in_fresh_processes(Command command, std::filesystem::path folder);
 
-/// Carries out the assignment in `folder` and leaves the outcome there.
-void serve(const Bench& bench, const std::filesystem::path& folder);
+/// Carries out the request in `folder` and leaves the outcome there.
+void serve(const TrialRunner& runner, const std::filesystem::path& folder);
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

@@ -8,6 +8,7 @@
 #include "autotrainer/plan/plan.h"
 #include "autotrainer/search/report.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 struct PrepareRecord {
@@ -27,3 +28,4 @@ void record_step_precision(Precision precision);
 std::shared_ptr<Report> record_report(Report report);
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

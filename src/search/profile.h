@@ -8,6 +8,7 @@
 
 #include "autotrainer/plan/settings.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// The settings that bear on the input pipeline.
@@ -67,3 +68,4 @@ Profile summarize(const Knobs& knobs, std::span<const StepTime> steps, std::size
                   std::int64_t steps_per_epoch);
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

@@ -1,11 +1,14 @@
 #pragma once
 
+// The update of LibTorch's SGD, Adam and AdamW on ATen's fused kernels.
+
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
 #include <string>
 #include <vector>
 
+#pragma GCC visibility push(default)
 namespace torch::optim {
 class Optimizer;
 class OptimizerOptions;
@@ -76,3 +79,4 @@ class FusedUpdate {
 };
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

@@ -3,6 +3,7 @@
 #include "autotrainer/device/layout.h"
 #include "autotrainer/plan/traits.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// Returns the traits of a training step on `device` that follow from the model's parameters and
@@ -10,3 +11,4 @@ namespace autotrainer {
 Traits inspect(const NamedTensors& parameters, c10::Device device);
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

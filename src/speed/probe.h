@@ -8,6 +8,7 @@
 #include "autotrainer/device/layout.h"
 #include "autotrainer/search/parity.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// Scales each trainable weight by up to `amount`, either way, and the same way each time.
@@ -23,3 +24,4 @@ std::vector<at::Tensor> room_for_optimizer(const std::vector<at::Tensor>& parame
 inline constexpr double kProbeLossScale = 256;
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

@@ -7,6 +7,7 @@
 #include "autotrainer/plan/settings.h"
 #include "plan/technique.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// Returns the process-wide techniques as they are now. The other members have their defaults.
@@ -19,3 +20,4 @@ void apply_backend(const Settings& settings);
 UseCount& register_switch(Technique technique, bool (*is_on)(), void (*set)(bool));
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

@@ -43,7 +43,7 @@ Snapshot::Snapshot(const std::vector<at::Tensor>& tensors) {
   }
   for (const auto device : devices) {
     const auto& generator = at::globalContext().defaultGenerator(device);
-    streams_.emplace_back(generator, state_of(generator));
+    generators_.emplace_back(generator, state_of(generator));
   }
 }
 
@@ -73,7 +73,7 @@ void Snapshot::rewind() const {
       entry.tensor.variable_data().copy_(entry.values);
     }
   }
-  for (auto [generator, state] : streams_) {
+  for (auto [generator, state] : generators_) {
     const std::scoped_lock lock(generator.mutex());
     generator.set_state(state);
   }
@@ -81,7 +81,7 @@ void Snapshot::rewind() const {
 
 bool Snapshot::drew_random_numbers() const {
   return std::ranges::any_of(
-      streams_, [](auto& stream) { return !state_of(stream.first).equal(stream.second); });
+      generators_, [](auto& saved) { return !state_of(saved.first).equal(saved.second); });
 }
 
 }  // namespace autotrainer

@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// A copy of tensors, their gradients and torch's random generators, with which steps are undone.
@@ -35,7 +36,8 @@ class Snapshot {
   };
 
   std::vector<Entry> entries_;
-  std::vector<std::pair<at::Generator, at::Tensor>> streams_;
+  std::vector<std::pair<at::Generator, at::Tensor>> generators_;
 };
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// The limit on a list's hosts, which is more than any cluster has.
@@ -16,3 +17,4 @@ inline constexpr int kMostHosts = 100'000;
 std::vector<std::string> expand_hosts(std::string_view list);
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

@@ -2,6 +2,7 @@
 
 #include <csignal>
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// Makes Ctrl-C only set a flag while the guard lives, so that work can stop at a safe point. A
@@ -20,3 +21,4 @@ class InterruptGuard {
 };
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

@@ -10,6 +10,7 @@
 #include "autotrainer/base/environment.h"
 #include "autotrainer/system/machine.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 struct CgroupLimits {
@@ -34,3 +35,4 @@ void probe_gpus(Machine& machine, const Environment& environment,
                 const std::string& library = "libnvidia-ml.so.1");
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

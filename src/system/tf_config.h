@@ -6,6 +6,7 @@
 
 #include "autotrainer/system/job.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// Returns TensorFlow's TF_CONFIG for this rank, with a worker for each task on the ports after the
@@ -13,3 +14,4 @@ namespace autotrainer {
 std::string tf_config(const Job& job, const Environment& environment = Environment::current());
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

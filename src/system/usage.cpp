@@ -80,7 +80,7 @@ std::int64_t memory_of(std::int64_t id) {
 
 }  // namespace
 
-Usage family_usage() {
+Usage process_tree_usage() {
   Usage usage;
   for (const auto& [id, ticks] : family()) {
     usage.cpu_seconds += static_cast<double>(ticks) / static_cast<double>(::sysconf(_SC_CLK_TCK));
@@ -102,7 +102,7 @@ std::int64_t MemoryWatch::peak_bytes() const {
   return now.peak_bytes > before_.peak_bytes ? now.peak_bytes : std::max(seen_.load(), now.bytes);
 }
 
-Residence resident_memory() {
+ResidentMemory resident_memory() {
   const auto status = proc_file(::getpid(), "status");
   return {.bytes = bytes_in(status, "VmRSS"), .peak_bytes = bytes_in(status, "VmHWM")};
 }

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <thread>
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// The resources used by this process and all of its descendants, such as a loader's workers.
@@ -15,15 +16,15 @@ struct Usage {
 };
 
 /// Returns the usage of this process and its descendants. It takes some milliseconds for each GiB.
-Usage family_usage();
+Usage process_tree_usage();
 
-struct Residence {
+struct ResidentMemory {
   std::int64_t bytes = 0;
   std::int64_t peak_bytes = 0;  ///< The peak since the process began.
 };
 
 /// Returns the resident memory of this process alone.
-Residence resident_memory();
+ResidentMemory resident_memory();
 
 /// Measures this process's peak memory while the watch lives. Linux's own peak is exact, but helps
 /// only once it passes an earlier one, so a thread also samples every millisecond.
@@ -34,9 +35,10 @@ class MemoryWatch {
   std::int64_t peak_bytes() const;
 
  private:
-  Residence before_ = resident_memory();
+  ResidentMemory before_ = resident_memory();
   std::atomic<std::int64_t> seen_ = before_.bytes;
   std::jthread watcher_;
 };
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

@@ -10,6 +10,7 @@
 #include "device/graph.h"
 #include "speed/fused_update.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// A step that runs forward, backward and a fused update as one graph. The first steps run
@@ -56,3 +57,4 @@ class GraphedStep {
 };
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

@@ -22,8 +22,9 @@ std::string layer_of(const std::string& parameter) {
   return "layer " + (dot == std::string::npos ? parameter : parameter.substr(0, dot));
 }
 
-std::vector<LayerNorm> by_layer(const std::vector<std::string>& names, const at::Tensor& norms) {
-  std::vector<LayerNorm> layers;
+std::vector<LayerGradientNorm> by_layer(const std::vector<std::string>& names,
+                                        const at::Tensor& norms) {
+  std::vector<LayerGradientNorm> layers;
   const auto values = names.empty() ? at::Tensor() : norms.to(at::kCPU, at::kDouble);
   for (std::size_t i = 0; i < names.size(); ++i) {
     if (auto layer = layer_of(names[i]); layers.empty() || layers.back().layer != layer) {

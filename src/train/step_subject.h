@@ -7,6 +7,7 @@
 #include "autotrainer/train/autotune.h"
 #include "train/undo.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// A LibTorch program's step, offered for measuring.
@@ -36,3 +37,4 @@ class StepSubject final : public Subject {
 };
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

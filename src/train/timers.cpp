@@ -48,7 +48,7 @@ void LoopTimer::end_turn(std::int64_t samples) {
   const bool in_step = current_.steps.size() % 2 == 1;
   begin_turn();
   end_step();
-  const Mark now(device_);
+  const Timestamp now(device_);
   current_.end = now;
   // An iteration whose start was not marked has no time, so its samples must not count.
   current_.samples = has_begun ? samples : 0;

@@ -8,6 +8,7 @@
 #include "speed/process_settings.h"
 #include "speed/snapshot.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// The one guard for steps that must leave no trace. When it ends, the model's tensors, gradients
@@ -37,3 +38,4 @@ class Undo {
 };
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

@@ -20,7 +20,7 @@ PACKAGE = ROOT / "python/autotrainer"
 # These belong to Optuna, Lightning, DeepSpeed, HuggingFace, LightGBM and Python itself.
 NOT_TORCHS = {
     *("_storage", "_trial_id", "_suggest", "_trainer", "_data_source", "_hp_mapping"),
-    *("_fingerprint", "_exit", "_fields", "_freq"),
+    *("_fingerprint", "_exit", "_fields", "_getframe", "_freq"),
 }
 
 

@@ -95,6 +95,15 @@ def test_without_lists_what_it_rules_out(monkeypatch):
     assert _core.uses_of("small_conv") == uses
 
 
+def test_a_run_under_only_is_replayed_without_it(monkeypatch, tmp_path):
+    monkeypatch.setenv("AUTOTRAINER_ONLY", "channels_last")
+    autotrainer.train(*job()[:2], epochs=1, lr=1e-3, card=tmp_path / "card.json")
+    monkeypatch.delenv("AUTOTRAINER_ONLY")
+    uses = _core.uses_of("channels_last")
+    assert autotrainer.replay(tmp_path / "card.json", *job()[:2]).exact
+    assert _core.uses_of("channels_last") > uses
+
+
 def test_without_all_is_stock_everywhere(monkeypatch, tmp_path):
     def train():
         model, loader, _ = job()

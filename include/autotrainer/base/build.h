@@ -4,6 +4,7 @@
 
 #include <string>
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// The versions that this copy of the library was compiled for.
@@ -16,3 +17,4 @@ struct Build {
 Build this_build();
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

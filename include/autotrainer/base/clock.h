@@ -5,6 +5,7 @@
 #include <chrono>
 #include <functional>
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// A source of time, in seconds since some fixed moment. Tests pass a simulated one.
@@ -16,3 +17,4 @@ inline double steady_seconds() {
 }
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

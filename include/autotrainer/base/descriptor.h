@@ -4,6 +4,7 @@
 
 #include <utility>
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// Owns a file descriptor and closes it on destruction.
@@ -30,3 +31,4 @@ class Descriptor {
 };
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

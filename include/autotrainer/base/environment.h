@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 using Variables = std::map<std::string, std::string>;
@@ -35,3 +36,4 @@ class Environment {
 void set_variables(const Variables& variables);
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 enum class Severity : std::uint8_t { ok, warning, failure };
@@ -28,3 +29,4 @@ std::string to_text(const std::vector<Finding>& findings);
 std::string to_json(const std::vector<Finding>& findings);
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

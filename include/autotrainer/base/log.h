@@ -8,6 +8,7 @@
 
 #include "autotrainer/base/finding.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 enum class LogLevel : std::uint8_t { debug, info, warning, error, off };
@@ -38,3 +39,4 @@ class Log {
 Log log_of_rank(int rank, bool verbose, Log::Sink sink = {});
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// A channel to the other ranks, whichever language holds the process group. The default value
@@ -28,3 +29,4 @@ std::int64_t least_of(const Peers& peers, const std::function<std::int64_t()>& w
 void require_same_model(const Peers& peers, const std::string& layout);
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

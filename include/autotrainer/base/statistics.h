@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// The speedup that a candidate must exceed to win.
@@ -37,3 +38,4 @@ class Comparison {
 };
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

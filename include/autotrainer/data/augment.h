@@ -4,6 +4,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// Returns a randomly augmented copy of a batch of images. With s = min(strength, 0.5), each image
@@ -12,3 +13,4 @@ namespace autotrainer {
 at::Tensor augment_batch(const at::Tensor& images, double strength);
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

@@ -10,6 +10,7 @@
 #include <string_view>
 #include <vector>
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// Returns the faults found in some samples, given one to a row. Either tensor may be undefined.
@@ -34,3 +35,4 @@ std::int64_t first_non_finite_row(const at::Tensor& tensor);
 std::string describe_values(const at::Tensor& rows);
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

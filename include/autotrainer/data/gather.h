@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <vector>
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 using Indices = std::vector<std::int64_t>;
@@ -38,3 +39,4 @@ class Gather {
 };
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

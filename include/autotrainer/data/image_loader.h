@@ -6,6 +6,7 @@
 #include "autotrainer/image/folder.h"
 #include "autotrainer/image/options.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// Loads batches of images as (batch, channel, height, width), decoding and transforming them on
@@ -23,3 +24,4 @@ class ImageLoader : public Loader {
 };
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

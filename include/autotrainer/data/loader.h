@@ -13,6 +13,7 @@
 #include "autotrainer/device/upload.h"
 #include "autotrainer/plan/data_split.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// A batch of inputs and targets. The members are named as in torch::data::Example, so a loop reads
@@ -123,3 +124,4 @@ class Loader {
 };
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

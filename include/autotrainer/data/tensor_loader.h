@@ -2,6 +2,7 @@
 
 #include "autotrainer/data/loader.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// Loads batches from in-memory tensors, gathering each batch in one operation.
@@ -12,3 +13,4 @@ class TensorLoader : public Loader {
 };
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

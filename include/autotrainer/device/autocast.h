@@ -6,6 +6,7 @@
 
 #include "autotrainer/plan/settings.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// Returns the precision that `prepare` chose for `train_step`, autocast and the scaler. It is fp32
@@ -34,3 +35,4 @@ class AutocastGuard {
 };
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

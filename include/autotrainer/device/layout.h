@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
@@ -37,3 +38,4 @@ inline constexpr const char* kLayoutFallback =
 void match_layout(const at::Tensor& parameter, const at::Tensor& companion);
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

@@ -8,6 +8,7 @@
 
 #include "autotrainer/device/autocast.h"
 
+#pragma GCC visibility push(default)
 namespace torch::optim {
 class Optimizer;
 }  // namespace torch::optim
@@ -71,3 +72,4 @@ class GradScaler {
 };
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

@@ -6,6 +6,7 @@
 
 #include <memory>
 
+#pragma GCC visibility push(default)
 namespace c10 {
 struct Event;
 }  // namespace c10
@@ -14,13 +15,13 @@ namespace autotrainer {
 
 /// A point in time. On a GPU it is an event in the current CUDA stream, so the time between two
 /// marks is the device's own, and taking one does not make the host wait.
-class Mark {
+class Timestamp {
  public:
-  explicit Mark(c10::Device device);
+  explicit Timestamp(c10::Device device);
 
   bool has_passed() const;
   /// Returns the seconds from `earlier` to this mark. Waits until the device has reached it.
-  double seconds_since(const Mark& earlier) const;
+  double seconds_since(const Timestamp& earlier) const;
 
  private:
   double host_seconds_;
@@ -34,3 +35,4 @@ c10::Device device_in_use();
 std::int64_t peak_memory_bytes(c10::Device device);
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

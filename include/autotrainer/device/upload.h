@@ -7,6 +7,7 @@
 #include <optional>
 #include <vector>
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// Copies a batch to a device on a separate CUDA stream, while the previous step still computes.
@@ -25,3 +26,4 @@ class Upload {
 };
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#pragma GCC visibility push(default)
 namespace autotrainer::image {
 
 struct Folder {
@@ -20,3 +21,4 @@ struct Folder {
 Folder scan(const std::filesystem::path& root);
 
 }  // namespace autotrainer::image
+#pragma GCC visibility pop

@@ -10,6 +10,7 @@
 
 #include "autotrainer/image/transforms.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer::image {
 
 enum class Values : std::uint8_t {
@@ -46,3 +47,4 @@ struct Options {
 void validate(const Options& options, int channels);
 
 }  // namespace autotrainer::image
+#pragma GCC visibility pop

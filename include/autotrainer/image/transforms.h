@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <variant>
 
+#pragma GCC visibility push(default)
 namespace autotrainer::image {
 
 struct Size {
@@ -65,3 +66,4 @@ void validate(const Transform& transform);
 bool is_random(const Transform& transform);
 
 }  // namespace autotrainer::image
+#pragma GCC visibility pop

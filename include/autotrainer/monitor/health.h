@@ -12,6 +12,7 @@
 
 #include "autotrainer/base/finding.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 struct HealthOptions {
@@ -26,16 +27,16 @@ struct HealthOptions {
   bool may_be_scaled = false;
 };
 
-struct LayerNorm {
+struct LayerGradientNorm {
   std::string layer;
   double norm;
 };
 
 /// The measurements of one training step.
-struct Vitals {
+struct StepStatistics {
   double loss = 0;
   /// The gradient norms, from the input layer on; empty if they were not measured.
-  std::vector<LayerNorm> gradients = {};
+  std::vector<LayerGradientNorm> gradients = {};
   /// The scale of an enabled gradient scaler. The gradients may still be multiplied by it.
   std::optional<double> scale = {};
   bool skipped = false;  ///< Whether the scaler is known to have skipped this update.
@@ -47,7 +48,7 @@ class Health {
  public:
   explicit Health(const HealthOptions& options = {});
 
-  void add(const Vitals& vitals);
+  void add(const StepStatistics& statistics);
 
   const std::vector<Finding>& findings() const { return findings_; }
   /// Returns a summary of the findings, or no value before the first step.
@@ -57,13 +58,13 @@ class Health {
   bool has(const char* code) const;
   void flag(const char* code, const std::string& message, const char* remedy);
   bool is_warm() const { return steps_ > options_.warmup; }
-  double yardstick() const;
+  double reference_loss() const;
 
   void check_loss(double loss);
   void check_trend();
-  void check_scale(const Vitals& vitals, bool overflowed);
-  void check_norm(std::span<const LayerNorm> layers, double norm);
-  void check_vanishing(const Vitals& vitals, double norm);
+  void check_scale(const StepStatistics& statistics, bool overflowed);
+  void check_norm(std::span<const LayerGradientNorm> layers, double norm);
+  void check_vanishing(const StepStatistics& statistics, double norm);
 
   HealthOptions options_;
   std::vector<Finding> findings_;
@@ -86,3 +87,4 @@ class Health {
 };
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

@@ -8,6 +8,7 @@
 #include <string>
 #include <string_view>
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 struct WindowOptions {
@@ -63,3 +64,4 @@ class Pace {
 std::optional<double> peak_flops(std::string_view gpu_name);
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

@@ -7,6 +7,7 @@
 
 #include "autotrainer/plan/plan.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// What a closing summary says. Whatever is unknown is left out of it.
@@ -37,3 +38,4 @@ struct Summary {
 };
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

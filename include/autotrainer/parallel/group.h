@@ -10,6 +10,7 @@
 #include "autotrainer/base/peers.h"
 #include "autotrainer/system/job.h"
 
+#pragma GCC visibility push(default)
 namespace c10d {
 class ProcessGroup;
 }  // namespace c10d
@@ -49,7 +50,7 @@ class Group {
   const Handle& handle() const;
 
  private:
-  c10::Device carrier(const at::Tensor& tensor) const;
+  c10::Device sending_device(const at::Tensor& tensor) const;
 
   std::shared_ptr<const Handle> group_;
 };
@@ -64,3 +65,4 @@ inline bool is_main() { return rank() == 0; }
 inline void barrier() { Group::world().barrier(); }
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

@@ -10,6 +10,7 @@
 #include "autotrainer/system/job.h"
 #include "autotrainer/system/machine.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// One change that the search may try on top of the fastest settings so far.
@@ -35,3 +36,4 @@ SearchSpace search_space(const Machine& machine, const Job& job, const Traits& t
                          const Request& request);
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

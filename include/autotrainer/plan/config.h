@@ -11,6 +11,7 @@
 
 #include "autotrainer/plan/plan.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 enum class Transport : std::uint8_t { nccl, gloo };
@@ -60,15 +61,16 @@ std::string to_json(const TrainConfig& config);
 TrainConfig with_backend(TrainConfig config, bool has_gpu);
 
 /// The hardware, rank count and language with which a config will run.
-struct Venue {
+struct RunTarget {
   std::optional<Gpu> gpu = {};
   int ranks = 1;
   bool python = true;
 };
 
 /// Returns the config with its back end chosen, and with defaults in place of the settings that can
-/// have no effect in `venue`. Each of those is logged, except the ones that `prepare` reports
+/// have no effect in `target`. Each of those is logged, except the ones that `prepare` reports
 /// itself. Throws for a value that a config file could not have.
-TrainConfig resolve(TrainConfig config, const Venue& venue, const Log& log);
+TrainConfig resolve(TrainConfig config, const RunTarget& target, const Log& log);
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

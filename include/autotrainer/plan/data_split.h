@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <vector>
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// One rank's share of an epoch. Ranks take an epoch in rounds of one batch each, so that a round
@@ -34,3 +35,4 @@ using Shard = DataSplit;
 std::uint64_t epoch_seed(std::uint64_t seed, std::int64_t epoch);
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

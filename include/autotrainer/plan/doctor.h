@@ -13,6 +13,7 @@
 #include "autotrainer/system/job.h"
 #include "autotrainer/system/machine.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 struct TorchFacts {
@@ -60,3 +61,4 @@ std::optional<Finding> check_compile(const std::string& compiler, const PythonFa
                                      bool on_gpu);
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

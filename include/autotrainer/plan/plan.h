@@ -10,6 +10,7 @@
 #include "autotrainer/plan/resources.h"
 #include "autotrainer/plan/traits.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// One decision of a plan, worded for the user.
@@ -62,3 +63,4 @@ void announce(const Plan& plan, const Log& log);
 Precision half_precision_of(const Gpu& gpu);
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

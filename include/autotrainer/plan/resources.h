@@ -10,6 +10,7 @@
 #include "autotrainer/system/job.h"
 #include "autotrainer/system/machine.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// One rank's share of the node's cores and memory.
@@ -42,3 +43,4 @@ struct WorkerPlan {
 WorkerPlan plan_workers(const Share& share, std::int64_t batch_bytes);
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

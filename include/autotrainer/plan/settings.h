@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// The type that autocast computes in; fp32 means no autocast.
@@ -76,3 +77,4 @@ std::string label_of(std::string_view key);
 std::vector<std::string> differences(const Settings& settings, const Settings& baseline);
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

@@ -8,6 +8,7 @@
 #include "autotrainer/base/environment.h"
 #include "autotrainer/plan/settings.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// The speed techniques that AUTOTRAINER_ONLY asks for and AUTOTRAINER_WITHOUT rules out.
@@ -29,3 +30,4 @@ struct TechniqueFilter {
 };
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

@@ -10,6 +10,7 @@
 #include "autotrainer/plan/settings.h"
 #include "autotrainer/plan/technique_filter.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 // An "obstacle" is the reason that something cannot be used. It is empty when there is none.
@@ -80,3 +81,4 @@ struct Request {
 };
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

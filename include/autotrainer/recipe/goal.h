@@ -8,6 +8,7 @@
 #include <string>
 #include <string_view>
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 enum class Direction : std::uint8_t { minimize, maximize };
@@ -27,3 +28,4 @@ inline bool is_better(double value, double than, Direction direction, double min
 }
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

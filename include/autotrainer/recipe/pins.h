@@ -12,6 +12,7 @@
 #include "autotrainer/recipe/range_test.h"
 #include "autotrainer/search/batch_search.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// A batch size and its accumulation, whose product with `num_devices` is the effective batch size.
@@ -49,3 +50,4 @@ LRPin pin_learning_rate(const std::function<FoundRate()>& find, const PinOptions
 FitsInMemory within_host_memory(FitsInMemory fits, std::int64_t limit_bytes);
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

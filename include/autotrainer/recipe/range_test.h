@@ -5,6 +5,7 @@
 #include <functional>
 #include <string>
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 struct RangeOptions {
@@ -25,3 +26,4 @@ FoundRate range_test(const std::function<double(double lr)>& step, const RangeOp
                      double fallback = 1e-3);
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

@@ -11,6 +11,7 @@
 
 #include "autotrainer/base/log.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 using Value = std::variant<std::int64_t, double, std::string>;
@@ -84,3 +85,4 @@ double lr_scale(const Problem& problem, OptimizerKind optimizer, std::int64_t ba
 Recipe recipe_from(const Params& params, const Problem& problem, int ranks = 1);
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

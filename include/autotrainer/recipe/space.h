@@ -10,6 +10,7 @@
 
 #include "autotrainer/recipe/recipe.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 struct Dimension {
@@ -59,3 +60,4 @@ Space widened(Space space, const Params& best);
 Params quasi_random(const Space& space, std::int64_t number, std::uint64_t seed);
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

@@ -12,6 +12,7 @@
 #include "autotrainer/plan/config.h"
 #include "autotrainer/run/checkpoints.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// The recipe, settings and results of a run, which let it be repeated without a search.
@@ -70,3 +71,4 @@ struct Reproduction {
 Reproduction compare(const Card& card, const Card& rerun);
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

@@ -14,6 +14,7 @@
 #include "autotrainer/base/peers.h"
 #include "autotrainer/recipe/recipe.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// A description of a run's inputs: lines of text for "model", "metric" and the like.
@@ -90,3 +91,4 @@ class Checkpoints {
 };
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

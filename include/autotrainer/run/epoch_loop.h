@@ -10,6 +10,7 @@
 #include "autotrainer/recipe/goal.h"
 #include "autotrainer/run/checkpoints.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// The error for a loss, a score or weights that are NaN or infinite.
@@ -73,3 +74,4 @@ Position run_epochs(Learner& learner, const LoopOptions& options, Position start
                     const Peers& peers, const Log& log);
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

@@ -10,6 +10,7 @@
 #include "autotrainer/recipe/space.h"
 #include "autotrainer/run/epoch_loop.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 struct RecipeTrial {
@@ -55,3 +56,4 @@ bool is_in_best_third(double score, const std::vector<double>& rivals, Direction
 void check_search(int trials, int epochs_per_trial);
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

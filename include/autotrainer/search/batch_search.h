@@ -8,6 +8,7 @@
 
 #include "autotrainer/base/peers.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// A callback that tries a batch size, and returns false if memory ran out. It throws other errors.
@@ -29,3 +30,4 @@ BatchGrowth grow_batch(const FitsInMemory& fits, std::int64_t current, std::int6
                        std::int64_t samples, const Peers& peers = {});
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

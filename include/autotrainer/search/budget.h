@@ -1,5 +1,6 @@
 #pragma once
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// A budget says how long a search may take: "fast" (2 minutes), "balanced" (6), "max" (15) or a
@@ -18,3 +19,4 @@ class Budget {
 };
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

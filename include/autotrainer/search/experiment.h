@@ -14,6 +14,7 @@
 #include "autotrainer/search/parity.h"
 #include "autotrainer/search/report.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// The error that says why a trial did not finish.
@@ -117,3 +118,4 @@ class Experiment {
 };
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

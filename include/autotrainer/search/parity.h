@@ -8,6 +8,7 @@
 
 #include "autotrainer/plan/candidates.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// A gradient folded into a few sums. The fold is linear and covers every element, so distances
@@ -54,3 +55,4 @@ struct Tolerance {
 Tolerance tolerance_of(const Settings& settings, const SearchSpace& space);
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

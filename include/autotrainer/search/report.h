@@ -10,6 +10,7 @@
 
 #include "autotrainer/plan/settings.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 enum class Status : std::uint8_t {
@@ -59,3 +60,4 @@ struct Report {
 };
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

@@ -7,6 +7,7 @@
 #include "autotrainer/search/budget.h"
 #include "autotrainer/search/experiment.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// Finds the fastest settings of a step. Each candidate is tried on top of the best settings so
@@ -17,3 +18,4 @@ Report search_step(Subject& subject, const SearchSpace& space, Budget budget, co
                    Clock clock = steady_seconds);
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

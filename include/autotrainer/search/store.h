@@ -9,6 +9,7 @@
 #include "autotrainer/base/environment.h"
 #include "autotrainer/search/step_search.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 enum class Cache : std::uint8_t { use, off, refresh };
@@ -31,3 +32,4 @@ Report search_cached(Subject& subject, const SearchSpace& space, const SearchOpt
                      const Log& log, Clock clock = steady_seconds);
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

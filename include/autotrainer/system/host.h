@@ -8,6 +8,7 @@
 
 #include "autotrainer/base/environment.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// Returns the scratch folder, made private to this user: `$TMPDIR/autotrainer`, with `-<job id>`
@@ -35,3 +36,4 @@ std::string find_compiler(const Environment& environment = Environment::current(
 void return_freed_memory();
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

@@ -9,6 +9,7 @@
 
 #include "autotrainer/base/environment.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 enum class Mode : std::uint8_t { single, local_multi_gpu, slurm };
@@ -66,3 +67,4 @@ Job job_in_group(Job job, int rank, int world_size);
 std::optional<int> gpu_of(const Job& job, int visible);
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// A list of hardware threads, by the numbers that the operating system gives them.
@@ -51,3 +52,4 @@ struct Machine {
 Machine detect();
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

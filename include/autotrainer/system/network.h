@@ -10,6 +10,7 @@
 #include "autotrainer/base/environment.h"
 #include "autotrainer/system/job.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 inline constexpr const char* kLoopback = "127.0.0.1";
@@ -50,3 +51,4 @@ Variables nccl_variables(bool debug, const Network& network, const Environment& 
 std::optional<std::string> configure_nccl(bool debug = false);
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

@@ -11,6 +11,7 @@
 #include "autotrainer/base/log.h"
 #include "autotrainer/base/peers.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// The error that says that a run has saved itself and stopped. Running it again resumes it.
@@ -54,3 +55,4 @@ bool requeue(const Environment& environment = Environment::current());
 
 }  // namespace preempt
 }  // namespace autotrainer
+#pragma GCC visibility pop

@@ -7,6 +7,7 @@
 #include "autotrainer/search/store.h"
 #include "autotrainer/train/step.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 class GraphedStep;
@@ -64,3 +65,4 @@ Tuned quick_optimize(const Model& model, const Optimizer& optimizer, const Loss&
 Report last_report();
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

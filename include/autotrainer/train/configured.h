@@ -12,6 +12,7 @@
 #include "autotrainer/train/model.h"
 #include "autotrainer/train/optimizer.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 struct TrainOptions {
@@ -29,3 +30,4 @@ Position train(const Model& model, const Loader& training, const Optimizer& opti
                const TrainConfig& config, const TrainOptions& options = {});
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

@@ -6,6 +6,7 @@
 
 #include "autotrainer/plan/doctor.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// Checks this machine and the LibTorch that this program has loaded. Print the result with
@@ -13,3 +14,4 @@ namespace autotrainer {
 std::vector<Finding> doctor();
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

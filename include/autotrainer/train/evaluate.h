@@ -7,6 +7,7 @@
 #include "autotrainer/train/metrics.h"
 #include "autotrainer/train/model.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// Scores the model in evaluation mode on all of the loader's batches, whether or not the loader is
@@ -16,3 +17,4 @@ double evaluate(const Model& model, const Loader& loader, Metric metric = Metric
                 const Loss& loss = {});
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

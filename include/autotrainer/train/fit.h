@@ -14,6 +14,7 @@
 #include "autotrainer/train/metrics.h"
 #include "autotrainer/train/model.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 struct TuneOptions {
@@ -69,3 +70,4 @@ FoundRate find_lr(const Model& model, const Loader& loader, const Loss& loss = {
                   OptimizerKind optimizer = OptimizerKind::adamw, const RangeOptions& options = {});
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

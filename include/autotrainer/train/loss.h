@@ -6,6 +6,7 @@
 
 #include <functional>
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 using Loss = std::function<at::Tensor(const at::Tensor& output, const at::Tensor& target)>;
@@ -20,3 +21,4 @@ at::Tensor default_loss(const at::Tensor& output, const at::Tensor& target);
 at::Tensor class_scores(const at::Tensor& output, const at::Tensor& labels);
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

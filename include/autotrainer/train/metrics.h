@@ -12,6 +12,7 @@
 
 #include "autotrainer/base/peers.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 enum class Metric : std::uint8_t { loss, accuracy, f1, auc, r2 };
@@ -71,3 +72,4 @@ class Meter {
 };
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

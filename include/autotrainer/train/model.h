@@ -12,6 +12,7 @@
 #include "autotrainer/device/layout.h"
 #include "autotrainer/plan/settings.h"
 
+#pragma GCC visibility push(default)
 namespace torch::nn {
 class Module;
 }  // namespace torch::nn
@@ -91,3 +92,4 @@ inline ModeGuard eval_mode(const Model& model) { return {model, false}; }
 inline ModeGuard train_mode(const Model& model) { return {model, true}; }
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

@@ -12,6 +12,7 @@
 #include "autotrainer/monitor/summary.h"
 #include "autotrainer/train/model.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// Watches a run's health, and logs each finding. Call `step` before the gradients are cleared. It
@@ -87,3 +88,4 @@ class SummaryTracker {
 };
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

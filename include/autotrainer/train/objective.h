@@ -9,6 +9,7 @@
 #include <string>
 #include <string_view>
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 enum class LossKind : std::uint8_t { cross_entropy, bce, mse, huber };
@@ -35,3 +36,4 @@ Objective infer_objective(const at::Tensor& output, const at::Tensor& target,
                           const at::Tensor& targets, std::optional<LossKind> named = {});
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

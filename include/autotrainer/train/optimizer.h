@@ -1,5 +1,7 @@
 #pragma once
 
+// The handle through which C++ programs give us an optimizer.
+
 #include <functional>
 #include <memory>
 #include <string>
@@ -7,6 +9,7 @@
 
 #include "autotrainer/device/scaler.h"
 
+#pragma GCC visibility push(default)
 namespace torch::optim {
 class Optimizer;
 class OptimizerParamGroup;
@@ -58,3 +61,4 @@ class Optimizer {
 };
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

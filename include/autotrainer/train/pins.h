@@ -10,6 +10,7 @@
 #include "autotrainer/train/loss.h"
 #include "autotrainer/train/model.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 struct BatchPinOptions {
@@ -31,3 +32,4 @@ LRPin tune_learning_rate(const Model& model, const Loader& loader, const Loss& l
 FitsInMemory within_memory_of(c10::Device device, FitsInMemory fits);
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

@@ -9,6 +9,7 @@
 
 #include "autotrainer/train/autotune.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 struct PrepareOptions {
@@ -54,3 +55,4 @@ std::int64_t find_batch_size(const Model& model, const std::function<void(std::i
                              std::int64_t start = 2, std::int64_t max_bs = 4096);
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

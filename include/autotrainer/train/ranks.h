@@ -10,6 +10,7 @@
 #include "autotrainer/train/model.h"
 #include "autotrainer/train/optimizer.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// Stops DDP from averaging the gradients of new forward passes while it lives. The next backward
@@ -50,3 +51,4 @@ NamedTensors state_dict(const Model& model);
 void save0(const Model& model, const std::filesystem::path& path);
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

@@ -12,6 +12,7 @@
 #include "autotrainer/train/model.h"
 #include "autotrainer/train/optimizer.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 class TrainingMonitor;
@@ -28,8 +29,8 @@ struct StepOptions {
 at::Tensor train_step(const Model& model, const Loss& loss, const Batch& batch,
                       const Optimizer& optimizer, const StepOptions& options = {});
 
-/// Takes one step on several batches, which pass through the model one at a time. Each counts by its
-/// number of samples, so that a mean loss is that of the joined batch.
+/// Takes one step on several batches, which pass through the model one at a time. Each counts by
+/// its number of samples, so that a mean loss is that of the joined batch.
 at::Tensor train_step_in_parts(const Model& model, const Loss& loss, std::span<const Batch> parts,
                                const Optimizer& optimizer, const StepOptions& options = {});
 
@@ -75,3 +76,4 @@ class Accumulator {
 void check_accumulation(int steps, std::optional<double> max_grad_norm);
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

@@ -11,6 +11,7 @@
 #include "autotrainer/device/stopwatch.h"
 #include "autotrainer/monitor/pace.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// Times the iterations ("turns") of a loop. All the time between one's end and the next one's step
@@ -46,10 +47,10 @@ class LoopTimer {
 
  private:
   struct Turn {
-    std::optional<Mark> begin = {};
+    std::optional<Timestamp> begin = {};
     /// A start and an end for each step; gradient accumulation has several in an iteration.
-    std::vector<Mark> steps = {};
-    std::optional<Mark> end = {};
+    std::vector<Timestamp> steps = {};
+    std::optional<Timestamp> end = {};
     std::int64_t samples = 0;
   };
 
@@ -94,3 +95,4 @@ class ThroughputMonitor : public LoopTimer {
 };
 
 }  // namespace autotrainer
+#pragma GCC visibility pop

@@ -37,12 +37,12 @@ def add_options(command: argparse.ArgumentParser) -> None:
     add("--dry-run", action="store_true", help="print the batch script and submit nothing")
 
 
-def _batch_job(arguments: argparse.Namespace) -> _core.BatchJob:
+def _batch_job(arguments: argparse.Namespace) -> _core.SlurmJob:
     python, script = os.fsencode(sys.executable), os.fsencode(arguments.script)
     _core.command_for(script, [], python)  # A wrong path fails now, and not after the queue.
     words = map(os.fsencode, arguments.script_arguments)
     options = ["--own-gpu-first"] if arguments.own_gpu_first else []
-    return _core.BatchJob(
+    return _core.SlurmJob(
         command=[python, "-m", "autotrainer", "run", *options, "--", script, *words],
         name=os.fsencode(arguments.job_name or Path(arguments.script).stem),
         nodes=arguments.nodes,

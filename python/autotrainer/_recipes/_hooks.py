@@ -51,6 +51,8 @@ class RunHooks:
 
     def _prepare(self, settings: _core.Settings | None, *parts: Any, **options: Any) -> Any:
         """Call `prepare` on a model, a loader and an optimizer, under `settings` if given."""
+        if settings is not None:
+            options["autotune"] = self.card.autotuned
         with seeded(self.card.seed, parts[1]):
             return prepare_module(*parts, settings=settings, **options)
 

@@ -161,7 +161,7 @@ class WorkloadSubject:
         if self._batches is None:
             self._batches = _endless(loader := self._make_loader())
             self._trial.callback(self._stop_workers, loader, self._batches)
-        mark = functools.partial(native.Mark, self._instance.device)
+        mark = functools.partial(native.Timestamp, self._instance.device)
         marks, notes = [mark()], []
         with self._running():
             for _ in range(steps):

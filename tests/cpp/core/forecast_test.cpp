@@ -59,7 +59,7 @@ TEST_CASE("a config keeps on GPUs what it would lose on a CPU") {
   auto resolved = resolve(config, {.gpu = gpu_machine(80).gpus[0], .ranks = 2}, log_into(said));
   CHECK(std::exchange(resolved.backend, std::nullopt) == Transport::nccl);
   CHECK((resolved == config));
-  const Venue old_gpu{.gpu = gpu_machine(75).gpus[0], .ranks = 2};
+  const RunTarget old_gpu{.gpu = gpu_machine(75).gpus[0], .ranks = 2};
   CHECK(resolve({.backend = Transport::gloo}, old_gpu, log_into(said)).backend == Transport::gloo);
   CHECK(said.empty());
   resolve(config, old_gpu, log_into(said));

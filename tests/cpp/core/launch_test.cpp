@@ -6,7 +6,7 @@
 #include "base/files.h"
 #include "catch.h"
 #include "fixtures.h"
-#include "launch/roll_call.h"
+#include "launch/rank_registry.h"
 #include "launch/start.h"
 #include "plan/allocation.h"
 #include "support.h"
@@ -124,11 +124,11 @@ TEST_CASE("Gloo is steered only where it would offer other nodes a loopback addr
             .empty());
 }
 
-TEST_CASE("a roll call notices another job on its port") {
-  RollCall roll({.rank = 1, .world_size = 3, .nodes = 2, .master_addr = "node01"});
-  CHECK_FALSE(roll.read(roll.entry()));
-  CHECK_THAT(roll.waiting(9, "").message, has("9 s at node01:29500 for ranks 0, 2"));
-  CHECK(roll.read("2/3 1/3 0/3 "));
-  CHECK_THROWS_WITH(roll.read("1/3 0/3 1/3 "), has("a second rank 1/3"));
-  CHECK_THROWS_WITH(roll.read("1/3 0/2 "), has("two jobs use that port"));
+TEST_CASE("a registry call notices another job on its port") {
+  RankRegistry registry({.rank = 1, .world_size = 3, .nodes = 2, .master_addr = "node01"});
+  CHECK_FALSE(registry.read(registry.entry()));
+  CHECK_THAT(registry.waiting(9, "").message, has("9 s at node01:29500 for ranks 0, 2"));
+  CHECK(registry.read("2/3 1/3 0/3 "));
+  CHECK_THROWS_WITH(registry.read("1/3 0/3 1/3 "), has("a second rank 1/3"));
+  CHECK_THROWS_WITH(registry.read("1/3 0/2 "), has("two jobs use that port"));
 }

@@ -51,10 +51,10 @@ struct Modelled final : WorkloadSubject {
   }
 
   LoaderReport search(const LoaderSearchOptions& options = {}) {
-    const auto bench = [&](const Assignment& given) {
+    const auto runner = [&](const TrialRequest& given) {
       return carry_out(*this, given, [&] { return now; });
     };
-    return search_loader(bench, share, options, Log(false));
+    return search_loader(runner, share, options, Log(false));
   }
 
   Share share{.cores = 16, .threads = 16, .memory_bytes = 64 * kGiB, .shared_memory_bytes = kGiB};
@@ -156,12 +156,12 @@ TEST_CASE("auto_batch fills at most 80% of a GPU, and nothing else changes the b
 
 TEST_CASE("a leader that does not win again gives way to the baseline") {
   Modelled job;
-  const auto bench = [&](const Assignment& given) {
+  const auto runner = [&](const TrialRequest& given) {
     const auto outcome = carry_out(job, given, [&] { return job.now; });
     job.loading = outcome.status == Status::faster ? 0 : job.loading;
     return outcome;
   };
-  const auto report = search_loader(bench, job.share, {}, Log(false));
+  const auto report = search_loader(runner, job.share, {}, Log(false));
   CHECK(report.trials.front().status == Status::unconfirmed);
   CHECK(report.best().status == Status::baseline);
 }

@@ -44,7 +44,7 @@ TEST_CASE("a time limit as people and SLURM write it") {
 }
 
 TEST_CASE("a job that cannot be right is refused") {
-  const auto script = [](BatchJob job) {
+  const auto script = [](SlurmJob job) {
     job.command = {"true"};
     job.time = "1h";
     return batch_script(job);
@@ -57,7 +57,7 @@ TEST_CASE("a job that cannot be right is refused") {
 
 TEST_CASE("a script that the user has edited is not overwritten") {
   const TempFolder folder;
-  const BatchJob job{.command = {"true"}, .name = "../a b", .time = "1h"};
+  const SlurmJob job{.command = {"true"}, .name = "../a b", .time = "1h"};
   const auto first = write_batch_script(job, folder.path);
   CHECK(first == folder.path / "_._a_b.sbatch");
   CHECK(write_batch_script(job, folder.path) == first);

@@ -1,7 +1,7 @@
 // Tracks which ranks have reached a rendezvous, and words the messages about missing or unexpected
 // ranks.
 
-#include "launch/roll_call.h"
+#include "launch/rank_registry.h"
 
 #include <algorithm>
 #include <stdexcept>
@@ -31,15 +31,17 @@ std::string name_absentees(const std::vector<bool>& present) {
 
 }  // namespace
 
-std::string RollCall::host() const {
+std::string RankRegistry::host() const {
   return job_.on_loopback() && !job_.agent_store ? kLoopback : job_.master_addr;
 }
 
-std::string RollCall::address() const { return fmt::format("{}:{}", host(), job_.master_port); }
+std::string RankRegistry::address() const { return fmt::format("{}:{}", host(), job_.master_port); }
 
-std::string RollCall::entry() const { return fmt::format("{}/{} ", job_.rank, job_.world_size); }
+std::string RankRegistry::entry() const {
+  return fmt::format("{}/{} ", job_.rank, job_.world_size);
+}
 
-bool RollCall::read(const std::string& entries) {
+bool RankRegistry::read(const std::string& entries) {
   present_.assign(job_.world_size, false);
   for (const auto& entry : split(trim(entries), ' ')) {
     const auto rank = parse_integer(entry.substr(0, entry.find('/'))).value_or(-1);
@@ -57,7 +59,7 @@ bool RollCall::read(const std::string& entries) {
   return std::ranges::count(present_, false) == 0;
 }
 
-Finding RollCall::waiting(int seconds, const std::string& obstacle) const {
+Finding RankRegistry::waiting(int seconds, const std::string& obstacle) const {
   const std::string listener = job_.agent_store ? "torchrun's store" : "rank 0";
   const auto absent = present_.empty() ? listener : name_absentees(present_);
   const auto cause =
@@ -71,7 +73,7 @@ Finding RollCall::waiting(int seconds, const std::string& obstacle) const {
               "(MASTER_ADDR, MASTER_PORT). AUTOTRAINER_TIMEOUT sets the seconds to wait."};
 }
 
-Finding RollCall::cannot_listen(const std::string& cause) const {
+Finding RankRegistry::cannot_listen(const std::string& cause) const {
   return {.code = "rendezvous",
           .severity = Severity::failure,
           .message = fmt::format("Rank 0 cannot listen at {}: {}", address(), cause),

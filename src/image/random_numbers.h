@@ -17,9 +17,9 @@ constexpr std::uint64_t mixed(std::uint64_t seed, std::uint64_t number) {
 
 /// A random generator that gives the same values on every platform. It avoids <random>, whose
 /// distributions differ between standard libraries.
-class Dice {
+class RandomNumbers {
  public:
-  explicit Dice(std::uint64_t seed) : seed_(seed) {}
+  explicit RandomNumbers(std::uint64_t seed) : seed_(seed) {}
 
   double unit() { return static_cast<double>(mixed(seed_, throws_++) >> 11) * 0x1p-53; }
   double between(double least, double most) { return least + ((most - least) * unit()); }

@@ -6,13 +6,14 @@
 #include "autotrainer/base/finding.h"
 #include "autotrainer/system/job.h"
 
+#pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// Tracks which ranks have reached a rendezvous. Each rank appends its `entry` to one text that all
 /// can read.
-class RollCall {
+class RankRegistry {
  public:
-  explicit RollCall(Job job) : job_(std::move(job)) {}
+  explicit RankRegistry(Job job) : job_(std::move(job)) {}
 
   /// Returns the host that this rank connects to. That is loopback, unless other ranks or
   /// torchrun's store may be elsewhere.
@@ -37,3 +38,4 @@ class RollCall {
 };
 
 }  // namespace autotrainer
+#pragma GCC visibility pop
