@@ -16,7 +16,8 @@ namespace autotrainer {
 TensorsByName weights_of(const Model& model, const std::string& prefix);
 void load_weights(const Model& model, const TensorsByName& tensors, const std::string& prefix);
 
-/// Returns the writer of a checkpoint's payload. That holds only tensors, so reading it runs no code.
+/// Returns the writer of a checkpoint's payload. That holds only tensors, so reading it runs no
+/// code.
 Checkpoints::Write writer_of(TensorsByName tensors);
 TensorsByName read_tensors(const Saved& saved);
 
@@ -33,8 +34,8 @@ struct LearnerOptions {
   bool saves_optimizer = true;
 };
 
-/// Trains a C++ model for the epoch loop. It seeds torch's random generators anew for each step, from
-/// the seed, the rank and the position, so a checkpoint needs none of their state.
+/// Trains a C++ model for the epoch loop. It seeds torch's random generators anew for each step,
+/// from the seed, the rank and the position, so a checkpoint needs none of their state.
 class ModuleLearner final : public RunLearner {
  public:
   ModuleLearner(Prepared prepared, LearnerOptions learning);
