@@ -77,8 +77,12 @@ Settings read_settings(const Json& json) {
   Settings config{.precision = parse_precision(json.at("precision").get<std::string>()),
                   .compile = parse_compile_mode(json.at("compile").get<std::string>())};
   // A file from an earlier release lacks the settings that were added since.
-  for_each_member(config, [&](const char* name, auto& value) { value = json.value(name, value); });
-  for (const auto& [key, value] : json.items()) {
+  auto others = json;
+  for_each_member(config, [&](const char* name, auto& value) {
+    value = json.value(name, value);
+    others.erase(name);
+  });
+  for (const auto& [key, value] : others.items()) {
     if (value == true) {
       config.set(key);
     }

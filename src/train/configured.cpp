@@ -9,6 +9,7 @@
 #include "device/accelerator.h"
 #include "run/run.h"
 #include "run/run_files.h"
+#include "search/prepare_record.h"
 #include "train/setup.h"
 #include "train/trainable_hooks.h"
 
@@ -55,7 +56,9 @@ class ConfigHooks final : public TrainableHooks {
                           .fsdp = config_.strategy == Strategy::fsdp,
                           .find_unused_parameters = config_.find_unused_parameters,
                           .verbose = options_.verbose});
-    parts.model = parts.model.with(Settings{.precision = config_.precision});
+    auto settings = prepare_record().settings;
+    settings.precision = config_.precision;
+    parts.model = parts.model.with(settings);
     parts.optimizer.scaler() = GradScaler({.enabled = config_.precision == Precision::fp16,
                                            .init_scale = config_.initial_scale,
                                            .dynamic = config_.loss_scale == LossScale::dynamic});

@@ -46,7 +46,7 @@ class Setup {
   Plan plan() const;
   /// Returns settings from an earlier run, without the techniques that are ruled out now.
   Settings restricted(const Settings& stored) const {
-    return request_.filter.restricted(stored, traits_.current);
+    return request_.filter.restricted(stored, plan().settings);
   }
 
   /// Searches on the batches of `loader`, or without one on `example` alone. Under

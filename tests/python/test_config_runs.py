@@ -345,7 +345,6 @@ def test_each_key_that_can_have_no_effect_is_named(tmp_path, capsys):
             "",
             "GradScaler of its own",
         ),
-        ("train_step=lambda *a: 0.0", "", "calls backward once"),
         ("train_step=lambda *a: None", "", "train_step gave NoneType. Return the loss"),
         ("make_optimizer=lambda m: [sgd(m)], train_step=own_step", "", "needs one torch optimizer"),
         (
@@ -361,6 +360,11 @@ def test_a_faulty_workload_is_explained(tmp_path, capsys, changes, code, message
     assert re.search(message, capsys.readouterr().err)
     assert torch.autograd.backward is backward
     assert not list(tmp_path.glob("run.*"))
+
+
+def test_a_step_without_backward_runs_with_one_warning(tmp_path, capsys):
+    assert main(write_job(tmp_path, "train_step=lambda *a: 0.0", max_grad_norm=1)) == 0
+    assert capsys.readouterr().err.count("did not call loss.backward()") == 1
 
 
 def test_two_ranks_under_the_launcher_and_their_replay(tmp_path):

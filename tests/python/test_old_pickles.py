@@ -65,6 +65,20 @@ def test_a_scaler_and_the_pins():
     assert 0 < load("rate_pin").learning_rate < 1
 
 
+def test_what_a_program_declares_safe_loads_with_weights_only():
+    safe = [autotrainer.BatchPin, autotrainer.LRPin, autotrainer.GradScaler]
+    with torch.serialization.safe_globals(safe):
+        for name, kind in zip(("batch_pin", "rate_pin", "scaler"), safe, strict=True):
+            stored = torch.load(FOLDER / f"{name}.pt", weights_only=True)
+            assert type(pickle.loads(pickle.dumps(stored))) is kind
+
+
+@pytest.mark.parametrize("path", ["_auto.augment_batch", "_evaluate.evaluate", "_ranks.save0"])
+def test_a_public_function_by_its_old_module(path):
+    module, name = path.split(".")
+    assert pickle.loads(f"cautotrainer.{module}\n{name}\n.".encode()) is getattr(autotrainer, name)
+
+
 def test_a_workload(pickled):
     workload = load("workload")
     assert (type(workload), workload.name) == (autotrainer.Workload, "stored")

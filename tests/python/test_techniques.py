@@ -132,6 +132,15 @@ def test_a_misspelt_key_is_refused_with_the_known_ones(variable, monkeypatch):
         autotrainer.prepare(*job())
 
 
+def test_the_users_own_compile_can_trace_a_prepared_model(monkeypatch):
+    monkeypatch.setenv("AUTOTRAINER_ONLY", "channels_last")
+    model, loader, _ = job()
+    inputs, _ = next(iter(loader))
+    model = autotrainer.prepare(model).eval()
+    compiled = torch.compile(lambda x: model(x), backend="eager", fullgraph=True)
+    torch.testing.assert_close(compiled(inputs), model(inputs))
+
+
 def test_the_members_of_settings_are_aliases_of_keys():
     settings = _core.Settings(small_conv=True, precision="bf16", compile="default")
     assert {key for key in TECHNIQUES if key in copy.copy(settings)} == {

@@ -60,6 +60,19 @@ def test_a_technique_that_python_registers_is_tried_on_every_rank():
     assert is_same_everywhere(weights_of(tuned.model))
 
 
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.Adagrad])
+def test_an_optimizer_whose_kernel_takes_no_shards_trains_plainly(kind, monkeypatch, capsys):
+    def trained(only):
+        monkeypatch.setenv("AUTOTRAINER_ONLY", only)
+        model = conv_net()
+        model, optimizer = autotrainer.prepare(model, kind(model.parameters(), 0.1), fsdp=True)
+        plain_step(model, optimizer, *images(4))
+        return weights_of(model)
+
+    assert trained("fused_optimizer,fused_adagrad") == trained("")
+    assert ("is not fused" in capsys.readouterr().err) == (RANK == 0)
+
+
 def test_a_candidate_that_fails_on_one_rank_wins_on_none():
     def fail(module, _):
         if RANK == 1 and not module.weight.is_contiguous():

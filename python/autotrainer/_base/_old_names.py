@@ -27,17 +27,23 @@ MOVED = {
     "_step": "_loop._step",
     "_workload": "_workloads._workload",
 }
+# These old modules held public functions, which the package itself still offers.
+PUBLIC = (
+    *("_apply", "_auto", "_batch_size", "_boosting", "_evaluate", "_fit", "_front", "_modules"),
+    *("_monitors", "_node", "_prepare", "_ranks", "_setup", "_tensorflow", "_tune_loader"),
+)
 RENAMED = {"ShardedOrder": "SplitOrder", "ShardedStream": "SplitStream"}
 
 
 def _look_up(module: str, name: str) -> object:
     if name.startswith("__"):  # Tools that inspect every loaded module must not load torch.
         raise AttributeError(name)
-    return getattr(importlib.import_module(f"autotrainer.{module}"), RENAMED.get(name, name))
+    return getattr(importlib.import_module(module), RENAMED.get(name, name))
 
 
 def install() -> None:
     """Make each old module importable, as a proxy that loads the new one at its first use."""
-    for old, new in MOVED.items():
+    homes = {old: f"autotrainer.{new}" for old, new in MOVED.items()}
+    for old, new in (dict.fromkeys(PUBLIC, "autotrainer") | homes).items():
         proxy = sys.modules.setdefault(f"autotrainer.{old}", ModuleType(f"autotrainer.{old}"))
         vars(proxy)["__getattr__"] = functools.partial(_look_up, new)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from autotrainer._base import _compat
+from autotrainer._base._log import make_log
 from autotrainer._base._native import native
 from autotrainer._model._modules import parameters_of
 
@@ -70,6 +71,10 @@ def _switch_on(optimizer: Optimizer) -> None:
 
 def switch_to_fused(optimizer: Optimizer, before_step: Callable[..., None]) -> None:
     """Set `fused=True` in place, also after loading a state, and add a hook before each step."""
+    is_sharded = any(hasattr(parameter, "device_mesh") for parameter in parameters_of(optimizer))
+    if is_sharded and not isinstance(optimizer, Adam | AdamW):
+        make_log().warn(f"{type(optimizer).__name__} is not fused: its kernel takes no shards")
+        return
     _fused_by_us.add(optimizer)
     _switch_on(optimizer)
     optimizer.register_load_state_dict_post_hook(_switch_on)

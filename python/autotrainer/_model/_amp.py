@@ -30,6 +30,8 @@ class GradScaler(torch.amp.GradScaler):
     """A `torch.amp.GradScaler`, with the same arguments, that is enabled only if `prepare` chose
     fp16. Make it after `prepare`."""
 
+    __module__ = "autotrainer._amp"  # torch.load's `weights_only` knows a class by this name.
+
     def __init__(
         self,
         device: str = "cuda",

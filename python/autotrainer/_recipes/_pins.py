@@ -33,6 +33,7 @@ from autotrainer._speed._setup import place
 class BatchPin:
     """A batch size whose product with the accumulation and the devices is the effective one."""
 
+    __module__ = "autotrainer._pins"  # torch.load's `weights_only` knows a class by this name.
     device_batch: int
     accumulate_grad_batches: int
     effective_batch_size: int
@@ -43,6 +44,7 @@ class BatchPin:
 class LRPin:
     """A learning rate that was found or read from its pin."""
 
+    __module__ = BatchPin.__module__
     learning_rate: float
 
 

@@ -7,12 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autotrainer._base._log import make_log
+
 # Gets the loss, and a function that runs the step's backward call on another tensor.
 TakeOver = Callable[[Tensor, Callable[[Tensor], None]], None]
 
 _ONE_CALL = (
     "Accumulation, clipping, lower precision and DeepSpeed need a train_step that calls backward "
     "once, on one loss. Add up the losses and call loss.backward(), or leave those keys out."
+)
+_NO_CALL = (
+    "train_step did not call loss.backward() on its first batch. Gradients that it makes in "
+    "another way are not accumulated, scaled or clipped"
 )
 _OWN_SCALER = "train_step has a GradScaler of its own. Remove it, and set precision.mode to fp16."
 
@@ -24,7 +30,7 @@ class BackwardMode(torch.overrides.TorchFunctionMode):
     """
 
     def __init__(self, take_over: TakeOver) -> None:
-        self._take_over, self._calls, self._earlier_calls = take_over, 0, 0
+        self._take_over, self._calls, self._is_first_batch = take_over, 0, True
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.backward or func is torch.autograd.backward:
@@ -36,14 +42,14 @@ class BackwardMode(torch.overrides.TorchFunctionMode):
 
     def _backward(self, given: Any, run: Callable[[Tensor], None]) -> None:
         loss, *others = given if isinstance(given, tuple) else (given,)
-        if others or self._calls > self._earlier_calls:
+        if others or self._calls:
             raise ValueError(_ONE_CALL)
         self._calls += 1
         with torch.autocast(loss.device.type, enabled=False):
             self._take_over(loss, run)
 
     def end_batch(self) -> None:
-        """Raise if the step has never called backward, as its gradients would go unnoticed."""
-        if not self._calls:
-            raise ValueError(_ONE_CALL)
-        self._earlier_calls = self._calls
+        """Warn if the first batch went without a backward call that this mode could see."""
+        if self._is_first_batch and not self._calls:
+            make_log().warn(_NO_CALL)
+        self._calls, self._is_first_batch = 0, False

@@ -37,6 +37,13 @@ installers: dict[str, Callable[[Target], None]] = {}
 obstacles: dict[str, Obstacle] = {}
 
 
+def count_use(key: str) -> None:
+    """Note that a technique has served a call. Under the user's torch.compile, which cannot trace
+    the core, nothing is counted."""
+    if not torch.compiler.is_compiling():
+        _core.count_use(key)
+
+
 def register(
     key: str, install: Callable[[Target], None], obstacle: Obstacle | None = None, **facts: Any
 ) -> None:

@@ -176,7 +176,7 @@ class Setup:
 
     def restricted(self, stored: _core.Settings) -> _core.Settings:
         """Return settings from an earlier run, without the techniques that are ruled out now."""
-        return self._request.filter.restricted(stored, self._traits.current)
+        return self._request.filter.restricted(stored, self.plan().settings)
 
     def apply(self, settings: _core.Settings, *, with_precision: bool = True) -> nn.Module:
         """Apply the settings, and return the model to train, which under DDP is a wrapper."""

@@ -96,12 +96,15 @@ class Search:
 
     def _interrupted_trials(self) -> list[optuna.Trial]:
         """Return this rank's share of the trials that were running when an earlier run ended."""
-        running, peers = self.study.get_trials(False, [State.RUNNING]), self.coordinator.peers
-        self._announced = {t.number for t in self.study.get_trials(False) if t.state.is_finished()}
+        try:
+            trials, peers = self.study.get_trials(False), self.coordinator.peers
+        finally:  # No rank may start a trial that another would count as running.
+            self.coordinator.barrier()
+        self._announced = {trial.number for trial in trials if trial.state.is_finished()}
         if self._announced:
             self.log.info(f"resuming the search after {len(self._announced)} finished trials")
+        running = [trial for trial in trials if trial.state == State.RUNNING]
         own = [optuna.Trial(self.study, t._trial_id) for t in running[peers.rank :: peers.size]]
-        self.coordinator.barrier()  # No rank may start a trial that another would count as running.
         return list(map(self._suggest, own))
 
     def _run(self, trial: optuna.Trial, objective: Objective) -> None:

@@ -32,6 +32,7 @@ Candidates offer(const SearchContext& context) {
     .exactness = Exactness::rounding,
     .guard = "Other shapes run without it, and other options or modes have it captured again.",
     .order = 130,
+    .excludes = {"fp16"},  // The host runs its loss scaler.
     .offer = offer,
 });
 

@@ -47,6 +47,17 @@ TEST_CASE("a result is reused only for the same workload, hardware and options")
   }
 }
 
+TEST_CASE("a result is reused for a loader with persistent workers") {
+  const TempFolder folder;
+  for (const bool is_second : {false, true}) {
+    Cached search(folder.path);
+    search.space.baseline.loader = {.workers = 2, .prefetch = 2, .persistent = true};
+    const auto report = search.run();
+    CHECK(report.cached == is_second);
+    CHECK(report.config.others.empty());
+  }
+}
+
 TEST_CASE("a corrupt entry is measured again and replaced") {
   const TempFolder folder;
   Cached(folder.path).run();

@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from autotrainer import _core
 from autotrainer._model._forward import Call, in_precision
 from autotrainer._model._modules import device_of
-from autotrainer._speed._registry import Target, register
+from autotrainer._speed._registry import Target, count_use, register
 
 
 def _install(target: Target) -> None:
@@ -13,7 +12,7 @@ def _install(target: Target) -> None:
 
     def wrap(inner: Call) -> Call:
         def counted(*args: Any, **kwargs: Any) -> Any:
-            _core.count_use(precision)
+            count_use(precision)
             return inner(*args, **kwargs)
 
         return in_precision(counted, precision, device_type)

@@ -8,13 +8,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from autotrainer import _core
 from autotrainer._base._log import warn_here
 from autotrainer._base._native import native
 from autotrainer._loop import _optimizers
 from autotrainer._model._batches import map_tensors
 from autotrainer._model._forward import Call
-from autotrainer._speed._registry import Target, register
+from autotrainer._speed._registry import Target, count_use, register
 
 
 def _obstacle(_model: nn.Module, optimizer: Optimizer | None, _device: torch.device) -> str:
@@ -36,7 +35,7 @@ class _GuardedCall:
         if not self._is_on:
             return self._inner(*args, **kwargs)
         try:
-            _core.count_use("channels_last")
+            count_use("channels_last")
             return map_tensors(_contiguous, self._inner(*args, **kwargs))
         except RuntimeError as error:
             if not (self._falls_back and native.is_layout_error(str(error))):

@@ -6,10 +6,9 @@ import torch
 from torch import nn
 from torch.optim import Adagrad, Optimizer
 
-from autotrainer import _core
 from autotrainer._base._log import warn_here
 from autotrainer._loop import _optimizers
-from autotrainer._speed._registry import Target, register
+from autotrainer._speed._registry import Target, count_use, register
 
 
 def _obstacle(model: nn.Module, optimizer: Optimizer | None, device: torch.device) -> str | None:
@@ -29,7 +28,7 @@ def _guard(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
             group["fused"] = None
             warn_here("Adagrad is no longer fused, as it was given a closure or a sparse gradient")
         else:
-            _core.count_use("fused_adagrad")
+            count_use("fused_adagrad")
     _optimizers.match_if_fused(optimizer)
 
 

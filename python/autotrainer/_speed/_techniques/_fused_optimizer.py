@@ -8,7 +8,7 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 from autotrainer import _core
 from autotrainer._loop import _optimizers
 from autotrainer._loop._direct_step import step_directly
-from autotrainer._speed._registry import Target, register
+from autotrainer._speed._registry import Target, count_use, register
 
 
 def obstacle(model: nn.Module, optimizer: Optimizer | None, _device: object = None) -> str:
@@ -31,7 +31,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         )
     if _optimizers.is_fused(optimizer):
         _optimizers.match_layouts(optimizer)
-        _core.count_use("fused_optimizer")
+        count_use("fused_optimizer")
 
 
 def fuse(optimizer: Optimizer) -> None:
