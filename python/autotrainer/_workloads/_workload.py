@@ -51,8 +51,9 @@ class Workload:
 
 
 def _require_function(name: str, value: object, wanted: str) -> None:
-    # A model can be called too, but that would not make one.
-    if not callable(value) or (name == "make_model" and hasattr(value, "named_parameters")):
+    # A model can be called too, but only its class would make one.
+    is_model = hasattr(value, "named_parameters") and not isinstance(value, type)
+    if not callable(value) or (name == "make_model" and is_model):
         raise TypeError(f"{name} is a {type(value).__name__}. Give {wanted}.")
 
 
