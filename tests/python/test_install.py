@@ -173,10 +173,10 @@ add_executable(user user.cpp)
 target_link_libraries(user PRIVATE autotrainer::autotrainer)
 """
 PROGRAM = """
-#include <autotrainer/device/backend.h>
+#include <autotrainer/device/autocast.h>
 #include <c10/core/Device.h>
 int main() {
-  autotrainer::apply_backend(autotrainer::current_backend());
+  const autotrainer::AutocastGuard guard;
   return c10::Device("cpu").is_cpu() ? 0 : 1;
 }
 """

@@ -117,8 +117,16 @@ def test_a_rank_that_dies_ends_even_those_that_ignore_sigterm(tmp_path):
         assert launcher.returncode == 137
 
 
+@pytest.fixture
+def without_nohup():
+    """If the tests run under nohup, the launcher would rightly ignore a hang-up too."""
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    yield
+    signal.signal(signal.SIGHUP, before)
+
+
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
-def test_nothing_outlives_the_launcher(tmp_path, number):
+def test_nothing_outlives_the_launcher(tmp_path, without_nohup, number):
     with waiting_job(tmp_path) as (launcher, _):
         launcher.send_signal(number)
         assert launcher.wait(timeout=60) == (-9 if number == signal.SIGKILL else 128 + number)

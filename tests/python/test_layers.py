@@ -60,7 +60,7 @@ def test_the_installed_headers_are_those_that_the_umbrella_and_the_docs_offer():
 
 @pytest.mark.parametrize(
     ("library", "public", "private"),
-    [("autotrainer_core", "detect_job", "ParityCheck"), ("autotrainer", "prepare", "StepSubject")],
+    [("autotrainer_core", "detect_job", "ParityCheck"), ("autotrainer", "prepare", "ShardUnit")],
 )
 def test_private_symbols_are_hidden(library, public, private):
     path = ROOT / f"build/dev/src/lib{library}.so"

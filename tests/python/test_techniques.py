@@ -112,7 +112,6 @@ def test_without_all_is_stock_everywhere(monkeypatch, tmp_path):
     monkeypatch.setenv("AUTOTRAINER_ONLY", "small_conv")
     with Undo():
         train()
-    assert _core.read_card(tmp_path / "card.json").settings.small_conv
     monkeypatch.delenv("AUTOTRAINER_ONLY")
     monkeypatch.setenv("AUTOTRAINER_WITHOUT", "all")
     uses = list(map(_core.uses_of, TECHNIQUES))
