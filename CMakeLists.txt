@@ -3,9 +3,9 @@ project(autotrainer VERSION 0.1.0 LANGUAGES CXX)
 
 set(AUTOTRAINER_TORCH AUTO CACHE STRING "Build on LibTorch: ON, OFF, or AUTO for where it is found")
 set(AUTOTRAINER_CUDA AUTO CACHE STRING "Build the CUDA code: ON, OFF, or AUTO for where it can be")
+set(AUTOTRAINER_UNITY ON CACHE STRING "Compile each library as one unit: ON, FOLDER, or OFF")
 option(AUTOTRAINER_PYTHON "Build the Python modules" OFF)
 option(AUTOTRAINER_TESTS "Build the tests" OFF)
-option(AUTOTRAINER_UNITY "Compile the files of a folder as one" ON)
 option(AUTOTRAINER_WERROR "Treat warnings as errors" OFF)
 
 include(cmake/Toolchain.cmake)

@@ -16,7 +16,7 @@ function(autotrainer_module name optimization)
   target_include_directories(${name} SYSTEM PRIVATE "${pybind11_headers}")
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/src)
   target_compile_options(${name} PRIVATE -fvisibility=hidden ${optimization})
-  autotrainer_compile_by_folder(${name})
+  autotrainer_compile_together(${name})
   add_dependencies(python_modules ${name})
 endfunction()
 

@@ -24,16 +24,19 @@ if(AUTOTRAINER_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
       ${CMAKE_COMMAND} -E env CCACHE_SLOPPINESS=pch_defines,time_macros ${AUTOTRAINER_CCACHE})
 endif()
 
-# Compiles the target's files folder by folder. Apart, each spends seconds on the same templates of
-# torch, pybind11 and fmt. So a name that is private to a file must be unique in its folder.
-function(autotrainer_compile_by_folder target)
+# Compiles the target's files as one unit, or as one for each folder. Every unit spends seconds on
+# the same templates of torch, pybind11 and fmt. So a name that is private to a file must be unique
+# in its target.
+function(autotrainer_compile_together target)
   set_target_properties(${target} PROPERTIES UNITY_BUILD ${AUTOTRAINER_UNITY} UNITY_BUILD_MODE GROUP)
   get_target_property(sources ${target} SOURCES)
+  set(group all)
   foreach(source IN LISTS sources)
     cmake_path(ABSOLUTE_PATH source)
-    cmake_path(GET source PARENT_PATH folder)
-    cmake_path(GET folder FILENAME group)
-    string(REPLACE techniques speed group ${group})  # Each unit costs seconds before its first line.
+    if(AUTOTRAINER_UNITY STREQUAL FOLDER)
+      cmake_path(GET source PARENT_PATH folder)
+      cmake_path(GET folder FILENAME group)
+    endif()
     set_property(SOURCE "${source}" PROPERTY UNITY_GROUP ${group})
   endforeach()
   # Being included, they would pass for headers, and __FILE__ would be their full paths.

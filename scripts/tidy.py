@@ -1,8 +1,8 @@
 """Runs clang-tidy on the C++ sources, reading the heavy headers only once for each folder.
 
-The build compiles the files of a folder as one unit, and so does this script. It joins their text,
-where the build has #include lines, because some checks look only at the file that clang-tidy is
-given. Findings are reported at their place in the original file.
+It checks each unit of a build whose files compile together. It joins their text, where the build
+has #include lines, because some checks look only at the file that clang-tidy is given. Findings are
+reported at their place in the original file.
 """
 
 import argparse

@@ -21,7 +21,7 @@ set_property(SOURCE base/build.cpp PROPERTY COMPILE_DEFINITIONS
   AUTOTRAINER_CUDA_VERSION="${AUTOTRAINER_CUDA_VERSION}")
 # The core makes decisions and has no inner loop, so more optimization would only slow the build.
 target_compile_options(autotrainer_core PRIVATE $<$<CONFIG:Release>:-O1>)
-autotrainer_compile_by_folder(autotrainer_core)
+autotrainer_compile_together(autotrainer_core)
 
 if(NOT TARGET autotrainer::torch)
   return()
@@ -34,6 +34,7 @@ function(autotrainer_image_library name)
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/src)
   target_link_libraries(${name} PUBLIC autotrainer_core autotrainer_codecs autotrainer_hwy
                         Threads::Threads)
+  autotrainer_compile_together(${name})
   autotrainer_compile_vector_code_apart(${name})
   target_compile_options(${name} PRIVATE -ffp-contract=off)  # The same bits on every CPU.
 endfunction()
@@ -47,7 +48,9 @@ target_include_directories(autotrainer PRIVATE .)
 target_link_libraries(autotrainer PUBLIC autotrainer_core autotrainer::torch
                       $<BUILD_INTERFACE:autotrainer_hwy>  # The tests pick instruction sets.
                       PRIVATE autotrainer_image Threads::Threads)
-target_precompile_headers(autotrainer PRIVATE <ATen/ATen.h> <torch/nn/module.h>)
+if(NOT AUTOTRAINER_UNITY OR AUTOTRAINER_UNITY STREQUAL FOLDER)  # A single unit would gain nothing.
+  target_precompile_headers(autotrainer PRIVATE <ATen/ATen.h> <torch/nn/module.h>)
+endif()
 
 # torch's Gloo back end includes these headers of Gloo's, which torch does not ship.
 foreach(header algorithm common/error context rendezvous/store transport/device)
@@ -69,7 +72,5 @@ endfunction()
 autotrainer_optional_sources(device cuda)
 autotrainer_optional_sources(parallel nccl)
 
-autotrainer_compile_by_folder(autotrainer)
+autotrainer_compile_together(autotrainer)
 autotrainer_compile_vector_code_apart(autotrainer)
-# It defines a macro that changes torch's headers.
-set_property(SOURCE parallel/gloo.cpp PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)

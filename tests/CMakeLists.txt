@@ -1,5 +1,5 @@
-# Builds the C++ test programs and registers them with CTest. The test files of a folder compile as
-# one unit, so a name that is private to a file must be unique in its folder.
+# Builds the C++ test programs and registers them with CTest. The files of a program compile as
+# one unit, so a name that is private to a file must be unique in its program.
 
 find_package(Catch2 QUIET)
 autotrainer_need(Catch2_FOUND Catch2 catch2 catch2)
@@ -20,7 +20,7 @@ file(GLOB core_tests CONFIGURE_DEPENDS cpp/core/*.cpp)
 add_executable(core_tests ${core_tests})
 target_link_libraries(core_tests PRIVATE test_main autotrainer_core Threads::Threads)
 target_compile_definitions(core_tests PRIVATE NVML_STAND_IN="$<TARGET_FILE:nvml_stand_in>")
-autotrainer_compile_by_folder(core_tests)
+autotrainer_compile_together(core_tests)
 add_dependencies(core_tests nvml_stand_in)
 add_test(NAME core COMMAND core_tests)
 
@@ -31,7 +31,7 @@ function(autotrainer_sanitized_tests name sanitizers)
   file(GLOB sources CONFIGURE_DEPENDS cpp/image/*.cpp)
   add_executable(${name}_tests ${sources})
   target_link_libraries(${name}_tests PRIVATE test_main ${name}_pipeline ${flags})
-  autotrainer_compile_by_folder(${name}_tests)
+  autotrainer_compile_together(${name}_tests)
   # Older sanitizers cannot start where the kernel scatters addresses as widely as newer ones do.
   execute_process(COMMAND setarch -R true RESULT_VARIABLE refused OUTPUT_QUIET ERROR_QUIET)
   if(NOT refused)
@@ -47,7 +47,7 @@ if(TARGET autotrainer)
   file(GLOB torch_tests CONFIGURE_DEPENDS cpp/torch/*.cpp cpp/ranks/*.cpp)
   add_executable(torch_tests ${torch_tests})
   target_link_libraries(torch_tests PRIVATE test_main autotrainer)
-  autotrainer_compile_by_folder(torch_tests)
+  autotrainer_compile_together(torch_tests)
   add_test(NAME torch COMMAND torch_tests "~[ranks]~[killed]~[adopt]")
   add_test(NAME adopt COMMAND torch_tests "[adopt]")
   add_executable(launch cpp/launch.cpp)

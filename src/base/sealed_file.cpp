@@ -48,7 +48,7 @@ void read(std::ifstream& file, std::uint64_t offset, void* into, std::uint64_t c
   }
 }
 
-std::uint32_t checksum_of(const fs::path& path, std::uint64_t bytes) {
+std::uint32_t checksum_of_first(const fs::path& path, std::uint64_t bytes) {
   std::ifstream file(path, std::ios::binary);
   std::vector<char> block(std::min<std::uint64_t>(bytes, 1 << 20));
   std::uint32_t checksum = 0;
@@ -62,12 +62,12 @@ std::uint32_t checksum_of(const fs::path& path, std::uint64_t bytes) {
 
 }  // namespace
 
-std::uint32_t checksum_of(const fs::path& path) { return checksum_of(path, size_of(path)); }
+std::uint32_t checksum_of(const fs::path& path) { return checksum_of_first(path, size_of(path)); }
 
 void seal(const fs::path& path, std::uint32_t version, const std::string& header) {
   Trailer trailer{.header_bytes = header.size(), .version = version};
   const auto so_far =
-      extended(checksum_of(path, fs::file_size(path)), header.data(), header.size());
+      extended(checksum_of_first(path, fs::file_size(path)), header.data(), header.size());
   trailer.checksum = extended(so_far, &trailer, kChecked);
   std::ofstream file(path, std::ios::binary | std::ios::app);
   file << header;
@@ -89,7 +89,7 @@ Seal unseal(const fs::path& path) {
     throw DamagedFile(size == 0 ? "is empty" : "is truncated, or is another kind of file");
   }
   const auto body = size - sizeof trailer;
-  if (trailer.header_bytes > body || checksum_of(path, body + kChecked) != trailer.checksum) {
+  if (trailer.header_bytes > body || checksum_of_first(path, body + kChecked) != trailer.checksum) {
     throw DamagedFile("fails its checksum");
   }
   Seal found{.version = trailer.version,

@@ -21,8 +21,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::uintmax_t kMostBytes = 64 << 20;
-constexpr int kMostDepth = 8;
+constexpr std::uintmax_t kMostCardBytes = 64 << 20;
+constexpr int kMostCardDepth = 8;
 
 void visit_run(auto& card, auto visit) {
   visit("epochs", card.epochs);
@@ -149,13 +149,13 @@ void write_card(const Card& card, const fs::path& path, const Log& log) {
 Card read_card(const fs::path& path) {
   const auto remedy = "Give a card that fit or train wrote.";
   std::error_code error;
-  const auto text = fs::file_size(path, error) <= kMostBytes ? read_file(path) : std::nullopt;
+  const auto text = fs::file_size(path, error) <= kMostCardBytes ? read_file(path) : std::nullopt;
   require(text.has_value(), fmt::format("{} is no file of up to {} that can be read. {}",
-                                        path.string(), format_bytes(kMostBytes), remedy));
+                                        path.string(), format_bytes(kMostCardBytes), remedy));
   try {
     const auto json =
         Json::parse(text.value_or(""), [&](int depth, auto /*event*/, Json& /*value*/) {
-          require(depth <= kMostDepth,
+          require(depth <= kMostCardDepth,
                   fmt::format("{} is nested too deeply. {}", path.string(), remedy));
           return true;
         });

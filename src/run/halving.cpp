@@ -22,7 +22,7 @@ Json write_trial(const RecipeTrial& trial) {
           {"error", trial.error}};
 }
 
-RecipeTrial read_trial(const Json& json) {
+RecipeTrial read_recipe_trial(const Json& json) {
   return {.params = read_params(json.at("params")),
           .scores = json.at("scores").get<std::vector<double>>(),
           .complete = json.at("complete").get<bool>(),
@@ -70,7 +70,7 @@ class Halving {
       check_journal({.place = path, .format = journal.at("format").get<int>()}, /*resume=*/true);
       require_same(journal.at("identity").get<Identity>(), options_.identity, path);
       for (const auto& entry : journal.at("trials")) {
-        add(read_trial(entry));
+        add(read_recipe_trial(entry));
       }
     } catch (const Json::exception&) {
       throw std::runtime_error(path + " is damaged, or is no journal of a C++ search. Remove it.");
@@ -165,7 +165,7 @@ class Halving {
       const auto result = Json::parse(message);
       stop |= result.contains("stopped");
       if (!stop && !result.is_null()) {  // A gap would give the next run other points.
-        add(read_trial(result));
+        add(read_recipe_trial(result));
         announce(study_.trials.back());
       }
     }

@@ -21,8 +21,6 @@ constexpr std::int64_t kIgnored = -100;
 /// actual}.
 constexpr std::int64_t kSamples = -1;
 
-double number(const at::Tensor& tensor) { return tensor.item<double>(); }
-
 template <typename T>
 std::vector<T> gather_all(const Peers& peers, const std::vector<T>& own) {
   std::string bytes;
@@ -78,7 +76,9 @@ void Meter::merge(const Row& row) {
 
 void Meter::add_loss(const at::Tensor& loss, std::int64_t samples) {
   const auto weight = static_cast<double>(samples);
-  merge({.table = Table::mean, .key = kSamples, .sums = {number(loss.mean()) * weight, weight}});
+  merge({.table = Table::mean,
+         .key = kSamples,
+         .sums = {loss.mean().item<double>() * weight, weight}});
 }
 
 void Meter::add(const at::Tensor& output, const at::Tensor& target) {
@@ -149,7 +149,7 @@ void Meter::count_classes(Table table, const at::Tensor& predicted, const at::Te
 }
 
 void Meter::count_labels(Table table, const at::Tensor& predicted, const at::Tensor& labels) {
-  const double right = number((predicted == labels).all(1).sum());
+  const auto right = (predicted == labels).all(1).sum().item<double>();
   merge({.table = table, .key = kSamples, .sums = {right, static_cast<double>(labels.size(0))}});
   const auto counts =
       at::stack({(predicted * labels).sum(0), predicted.sum(0).to(at::kDouble), labels.sum(0)}, 1);
