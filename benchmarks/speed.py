@@ -178,10 +178,15 @@ def main() -> int:
         parser.error(f"there is no folder {arguments.json.parent}. Make it, or name another file.")
     results = {}
     for name in arguments.only:
+        if WORKLOADS[name].images and not importlib.util.find_spec("torchvision"):
+            print(f"\n{name} is left out, as it needs torchvision. Run pip install torchvision.")
+            continue
         results[name] = measure(name, max(2, arguments.rounds), arguments.short)
         show(name, results[name])
         if arguments.json:
             save(results, arguments.json)
+    if not results:
+        return 1
     if arguments.short:
         return 0
     missed = judge(results)

@@ -1,14 +1,14 @@
-"""The six workloads. Their data is made up, with a signal that can be learned."""
+"""The six workloads. Their data is made up, with a signal that can be learned.
+
+Those with images import torchvision only when they run, since a GPU machine may lack it.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-import torchvision
 from torch import Tensor, nn
 from torch.utils.data import Dataset, TensorDataset
-
-import image_data
 
 VOCABULARY = 8192
 
@@ -29,6 +29,12 @@ def mlp() -> nn.Module:
     return nn.Sequential(
         nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 10)
     )
+
+
+def torchvision_model(name: str) -> nn.Module:
+    from torchvision.models import get_model
+
+    return get_model(name, num_classes=10)
 
 
 def small_cnn(stride: int) -> nn.Module:
@@ -61,8 +67,16 @@ def text(seed: int) -> TensorDataset:
 
 
 def photos(_seed: int) -> Dataset:
+    import image_data
+
     image_data.write_photos()
     return image_data.photos()
+
+
+def arrays(seed: int) -> Dataset:
+    import image_data
+
+    return image_data.arrays(2048, seed)
 
 
 def loss_fn(output: Tensor, target: Tensor) -> Tensor:
@@ -82,14 +96,14 @@ class Workload:
 WORKLOADS = {
     "mlp": Workload(mlp, labelled(8192, 64), 64, target=1.6),
     "resnet18": Workload(
-        lambda: torchvision.models.resnet18(num_classes=10),
+        lambda: torchvision_model("resnet18"),
         labelled(128, 3, 32, 32),
         batch_size=32,
         target=1.4,
         images=True,
     ),
     "mobilenet_v2": Workload(
-        lambda: torchvision.models.mobilenet_v2(num_classes=10),
+        lambda: torchvision_model("mobilenet_v2"),
         labelled(96, 3, 96, 96),
         batch_size=32,
         target=1.3,
@@ -99,7 +113,7 @@ WORKLOADS = {
     "jpeg_cnn": Workload(lambda: small_cnn(8), photos, 64, 0.97, images=True, in_cpp=False),
     "array_cnn": Workload(
         lambda: small_cnn(2),
-        lambda seed: image_data.arrays(2048, seed),
+        arrays,
         batch_size=64,
         target=0.97,
         images=True,

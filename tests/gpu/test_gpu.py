@@ -6,11 +6,9 @@ import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
-from torchvision import transforms
 
 import autotrainer
 from autotrainer._base._native import native
-from pictures import cifar, epoch
 from support import (
     assert_same_weights,
     conv_net,
@@ -145,6 +143,9 @@ def test_offloaded_activations_leave_the_gpu_and_give_the_same_gradients():
 
 
 def test_images_are_pinned_and_copied_ahead():
+    transforms = pytest.importorskip("torchvision.transforms")
+    from pictures import cifar, epoch
+
     dataset = cifar(transforms.ToTensor(), 100)
     images, targets = epoch(autotrainer.fast_loader(DataLoader(dataset, 8), device="cuda"))
     assert (images.is_cuda, targets.is_cuda) == (True, True)
