@@ -28,7 +28,9 @@ endif()
 # the same templates of torch, pybind11 and fmt. So a name that is private to a file must be unique
 # in its target.
 function(autotrainer_compile_together target)
-  set_target_properties(${target} PROPERTIES UNITY_BUILD ${AUTOTRAINER_UNITY} UNITY_BUILD_MODE GROUP)
+  if(AUTOTRAINER_UNITY)
+    set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  endif()
   get_target_property(sources ${target} SOURCES)
   set(group all)
   foreach(source IN LISTS sources)
