@@ -30,6 +30,8 @@ void bind_techniques(py::module_& module) {
   });
   module.def("count_use", [](std::string_view key) { ++uses_of(key); });
   module.def("uses_of", [](std::string_view key) { return uses_of(key).load(); });
+  module.def("note_fallback", note_fallback);
+  module.def("forget_fallbacks", forget_fallbacks);
   module.def("techniques_text", techniques_text);
   module.def("techniques_json", techniques_json);
 

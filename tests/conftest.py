@@ -9,6 +9,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from autotrainer import _core
 from autotrainer._base._native import native
 from support import ROOT, run
 
@@ -41,6 +42,7 @@ def sandbox(request, tmp_path, monkeypatch):
     if request.path.parent != Path(__file__).parent / "gpu" and torch.cuda.is_available():
         pytest.skip("these tests are of the CPU; hide the GPU with CUDA_VISIBLE_DEVICES=")
     torch.manual_seed(0)
+    _core.forget_fallbacks()
     backend = native.current_backend()
     yield
     native.apply_backend(backend)

@@ -6,6 +6,7 @@
 #include <array>
 #include <map>
 #include <mutex>
+#include <set>
 
 #include "base/errors.h"
 #include "base/format.h"
@@ -22,6 +23,7 @@ constexpr std::array<std::string_view, 3> kExactness = {"bit for bit", "rounding
 struct Registered {
   Technique technique;
   UseCount uses = 0;
+  std::set<std::string, std::less<>> reasons_given;
 };
 
 std::mutex registry_mutex;
@@ -36,6 +38,14 @@ Registered* find_registered(std::string_view key) {
   const std::scoped_lock lock(registry_mutex);
   const auto found = registry().find(key);
   return found == registry().end() ? nullptr : &found->second;
+}
+
+Registered& require_registered(std::string_view key) {
+  auto* entry = find_registered(key);
+  if (entry == nullptr) {
+    throw std::invalid_argument(fmt::format("There is no technique {}. Register it first.", key));
+  }
+  return *entry;
 }
 
 std::string serves_text(const Technique& technique) {
@@ -80,12 +90,23 @@ const Technique* find_technique(std::string_view key) {
   return entry == nullptr ? nullptr : &entry->technique;
 }
 
-UseCount& uses_of(std::string_view key) {
-  auto* entry = find_registered(key);
-  if (entry == nullptr) {
-    throw std::invalid_argument(fmt::format("There is no technique {}. Register it first.", key));
+UseCount& uses_of(std::string_view key) { return require_registered(key).uses; }
+
+std::string note_fallback(std::string_view key, std::string_view reason) {
+  auto& given = require_registered(key).reasons_given;
+  const std::scoped_lock lock(registry_mutex);
+  if (given.contains(reason)) {
+    return {};
   }
-  return entry->uses;
+  given.emplace(reason);
+  return fmt::format("{} gives way to stock PyTorch: {}", key, reason);
+}
+
+void forget_fallbacks() {
+  const std::scoped_lock lock(registry_mutex);
+  for (auto& [key, entry] : registry()) {
+    entry.reasons_given.clear();
+  }
 }
 
 Candidate switch_on(const std::string& key, const std::string& obstacle) {

@@ -74,6 +74,12 @@ const Technique* find_technique(std::string_view key);
 /// Throws for an unknown key.
 UseCount& uses_of(std::string_view key);
 
+/// Records that a technique's guard handed a call to stock PyTorch. Returns the message for the
+/// user if the technique has not given this reason before, and otherwise an empty string.
+std::string note_fallback(std::string_view key, std::string_view reason);
+/// Lets every reason be given again, as it should be for a newly prepared model.
+void forget_fallbacks();
+
 /// Returns the candidate that switches one technique on.
 Candidate switch_on(const std::string& key, const std::string& obstacle = {});
 

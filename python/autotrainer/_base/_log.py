@@ -42,3 +42,9 @@ def name_ignored(reason: str, **given: bool) -> None:
 def warn_here(message: str) -> None:
     """Print a warning from any rank, for a failure that the other ranks may not have."""
     _core.Log(0, False, _write).warn(f"rank {rank()}: {message}" if rank() else message)
+
+
+def fall_back(key: str, reason: str) -> None:
+    """Say, once for each reason, that a technique's guard hands calls to stock PyTorch."""
+    if message := _core.note_fallback(key, reason):
+        warn_here(message)

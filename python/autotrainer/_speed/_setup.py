@@ -130,6 +130,7 @@ class Setup:
                 f"loss_fn is {loss_fn!r}. Pass a function of (output, target), or None."
             )
         _core.validate(request)
+        _core.forget_fallbacks()
         model = wrapper_of(model)
         self._job = _group.join()
         self.log = make_log(verbose)
