@@ -12,6 +12,7 @@ import torch
 from autotrainer import _core
 from autotrainer._base._ranks import PathLike, process_group
 from autotrainer._loop._optimizers import stand_in
+from autotrainer._model._modules import start_training
 from autotrainer._model._random import seeded
 from autotrainer._parallel import _group
 from autotrainer._recipes import _pins
@@ -55,7 +56,8 @@ class _Probe:
         self._trainer, self._device = trainer, trainer.strategy.root_device
         self.steps = LightningSteps(module, datamodule)
         model = trainer.precision_plugin.convert_module(self.steps.make_model())
-        self.model = model.to(self._device).train()
+        self.model = model.to(self._device)
+        start_training(self.model)
         self.optimizer = self.steps.make_optimizer(self.model)
 
     def step(self, optimizer: Any, batch: Any) -> Any:

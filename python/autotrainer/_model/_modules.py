@@ -1,5 +1,6 @@
 """Functions on a whole model: its device, its modes, its wrappers and its state dict."""
 
+import copy
 import itertools
 import sys
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from autotrainer._base import _compat
 from autotrainer._base._frameworks import unrecognized
 
 Model = TypeVar("Model", bound=nn.Module)
+Copied = TypeVar("Copied")
 
 
 def require_module(model: object) -> None:
@@ -45,7 +47,10 @@ def parameters_of(optimizer: Optimizer | None) -> list[Tensor]:
 
 
 def has_batch_norm(model: nn.Module) -> bool:
-    return any(isinstance(module, _compat.BatchNorm) for module in model.modules())
+    """Return whether training normalizes any layer by the statistics of its batch."""
+    norms = [module for module in model.modules() if isinstance(module, _compat.BatchNorm)]
+    kept = set(kept_in_eval(model)) if norms else set()
+    return any(norm not in kept or norm.running_mean is None for norm in norms)
 
 
 def is_sharded(model: nn.Module) -> bool:
@@ -80,15 +85,66 @@ def gathered(tensor: Any) -> Any:
     return tensor if mesh is None else tensor.detach().to(mesh.device_type).full_tensor().cpu()
 
 
+def _set_modes(flags: list[tuple[nn.Module, bool]]) -> None:
+    """Give each module its mode. Parents must come before their children."""
+    for module, flag in flags:
+        if module.training != flag:  # A module's own `train` may do more, such as merge weights.
+            module.train(flag)
+    for module, flag in flags:
+        module.training = flag
+
+
 @contextmanager
-def _mode(model: Model, training: bool) -> Iterator[Model]:
+def modes_kept(model: Model) -> Iterator[Model]:
+    """Give each submodule its present mode back at the end."""
     flags = [(module, module.training) for module in model.modules()]
-    model.train(training)
     try:
         yield model
     finally:
-        for module, flag in flags:
-            module.training = flag
+        _set_modes(flags)
+
+
+@contextmanager
+def _mode(model: Model, training: bool) -> Iterator[Model]:
+    with modes_kept(model):
+        model.train(training)
+        yield model
+
+
+def _is_frozen(module: nn.Module) -> bool:
+    return {parameter.requires_grad for parameter in module.parameters()} == {False}
+
+
+def _frozen_parts(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        yield from child.modules() if _is_frozen(child) else _frozen_parts(child)
+
+
+def kept_in_eval(model: nn.Module) -> list[nn.Module]:
+    """Return the submodules that stay in evaluation mode while the model trains.
+
+    Inside a model that is in training mode, evaluation mode is the user's choice, and stays. A
+    model that is itself in evaluation mode was only loaded or validated, and so was a HuggingFace
+    model inside another. Of those, only the frozen parts stay.
+    """
+
+    def inside(module: nn.Module, is_root: bool) -> Iterator[nn.Module]:
+        is_loaded = is_root or (hasattr(module, "save_pretrained") and not _is_frozen(module))
+        if is_loaded and not module.training:
+            yield from _frozen_parts(module)
+            return
+        yield module
+        for child in module.children():
+            yield from inside(child, False)
+
+    return [module for module in inside(unwrap(model), True) if not module.training]
+
+
+def start_training(model: nn.Module) -> None:
+    """Put the model in training mode, but for the submodules that `kept_in_eval` returns."""
+    kept = set(kept_in_eval(model))
+    model.train()
+    _set_modes([(module, module.training and module not in kept) for module in model.modules()])
 
 
 def eval_mode(model: Model) -> AbstractContextManager[Model]:
@@ -99,6 +155,22 @@ def eval_mode(model: Model) -> AbstractContextManager[Model]:
 def train_mode(model: Model) -> AbstractContextManager[Model]:
     """Return a context with `model` in training mode, which restores each submodule's mode."""
     return _mode(model, training=True)
+
+
+class _DetachingCopies(torch.overrides.TorchFunctionMode):
+    """Lets `copy.deepcopy` copy the value of a computed tensor, which torch refuses."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return func(*args, **(kwargs or {}))
+
+
+def copy_of(value: Copied, memo: dict[int, Any] | None = None) -> Copied:
+    """Return a deep copy of a model, even one that holds computed tensors. Weight norm and pruning
+    keep such a weight, and compute it again in each forward pass."""
+    with _DetachingCopies():
+        return copy.deepcopy(value, memo)
 
 
 def unwrap(model: nn.Module) -> nn.Module:

@@ -16,7 +16,14 @@ from autotrainer._data._loader import Loader, set_epoch
 from autotrainer._loop._monitors import TrainingMonitor
 from autotrainer._loop._step import Scaler, scaler_of, take_step
 from autotrainer._model._batches import LossFn, split_batch
-from autotrainer._model._modules import device_of, gathered, is_spread, local_part, unwrap
+from autotrainer._model._modules import (
+    device_of,
+    gathered,
+    is_spread,
+    local_part,
+    start_training,
+    unwrap,
+)
 from autotrainer._model._random import Generators
 from autotrainer._parallel import _group
 from autotrainer._recipes import _state_file
@@ -61,7 +68,7 @@ class Learner:
         return max(1, sum(1 for _ in self._batches))
 
     def begin_epoch(self, epoch: int, skip: int) -> None:
-        self.model.train()
+        start_training(self.model)
         self._generators.seed(
             _core.epoch_seed(_core.epoch_seed(self._seed, epoch), self._split.rank)
         )

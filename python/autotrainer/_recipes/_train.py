@@ -13,7 +13,7 @@ from autotrainer._base._log import make_log
 from autotrainer._base._ranks import world_size
 from autotrainer._data._loader import Loader
 from autotrainer._loop._optimizers import is_fused
-from autotrainer._model._modules import has_batch_norm, require_module, train_mode
+from autotrainer._model._modules import has_batch_norm, modes_kept, require_module
 from autotrainer._parallel import _group
 from autotrainer._recipes import _identity
 from autotrainer._recipes._auto import set_up
@@ -79,7 +79,7 @@ def train_module(
         card.loss = loss
     hooks = _TrainHooks(card, trainable, chosen)
     try:
-        with reproducible(card.seed, loader), train_mode(model):
+        with reproducible(card.seed, loader), modes_kept(model):
             run.train(hooks, recipe, _group.peers())
     finally:
         if hasattr(hooks, "learner"):

@@ -28,7 +28,7 @@ from autotrainer._loop._optimizers import stand_in
 from autotrainer._loop._step import compute_gradients, train_step
 from autotrainer._model._batches import split_batch, tensors_in
 from autotrainer._model._losses import InferredLoss, choose_loss, kind_of
-from autotrainer._model._modules import device_of, is_spread, require_module
+from autotrainer._model._modules import device_of, is_spread, require_module, start_training
 from autotrainer._model._random import seeded
 from autotrainer._model._undo import Undo
 from autotrainer._parallel import _ddp, _group
@@ -139,7 +139,7 @@ class Trainable:
             return float(loss)
 
         with undo, reproducible(seed, loader), _ddp.alone(self.model):
-            self.model.train()
+            start_training(self.model)
             return _core.range_test(step, *span)
 
     def prepare_options(self) -> dict[str, Any]:
@@ -147,7 +147,7 @@ class Trainable:
         if world_size() == 1:
             return {"loss_fn": self.loss_fn}
         with Undo(self.model, self.loss_fn), reproducible(0, self.loader), _ddp.alone(self.model):
-            self.model.train()
+            start_training(self.model)
             compute_gradients(self.model, self.loss_fn, *split_batch(self._example))
             unused = any(p.requires_grad and p.grad is None for p in self.model.parameters())
         return {"loss_fn": self.loss_fn, "find_unused_parameters": bool(_group.count_ranks(unused))}

@@ -14,7 +14,12 @@ from autotrainer._data._batch_source import BatchSource
 from autotrainer._data._loader import Loader, derive
 from autotrainer._loop._step import compute_gradients
 from autotrainer._model._batches import LossFn, call_model, map_tensors, split_batch, to_device
-from autotrainer._model._modules import device_of, require_initialized, require_module
+from autotrainer._model._modules import (
+    device_of,
+    require_initialized,
+    require_module,
+    start_training,
+)
 from autotrainer._model._undo import Undo
 from autotrainer._parallel import _group
 
@@ -75,8 +80,7 @@ def with_grown_batch(
     def try_size(size: int) -> None:
         _ballast = native.room_for_optimizer(list(model.parameters()))
         inputs, targets = split_batch(resized(source.example, current, size))
-        if not model.training:
-            model.train()
+        start_training(model)
         if loss_fn is None:
             call_model(model, to_device(inputs, device), None)
         else:
