@@ -1,0 +1,153 @@
+"""Runs cells of the matrix. Each runs in a process of its own, forked from one warm parent.
+
+cd tests; python -m habits.matrix [--habit PATTERN] [--technique PATTERN]
+"""
+
+import argparse
+import functools
+import json
+import multiprocessing
+import os
+import re
+import sys
+import tempfile
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from autotrainer import _core
+from autotrainer._speed._setup import Setup
+from habits.catalogue import OPTIMIZERS, Script, all_habits
+from habits.outcomes import TOLERANCES, Raised, differences, outcome_of
+
+TECHNIQUES = {row["key"]: row for row in json.loads(_core.techniques_json())}
+SECONDS = 600
+
+
+@dataclass
+class Run:
+    outcome: object
+    uses: int = 0
+    said: str = ""
+
+
+def _in_child(function, *arguments):
+    """Return what a function returns in a forked process, with all that it printed."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+
+        def child():
+            with (folder / "said").open("w") as log:
+                os.dup2(log.fileno(), 1)
+                os.dup2(log.fileno(), 2)
+            try:
+                torch.save(function(folder, *arguments), folder / "result")
+            except Exception:
+                traceback.print_exc()
+
+        process = multiprocessing.get_context("fork").Process(target=child)
+        process.start()
+        process.join(SECONDS)
+        process.kill()
+        said = (folder / "said").read_text()
+        if not (folder / "result").exists():
+            raise ChildProcessError(f"The process ended with status {process.exitcode}:\n{said}")
+        return torch.load(folder / "result", weights_only=False), said
+
+
+def _force(key):
+    os.environ["AUTOTRAINER_ONLY"] = key
+    os.environ.pop("OMP_NUM_THREADS", None)
+    if key == "threads":
+        torch.set_num_threads(os.cpu_count() + 1)  # No candidate has this count.
+    if key == "bf16":  # torch emulates the instructions where the processor lacks them.
+        apply = Setup.apply
+
+        def in_bf16(setup, settings, **_):
+            settings.precision = "bf16"
+            return apply(setup, settings)
+
+        Setup.apply = in_bf16
+
+
+def _run(folder, name, optimizer, key):
+    if key:
+        _force(key)
+    before = _core.uses_of(key) if key else 0
+    outcome = outcome_of(all_habits()[name], Script(optimizer, folder, is_stock=not key))
+    return outcome, _core.uses_of(key) - before if key else 0
+
+
+def run(name, optimizer, key=None):
+    (outcome, uses), said = _in_child(_run, name, optimizer, key)
+    return Run(outcome, uses, said)
+
+
+stock_run = functools.cache(run)
+
+
+@functools.cache
+def optimizers_for(key):
+    """Return the optimizers with which a technique runs in a plain script: all those that it
+    serves, or else one. There are none if it needs hardware that is absent."""
+    names = list(OPTIMIZERS)[: None if TECHNIQUES[key]["serves"] == "optimizer" else 1]
+    runs = {name: run("just_trains", name, key) for name in names}
+    return [name for name in names if runs[name].uses or isinstance(runs[name].outcome, Raised)]
+
+
+def faults_of(name, optimizer, key):
+    """Return what is wrong with one cell, and whether the technique's fast path ran in it."""
+    habit, stock, ours = all_habits()[name], stock_run(name, optimizer), run(name, optimizer, key)
+    raised = stock.outcome.kind if isinstance(stock.outcome, Raised) else None
+    if raised is not habit.raises:
+        return [f"Stock PyTorch should raise {habit.raises}: {stock.outcome}"], False
+    tolerance = TOLERANCES[TECHNIQUES[key]["exactness"]]
+    faults = list(differences(ours.outcome, stock.outcome, tolerance))
+    if not ours.uses and not raised and not re.search(f"{key} (gives way|is ignored)", ours.said):
+        faults.append("The technique neither ran nor said why not.")
+    return [*faults[:6], ours.said] if faults else [], bool(ours.uses)
+
+
+def cells(habit_pattern, key):
+    for name, habit in all_habits().items():
+        if re.search(habit_pattern, name) and TECHNIQUES[key]["serves"] in habit.touches:
+            yield from ((name, optimizer, key) for optimizer in optimizers_for(key))
+
+
+def warm_up(compiles):
+    """Load once what each child would. One thread leaves no thread pool for a fork to break."""
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    torch.set_num_threads(1)
+    all_habits()
+    torch.optim.SGD([torch.zeros(1)]).step()
+    if compiles:
+        with torch.no_grad():
+            torch.compile(torch.sin)(torch.ones(2))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--habit", default="")
+    parser.add_argument("--technique", default="")
+    arguments = parser.parse_args()
+    keys = [key for key in TECHNIQUES if re.search(arguments.technique, key)]
+    warm_up(compiles="compile" in keys)
+    failed = 0
+    for key in keys:
+        count = fast = 0
+        for cell in cells(arguments.habit, key):
+            try:
+                faults, ran = faults_of(*cell)
+            except ChildProcessError as crash:
+                faults, ran = [crash], False
+            count, fast, failed = count + 1, fast + ran, failed + bool(faults)
+            if faults:
+                print("FAILED", *cell, *(f"\n  {fault}" for fault in faults), flush=True)
+        print(f"{key}: {count} cells, {fast} with the fast path", flush=True)
+    return bool(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
