@@ -3,6 +3,7 @@
 #include "autotrainer/data/gather.h"
 
 #include <ATen/ATen.h>
+#include <ATen/core/grad_mode.h>
 
 #include <cstring>
 #include <stdexcept>
@@ -14,6 +15,18 @@ namespace {
 
 bool is_raw_host_memory(const at::Tensor& column) {
   return column.is_cpu() && column.is_contiguous() && !column.is_conj() && !column.is_neg();
+}
+
+void require_rows_in_all(const std::vector<at::Tensor>& columns) {
+  for (const auto& column : columns) {
+    require(column.defined() && column.dim() > 0 && column.layout() == at::kStrided,
+            "A tensor loader needs dense tensors with a sample in each row.");
+    if (column.size(0) != columns.front().size(0)) {  // The message is too dear for every batch.
+      throw std::invalid_argument(c10::str("The tensors have ", columns.front().size(0), " and ",
+                                           column.size(0),
+                                           " rows. Give each a row for every sample."));
+    }
+  }
 }
 
 }  // namespace
@@ -29,14 +42,7 @@ std::int64_t checked_index(std::int64_t index, std::int64_t size) {
 Gather::Gather(std::vector<at::Tensor> columns, std::vector<Indices> subsets, bool pinned)
     : columns_(std::move(columns)), subsets_(std::move(subsets)), pinned_(pinned) {
   require(!columns_.empty(), "A tensor loader needs at least one tensor.");
-  for (auto& column : columns_) {
-    require(column.defined() && column.dim() > 0 && column.layout() == at::kStrided,
-            "A tensor loader needs dense tensors with a sample in each row.");
-    require(column.size(0) == columns_.front().size(0),
-            c10::str("The tensors have ", columns_.front().size(0), " and ", column.size(0),
-                     " rows. Give each a row for every sample."));
-    column = column.detach();
-  }
+  require_rows_in_all(columns_);
 }
 
 std::int64_t Gather::size() const {
@@ -44,6 +50,8 @@ std::int64_t Gather::size() const {
 }
 
 std::vector<at::Tensor> Gather::operator()(Indices indices) const {
+  require_rows_in_all(columns_);  // The program may have resized or replaced their data.
+  const at::NoGradGuard no_gradients;
   for (auto& index : indices) {
     for (const auto& subset : subsets_) {
       index = subset[checked_index(index, std::ssize(subset))];

@@ -24,16 +24,16 @@ class Tensors final : public Samples {
  public:
   Tensors(const at::Tensor& inputs, const at::Tensor& targets)
       : columns_(targets.defined() ? std::vector{inputs, targets} : std::vector{inputs}),
-        size_(Gather(columns_).size()) {}
+        rows_(columns_) {}
 
-  std::int64_t size() const override { return size_; }
+  std::int64_t size() const override { return rows_.size(); }
   std::unique_ptr<BatchQueue> open(std::uint64_t /*seed*/, c10::Device bound_for) const override {
     return std::make_unique<GatherQueue>(Gather(columns_, {}, bound_for.is_cuda()));
   }
 
  private:
   std::vector<at::Tensor> columns_;
-  std::int64_t size_;
+  Gather rows_;
 };
 
 }  // namespace

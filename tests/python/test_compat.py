@@ -105,6 +105,28 @@ def test_a_loaders_sampler_and_workers():
     assert not any(worker.is_alive() for worker in batches._workers)
 
 
+def test_a_loaders_way_of_making_a_batch(monkeypatch):
+    class Pinnable:
+        def pin_memory(self):
+            return "pinned"
+
+    assert _compat.fetcher_of(DataLoader(range(4), 2))([3, 1]).tolist() == [3, 1]
+    assert _compat.fetcher_of(DataLoader(range(4), None))(3) == 3
+    assert _compat.pinned({"x": Pinnable()}) == {"x": "pinned"}
+    assert _compat.stacks_tensors()
+    monkeypatch.setitem(torch.utils.data._utils.collate.default_collate_fn_map, torch.Tensor, print)
+    assert not _compat.stacks_tensors()
+
+
+def test_edits_of_a_tensor_are_counted():
+    tensor = torch.zeros(2)
+    before = _compat.edits_of(tensor)
+    tensor[1:].add_(1)
+    assert _compat.edits_of(tensor) > before
+    with torch.inference_mode():
+        assert _compat.edits_of(torch.zeros(2)) == 0
+
+
 def test_an_optimizers_hooks_and_scheduler():
     optimizer = torch.optim.SGD(nn.Linear(1, 1).parameters())
     own = optimizer.register_step_pre_hook, optimizer.register_step_post_hook

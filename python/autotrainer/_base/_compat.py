@@ -58,6 +58,28 @@ def index_sampler(loader: Any) -> Any:
     return loader._index_sampler
 
 
+def fetcher_of(loader: Any) -> Callable[[Any], Any]:
+    """Return the function with which a DataLoader makes a batch from its index sampler's item."""
+    arguments = loader.dataset, loader._auto_collation, loader.collate_fn, loader.drop_last
+    return torch.utils.data._utils.fetch._MapDatasetFetcher(*arguments).fetch
+
+
+def pinned(batch: Any) -> Any:
+    """Return a batch in page-locked memory, as a DataLoader with `pin_memory` does."""
+    return torch.utils.data._utils.pin_memory.pin_memory(batch)
+
+
+def stacks_tensors() -> bool:
+    """Return whether default_collate still treats tensors as torch ships it."""
+    collate = torch.utils.data._utils.collate
+    return collate.default_collate_fn_map.get(Tensor) is collate.collate_tensor_fn
+
+
+def edits_of(tensor: Tensor) -> int:
+    """Return a count that rises when torch changes a tensor in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def seed_of_workers(loader: Any) -> int | None:
     """Return the seed of a DataLoader's persistent workers, or None before they have started."""
     return None if loader._iterator is None else int(loader._iterator._base_seed)

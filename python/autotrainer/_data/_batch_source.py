@@ -11,10 +11,20 @@ from torch.utils.data import IterableDataset
 
 from autotrainer import _core
 from autotrainer._base import _compat
+from autotrainer._base._log import make_log
+from autotrainer._data._added_workers import counts_epochs, describe_workers, obstacle_to_copying
 from autotrainer._data._indices import has_stock_order
-from autotrainer._data._loader import Loader, derive, is_foreign, settings_of, why_not_native
+from autotrainer._data._loader import (
+    Loader,
+    derive,
+    describe_native,
+    is_foreign,
+    seeing_data_as,
+    settings_of,
+    why_not_native,
+)
 from autotrainer._model._batches import tensors_in
-from autotrainer._model._random import Generators, holds_generator_or_file
+from autotrainer._model._random import Generators
 
 _NO_BATCH = "The loader yields no batch to measure on. Give it more samples, or drop_last=False."
 _ONE_SHOT = "its sampler cannot be copied for measuring"
@@ -66,7 +76,7 @@ def epoch_order(loader: Loader, most_batches: int) -> list[Any] | None:
 
 def fetching(loader: Loader, order: list[Any], *, native: bool = False) -> Loader:
     """Return a loader of just these batches, with one worker if the data set may expect one."""
-    workers = min(1, loader.num_workers)
+    workers = 0 if getattr(loader, "_adds_workers", False) else min(1, loader.num_workers)
     settings = _core.LoaderSettings(native=native, workers=workers, prefetch=workers)
     return derive(loader, settings, order=order)
 
@@ -110,7 +120,9 @@ class BatchSource:
 
     def batches(self, settings: _core.LoaderSettings, device: torch.device) -> Iterator[Any]:
         """Yield the same endless sequence of batches in every trial."""
-        loader = derive(self.loader, settings, device, order=self._order)
+        loader = seeing_data_as(
+            self.loader, derive(self.loader, settings, device, order=self._order)
+        )
         while True:
             yield from loader
 
@@ -121,11 +133,7 @@ class BatchSource:
             return "workers would read ahead of a custom sampler"
         if any(not tensor.is_cpu for tensor in tensors_in(self.example)):
             return "the data set makes its samples on the GPU"
-        if holds_generator_or_file(self.loader.dataset, self.loader.collate_fn):
-            return (
-                "the data set holds a random generator or an open file, which workers would share"
-            )
-        return ""
+        return obstacle_to_copying(self.loader.dataset, self.loader.collate_fn)
 
     def traits(self) -> _core.LoaderTraits:
         if is_foreign(self.loader):
@@ -142,7 +150,7 @@ class BatchSource:
             batch_bytes=sum(tensor.numel() * tensor.element_size() for tensor in tensors),
             pinnable=bool(tensors) and all(tensor.is_cpu for tensor in tensors),
             # A persistent worker would miss changes to the data set between epochs.
-            can_persist=not hasattr(self.loader.dataset, "set_epoch"),
+            can_persist=not counts_epochs(self.loader.dataset, self.loader.collate_fn),
             native_obstacle=why_not_native(self.loader) or ("" if self._order else _ONE_SHOT),
             worker_obstacle="it is empty" if self._order == [] else self._worker_obstacle(),
             resize_obstacle="" if resizable else "the loader does not batch by a batch_size",
@@ -152,4 +160,12 @@ class BatchSource:
         """Return the loader for the user's loop, which is their own if nothing has to change."""
         if settings == settings_of(self.loader) and device.type == "cpu" and not self.begun:
             return self.loader
-        return derive(self.loader, settings, device, begun=self.begun)
+        loader = seeing_data_as(
+            self.loader, derive(self.loader, settings, device, begun=self.begun)
+        )
+        if settings.native and not why_not_native(loader):
+            if not settings_of(self.loader).native:
+                make_log().info(f"native loader: {describe_native(loader, device)}")
+        elif loader._adds_workers:
+            make_log().info(describe_workers(loader))
+        return loader

@@ -5,20 +5,24 @@ import os
 import sys
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Subset, default_collate
 
+from autotrainer import _core
+from autotrainer._base._log import fall_back
 from autotrainer._base._native import native
 from autotrainer._data._indices import (
     NotNative,
+    Order,
     as_rows,
     behaves_as,
-    has_stock_order,
+    innermost,
+    stock_fetcher,
     unwrap_subsets,
 )
 from autotrainer._data._transforms import TransformSteps, fixed_version
@@ -76,12 +80,25 @@ def _decode_with_pillow(path: bytes) -> tuple[int, int, bytes]:
     return image.height, image.width, image.tobytes()
 
 
-def _check_folder(dataset: Any) -> None:
+def _raise_as_pillow_would(error: RuntimeError, files: list[Any]) -> None:
+    """If Pillow refuses a file, give our error its type too, which is what a script catches."""
+    try:
+        for file in files:
+            sys.modules["torchvision.datasets.folder"].pil_loader(file)
+    except Exception as cause:
+        bases = dict.fromkeys([type(cause), RuntimeError])
+        raise type(type(cause).__name__, tuple(bases), {})(str(error)) from cause
+
+
+def _check_decoder(dataset: Any) -> None:
     folder = sys.modules["torchvision.datasets.folder"]
     if dataset.loader not in (folder.default_loader, folder.pil_loader):
         raise NotNative("the data set reads its files with a loader of its own")
     if sys.modules["torchvision"].get_image_backend() != "PIL":
         raise NotNative("torchvision's image back end is not Pillow")
+
+
+def _check_files(dataset: Any) -> None:
     some = [dataset.samples[i][0] for i in range(0, len(dataset), 1 + len(dataset) // 64)]
     if not all(isinstance(path, str | bytes | os.PathLike) for path in some):
         raise NotNative("the data set's samples are not paths")
@@ -104,80 +121,163 @@ def _pixels_of(dataset: Any, channels_first: bool) -> Tensor:
     return pixels.movedim(1, -1) if channels_first else pixels
 
 
+def _options_for(pixels: Tensor | None, steps: TransformSteps) -> "native.ImageOptions":
+    mean, spread = steps.normalization or ([0.0], [1.0])
+    options = native.ImageOptions(
+        steps.steps, steps.values, mean, spread, _pixel_limit(), _decode_with_pillow
+    )
+    try:
+        native.validate_images(pixels, options)
+    except ValueError as error:
+        raise NotNative(f"the images or Normalize are unusual ({error})") from None
+    return options
+
+
+def _targets_of(dataset: Any, kind: str, rows: list[int]) -> list[Any]:
+    """Return the targets of these rows, as the data set's `__getitem__` reads them."""
+    if kind == _FOLDER:
+        return [dataset.samples[row][1] for row in rows]
+    targets = getattr(dataset, _IN_MEMORY[kind][0])
+    if kind == "CIFAR10":
+        return [targets[row] for row in rows]
+    if isinstance(targets, Tensor):  # Indexing per sample would cost more than the image.
+        return [int(target) for target in targets[rows].reshape(len(rows)).tolist()]
+    return [int(targets[row]) for row in rows]
+
+
 class ImageData:
-    method = "images are decoded and transformed natively, on threads"
+    """How the native pipeline makes a data set's images. `refresh` brings it up to date."""
+
+    method = (
+        "images are decoded and transformed natively, on threads that read about two batches "
+        "ahead; random transforms draw other numbers from the same distributions"
+    )
 
     def __init__(self, loader: DataLoader[Any]) -> None:
-        self._loader = loader
-        self._dataset, self._subsets = unwrap_subsets(loader.dataset)
-        self._kind = _kind_of(self._dataset)
-        self._pixels = None
-        if self._kind == _FOLDER:
-            _check_folder(self._dataset)
-        else:
-            self._pixels = _pixels_of(self._dataset, _IN_MEMORY[self._kind][1])
-        self._targets_at = self._target_reader()
-        self.options = self._read_options()
+        self.loader = loader
+        self.pixels: Tensor | None = None
+        self._array: object = None
+        self._facts: object = None
+        dataset, _ = unwrap_subsets(loader.dataset)
+        self.refresh(dataset)
+        if self.kind == _FOLDER:
+            _check_files(dataset)
 
-    def _read_options(self) -> "native.ImageOptions":
-        is_grey = self._pixels is not None and self._pixels.dim() == 3
-        transforms = TransformSteps(self._dataset.transform, 1 if is_grey else 3)
-        mean, spread = transforms.normalization or ([0.0], [1.0])
-        options = native.ImageOptions(
-            transforms.steps, transforms.values, mean, spread, _pixel_limit(), _decode_with_pillow
-        )
-        try:
-            native.validate_images(self._pixels, options)
-        except ValueError as error:
-            raise NotNative(f"the images or Normalize are unusual ({error})") from None
-        return options
-
-    def _target_reader(self) -> Callable[[list[int]], list[Any]]:
-        """Return a function that reads targets as the data set's `__getitem__` does."""
-        if self._kind == _FOLDER:
-            samples = self._dataset.samples
-            return lambda rows: [samples[row][1] for row in rows]
-        targets = getattr(self._dataset, _IN_MEMORY[self._kind][0])
-        if targets is None:
+    def refresh(self, dataset: Any) -> bool:
+        """Read the data set as it is now, and return whether its images come out differently."""
+        self.kind, array, pixels = _kind_of(dataset), None, None
+        if not self.kind:
+            raise NotNative(f"{type(dataset).__name__} is not one of torchvision's data sets")
+        if self.kind == _FOLDER:
+            _check_decoder(dataset)
+        elif getattr(dataset, _IN_MEMORY[self.kind][0]) is None:
             raise NotNative("the data set has no labels")
-        if self._kind == "CIFAR10":
-            return lambda rows: [targets[row] for row in rows]
-        if isinstance(targets, Tensor):  # Indexing per sample would cost more than the image.
-            return lambda rows: [int(target) for target in targets[rows].tolist()]
-        return lambda rows: [int(targets[row]) for row in rows]
+        else:
+            array = dataset.data
+            is_known = array is self._array and self.pixels is not None
+            pixels = self.pixels if is_known else _pixels_of(dataset, _IN_MEMORY[self.kind][1])
+        is_grey = pixels is not None and pixels.dim() == 3
+        steps = TransformSteps(dataset.transform, 1 if is_grey else 3)
+        facts = id(array), steps.arguments, steps.values, steps.normalization, _pixel_limit()
+        if facts == self._facts:
+            return False
+        self.options = _options_for(pixels, steps)
+        self._array, self.pixels, self._facts = array, pixels, facts
+        return True
 
-    def _targets(self, rows: list[int], pinned: bool) -> Any:
-        targets, change = self._targets_at(rows), self._dataset.target_transform
+    def batches(
+        self,
+        order: Iterator[Any],
+        seed: int,
+        bound_for: torch.device,
+        foreseen: Iterable[Any] = (),
+    ) -> Iterator[Any]:
+        return _ImagePass(self, Order(order, iter(foreseen)), seed, bound_for)
+
+
+class _Request(NamedTuple):
+    """The images of one batch: their rows, and for a folder their files."""
+
+    rows: list[int]
+    files: list[Any]
+
+
+class _ImagePass(Iterator[Any]):
+    """One pass over images. The threads work ahead on the batches that are foreseen, and their work
+    is dropped if the rows, files or transforms differ by the time that a batch is taken."""
+
+    def __init__(self, data: ImageData, order: Order, seed: int, bound_for: torch.device) -> None:
+        self._data, self._order, self._seed, self._bound_for = data, order, seed, bound_for
+        self._stock = stock_fetcher(data.loader, bound_for.type != "cpu")
+        self._queue: native.ImageQueue | None = None
+        self._queued: deque[_Request] = deque()
+
+    def __next__(self) -> Any:
+        try:
+            indices = next(self._order)
+        except StopIteration:
+            self._queue = None  # This ends the threads.
+            raise
+        try:
+            dataset, rows = self._rows(indices)
+            has_changed = self._data.refresh(dataset)
+            request = self._request(dataset, rows)
+        except (NotNative, LookupError) as cause:  # The stock loader reports a bad index.
+            self._queue = None
+            batch = self._stock(indices)
+            fall_back("native_loader", str(cause))
+            return batch
+        is_stale = has_changed or (self._queued and self._queued[0] != request)
+        if self._queue is None or is_stale:
+            self._queue = self._new_queue()
+        try:
+            images = self._take(self._queue, request)
+        except RuntimeError as error:
+            _raise_as_pillow_would(error, request.files)
+            raise
+        return [images, self._targets(dataset, rows)]
+
+    def _rows(self, indices: Any) -> tuple[Any, list[int]]:
+        if not (rows := as_rows(indices)):
+            raise NotNative("the sampler's indices are not plain integers")
+        return innermost(self._data.loader.dataset, rows)
+
+    def _request(self, dataset: Any, rows: list[int]) -> _Request:
+        if (pixels := self._data.pixels) is not None:
+            if min(rows) < -len(pixels) or max(rows) >= len(pixels):
+                raise IndexError("an index is out of range")
+            return _Request(rows, [])
+        files = [path for path, _ in map(dataset.samples.__getitem__, rows)]
+        if not all(isinstance(path, str | bytes | os.PathLike) for path in files):
+            raise NotNative("the data set's samples are not paths")
+        return _Request(rows, files)
+
+    def _new_queue(self) -> "native.ImageQueue":
+        self._queued.clear()
+        number = self._order.taken - 1  # A queue that starts late must not repeat earlier draws.
+        seed = _core.epoch_seed(~self._seed % 2**63, number) if number else self._seed
+        return native.ImageQueue(self._data.pixels, self._data.options, seed, self._bound_for)
+
+    def _take(self, queue: "native.ImageQueue", request: _Request) -> Tensor:
+        if not self._queued:
+            queue.submit(*request)
+            self._queued.append(request)
+        self._queued.popleft()
+        self._fill(queue)
+        images = queue.take()
+        self._fill(queue)
+        return images
+
+    def _fill(self, queue: "native.ImageQueue") -> None:
+        with suppress(NotNative, LookupError):  # That batch is dealt with when its turn comes.
+            while queue.has_room():
+                indices = self._order.expected(self._order.taken + len(self._queued))
+                request = self._request(*self._rows(indices))
+                queue.submit(*request)
+                self._queued.append(request)
+
+    def _targets(self, dataset: Any, rows: list[int]) -> Any:
+        targets, change = _targets_of(dataset, self._data.kind, rows), dataset.target_transform
         batch = default_collate(targets if change is None else list(map(change, targets)))
-        return batch.pin_memory() if pinned and isinstance(batch, Tensor) else batch
-
-    def _rows(self, indices: Any) -> list[int]:
-        rows = as_rows(indices)
-        if rows is None:
-            raise TypeError(f"The sampler gave {indices!r}. An image's index must be an integer.")
-        for subset in self._subsets:
-            rows = [subset[row] for row in rows]
-        return rows
-
-    def batches(self, order: Iterator[Any], seed: int, bound_for: torch.device) -> Iterator[Any]:
-        queue = native.ImageQueue(self._pixels, self.options, seed, bound_for)
-        queued: deque[list[int]] = deque()
-        may_read_ahead = has_stock_order(self._loader)
-
-        def fill() -> None:
-            while queue.has_room() and (may_read_ahead or not queued):
-                if (indices := next(order, None)) is None:
-                    return
-                rows = self._rows(indices)
-                of_files = rows if self._pixels is None else ()
-                queue.submit(rows, [self._dataset.samples[row][0] for row in of_files])
-                queued.append(rows)
-
-        fill()
-        while queued:
-            batch = [queue.take(), self._targets(queued.popleft(), bound_for.type != "cpu")]
-            if may_read_ahead:
-                fill()
-            yield batch
-            del batch  # The next batch can then reuse its memory.
-            fill()
+        is_pinned = self._bound_for.type != "cpu" and isinstance(batch, Tensor)
+        return batch.pin_memory() if is_pinned else batch

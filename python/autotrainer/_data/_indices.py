@@ -1,8 +1,11 @@
-"""Inspects a loader's sampler and Subsets, to tell the native loaders which rows to read."""
+"""Inspects a loader's sampler and Subsets, to tell which rows it reads now and will read next."""
 
+import copy
+import itertools
 import numbers
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -11,7 +14,9 @@ from torch.utils import data
 from torch.utils.data import DataLoader, Subset
 
 from autotrainer._base import _compat
+from autotrainer._base._native import native
 from autotrainer._data._split_order import SplitOrder
+from autotrainer._model._random import Generators
 
 _STOCK_SAMPLERS = (
     data.SequentialSampler,
@@ -44,10 +49,15 @@ def has_stock_order(loader: DataLoader[Any]) -> bool:
     return type(order.sampler if type(order) is data.BatchSampler else order) in _STOCK_SAMPLERS
 
 
-def behaves_as(dataset: object, stock: type) -> bool:
-    methods = ("__getitem__", "__getitems__")
-    return isinstance(dataset, stock) and all(
-        getattr(type(dataset), name, None) is getattr(stock, name, None) for name in methods
+def behaves_as(dataset: object, stock: Any) -> bool:
+    """Return whether the data set fetches its samples with the unchanged code of `stock`."""
+    kind: Any = type(dataset)
+    return (
+        issubclass(kind, stock)
+        and kind.__getitem__ is stock.__getitem__
+        and getattr(kind.__getitem__, "__globals__", {}).get("__name__") == stock.__module__
+        and getattr(kind, "__getitems__", None) is getattr(stock, "__getitems__", None)
+        and "__getitems__" not in vars(dataset)
     )
 
 
@@ -64,9 +74,26 @@ def as_rows(indices: Any) -> list[int] | None:
     values = indices.tolist() if hasattr(indices, "tolist") else indices
     if not isinstance(values, list | tuple | range):
         return None
-    if set(map(type, values)) <= {int}:
+    kinds = set(map(type, values))
+    if kinds <= {int}:
         return list(values)
-    return [int(value) for value in values] if all(map(_is_integer, values)) else None
+    are_alike = len(kinds) == 1 and not isinstance(values[0], Tensor)
+    checked = values[:1] if are_alike else values
+    return list(map(int, values)) if all(map(_is_integer, checked)) else None
+
+
+def innermost(dataset: Any, rows: list[int]) -> tuple[Any, list[int]]:
+    """Return the data set inside any Subsets, and the rows of it that `rows` stand for now."""
+    while behaves_as(dataset, Subset):
+        indices = dataset.indices
+        if type(indices) is Tensor and indices.dim() == 1 and indices.dtype != torch.uint8:
+            picked = native.Gather([indices], [], False)(rows)[0].tolist()
+        else:
+            picked = [indices[row] for row in rows]
+        if (inner := as_rows(picked)) is None:
+            raise NotNative("a Subset's indices are not plain integers")
+        dataset, rows = dataset.dataset, inner
+    return dataset, rows
 
 
 def unwrap_subsets(dataset: Any) -> tuple[Any, list[list[int]]]:
@@ -78,6 +105,12 @@ def unwrap_subsets(dataset: Any) -> tuple[Any, list[list[int]]]:
         subsets.append(rows)
         dataset = dataset.dataset
     return dataset, subsets
+
+
+def stock_fetcher(loader: DataLoader[Any], pins: bool) -> Callable[[Any], Any]:
+    """Return a function that makes a batch from indices, as a loader without workers does."""
+    fetch = _compat.fetcher_of(loader)
+    return (lambda indices: _compat.pinned(fetch(indices))) if pins else fetch
 
 
 def read_ahead(items: Iterable[Any], depth: int) -> Iterator[Any]:
@@ -92,3 +125,49 @@ def read_ahead(items: Iterable[Any], depth: int) -> Iterator[Any]:
         yield from ready
 
     return drain() if depth else source
+
+
+def foresee(loader: DataLoader[Any]) -> Iterator[Any]:
+    """Yield what a pass that begins now is expected to draw from a stock sampler, and nothing for
+    any other. The random generators stay as they are, so the pass itself draws as it always did."""
+    if not has_stock_order(loader):
+        return
+    sampler, at_once = _compat.index_sampler(loader), 64
+    generators = Generators([sampler], beside=loader.dataset)
+    states, items = generators.read(), map(copy.copy, itertools.chain(sampler))
+    while True:
+        with generators.kept():
+            generators.write(states)
+            drawn, states = list(itertools.islice(items, at_once)), generators.read()
+        yield from drawn
+        if len(drawn) < at_once:
+            return
+
+
+class Order(Iterator[Any]):
+    """A pass's indices, each drawn when the stock loader would draw it, with a forecast of those
+    to come. Work that was begun on the forecast is valid as long as `is_as_foreseen`."""
+
+    def __init__(self, actual: Iterator[Any], foreseen: Iterator[Any]) -> None:
+        self.taken = 0
+        self.is_as_foreseen = True
+        self._actual, self._foreseen = actual, foreseen
+        self._coming: deque[Any] = deque()
+
+    def expected(self, number: int) -> Any:
+        """Return the indices of a batch that is yet to be taken, or None if they are unknown."""
+        if self.is_as_foreseen and (missing := number - self.taken + 1 - len(self._coming)) > 0:
+            with suppress(Exception):  # The sampler will raise it again, at the right time.
+                self._coming.extend(itertools.islice(self._foreseen, missing))
+        is_known = self.is_as_foreseen and number - self.taken < len(self._coming)
+        return self._coming[number - self.taken] if is_known else None
+
+    def __next__(self) -> Any:
+        expected = self.expected(self.taken)  # The forecast starts from the states before the draw.
+        indices = next(self._actual)
+        self.taken += 1
+        if expected is None or (as_rows(indices) or repr(indices)) != (
+            as_rows(self._coming.popleft()) or repr(expected)
+        ):
+            self.is_as_foreseen = False
+        return indices

@@ -1,9 +1,10 @@
 """The DataLoader that `prepare` and `fast_loader` return, and `derive`, which makes it."""
 
 import copy
+import functools
 import inspect
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -11,14 +12,35 @@ from torch.utils.data import BatchSampler, DataLoader
 
 from autotrainer import _core
 from autotrainer._base import _compat
-from autotrainer._base._log import make_log
-from autotrainer._data._indices import NotNative, has_stock_order, read_ahead
-from autotrainer._data._native_loader import bound_for, native_source, uploaded
+from autotrainer._base._log import fall_back, make_log
+from autotrainer._data._added_workers import AddedWorkers
+from autotrainer._data._indices import (
+    NotNative,
+    Order,
+    foresee,
+    has_stock_order,
+    length_of,
+    read_ahead,
+)
+from autotrainer._data._native_loader import Uploads, bound_for, native_source
 from autotrainer._data._split_order import EpochCounter, samplers_of
 from autotrainer._data._split_stream import SplitStream
 from autotrainer._model._batches import to_device
 
 Loader = DataLoader[Any]
+
+
+class _Pass(Iterator[Any]):
+    """An iterator over batches that has a length, as a DataLoader's iterator does."""
+
+    def __init__(self, batches: Iterator[Any], loader: Loader) -> None:
+        self._batches, self._loader = batches, loader
+
+    def __next__(self) -> Any:
+        return next(self._batches)
+
+    def __len__(self) -> int:
+        return len(self._loader)
 
 
 class PreparedLoader(DataLoader[Any]):
@@ -35,6 +57,9 @@ class PreparedLoader(DataLoader[Any]):
     _seeds_once = False
     _seeded = False
     _seed = 0  # The seed of this epoch's random transforms.
+    # Whether the workers are ours, and so must not be noticed, and what each of them runs first.
+    _adds_workers = False
+    _starts_worker: Callable[[int], None] | None = None
     _open_pass: "weakref.ref[Any] | None" = None
     # The loader that this rank has a share of, and the splitter if its data is a stream.
     _whole: Loader | None = None
@@ -47,23 +72,34 @@ class PreparedLoader(DataLoader[Any]):
     def _batches(self) -> Iterator[Any]:
         if self._native:
             try:
-                return self._native_batches()
+                return _Pass(self._native_batches(), self)
             except NotNative as cause:
-                make_log().warn(f"the data set has changed, and is no longer native: {cause}")
-                self._native = False
+                fall_back("native_loader", str(cause))
+                self._native = not self.num_workers  # Workers that have started keep their state.
         stream, device = self._stream, self._device
         batches = stream.for_training(self._stock_batches) if stream else self._stock_batches()
-        return batches if device is None else (to_device(batch, device) for batch in batches)
+        if device is None:
+            return batches
+        return _Pass(map(functools.partial(to_device, device=device), batches), self)
 
     def _native_batches(self) -> Iterator[Any]:
-        source = native_source(self)  # Programs may change their transforms between epochs.
+        source = native_source(self)
         order, device = iter(_compat.index_sampler(self)), self._device
         self._draw_seed()
         _core.count_use("native_loader")
-        batches = source.batches(
-            read_ahead(order, self._ahead), self._seed, bound_for(self, device)
-        )
-        return batches if device is None else uploaded(batches, device, has_stock_order(self))
+        # The original's workers would begin to draw the order now, so the forecast must too.
+        foreseen = read_ahead(foresee(self), min(1, self._ahead))
+        order = read_ahead(order, self._ahead)
+        batches = source.batches(order, self._seed, bound_for(self, device), foreseen)
+        if device is None:
+            return batches
+        # Asking for a batch beyond the last could make the sampler draw too early.
+        return Uploads(batches, device, length_of(self) - 1 if has_stock_order(self) else 0)
+
+    def _guarded_batches(self) -> Iterator[Any]:
+        order = iter(_compat.index_sampler(self))
+        self._draw_seed()
+        return _Pass(AddedWorkers(self, Order(order, foresee(self)), self._starts_worker), self)
 
     def _stock_batches(self) -> Iterator[Any]:
         begun, self._begun = self._begun, None
@@ -71,9 +107,12 @@ class PreparedLoader(DataLoader[Any]):
             return iter(begun)
         if self._foreign is not None:
             return iter(self._foreign)
-        for key, is_used in (("workers", self.num_workers), ("pin_memory", self.pin_memory)):
-            if is_used:
-                _core.count_use(key)
+        if self.pin_memory:
+            _core.count_use("pin_memory")
+        if self.num_workers and self._adds_workers:
+            return self._guarded_batches()
+        if self.num_workers:
+            _core.count_use("workers")
         if self.persistent_workers and not self._seeds_once:
             return self._pass_on_added_workers()
         self._seeded = True
@@ -195,6 +234,14 @@ def derive(
     return new
 
 
+def seeing_data_as(loader: Loader, derived: PreparedLoader) -> PreparedLoader:
+    """Make `derived` see its data set as `loader` does, although it may have more workers."""
+    has_none = not loader.num_workers or getattr(loader, "_adds_workers", False)
+    derived._adds_workers = has_none and derived.num_workers > 0 and derived._foreign is None
+    vars(derived)["persistent_workers"] &= not has_none and loader.persistent_workers
+    return derived
+
+
 def why_not_native(loader: Loader) -> str:
     """Return why the native loader cannot serve this one, or an empty string."""
     if obstacle := _core.TechniqueFilter().obstacle_to("native_loader"):
@@ -206,6 +253,16 @@ def why_not_native(loader: Loader) -> str:
     except NotNative as cause:
         return str(cause)
     return ""
+
+
+def describe_native(loader: Loader, device: torch.device | None) -> str:
+    """Return how the native loader serves this one, and when it sees changes to the data."""
+    notes = [native_source(loader).method]
+    if device is not None and device.type != "cpu":
+        notes.append("each batch is made and copied one step ahead")
+    if loader.num_workers:
+        notes.append("unlike the workers that it replaces, it sees changes to the data set at once")
+    return "; ".join(notes)
 
 
 def fast_loader(dataloader: Loader, *, device: torch.device | str | None = None) -> Loader:
@@ -223,7 +280,7 @@ def fast_loader(dataloader: Loader, *, device: torch.device | str | None = None)
     if obstacle:
         make_log().info(f"fast_loader keeps this loader: {obstacle}")
     else:
-        make_log().info(f"fast_loader: {native_source(dataloader).method}")
+        make_log().info(f"fast_loader: {describe_native(dataloader, target)}")
     return dataloader if obstacle and target is None else derive(dataloader, settings, target)
 
 

@@ -1,16 +1,98 @@
-"""Finds the native equivalent of a loader, and brings its batches to the device."""
+"""Serves a loader natively: gathers tensors or hands over to the image pipeline, and uploads."""
 
-from collections.abc import Iterator
+import operator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, default_collate
+from torch import Tensor
+from torch.utils.data import DataLoader, TensorDataset, default_collate
 
+from autotrainer._base import _compat
+from autotrainer._base._log import fall_back
 from autotrainer._base._native import native
 from autotrainer._data._image_data import ImageData, holds_images
-from autotrainer._data._indices import NotNative, has_stock_order, read_ahead
-from autotrainer._data._tensor_data import TensorData
+from autotrainer._data._indices import (
+    NotNative,
+    as_rows,
+    behaves_as,
+    has_stock_order,
+    innermost,
+    stock_fetcher,
+    unwrap_subsets,
+)
 from autotrainer._model._batches import map_tensors, tensors_in
+
+
+def _columns_of(dataset: Any) -> Sequence[Tensor]:
+    """Return the tensors that the data set takes its samples from at this moment."""
+    if type(dataset) is Tensor:
+        columns: Sequence[Tensor] = (dataset,)
+    elif behaves_as(dataset, TensorDataset) and "tensors" in vars(dataset):
+        columns = dataset.tensors
+    else:
+        raise NotNative(
+            f"{type(dataset).__name__} is not a plain TensorDataset, nor one of torchvision's "
+            "ImageFolder, CIFAR or MNIST kinds"
+        )
+    for column in columns:
+        if type(column) is not Tensor:
+            raise NotNative("one of the tensors is not an ordinary dense tensor")
+        if column.requires_grad:
+            raise NotNative("one of the tensors requires a gradient")
+    return columns
+
+
+def _gather_for(columns: Sequence[Tensor], pins: bool) -> "native.Gather":
+    if any(c.layout != torch.strided or c.is_nested or c.is_quantized for c in columns):
+        raise NotNative("one of the tensors is not an ordinary dense tensor")
+    try:
+        return native.Gather(list(columns), [], pins)
+    except ValueError:
+        raise NotNative("the tensors do not have one row for each sample") from None
+
+
+class TensorData:
+    method = "whole batches are gathered natively, without workers"
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self._loader = loader
+        _gather_for(_columns_of(unwrap_subsets(loader.dataset)[0]), False)
+
+    def batches(
+        self, order: Iterator[Any], _seed: int, bound_for: torch.device, _foreseen: Iterable[Any]
+    ) -> Iterator[Any]:
+        return map(_Fetcher(self._loader, bound_for.type != "cpu"), order)
+
+
+class _Fetcher:
+    """Makes each batch from the data set as it is at that moment."""
+
+    def __init__(self, loader: DataLoader[Any], pins: bool) -> None:
+        self._dataset, self._pins = loader.dataset, pins
+        self._stock = stock_fetcher(loader, pins)
+        self._columns: Sequence[Tensor] = ()
+        self._gather: native.Gather | None = None
+
+    def __call__(self, indices: Any) -> Any:
+        try:
+            return self._gathered(indices)
+        except (NotNative, ValueError) as cause:  # A tensor that was resized gives a ValueError.
+            fall_back("native_loader", str(cause))
+        return self._stock(indices)
+
+    def _gathered(self, indices: Any) -> Any:
+        if not (rows := as_rows(indices)):
+            raise NotNative("the sampler's indices are not plain integers")
+        dataset, rows = innermost(self._dataset, rows)
+        columns = _columns_of(dataset)
+        is_same = columns is self._columns or (
+            len(columns) == len(self._columns) and all(map(operator.is_, columns, self._columns))
+        )
+        if self._gather is None or not is_same:
+            self._gather, self._columns = _gather_for(columns, self._pins), tuple(columns)
+        batch = self._gather(rows)
+        return batch[0] if type(dataset) is Tensor else batch
 
 
 def native_source(loader: DataLoader[Any]) -> TensorData | ImageData:
@@ -20,6 +102,8 @@ def native_source(loader: DataLoader[Any]) -> TensorData | ImageData:
         raise NotNative("the loader does not batch")
     if loader.collate_fn is not default_collate:
         raise NotNative("the loader has its own collate_fn")
+    if not _compat.stacks_tensors():
+        raise NotNative("default_collate has been given another rule for tensors")
     if loader.num_workers and loader.worker_init_fn is not None:
         raise NotNative("the loader has a worker_init_fn")
     if loader.num_workers and not has_stock_order(loader):
@@ -36,10 +120,29 @@ def bound_for(loader: DataLoader[Any], device: torch.device | None) -> torch.dev
     return torch.device("cpu")
 
 
-def uploaded(batches: Iterator[Any], device: torch.device, ahead: bool) -> Iterator[Any]:
-    uploads = ((batch, native.Upload(tensors_in(batch), device)) for batch in batches)
-    for batch, upload in read_ahead(uploads, int(ahead)):
-        yield _with_tensors(batch, iter(upload.finish()))
+class Uploads(Iterator[Any]):
+    """Brings batches to a device. Each of the first `ahead` starts the copy of the one after it."""
+
+    def __init__(self, batches: Iterator[Any], device: torch.device, ahead: int) -> None:
+        self._batches, self._device, self._ahead = batches, device, ahead
+        self._started: tuple[Any, native.Upload] | Exception | None = None
+
+    def _start(self) -> "tuple[Any, native.Upload] | Exception":
+        try:
+            batch = next(self._batches)
+            return batch, native.Upload(tensors_in(batch), self._device)
+        except Exception as error:  # It is raised when that batch's turn comes.
+            return error
+
+    def __next__(self) -> Any:
+        started, self._started = self._started or self._start(), None
+        self._ahead -= 1
+        if isinstance(started, Exception):
+            raise started
+        if self._ahead >= 0:
+            self._started = self._start()
+        batch, upload = started
+        return _with_tensors(batch, iter(upload.finish()))
 
 
 def _with_tensors(batch: Any, tensors: Iterator[torch.Tensor]) -> Any:

@@ -32,6 +32,8 @@ def make_resumable(loader: Loader) -> Loader:
     states that no checkpoint can reach."""
     if isinstance(loader, PreparedLoader):
         vars(loader).update(persistent_workers=False, _seeds_once=False)
-        if loader.num_workers and not loader._native:
+        if loader._adds_workers:
+            loader._starts_worker = _SurvivesTerm(None)
+        elif loader.num_workers and not loader._native:
             loader.worker_init_fn = _SurvivesTerm(loader.worker_init_fn)
     return loader

@@ -10,6 +10,7 @@ from torch import nn
 
 from autotrainer._base import _compat
 from autotrainer._base._native import native
+from autotrainer._base._reach import per_class
 from autotrainer._data._indices import NotNative
 
 _PILLOW_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
@@ -24,10 +25,22 @@ def _is_v2(transform: object) -> bool:
     return ".v2." in type(transform).__module__
 
 
+@per_class
+def _methods_of(kind: type) -> frozenset[str]:
+    return frozenset(name for name in dir(kind) if callable(getattr(kind, name, None)))
+
+
+def _is_patched(kind: type) -> bool:
+    """Return whether the program has replaced a method that does a torchvision transform's work."""
+    names = "__call__", "forward", "transform", "get_params", "make_params"
+    homes = (getattr(getattr(kind, name, None), "__globals__", None) for name in names)
+    return any(not str(home.get("__name__")).startswith("torch") for home in homes if home)
+
+
 def _is_altered(transform: object) -> bool:
     own = getattr(transform, "__dict__", {})
-    overrides = any(callable(getattr(type(transform), name, None)) for name in own)
-    return overrides or _compat.has_forward_hooks(transform)
+    overrides = not _methods_of(type(transform)).isdisjoint(own)
+    return overrides or _is_patched(type(transform)) or _compat.has_forward_hooks(transform)
 
 
 def _name_of(transform: object) -> str:
@@ -78,6 +91,7 @@ class TransformSteps:
 
     def __init__(self, transform: Any, channels: int) -> None:
         self.steps: list[native.ImageTransform] = []
+        self.arguments: list[tuple[Any, ...]] = []  # The steps in a form that can be compared.
         self.values = ""  # The tensor's range: "bytes", "unit" or "levels"; empty if Pillow's.
         self.normalization: tuple[list[float], list[float]] | None = None
         self._channels = channels
@@ -99,6 +113,10 @@ class TransformSteps:
         except (TypeError, ValueError, AttributeError, IndexError):
             raise NotNative(f"the transform {_name_of(transform)} has unusual arguments") from None
 
+    def _append(self, kind: str, *arguments: Any) -> None:
+        self.steps.append(getattr(native.ImageTransform, kind)(*arguments))
+        self.arguments.append((kind, *arguments))
+
     def _filter(self, transform: Any) -> str:
         given = getattr(transform.interpolation, "value", transform.interpolation)
         name = str(_PILLOW_FILTERS.get(given, given))
@@ -116,11 +134,11 @@ class TransformSteps:
         sides = [] if transform.size is None else _listed(transform.size)
         size, shorter = (sides, 0) if len(sides) == 2 else ([0, 0], sum(sides))
         longest, kind = transform.max_size or 0, self._filter(transform)
-        self.steps.append(native.ImageTransform.resize(size, shorter, longest, kind))
+        self._append("resize", size, shorter, longest, kind)
 
     def _center_crop(self, transform: Any) -> None:
         self._before_normalize()  # The crop may pad, and zero would then not be black.
-        self.steps.append(native.ImageTransform.center_crop(_pair(transform.size)))
+        self._append("center_crop", _pair(transform.size))
 
     def _fill(self, transform: Any) -> list[int]:
         fill = _listed(transform.fill or 0)
@@ -138,19 +156,18 @@ class TransformSteps:
         if mode in ("reflect", "symmetric") and grows and any(padding) and not _is_v2(transform):
             raise NotNative("mirrors its own padding")
         size, fill = _pair(transform.size), self._fill(transform)
-        step = native.ImageTransform.random_crop(size, (padding * 4)[:4], grows, fill, mode)
-        self.steps.append(step)
+        self._append("random_crop", size, (padding * 4)[:4], grows, fill, mode)
 
     def _random_resized_crop(self, transform: Any) -> None:
         ranges = _listed(transform.scale), _listed(transform.ratio)
         size, kind = _pair(transform.size), self._filter(transform)
-        self.steps.append(native.ImageTransform.random_resized_crop(size, *ranges, kind))
+        self._append("random_resized_crop", size, *ranges, kind)
 
     def _horizontal_flip(self, transform: Any) -> None:
-        self.steps.append(native.ImageTransform.horizontal_flip(transform.p))
+        self._append("horizontal_flip", transform.p)
 
     def _vertical_flip(self, transform: Any) -> None:
-        self.steps.append(native.ImageTransform.vertical_flip(transform.p))
+        self._append("vertical_flip", transform.p)
 
     def _to_tensor(self, _: Any) -> None:
         if self.values or torch.get_default_dtype() != torch.float32:

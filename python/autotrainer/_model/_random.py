@@ -7,15 +7,16 @@ import operator
 import pickle
 import random
 import sys
-import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.data import Dataset
 
 from autotrainer import _core
+from autotrainer._base._reach import COLLECTIONS, is_library, items_of, reachable, references_of
 
 
 class _Generator(NamedTuple):
@@ -29,53 +30,67 @@ def _legacy_numpy_generator(source: Any) -> _Generator:
     return _Generator(read, source.set_state, lambda seed: source.seed(seed % 2**32))
 
 
-def _generator_of(value: object) -> _Generator | None:
+def _generator_of(value: Any) -> _Generator | None:
     """Return the accessors of a random generator, or None for any other value."""
-    if isinstance(value, torch.Generator):
+    kind = type(value)  # `isinstance` would ask the object for its class, which a proxy may refuse.
+    if issubclass(kind, torch.Generator):
         return _Generator(value.get_state, value.set_state, value.manual_seed)
-    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+    if issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):
         return _Generator(value.getstate, value.setstate, value.seed)
     if numpy := sys.modules.get("numpy.random"):
-        if isinstance(value, numpy.RandomState):
+        if issubclass(kind, numpy.RandomState):
             return _legacy_numpy_generator(value)
-        if isinstance(value, numpy.Generator):
+        if issubclass(kind, numpy.Generator):
             bits = value.bit_generator
             write = functools.partial(setattr, bits, "state")
             return _Generator(lambda: bits.state, write, lambda seed: write(type(bits)(seed).state))
     return None
 
 
+def is_generator(value: object) -> bool:
+    return _generator_of(value) is not None
+
+
+def is_global_generator(value: object) -> bool:
+    """Return whether this is the generator behind the functions of torch, `random` or NumPy."""
+    modules = filter(None, (random, sys.modules.get("numpy.random")))
+    return value is torch.default_generator or any(value is m.shuffle.__self__ for m in modules)
+
+
+def _may_hold_state(item: object) -> bool:
+    """Return whether an item of a long collection is more than data: a data set, a transform, a
+    file or a random generator."""
+    is_active = issubclass(type(item), Dataset | io.IOBase) or callable(item)
+    has_own_items = hasattr(type(item), "__getitem__") and not is_library(type(item).__module__)
+    return is_active or is_generator(item) or (has_own_items and not isinstance(item, tuple))
+
+
+def notable_items(collection: object) -> list[object]:
+    """Return the items of a short collection, and those of a long one that are more than data."""
+    most_items, items = 64, list(items_of(collection))
+    if len(items) <= most_items:
+        return items
+    examples = dict(zip(map(type, items), items, strict=True))
+    kinds = {kind for kind, example in examples.items() if _may_hold_state(example)}
+    return [item for item in items if type(item) in kinds] if kinds else []
+
+
 def _parts_of(value: object) -> list[object]:
-    most_items = 64  # Longer containers are data.
-    if not isinstance(value, list | tuple | dict):
-        return list(getattr(value, "__dict__", {}).values())
-    if len(value) > most_items:
+    if issubclass(type(value), Tensor | str | int | float):
         return []
-    return list(value.values() if isinstance(value, dict) else value)
+    items = notable_items(value) if issubclass(type(value), COLLECTIONS) else []
+    return [*items, *references_of(value).values()]
 
 
-def _held_by(holders: Iterable[object], beside: object = None) -> list[object]:
-    """Return the objects within a few references of `holders`, such as a loader's transforms."""
-    found: dict[int, object] = {id(beside): None}
-    level = list(holders)
-    for _ in range(7):
-        fresh = {id(v): v for v in level if not isinstance(v, Tensor | type | types.ModuleType)}
-        level = [part for key, v in fresh.items() if key not in found for part in _parts_of(v)]
-        found.update(fresh)
-    return list(found.values())
-
-
-def holds_generator_or_file(*holders: object) -> bool:
-    """Return whether the objects hold a random generator or open file, which a fork copies."""
-    return any(
-        _generator_of(value)
-        or (isinstance(value, io.IOBase) and not value.closed and value.readable())
-        for value in _held_by(holders)
-    )
+def is_data_set(kind: type) -> bool:
+    return issubclass(kind, Dataset)
 
 
 def _generators_of(holders: Iterable[object], beside: object = None) -> list[_Generator]:
-    return list(filter(None, map(_generator_of, _held_by(holders, beside))))
+    """Return the generators that the holders keep, such as those of a loader's transforms."""
+    held = reachable(holders, _parts_of, is_data_set, beside)
+    own = (v for v in held if v is torch.default_generator or not is_global_generator(v))
+    return list(filter(None, map(_generator_of, own)))
 
 
 def _comparable(state: Any) -> bytes:
@@ -137,6 +152,39 @@ class Generators:
         """Restore saved states, unless their number shows another device or script."""
         if len(states) == len(self._generators):
             self.write([_as_tuples(json.loads(s)) if isinstance(s, str) else s for s in states])
+
+
+class BatchStreams:
+    """Gives each batch that is made apart from the program its own random streams. Each follows
+    from the state that the global generator of its kind had when this object was made."""
+
+    def __init__(self, rank: int) -> None:
+        self.generators = Generators([])
+        states = map(_comparable, self.generators.read())
+        self._seeds = [_core.epoch_seed(random.Random(s).getrandbits(64), rank) for s in states]
+
+    def seed(self, batch: int) -> None:
+        self.generators.seed(batch, lambda _, kind: _core.epoch_seed(self._seeds[kind], batch))
+
+    def drawn_from(self, batch: int) -> list[int]:
+        """Return the numbers of the generators that were used since `seed(batch)`."""
+        now = [draw() for draw in _global_draws()]
+        self.seed(batch)
+        return [kind for kind, draw in enumerate(_global_draws()) if draw() != now[kind]]
+
+    @staticmethod
+    def advance(kinds: Collection[int]) -> None:
+        """Move these global generators on, so that later streams differ from the present ones."""
+        for kind, draw in enumerate(_global_draws()):
+            if kind in kinds:
+                draw()
+
+
+def _global_draws() -> list[Callable[[], float]]:
+    """Return a function that draws a number for each generator of `Generators([])`."""
+    numpy = sys.modules.get("numpy.random")
+    from_torch = functools.partial(torch.rand, (), dtype=torch.float64, device="cpu")
+    return [lambda: from_torch().item(), random.random, *([numpy.random] if numpy else [])]
 
 
 def gpu_in_use() -> torch.device | None:

@@ -22,7 +22,7 @@ Candidates offer(const SearchContext& context) {
     .summary = "Gathers whole batches of tensors, or decodes and transforms images on threads.",
     .serves = Serves::loader,
     .exactness = Exactness::rounding,
-    .guard = "The data set and its transforms are recognised anew in each epoch.",
+    .guard = "The data set, its subsets and its transforms are recognised anew for each batch.",
     .order = 10,
     .offer = offer,
 });

@@ -19,11 +19,10 @@ Candidates offer(const SearchContext& context) {
   Candidates candidates;
   for (const int count : std::set{std::min(2, workers), workers}) {
     // The native loader has no workers, so on top of it this changes nothing.
-    const auto change = [count, most, persist = traits.loader->can_persist](Settings& settings) {
+    const auto change = [count, most](Settings& settings) {
       if (!settings.loader.native) {
         settings.loader.workers = count;
         settings.loader.prefetch = std::max(1, most.prefetch);
-        settings.loader.persistent |= persist;
       }
     };
     candidates.push_back({.label = "workers=" + std::to_string(count),
@@ -41,7 +40,7 @@ Candidates offer(const SearchContext& context) {
     .summary = "Fetches a DataLoader's batches in worker processes. Python only.",
     .serves = Serves::loader,
     .exactness = Exactness::bit_for_bit,
-    .guard = "A pass that begins while another is open gets workers of its own.",
+    .guard = "A worker's batch is used only if its copy of the data set equals the program's.",
     .order = 20,
     .excludes = {"native_loader"},
     .offer = offer,

@@ -35,6 +35,19 @@ TEST_CASE_METHOD(Sandbox, "batches arrive on the loader's device, with their tar
   CHECK(loader.with({.batch_size = 4, .device = torch::kMeta}).begin()->target.is_meta());
 }
 
+TEST_CASE("a tensor loader sees its tensors as they are at each batch") {
+  auto inputs = torch::arange(4.0);
+  auto targets = torch::zeros(4);
+  const TensorLoader loader(inputs, targets, {.batch_size = 2});
+  auto epoch = loader.begin();
+  targets.set_data(torch::ones(4));
+  CHECK((++epoch)->target.equal(torch::ones(2)));
+  inputs.set_data(torch::arange(6.0));
+  CHECK_THROWS_WITH(loader.begin(), has("6 and 4 rows"));
+  targets.set_data(torch::ones(6));
+  CHECK(loader.size() == 3);
+}
+
 TEST_CASE("a tensor loader refuses what it cannot batch") {
   CHECK_THROWS_WITH(TensorLoader(torch::ones(3), torch::ones(4), {}), has("3 and 4 rows"));
   CHECK_THROWS_WITH(TensorLoader(torch::ones(3), {}, {.batch_size = 0}), has("batch_size is 0"));

@@ -1,0 +1,326 @@
+"""Fingerprints a data set and all that it refers to, so that a worker's copy can be compared.
+
+A fingerprint is valid only within one process and its forks, as it uses addresses and `hash`.
+Large collections are covered at the rows of one batch, and by a part that moves on with each batch.
+"""
+
+import bisect
+import ctypes
+import io
+import os
+import pathlib
+import sys
+import types
+import zlib
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.data import ConcatDataset
+
+from autotrainer._base import _compat
+from autotrainer._base._object_state import BOUND, Kind, Uncopyable, kind_of, pickled_state
+from autotrainer._base._reach import CODE, COLLECTIONS, items_of, references_of
+from autotrainer._data._indices import as_rows
+from autotrainer._model._random import is_generator, is_global_generator
+
+_BUDGET = 256 << 10  # The bytes of one array that are compared for a batch, besides its rows.
+_VALUE_COST, _OBJECT_COST = 256, 4096  # What an item of a collection costs, in such bytes.
+_MOST_MARKS = 100_000
+
+
+def is_shared_safely(value: object) -> bool:
+    return value is sys.stdout or value is sys.stderr or is_global_generator(value)
+
+
+def refuse_unshareable(value: Any) -> None:
+    kind = type(value)
+    if issubclass(kind, Tensor):
+        if not value.is_cpu or value.requires_grad:
+            raise Uncopyable("the data set holds a tensor that is on a GPU or requires a gradient")
+        if value.layout == torch.strided and value.is_shared():
+            raise Uncopyable("the data set holds a shared tensor, which workers could write to")
+    elif kind_of(kind) is Kind.ARRAY:
+        if getattr(value, "mode", None) in ("r+", "w+"):
+            raise Uncopyable('the data set maps a file that workers could write to (use mode "r")')
+    elif is_generator(value) or (issubclass(kind, io.IOBase) and not value.closed):
+        raise Uncopyable(
+            "the data set holds a random generator or an open file, which workers would share"
+        )
+
+
+def _process_state() -> list[Any]:
+    """Return the settings of the process that any data set's code may depend on."""
+    modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+    defaults = torch.get_default_dtype(), torch.get_default_device()
+    environment = hash(tuple(vars(os.environ)["_data"].items()))  # `items()` would decode each.
+    return [*modes, *defaults, torch.is_autocast_enabled("cpu"), pathlib.Path.cwd(), environment]
+
+
+def _checksum(array: Any) -> int:
+    if not isinstance(array, Tensor):
+        return zlib.crc32(array.tobytes())
+    dense = array.contiguous()  # `numpy()` would forbid resizing the tensor ever after.
+    return zlib.crc32(ctypes.string_at(dense.data_ptr(), dense.nbytes))
+
+
+def _within(keys: Sequence[Any], size: int) -> list[int]:
+    return [key for key in keys if type(key) is int and -size <= key < size]
+
+
+def _keys_through(table: Any, keys: Sequence[Any]) -> list[Any]:
+    """Return what a list of indices or names makes of these keys, and nothing for other data."""
+    if type(table) in (list, tuple, range):
+        picked = [table[row] for row in _within(keys, len(table))]
+    elif kind_of(type(table)) is Kind.ARRAY and table.ndim == 1 and _is_dense(table):
+        picked = table[_within(keys, len(table))].tolist()
+    else:
+        return []
+    return picked if set(map(type, picked)) == {str} else as_rows(picked) or []
+
+
+def _is_dense(array: Any) -> bool:
+    return not isinstance(array, Tensor) or (
+        array.layout == torch.strided and not array.is_quantized and not array.is_nested
+    )
+
+
+class _Look(NamedTuple):
+    """Which parts of a large collection are looked at."""
+
+    keys: Sequence[Any]  # The batch's indices, and those that the data sets on the way map them to.
+    turn: int  # It says which of the other parts is due.
+    budget: int
+    every: int = 1  # The number of batches after which the collection itself is due again.
+
+
+def _text_bytes(value: Any, depth: int = 3) -> int:
+    if type(value) in (str, bytes):
+        return len(value)
+    is_open = depth and type(value) in (list, tuple)
+    return sum(_text_bytes(item, depth - 1) for item in value[:16]) if is_open else 0
+
+
+class Memo:
+    """What the fingerprints of one pass remember to save time. It holds each object that it knows
+    by address. It learns only before a fork, so that all processes skip the same objects."""
+
+    def __init__(self) -> None:
+        self.is_learning = True
+        self.turns: dict[int, tuple[int, object]] = {}
+        self._keys: dict[int, tuple[list[Any], object]] = {}
+
+    def learn(self, value: object, parts: list[Any]) -> int:
+        """Return at every how many batches an object that pickles as `parts` is looked at."""
+        size = _text_bytes(parts)
+        if size > _BUDGET:
+            self.turns[id(value)] = 16 * size // _BUDGET, value
+        return self.turns.get(id(value), (1, value))[0]
+
+    def keys_of(self, table: dict[Any, Any]) -> list[Any]:
+        if dict.__len__(table) <= _BUDGET // _VALUE_COST:
+            return list(dict.keys(table))
+        if len(self._keys.get(id(table), ([],))[0]) != dict.__len__(table):
+            self._keys[id(table)] = list(dict.keys(table)), table
+        return self._keys[id(table)][0]
+
+
+class _Values:
+    """A dictionary's values as a sequence, in the order of `keys`."""
+
+    def __init__(self, table: dict[Any, Any], keys: list[Any]) -> None:
+        self._get, self._keys = types.MethodType(dict.get, table), keys
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def __getitem__(self, at: Any) -> Any:
+        keys = self._keys[at]
+        return list(map(self._get, keys)) if isinstance(at, slice) else self._get(keys)
+
+
+class Fingerprint:
+    """The marks of some objects at one batch. `memo` is kept for a pass, and made before a fork."""
+
+    def __init__(self, roots: dict[str, Any], indices: Any, number: int, memo: Memo) -> None:
+        self.marks: list[int] = []
+        self.names: list[str] = []  # The attribute that each mark belongs to.
+        self.lag = 1, ""  # The most batches that a change can go unnoticed for, and where.
+        self.held: dict[int, Any] = {}
+        self._seen: dict[tuple[int, int], Any] = {}
+        self._open: list[int] = []  # The objects on the way to the present one.
+        self._memo = memo
+        keys = indices if type(indices) is list else [indices]
+        look = _Look(as_rows(keys) or as_rows(indices) or keys, number, _BUDGET)
+        self._mark("a setting or environment variable of the process", *_process_state())
+        for name, root in roots.items():
+            self._visit(root, name, look)
+
+    def difference(self, marks: list[int]) -> str:
+        """Return the name of the first part that has another mark in `marks`, or ""."""
+        if marks == self.marks:
+            return ""
+        rows = zip(self.names, self.marks, marks, strict=False)
+        return next((name for name, own, other in rows if own != other), self.names[-1])
+
+    def _mark(self, name: str, *values: Any) -> None:
+        # The rest tells apart values with equal hashes: 1 and 1.0, or -1 and -2.
+        minus_ones = [v == -1 for v in values if hash(v) == -2] if -2 in map(hash, values) else ()
+        self.marks.append(hash((values, *map(type, values), *minus_ones)))
+        self.names.append(name)
+
+    def _visit(self, value: Any, name: str, look: _Look) -> None:
+        kind = kind_of(type(value))
+        if kind is Kind.VALUE:
+            return self._mark(name, value)
+        if kind is Kind.STATELESS:
+            return self._mark(name, id(type(value)))
+        # Two Subsets of one data set look at different rows of it.
+        has_rows = hasattr(type(value), "__getitem__") and id(value) not in self._open
+        visit = id(value), id(look.keys) if has_rows else 0
+        if visit in self._seen:
+            return self._mark(name, self._seen[visit][0])
+        self._seen[visit], self.held[id(value)] = (len(self._seen), look.keys), value
+        if len(self.marks) > _MOST_MARKS:
+            raise Uncopyable("the data set refers to too many objects to compare them")
+        if kind is Kind.ARRAY:
+            return self._array(value, name, look)
+        if kind is Kind.COLLECTION:
+            return self._collection(value, name, look)
+        if is_shared_safely(value):
+            return self._mark(name, id(value))
+        refuse_unshareable(value)
+        if kind is Kind.OPAQUE:
+            return self._opaque(value, name, look)
+        return self._object(value, name, look)
+
+    def _object(self, value: Any, name: str, look: _Look) -> None:
+        kind, parts = type(value), references_of(value)
+        if kind is types.FunctionType:
+            self._mark(name, id(value.__code__), *parts)
+            prefix = ""
+        elif issubclass(kind, CODE):
+            self._mark(name, id(value), *parts)
+            prefix = f"{value.__name__}."
+        else:
+            self._mark(
+                name, id(kind), getattr(value, "__name__", "") if kind in BOUND else "", *parts
+            )
+            prefix = f"{kind.__name__}."
+        if issubclass(kind, ConcatDataset):
+            self._joined(value, look)
+            look = look._replace(keys=())
+        elif look.keys and hasattr(kind, "__getitem__"):
+            mapped = [key for part in parts.values() for key in _keys_through(part, look.keys)]
+            own = [key for key in look.keys if type(key) in (int, str)]
+            look = look._replace(keys=list(dict.fromkeys(own + mapped))) if mapped else look
+        self._open.append(id(value))
+        for attribute, part in parts.items():
+            if type(part) in (dict, set, OrderedDict) and not part:  # A module has many of these.
+                self.marks.append(0)
+                self.names.append(prefix + attribute)
+            else:
+                self._visit(part, prefix + attribute, look)
+        self._open.pop()
+
+    def _joined(self, joined: Any, look: _Look) -> None:
+        ends, shares = joined.cumulative_sizes, dict[int, list[int]]()
+        for row in _within(look.keys, ends[-1]):
+            part = bisect.bisect_right(ends, row % ends[-1])
+            shares.setdefault(part, []).append(row % ends[-1] - (ends[part - 1] if part else 0))
+        budget = look.budget // max(1, len(shares))
+        for part, rows in shares.items():
+            share = look._replace(keys=rows, budget=budget)
+            self._visit(joined.datasets[part], "ConcatDataset.datasets", share)
+
+    def _opaque(self, value: Any, name: str, look: _Look) -> None:
+        """Mark what the object would pickle. A large one, such as a tokenizer, takes turns."""
+        self._mark(name, id(type(value)))
+        turns = self._memo.turns.get(id(value), (1, value))[0]
+        if look.turn % turns == 0 or self._memo.is_learning:
+            parts = pickled_state(value)
+            if self._memo.is_learning and turns == 1:
+                turns = self._memo.learn(value, parts)
+            inner = self._narrowed(name, look, turns, look.budget)
+            for part in parts:
+                self._visit(part, name, inner._replace(keys=look.keys))
+
+    def _narrowed(self, name: str, look: _Look, turns: int, budget: int) -> _Look:
+        """Return how to look at the items of a collection that takes `turns` batches to cover."""
+        self.lag = max(self.lag, (look.every * turns, name))
+        keys = look.keys if turns == 1 else ()
+        return _Look(keys, look.turn // turns, max(_OBJECT_COST, budget), look.every * turns)
+
+    def _due(self, size: int, width: int, look: _Look) -> tuple[slice, int]:
+        turns = max(1, -(-size // width))
+        first = look.turn % turns * width
+        return slice(first, first + width), turns
+
+    def _array(self, array: Any, name: str, look: _Look) -> None:
+        refuse_unshareable(array)
+        if isinstance(array, Tensor):
+            self._mark(name, id(type(array)), _compat.edits_of(array))
+            if not _is_dense(array):
+                return
+            array = array.as_subclass(Tensor)
+        self._mark(name, array.dtype, *array.shape)
+        if getattr(array, "mode", None) == "r":  # It maps a file, which all processes see alike.
+            return
+        if getattr(array.dtype, "hasobject", False):
+            self._items(array if array.ndim else array.reshape(1), name, look)
+        else:
+            self._numbers(array, name, look)
+
+    def _numbers(self, array: Any, name: str, look: _Look) -> None:
+        if array.nbytes <= look.budget or not array.ndim:
+            return self._mark(name, _checksum(array))
+        row_bytes = array.nbytes // len(array)
+        if row_bytes <= _BUDGET and (rows := _within(look.keys, len(array))):
+            self._mark(name, _checksum(array[rows]))
+        due, turns = self._due(len(array), max(1, look.budget // row_bytes), look)
+        inner = self._narrowed(name, look, turns, look.budget)
+        return self._numbers(
+            array[due.start] if row_bytes > look.budget else array[due], name, inner
+        )
+
+    def _collection(self, collection: Any, name: str, look: _Look) -> None:
+        kind = type(collection)
+        if kind not in COLLECTIONS:
+            self._object(collection, name, look)
+        if kind in (list, tuple):
+            self._items(collection, name, look)
+        elif not issubclass(kind, dict):
+            self._items(list(items_of(collection)), name, look)
+        elif keys := self._memo.keys_of(collection):
+            named = [dict.get(collection, key) for key in look.keys if type(key) in (int, str)]
+            self._each(named if len(keys) > 8 else [], name, look._replace(keys=()))
+            self._items(keys, name, look._replace(keys=()))
+            self._items(_Values(collection, keys), name, look)
+        else:
+            self._mark(name, 0)
+
+    def _items(self, items: Any, name: str, look: _Look) -> None:
+        size = len(items)
+        self._mark(name, size)
+        if not size:
+            return
+        is_plain = kind_of(type(items[0])) is Kind.VALUE
+        width = max(16, look.budget // (_VALUE_COST if is_plain else _OBJECT_COST))
+        if size > width and not is_plain:
+            width = 16  # The batch's own samples cost enough.
+        due, turns = self._due(size, width, look)
+        if turns > 1 or (size > 8 and not is_plain):  # The batch's own samples get a whole budget.
+            self._each(
+                [items[row] for row in _within(look.keys, size)], name, look._replace(keys=())
+            )
+        budget = look.budget * 8 // max(8, min(size, width))
+        self._each(items[due], name, self._narrowed(name, look, turns, budget))
+
+    def _each(self, items: Any, name: str, look: _Look) -> None:
+        if all(kind_of(kind) is Kind.VALUE for kind in set(map(type, items))):
+            return self._mark(name, *items)
+        for item in items:
+            self._visit(item, name, look)
+        return None
