@@ -220,7 +220,7 @@ def shares_one_generator_between_loader_and_loop(script):
 def augments_with_a_generator_of_its_own(script):
     chance = np.random.default_rng(0)
     load(script, Pictures(lambda _, image: image + chance.normal()))
-    epochs(script, print)
+    epochs(script, lambda _: None)
     return chance.random()
 
 
@@ -240,7 +240,7 @@ def caches_samples_and_reads_the_hit_count(script):
             return self.cache.setdefault(index, super().__getitem__(index))
 
     dataset = load(script, Cached(cache={}, hits=0))
-    epochs(script, print)
+    epochs(script, lambda _: None)
     return dataset.hits, list(dataset.cache)
 
 

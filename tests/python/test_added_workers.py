@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import importlib
 import itertools
 import multiprocessing
 import os
@@ -319,6 +320,21 @@ def test_augmentation_never_repeats_and_follows_the_seed_of_its_generator(seed, 
     assert len(drawn[drawn >= 0].unique()) == 24
     assert drawn.equal(two_epochs(1))
     assert "Random augmentation draws other numbers" in capsys.readouterr().out
+
+
+def test_a_generator_among_the_globals_of_an_installed_package(tmp_path, monkeypatch):
+    (folder := tmp_path / "site-packages").mkdir()
+    (folder / "noisy_library.py").write_text(
+        "import random\nchance = random.Random()\ndef read(*_): return chance.random()"
+    )
+    monkeypatch.syspath_prepend(folder)
+    library = importlib.import_module("noisy_library")
+
+    def script(wrap):
+        library.chance.seed(0)
+        return listed(wrap(DataLoader(Rows(library.read), 4)))
+
+    assert compare(script) == 0
 
 
 def test_a_data_set_that_holds_an_npz_file(tmp_path, capsys):

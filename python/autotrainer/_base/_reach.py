@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 COLLECTIONS = list, tuple, set, frozenset, deque, dict
 CODE = types.FunctionType, types.ModuleType, type
-_ALWAYS_LIBRARIES = "autotrainer", "torch", "torchvision", "numpy", "PIL"
+ALWAYS_LIBRARIES = "autotrainer", "torch", "torchvision", "numpy", "PIL"
 _FIELDS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__self__", "__func__"),
     functools.partial: ("func", "args", "keywords"),
@@ -40,7 +40,15 @@ def is_library(module: object) -> bool:
     if not file or package == "__main__":
         return package in sys.stdlib_module_names
     is_installed = "-packages/" in file or file.startswith(sysconfig.get_path("stdlib"))
-    return is_installed or package in _ALWAYS_LIBRARIES
+    return is_installed or package in ALWAYS_LIBRARIES
+
+
+def package_of(value: Any) -> str:
+    """Return the top-level package of a module, or the one that defines any other value's code."""
+    kind = type(value)
+    if issubclass(kind, types.ModuleType):
+        return str(value.__name__).partition(".")[0]
+    return str((value if issubclass(kind, CODE) else kind).__module__).partition(".")[0]
 
 
 @per_class

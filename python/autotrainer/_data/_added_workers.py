@@ -12,6 +12,7 @@ import functools
 import itertools
 import os
 import pickle
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from multiprocessing.reduction import ForkingPickler
@@ -26,10 +27,18 @@ from autotrainer import _core
 from autotrainer._base._log import fall_back
 from autotrainer._base._object_state import Kind, Uncopyable, kind_of, pickled_state
 from autotrainer._base._ranks import rank, world_size
-from autotrainer._base._reach import attributes_of, items_of, reachable, references_of
+from autotrainer._base._reach import (
+    ALWAYS_LIBRARIES,
+    attributes_of,
+    is_library,
+    items_of,
+    package_of,
+    reachable,
+    references_of,
+)
 from autotrainer._data._fingerprint import Fingerprint, Memo, is_shared_safely, refuse_unshareable
 from autotrainer._data._indices import Order, stock_fetcher
-from autotrainer._model._random import BatchStreams, is_data_set, notable_items
+from autotrainer._model._random import BatchStreams, is_data_set, is_generator, notable_items
 
 # Workers that have served this many batches have repaid their start.
 _BATCHES_TO_REPAY = 64
@@ -41,6 +50,15 @@ def _reason(error: Exception) -> str:
     return f"they met an error ({type(error).__name__}: {_core.first_line(str(error))})"
 
 
+@functools.cache
+def _library_generators(package: str) -> list[object]:
+    """Return the random generators among the globals of an installed package's loaded modules."""
+    if not is_library(package) or package in (*ALWAYS_LIBRARIES, *sys.stdlib_module_names):
+        return []
+    modules = [m for name, m in list(sys.modules.items()) if name.partition(".")[0] == package]
+    return [value for m in modules for value in attributes_of(m).values() if is_generator(value)]
+
+
 def _parts_of(value: Any) -> list[Any]:
     kind = kind_of(type(value))
     if kind in (Kind.VALUE, Kind.STATELESS) or is_shared_safely(value):
@@ -49,7 +67,9 @@ def _parts_of(value: Any) -> list[Any]:
     if kind is Kind.OPAQUE:
         return pickled_state(value)
     items = notable_items(value) if kind is Kind.COLLECTION else []
-    return [] if kind is Kind.ARRAY else [*items, *references_of(value).values()]
+    if kind is Kind.ARRAY:
+        return []
+    return [*items, *references_of(value).values(), *_library_generators(package_of(value))]
 
 
 def obstacle_to_copying(*roots: object) -> str:
