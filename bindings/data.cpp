@@ -3,6 +3,7 @@
 #include "autotrainer/data/augment.h"
 #include "autotrainer/data/checks.h"
 #include "autotrainer/data/gather.h"
+#include "data/data_sums.h"
 #include "tensors.h"
 
 namespace autotrainer::bindings {
@@ -17,6 +18,8 @@ void bind_data(py::module_& module) {
     return check_data(inputs.value_or(at::Tensor()), targets.value_or(at::Tensor()), loss);
   });
   module.def("hash_rows", hash_rows);
+  module.def("chance_of_equal_rows", chance_of_equal_rows);
+  module.def("add_values", add_values);
   module.def("check_overlap", check_overlap);
   module.def("rows_to_check", rows_to_check);
   module.def("first_non_finite_row", first_non_finite_row);

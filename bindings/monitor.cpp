@@ -90,6 +90,7 @@ void bind_health(py::module_& module) {
              }
              self.step(as_tensor(loss), as_function(gradients), as_tensor(scale));
            })
+      .def("read_rate_from", &TrainingMonitor::read_rate_from)
       .def("note_skipped_update", &TrainingMonitor::note_skipped_update)
       .def("diagnostics", &TrainingMonitor::diagnostics)
       .def("report", &TrainingMonitor::report);
@@ -113,6 +114,7 @@ void bind_summary(py::module_& module) {
            [](SummaryTracker& self, py::handle loss, std::int64_t batches, py::handle gradients) {
              self.step(as_tensor(loss), batches, as_function(gradients));
            })
+      .def("read_rate_from", &SummaryTracker::read_rate_from)
       .def("log_epoch", &SummaryTracker::log_epoch)
       .def("report", &SummaryTracker::report);
 }

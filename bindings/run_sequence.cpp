@@ -3,8 +3,10 @@
 #include "python_learner.h"
 #include "run/run.h"
 #include "run/run_files.h"
+#include "run/run_lock.h"
 #include "run/search_coordinator.h"
 #include "run/trial.h"
+#include "run/value_sum.h"
 
 namespace autotrainer::bindings {
 namespace {
@@ -69,16 +71,53 @@ void bind_run_options(py::module_& module) {
       .def_readwrite("progress_bar", &RunOptions::progress_bar);
   for (const auto& path :
        {std::pair("save_path", &RunOptions::save_path),
-        std::pair("checkpoint", &RunOptions::checkpoint), std::pair("card", &RunOptions::card)}) {
+        std::pair("checkpoint", &RunOptions::checkpoint), std::pair("card", &RunOptions::card), std::pair("journal", &RunOptions::journal)}) {
     const auto member = path.second;
     options.def_property(
         path.first, [member](const RunOptions& self) { return path_or_none(self.*member); },
         [member](RunOptions& self, const OptionalPath& to) { self.*member = path_or_empty(to); });
   }
   module.def("is_checkpoint_folder_shared", [] { return is_checkpoint_folder_shared(); });
-  module.def("require_writable", [](const OptionalPath& path, int rank) {
-    require_writable(path_or_empty(path), rank);
+}
+
+std::vector<NamedPath> named_paths(const py::dict& paths) {
+  std::vector<NamedPath> named;
+  for (const auto& [name, path] : paths) {
+    named.push_back({.name = py::str(name), .path = path_or_empty(path.cast<OptionalPath>())});
+  }
+  return named;
+}
+
+/// Adds a flat, contiguous array of float64 or int64 to the sum.
+void add_array(ValueSum& sum, const py::buffer& values) {
+  const auto array = values.request();
+  if (array.ndim != 1 || array.itemsize != 8 || (array.size > 1 && array.strides[0] != 8)) {
+    throw py::type_error("The array is not flat and contiguous, or not of 64 bits.");
+  }
+  const auto count = static_cast<std::size_t>(array.size);
+  if (array.format == "d") {
+    sum.add({static_cast<const double*>(array.ptr), count});
+  } else {
+    sum.add({static_cast<const std::int64_t*>(array.ptr), count});
+  }
+}
+
+void bind_run_files(py::module_& module) {
+  module.def("check_outputs", [](const py::dict& outputs, const py::dict& inputs, int rank) {
+    check_outputs(named_paths(outputs), named_paths(inputs), rank);
   });
+  py::class_<RunLock>(module, "RunLock")
+      .def(py::init([](const OptionalPath& path, const Peers& peers, const Log& log, const std::string& study) {
+        return std::make_unique<RunLock>(path_or_empty(path), peers, log, study);
+      }))
+      .def("__enter__", [](const RunLock& /*self*/) {})
+      .def("__exit__", [](RunLock& self, const py::args& /*error*/) { self.release(); });
+  py::class_<ValueSum>(module, "ValueSum")
+      .def(py::init())
+      .def("add_array", add_array)
+      .def("line", &ValueSum::line);
+  module.def("is_worth_summing", is_worth_summing);
+  module.attr("SAMPLES_ALWAYS_SUMMED") = kSamplesAlwaysSummed;
 }
 
 void bind_run(py::module_& module) {
@@ -167,6 +206,7 @@ void bind_coordinator(py::module_& module) {
 
 void bind_run_sequence(py::module_& module) {
   bind_run_options(module);
+  bind_run_files(module);
   bind_run(module);
   bind_trials(module);
   bind_coordinator(module);

@@ -8,7 +8,7 @@ from torch.utils.data import TensorDataset
 from autotrainer._base._native import native
 from autotrainer._data._indices import NotNative, as_rows, unwrap_subsets
 from autotrainer._data._loader import Loader, require_loader
-from autotrainer._data._sampling import parts_of, sample_batches
+from autotrainer._data._sampling import joined, parts_of, sample_batches
 
 __all__ = ["overlap", "report"]
 
@@ -42,12 +42,15 @@ def _shared_rows(train_loader: Loader, val_loader: Loader) -> list[str]:
         (first, training), (second, validation) = _picked(train_loader), _picked(val_loader)
     except (NotNative, TypeError):
         return []
-    return native.check_overlap(list(set(training)), validation) if first is second else []
+    return native.check_overlap(list(set(training)), validation, 0) if first is second else []
 
 
-def _hashes(loader: Loader, rows: int) -> list[int]:
-    parts = (parts_of(batch)[0] for batch in sample_batches(loader, rows))
-    return [value for inputs in parts for value in native.hash_rows(inputs)]
+def _inputs(loader: Loader, rows: int) -> list[list[torch.Tensor]]:
+    return [parts_of(batch)[0] for batch in sample_batches(loader, rows)]
+
+
+def _hashes(batches: list[list[torch.Tensor]]) -> list[int]:
+    return [value for inputs in batches for value in native.hash_rows(inputs)]
 
 
 def overlap(train_loader: Loader, val_loader: Loader, sample: int = 512) -> list[str]:
@@ -61,5 +64,7 @@ def overlap(train_loader: Loader, val_loader: Loader, sample: int = 512) -> list
         return findings
     dataset = train_loader.dataset
     is_small = isinstance(dataset, TensorDataset) and dataset.tensors[0].numel() < 2**25
-    training = _hashes(train_loader, sample * (200 if is_small else 1))
-    return native.check_overlap(training, _hashes(val_loader, sample))
+    training = _hashes(_inputs(train_loader, sample * (200 if is_small else 1)))
+    held_out = _inputs(val_loader, sample)
+    columns = [column for column in map(joined, zip(*held_out, strict=False)) if column is not None]
+    return native.check_overlap(training, _hashes(held_out), native.chance_of_equal_rows(columns))

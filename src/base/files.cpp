@@ -11,6 +11,7 @@
 #include <regex>
 #include <sstream>
 
+#include "base/errors.h"
 #include "base/format.h"
 #include "base/text.h"
 
@@ -44,29 +45,23 @@ fs::path temporary_beside(const fs::path& path) {
          fmt::format("{}{:08x}{:08x}.tmp", temporary_prefix(path), random(), random());
 }
 
-}  // namespace
-
-std::optional<std::string> read_file(const fs::path& path) {
-  std::error_code error;
-  if (!fs::is_regular_file(path, error)) {
-    return std::nullopt;
+fs::path follow_links(const fs::path& path, int& links_left) {
+  fs::path followed;
+  for (const auto& part : path) {
+    if (part == "..") {
+      followed = followed.parent_path();
+    } else if (part != "." && !part.empty()) {
+      followed /= part;
+    }
+    if (std::error_code absent; fs::is_symlink(followed, absent) && --links_left > 0) {
+      followed = follow_links(followed.parent_path() / fs::read_symlink(followed), links_left);
+    }
   }
-  const std::ifstream file(path, std::ios::binary);
-  if (!file) {
-    return std::nullopt;
-  }
-  std::ostringstream content;
-  content << file.rdbuf();
-  return content.str();
+  return followed;
 }
 
-void replace_file(const fs::path& path, const std::function<void(const fs::path&)>& write) {
-  const auto target = fs::weakly_canonical(fs::absolute(path));
+void write_and_rename(const fs::path& target, const std::function<void(const fs::path&)>& write) {
   const auto old = fs::status(target);
-  if (fs::exists(old) && !fs::is_regular_file(old)) {
-    write(target);  // A device or pipe, such as /dev/null, must not be renamed over.
-    return;
-  }
   fs::create_directories(target.parent_path());
   const auto temporary = temporary_beside(target);
   try {
@@ -86,6 +81,53 @@ void replace_file(const fs::path& path, const std::function<void(const fs::path&
   sync_to_disk(target.parent_path());  // Best effort: not every file system syncs folders.
 }
 
+}  // namespace
+
+std::optional<std::string> read_file(const fs::path& path) {
+  std::error_code error;
+  if (!fs::is_regular_file(path, error)) {
+    return std::nullopt;
+  }
+  const std::ifstream file(path, std::ios::binary);
+  if (!file) {
+    return std::nullopt;
+  }
+  std::ostringstream content;
+  content << file.rdbuf();
+  return content.str();
+}
+
+fs::path resolved(const fs::path& path) {
+  int links_left = 64;  // A loop of links ends here, and fails when the file is opened.
+  return follow_links(fs::absolute(path), links_left);
+}
+
+void require_writable(const fs::path& path) {
+  std::error_code ignored;
+  const auto status = fs::status(path, ignored);
+  auto folder = resolved(path).parent_path();
+  while (folder.has_relative_path() && !fs::exists(folder, ignored)) {  // It is made when needed.
+    folder = folder.parent_path();
+  }
+  const bool has_folder = fs::is_directory(folder, ignored) && ::access(folder.c_str(), W_OK) == 0;
+  require(path.has_filename() && fs::status_known(status) && !fs::is_directory(status) &&
+              (has_folder || fs::is_other(status)),
+          fmt::format("No file can be written at {}. Give a file's path in a writable folder.",
+                      path.string()));
+}
+
+void replace_file(const fs::path& path, const std::function<void(const fs::path&)>& write) {
+  try {
+    if (fs::exists(path) && !fs::is_regular_file(path)) {
+      write(path);  // A device or pipe, such as /dev/null, must not be renamed over.
+    } else {
+      write_and_rename(resolved(path), write);
+    }
+  } catch (const fs::filesystem_error& error) {
+    throw_write_error(path, error.code().value());
+  }
+}
+
 void remove_leftovers(const fs::path& path) {
   std::error_code ignored;
   for (const auto& entry : fs::directory_iterator(path.parent_path(), ignored)) {
@@ -96,9 +138,13 @@ void remove_leftovers(const fs::path& path) {
 }
 
 void write_file(const fs::path& path, const std::string& content) {
+  write_stream(path, [&](std::ostream& file) { file << content; });
+}
+
+void write_stream(const fs::path& path, const std::function<void(std::ostream&)>& write) {
   replace_file(path, [&](const fs::path& temporary) {
     std::ofstream file(temporary, std::ios::binary);
-    file << content;
+    write(file);
     file.close();
     if (!file) {
       throw_write_error(path, errno);

@@ -16,6 +16,11 @@ inline std::string dump(const Json& json) {
   return json.dump(2, ' ', false, Json::error_handler_t::replace);
 }
 
+/// Returns whether the text is UTF-8, and has no mark of a letter that was lost in decoding.
+inline bool is_whole_text(const std::string& text) {
+  return dump(text).find("\uFFFD") == std::string::npos;
+}
+
 template <typename T>
 Json or_null(const std::optional<T>& value) {
   return value ? Json(*value) : Json();

@@ -1,5 +1,5 @@
 // Parses a YAML file into dotted keys and scalar values, and converts the values to numbers,
-// booleans and choices. Errors name the file and the line.
+// booleans and choices. Errors name the file and the line. yaml-cpp does all decoding.
 
 #include "base/yaml.h"
 
@@ -18,6 +18,7 @@
 #include "base/errors.h"
 #include "base/files.h"
 #include "base/format.h"
+#include "base/json.h"
 #include "base/text.h"
 
 namespace autotrainer {
@@ -75,6 +76,10 @@ class Collector final : public YAML::EventHandler {
 
   void OnScalar(const YAML::Mark& mark, const std::string& /*tag*/, YAML::anchor_t anchor,
                 const std::string& text) override {
+    if (!is_whole_text(text)) {
+      at(mark).refuse(
+          fmt::format("{} has a letter that is not UTF-8. Save the file as UTF-8", first_line(dump(text))));
+    }
     if (sections_.empty()) {
       at(mark).refuse("this is no 'key: value'. Put a colon and a space after the key");
     }
@@ -83,6 +88,7 @@ class Collector final : public YAML::EventHandler {
     }
     if (key_) {
       entries.at(*key_).text = trim(text);
+      entries.at(*key_).offset = mark.pos;
       key_.reset();
       return;
     }
@@ -115,6 +121,105 @@ void refuse_tabs(const std::string& text, const std::string& file) {
     require(content == std::string::npos || line[content] == '#' || line.find('\t') > content,
             fmt::format("{}, line {}: it is indented with a tab. Use spaces.", file, number));
   }
+}
+
+/// Returns the bytes with a line feed for each carriage return that ends a line by itself. YAML
+/// allows such lines, but yaml-cpp would take them all for one, which may be a comment.
+std::string with_line_feeds(std::string bytes) {
+  const bool has_zeros = bytes.find('\0') != std::string::npos;
+  for (auto i = bytes.find('\r'); i != std::string::npos; i = bytes.find('\r', i + 1)) {
+    const auto next = bytes.find_first_not_of('\0', i + 1);
+    const bool is_half_a_letter = has_zeros && bytes[i ^ 1U] != '\0';  // As in UTF-16's U+4E0D.
+    if (!is_half_a_letter && (next == std::string::npos || bytes[next] != '\n')) {
+      bytes[i] = '\n';
+    }
+  }
+  return bytes;
+}
+
+std::string read_yaml_bytes(const std::filesystem::path& path) {
+  std::error_code error;
+  const auto size = std::filesystem::file_size(path, error);
+  require(error || size <= kMostBytes, fmt::format("{} is larger than {} KiB. Give the right file.",
+                                                   path.string(), kMostBytes >> 10));
+  const auto bytes = read_file(path);
+  require(bytes.has_value(),
+          fmt::format("{} is no file that can be read. Check the path.", path.string()));
+  return bytes.value_or("");
+}
+
+Entries parse_yaml(const std::string& text, const std::string& file) {
+  refuse_tabs(text, file);
+  Collector collector(file);
+  try {
+    std::istringstream stream(text);
+    YAML::Parser parser(stream);
+    // Read at most two documents: a stray comma makes the parser report empty ones for ever.
+    for (int i = 0; i < 2 && parser.HandleNextDocument(collector); ++i) {
+    }
+    require(!parser, file + " goes on after its settings. Keep one YAML document.");
+  } catch (const YAML::Exception& fault) {
+    collector.at(fault.mark).refuse(fault.msg + ". Check the indentation, colons and quotes");
+  }
+  return std::move(collector.entries);
+}
+
+/// Returns whether the parser finds just these keys and values in the text.
+bool reads_as(const std::string& text, const Entries& wanted) {
+  try {
+    return std::ranges::equal(parse_yaml(text, ""), wanted, [](auto& found, auto& entry) {
+      return found.first == entry.first && found.second.text == entry.second.text;
+    });
+  } catch (const std::invalid_argument&) {
+    return false;
+  }
+}
+
+/// Returns the text with `value` in place of the key's old one, or on a new last line. It is a
+/// guess, which the caller must check by parsing it.
+std::string edited_in_place(std::string text, const Entries& entries, const std::string& key,
+                            const std::string& value) {
+  if (!entries.contains(key)) {
+    const auto* end = contains(text, "\r\n") ? "\r\n" : "\n";
+    return fmt::format("{}{}{}: {}{}", text, text.empty() || text.ends_with('\n') ? "" : end, key,
+                       value, end);
+  }
+  const auto& old = entries.at(key);
+  if (old.text.empty()) {
+    const auto start = text.rfind(key + ":", old.offset);
+    return start == std::string::npos ? text : text.insert(start + key.size() + 1, " " + value);
+  }
+  const auto start = text.find(old.text, old.offset);
+  if (start == std::string::npos || start == 0) {
+    return text;
+  }
+  const std::size_t quotes = text[start - 1] == '"' || text[start - 1] == '\'' ? 1 : 0;
+  return text.replace(start - quotes, old.text.size() + (2 * quotes), value);
+}
+
+/// Emits a node with its quoted scalars quoted again, which yaml-cpp's own `<<` does not do. Other
+/// readers would take '1.10' or 'no' for another type.
+void emit_quoted(YAML::Emitter& yaml, const YAML::Node& node) {
+  if (!node.IsMap()) {
+    yaml << (node.Tag() == "!" ? YAML::DoubleQuoted : YAML::Auto) << node;
+    return;
+  }
+  yaml << YAML::BeginMap;
+  for (const auto& entry : node) {
+    emit_quoted(yaml, entry.first);
+    emit_quoted(yaml, entry.second);
+  }
+  yaml << YAML::EndMap;
+}
+
+/// Returns the text as yaml-cpp writes it, with the key set: in UTF-8, and without comments.
+std::string emitted_anew(const std::string& text, const std::string& key, const std::string& value) {
+  auto root = YAML::Load(text);
+  root.remove(key);  // Assigning to it would change its aliases too.
+  root[key] = value;
+  YAML::Emitter yaml;
+  emit_quoted(yaml, root);
+  return fmt::format("{}\n", yaml.c_str());
 }
 
 std::size_t edits_between(const std::string& from, const std::string& to) {
@@ -186,30 +291,30 @@ bool YamlValue::truth(const std::string& key) const {
 }
 
 Entries read_yaml(const std::filesystem::path& path) {
-  std::error_code error;
-  const auto size = std::filesystem::file_size(path, error);
-  require(error || size <= kMostBytes, fmt::format("{} is larger than {} KiB. Give the right file.",
-                                                   path.string(), kMostBytes >> 10));
-  const auto bytes = read_file(path);
-  require(bytes.has_value(),
-          fmt::format("{} is no file that can be read. Check the path.", path.string()));
-  auto text = bytes.value_or("");
-  if (!contains(text, "\n")) {  // The parser does not end a line at a carriage return alone.
-    std::ranges::replace(text, '\r', '\n');
+  return parse_yaml(with_line_feeds(read_yaml_bytes(path)), path.string());
+}
+
+std::optional<std::filesystem::path> set_in_yaml(const std::filesystem::path& path,
+                                                 const std::string& key, const std::string& value) {
+  const auto bytes = read_yaml_bytes(path);
+  const auto text = with_line_feeds(bytes);
+  auto entries = parse_yaml(text, path.string());
+  const auto edited = edited_in_place(text, entries, key, value);
+  entries[key].text = value;
+  if (reads_as(edited, entries)) {
+    write_file(path, edited);
+    return std::nullopt;
   }
-  refuse_tabs(text, path.string());
-  Collector collector(path.string());
-  try {
-    std::istringstream stream(text);
-    YAML::Parser parser(stream);
-    // Read at most two documents: a stray comma makes the parser report empty ones for ever.
-    for (int i = 0; i < 2 && parser.HandleNextDocument(collector); ++i) {
-    }
-    require(!parser, path.string() + " goes on after its settings. Keep one YAML document.");
-  } catch (const YAML::Exception& fault) {
-    collector.at(fault.mark).refuse(fault.msg + ". Check the indentation, colons and quotes");
+  const auto emitted = emitted_anew(text, key, value);
+  require(reads_as(emitted, entries),
+          fmt::format("{} cannot be rewritten without loss. Put '{}: {}' in it by hand.",
+                      path.string(), key, value));
+  std::optional<std::filesystem::path> copy;
+  if (contains(bytes, "#")) {
+    copy = write_new_file(path.parent_path(), path.filename().string(), ".previous", bytes);
   }
-  return std::move(collector.entries);
+  write_file(path, emitted);
+  return copy;
 }
 
 }  // namespace autotrainer

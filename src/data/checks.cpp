@@ -6,9 +6,10 @@
 #include <ATen/ATen.h>
 
 #include <algorithm>
+#include <cmath>
 #include <iomanip>
 #include <sstream>
-#include <unordered_set>
+#include <unordered_map>
 
 #include "base/text.h"
 
@@ -95,6 +96,33 @@ at::Tensor as_rows(const at::Tensor& tensor) {
   return tensor.detach().reshape({tensor.dim() > 0 ? tensor.size(0) : 1, -1});
 }
 
+/// Returns the log-likelihood ratio by which `hits` of `count` speak against the rate `expected`.
+double evidence_against(double expected, double hits, double count) {
+  const auto term = [&](double seen, double rate) {
+    return seen > 0 ? seen * std::log(seen / (rate * count)) : 0;
+  };
+  return term(hits, expected) + term(count - hits, 1 - expected);
+}
+
+/// Returns whether `shared` of `held_out` rows are more than a clean split would give, if
+/// `repeated` of the `trained` rows have a twin. In a clean split those two shares are alike.
+bool is_leak(double shared, double held_out, double repeated, double trained, double chance) {
+  constexpr double kSure = 9;
+  constexpr double kRare = 0.01;
+  if (shared * trained <= repeated * held_out) {
+    return false;
+  }
+  if (chance * trained * held_out < kRare && shared * trained > 1.5 * repeated * held_out &&
+      repeated < kRare * trained) {
+    return true;  // Such rows are never equal by accident, so even one counts.
+  }
+  // Twins come in pairs, so the training rows are only half as many observations.
+  const double pooled = (shared + (repeated / 2)) / (held_out + (trained / 2));
+  return evidence_against(pooled, shared, held_out) +
+             evidence_against(pooled, repeated / 2, trained / 2) >
+         kSure;
+}
+
 }  // namespace
 
 Findings check_data(const at::Tensor& inputs, const at::Tensor& targets, std::string_view loss) {
@@ -125,18 +153,34 @@ std::vector<std::uint64_t> hash_rows(const std::vector<at::Tensor>& columns) {
   return hashes;
 }
 
+double chance_of_equal_rows(const std::vector<at::Tensor>& columns) {
+  constexpr std::int64_t kShifts = 5;
+  double chance = 1;
+  for (const auto& column : columns) {
+    if (column.numel() == 0 || column.dim() == 0 || column.layout() != at::kStrided) {
+      continue;
+    }
+    // Rows are compared with distant ones, since the data may be sorted.
+    const auto rows = as_rows(column).cpu();
+    auto equal = at::zeros({rows.size(1)}, at::kDouble);
+    for (std::int64_t i = 1; i <= kShifts; ++i) {
+      equal += rows.eq(rows.roll(std::max(i, rows.size(0) / (i + 1)), 0)).sum(0);
+    }
+    chance *= number((equal / (kShifts * rows.size(0))).prod());
+  }
+  return chance;
+}
+
 Findings check_overlap(const std::vector<std::uint64_t>& training,
-                       const std::vector<std::uint64_t>& validation) {
-  const std::unordered_set seen(training.begin(), training.end());
+                       const std::vector<std::uint64_t>& validation, double chance) {
+  std::unordered_map<std::uint64_t, int> seen;
+  std::ranges::for_each(training, [&](auto row) { ++seen[row]; });
+  const auto repeated = std::ranges::count_if(training, [&](auto row) { return seen[row] > 1; });
   const auto shared =
       std::ranges::count_if(validation, [&](auto row) { return seen.contains(row); });
-  // Where rows repeat within the training data, as many repeat across a clean split.
-  const double natural =
-      1 - (static_cast<double>(seen.size()) / (static_cast<double>(training.size()) + 1e-9));
   Findings findings;
-  if (static_cast<double>(shared) >
-          std::min(0.99, 3 * natural) * static_cast<double>(validation.size()) &&
-      shared > 0) {
+  if (is_leak(static_cast<double>(shared), static_cast<double>(validation.size()),
+              static_cast<double>(repeated), static_cast<double>(training.size()), chance)) {
     add(findings, "train/validation overlap: ", shared, " of ", validation.size(),
         " validation samples that were looked at are also training samples, so scores will be too "
         "good. Split the data again");

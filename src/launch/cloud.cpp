@@ -13,6 +13,7 @@
 #include "autotrainer/base/build.h"
 #include "base/errors.h"
 #include "base/format.h"
+#include "base/json.h"
 #include "base/text.h"
 #include "launch/sbatch.h"
 
@@ -85,7 +86,7 @@ std::string setup_of(const CloudJob& job) {
                    shell_quote(job.python)),
        fmt::format("source {}/bin/activate", kVenv),
        fmt::format("pip install {} numpy optuna", shell_quote(pinned)),
-       "pip install " + shell_quote(is_url(job.source) ? job.source : uploaded(job.source)),
+       "pip install " + shell_quote_in_ascii(is_url(job.source) ? job.source : uploaded(job.source)),
        // torch is pinned again, so that no requirement replaces the one that we were built for.
        fmt::format("if [ -f requirements.txt ]; then pip install -r requirements.txt {}; fi",
                    shell_quote(pinned))});
@@ -111,20 +112,22 @@ std::string run_of(const CloudJob& job) {
         R"sh(--master-addr="$(head -n 1 <<<"$SKYPILOT_NODE_IPS")" --no-python)sh");
   }
   words.emplace_back("autotrainer run --");
-  std::ranges::transform(job.command, std::back_inserter(words), shell_quote);
+  std::ranges::transform(job.command, std::back_inserter(words), shell_quote_in_ascii);
   lines.insert(lines.end(), {join(words, " "), ")"});
   return join(lines, "\n") + "\n";
 }
 
 void add_text(YAML::Emitter& yaml, const std::string& key, const std::string& text) {
   // Text is quoted, so that a name such as "no" is not read as another type.
-  yaml << key << (contains(text, "\n") ? YAML::Literal : YAML::DoubleQuoted) << text;
+  yaml << key << YAML::DoubleQuoted << text;
 }
 
 void add_mounts(YAML::Emitter& yaml, const CloudJob& job) {
   yaml << "file_mounts" << YAML::BeginMap;
   if (!is_url(job.source)) {
-    add_text(yaml, uploaded(job.source), job.source);
+    require(is_whole_text(job.source),
+            fmt::format("The path {} is not UTF-8, which a task file must be. Rename it.", dump(job.source)));
+    yaml << YAML::DoubleQuoted << uploaded(job.source) << YAML::DoubleQuoted << job.source;
   }
   if (const auto bucket = bucket_of(job); !bucket.empty()) {
     yaml << kMount << YAML::BeginMap;
@@ -158,8 +161,7 @@ std::string sky_task(const CloudJob& job) {
   yaml << "use_spot" << job.spot << YAML::EndMap;
   add_text(yaml, "workdir", ".");
   add_mounts(yaml, job);
-  add_text(yaml, "setup", setup_of(job));
-  add_text(yaml, "run", run_of(job));
+  yaml << "setup" << YAML::Literal << setup_of(job) << "run" << YAML::Literal << run_of(job);
   yaml << YAML::EndMap;
   return fmt::format("{}\n", trim(yaml.c_str()));
 }

@@ -25,6 +25,23 @@ bool is_plain(char letter) {
   return (letter > 0 && std::isalnum(letter) != 0) || contains("_-+./:,@%=", {&letter, 1});
 }
 
+/// Quotes a word for bash, and writes some bytes as escapes. sbatch refuses a script that has a
+/// carriage return in it.
+std::string quote_escaping(std::string_view word, bool (*is_escaped)(char)) {
+  if (!word.empty() && std::ranges::all_of(word, is_plain)) {
+    return std::string(word);
+  }
+  std::string quoted = "'";
+  for (const char letter : word) {
+    if (is_escaped(letter)) {
+      quoted += fmt::format(R"('$'\x{:02x}'')", static_cast<unsigned char>(letter));
+    } else {
+      quoted += letter == '\'' ? R"('\'')" : std::string(1, letter);
+    }
+  }
+  return quoted + "'";
+}
+
 /// Returns the sum of the pattern's groups, each times its unit, or no value if it does not match.
 std::optional<double> read_as(const std::string& text, const char* pattern,
                               std::initializer_list<std::int64_t> units) {
@@ -112,18 +129,11 @@ std::int64_t parse_duration(std::string_view text) {
 }
 
 std::string shell_quote(std::string_view word) {
-  if (!word.empty() && std::ranges::all_of(word, is_plain)) {
-    return std::string(word);
-  }
-  std::string quoted = "'";
-  for (const char letter : word) {
-    if (is_control(letter)) {  // sbatch refuses a script with a carriage return in it.
-      quoted += fmt::format(R"('$'\x{:02x}'')", static_cast<int>(letter));
-    } else {
-      quoted += letter == '\'' ? R"('\'')" : std::string(1, letter);
-    }
-  }
-  return quoted + "'";
+  return quote_escaping(word, [](char letter) { return is_control(letter) || letter == '\x7f'; });
+}
+
+std::string shell_quote_in_ascii(std::string_view word) {
+  return quote_escaping(word, [](char letter) { return letter < ' ' || letter > '~'; });
 }
 
 std::string batch_script(const SlurmJob& job) {

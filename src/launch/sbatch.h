@@ -36,6 +36,10 @@ std::int64_t parse_duration(std::string_view text);
 /// Quotes `word` so that bash reads it as one word of plain text.
 std::string shell_quote(std::string_view word);
 
+/// Quotes `word` likewise, in printable ASCII alone. A file name or an argument may hold any bytes,
+/// and YAML only some of Unicode.
+std::string shell_quote_in_ascii(std::string_view word);
+
 /// Returns the text of a script for sbatch. It is a pure function of its argument.
 std::string batch_script(const SlurmJob& job);
 

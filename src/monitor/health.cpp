@@ -59,13 +59,20 @@ bool Health::has(const char* code) const {
   return std::ranges::any_of(findings_, [&](auto& finding) { return finding.code == code; });
 }
 
-void Health::flag(const char* code, const std::string& message, const char* remedy) {
+void Health::flag(const char* code, const std::string& message, const std::string& remedy) {
   if (!has(code)) {
     findings_.push_back({.code = code,
                          .severity = Severity::warning,
                          .message = fmt::format("triage: {} (step {})", message, steps_),
                          .remedy = remedy});
   }
+}
+
+/// Returns the words that follow "lower" in a remedy.
+std::string Health::lower_rate() const {
+  const double rate = rate_ ? rate_() : 0;
+  return rate > 0 ? fmt::format("the learning rate from {:.3g} to {:.3g}", rate, rate / 10)
+                  : "the learning rate to a tenth";
 }
 
 /// Returns the scale against which a change of the loss is measured. It is not the loss itself,
@@ -76,10 +83,11 @@ double Health::reference_loss() const {
 
 void Health::check_loss(double loss) {
   if (!std::isfinite(loss)) {
-    flag(std::isnan(loss) ? "loss_nan" : "loss_inf",
-         std::isnan(loss) ? "the loss is NaN" : "the loss is Inf",
-         "Look for NaN or Inf in the batch, and for a log or a division of zero; else lower the "
-         "learning rate");
+    if (const auto* code = std::isnan(loss) ? "loss_nan" : "loss_inf"; !has(code)) {
+      flag(code, std::isnan(loss) ? "the loss is NaN" : "the loss is Inf",
+         "Look for NaN or Inf in the batch, and for a log or a division of zero; else lower " +
+         lower_rate());
+    }
     return;
   }
   if (!first_loss_) {
@@ -102,10 +110,10 @@ void Health::check_trend() {
   const auto without_spike = [&] {
     return count > 1 ? ((mean * count) - std::ranges::max(losses_)) / (count - 1) : mean;
   };
-  if (is_warm() && level > too_high && without_spike() > too_high && reference_loss() > 0) {
+  if (is_warm() && level > too_high && without_spike() > too_high && reference_loss() > 0 && !has("diverging")) {
     flag("diverging",
          fmt::format("the loss is diverging, from {:.3g} to {:.3g}", best_level_, level),
-         "Lower the learning rate, warm it up, or clip the gradients");
+         "Lower " + lower_rate() + ", warm it up, or clip the gradients");
   }
   if (std::ssize(losses_) >= std::min(4 * kFewSteps, std::ptrdiff_t{options_.window})) {
     best_level_ = std::min(best_level_, median_of_last(losses_, 4 * kFewSteps));
@@ -138,14 +146,14 @@ void Health::check_scale(const StepStatistics& statistics, bool overflowed) {
   overflows_ = bad ? overflows_ + 1 : 0;
   scale_ = scale;
   if (overflows_ >= options_.overflow_patience && (scale_has_held_ || scale < kLowScale) &&
-      !has("loss_nan") && !has("loss_inf")) {
+      !has("loss_nan") && !has("loss_inf") && !has("overflow")) {
     const auto* origin =
         last_with(statistics.gradients, [](auto& l) { return !std::isfinite(l.norm); });
     flag("overflow",
          fmt::format("fp16 gradient overflow{} in {} steps in a row, with the loss scale at {:g}",
                      origin != nullptr ? " from " + origin->layer : "", overflows_, scale),
          is_static ? "Lower the scale, or let it be dynamic"
-                   : "Use bf16, or lower the learning rate");
+                   : "Use bf16, or lower " + lower_rate());
   }
 }
 
@@ -197,9 +205,9 @@ void Health::add(const StepStatistics& statistics) {
   if (statistics.scale) {
     check_scale(statistics, statistics.skipped || broken != nullptr);
   } else if (broken != nullptr && std::isfinite(statistics.loss) && !has("diverging") &&
-             !options_.may_be_scaled) {
+             !options_.may_be_scaled && !has("gradients_not_finite")) {
     flag("gradients_not_finite", "the gradients are NaN or Inf, from " + broken->layer + " on",
-         "Look after that layer for a sqrt, log or division at zero, or lower the learning rate");
+         "Look after that layer for a sqrt, log or division at zero, or lower " + lower_rate());
   }
   if (broken == nullptr && !statistics.gradients.empty()) {
     check_norm(statistics.gradients, norm);

@@ -49,7 +49,8 @@ void Pace::add(const Lap& lap) {
 }
 
 bool Pace::is_due(std::int64_t steps) const {
-  return steps > options_.warmup && steps % options_.report_every == 0;
+  const auto first = std::int64_t{options_.warmup} + 1;
+  return steps == first || (steps > first && steps % options_.report_every == 0);
 }
 
 BottleneckStats Pace::bottleneck() const {

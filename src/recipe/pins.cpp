@@ -20,12 +20,16 @@ namespace fs = std::filesystem;
 constexpr const char* kBatchKey = "found_max_device_batch";
 constexpr const char* kRateKey = "learning_rate";
 
-/// Reads a pin file, which may hold both pins and whatever else its owner has written there.
+/// Reads a pin file, which may hold both pins and whatever else its owner has written there. For a
+/// retune it returns nothing, but still throws for a file that could not be updated afterwards.
 std::map<std::string, YamlValue> read_pin(const PinOptions& options, const char* key) {
-  if (options.retune || options.pin_path.empty() || !fs::exists(options.pin_path)) {
+  if (options.pin_path.empty() || !fs::exists(options.pin_path)) {
     return {};
   }
   auto entries = read_yaml(options.pin_path);
+  if (options.retune) {
+    return {};
+  }
   const bool is_the_others = entries.contains(kBatchKey) || entries.contains(kRateKey);
   if (!entries.empty() && !is_the_others) {
     entries.begin()->second.refuse(fmt::format("there is no {}. Add it, or pass retune=True", key));
@@ -33,38 +37,22 @@ std::map<std::string, YamlValue> read_pin(const PinOptions& options, const char*
   return entries;
 }
 
-void write_pin(const fs::path& path, const std::map<std::string, std::string>& values,
-               const Log& log) {
-  std::string text;
-  for (const auto& line :
-       split(read_file(path).value_or("# Commit this file. retune=True searches again."), '\n')) {
-    const auto key = trim(line.substr(line.starts_with("\xEF\xBB\xBF") ? 3 : 0));
-    const bool is_ours =
-        !line.starts_with(' ') && values.contains(trim(key.substr(0, key.find(':'))));
-    text += is_ours || key.empty() ? "" : line + '\n';
+void write_pin(const fs::path& path, const char* key, const std::string& value, const Log& log) {
+  if (!fs::exists(path)) {
+    write_file(path, fmt::format("# Commit this file. retune=True searches again.\n{}: {}\n", key, value));
+  } else if (const auto copy = set_in_yaml(path, key, value)) {
+    log.warn(fmt::format("{} was rewritten as plain UTF-8, and its comments are now only in {}",
+                         path.string(), copy->string()));
   }
-  std::string added;
-  for (const auto& [key, value] : values) {
-    added += fmt::format("{}: {}\n", key, value);
-  }
-  replace_file(path, [&](const fs::path& temporary) {
-    write_file(temporary, text + added);
-    try {
-      read_yaml(temporary);
-    } catch (const std::invalid_argument&) {
-      log.warn(
-          fmt::format("what else {} held cannot be read, and is kept as comments", path.string()));
-      write_file(temporary, fmt::format("# {}\n{}", join(split(trim(text), '\n'), "\n# "), added));
-    }
-  });
+  log.info("pinned in " + path.string());
 }
 
-void keep(const PinOptions& options, const std::map<std::string, std::string>& values,
-          const Peers& peers, const Log& log) {
+/// Runs `work` on rank 0 if there is a pin's path. An error is thrown on every rank.
+void at_pin(const PinOptions& options, const Peers& peers,
+            const std::function<void(const fs::path&)>& work) {
   least_of(peers, [&] {
     if (peers.rank == 0 && !options.pin_path.empty()) {
-      write_pin(options.pin_path, values, log);
-      log.info("pinned in " + options.pin_path.string());
+      work(options.pin_path);
     }
     return 0;
   });
@@ -120,11 +108,12 @@ BatchPin pin_batch_size(const FitsInMemory& fits, std::int64_t effective, int de
       return 0;
     });
   } else {
+    at_pin(options, peers, [](auto& path) { require_writable(path); });
     // Up to the whole batch, so that the pin serves fewer devices too.
     most = least_of(peers, [&] {
       return largest_batch(fits, std::min<std::int64_t>(2, effective), effective);
     });
-    keep(options, {{kBatchKey, std::to_string(most)}}, peers, log);
+    at_pin(options, peers, [&](auto& path) { write_pin(path, kBatchKey, std::to_string(most), log); });
   }
   const auto pin = split_batch(effective, devices, most);
   if (2 * pin.device_batch < std::min(most, share)) {
@@ -152,6 +141,7 @@ LRPin pin_learning_rate(const std::function<FoundRate()>& find, const PinOptions
         return found.lr > 0 ? 1 : 0;
       }) == 1;
   if (!is_pinned) {
+    at_pin(options, peers, [](auto& path) { require_writable(path); });
     least_of(peers, [&] {
       found = find();
       return 0;
@@ -159,7 +149,7 @@ LRPin pin_learning_rate(const std::function<FoundRate()>& find, const PinOptions
     // With a point, without which YAML 1.1 reads it as text; and rounded, so that the pin is exact.
     const auto text = peers.all_gather(fmt::format("{:.3e}", found.lr)).front();
     found.lr = YamlValue{.text = text}.number(kRateKey);
-    keep(options, {{kRateKey, text}}, peers, log);
+    at_pin(options, peers, [&](auto& path) { write_pin(path, kRateKey, text, log); });
   }
   log.info(fmt::format("learning rate {:.3g} ({})", found.lr, found.reason));
   return {.learning_rate = found.lr};

@@ -5,12 +5,14 @@
 #include <sys/utsname.h>
 
 #include <algorithm>
+#include <charconv>
 #include <cmath>
 
 #include "autotrainer/base/build.h"
 #include "base/errors.h"
 #include "base/files.h"
 #include "base/format.h"
+#include "base/json_file.h"
 #include "base/text.h"
 #include "plan/config_json.h"
 #include "recipe/params_json.h"
@@ -20,9 +22,6 @@ namespace autotrainer {
 namespace {
 
 namespace fs = std::filesystem;
-
-constexpr std::uintmax_t kMostCardBytes = 64 << 20;
-constexpr int kMostCardDepth = 8;
 
 void visit_run(auto& card, auto visit) {
   visit("epochs", card.epochs);
@@ -43,7 +42,7 @@ void visit_curve(auto& card, auto visit) {
 }
 
 fs::path folder_of(const fs::path& card) {
-  return fs::weakly_canonical(fs::absolute(card)).parent_path();
+  return resolved(card).parent_path();
 }
 
 Json to_json(const Card& card, const fs::path& path) {
@@ -68,25 +67,47 @@ Json to_json(const Card& card, const fs::path& path) {
           {"identity", card.identity}};
 }
 
+/// Returns a visitor that reads members as `reading_from` does, but refuses a number that its
+/// member cannot hold, such as 2.5 epochs.
+auto reading_exactly_from(const Json& json) {
+  return [&json](const char* name, auto& member) {
+    json.at(name).get_to(member);
+    require(Json(member) == json.at(name),
+            fmt::format("{} cannot be {}", name, first_line(dump(json.at(name)))));
+  };
+}
+
+std::uint64_t read_seed(const Json& json) {
+  const auto text = trim(json.is_number() ? json.dump() : json.get<std::string>());
+  std::uint64_t seed = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), seed);
+  require(error == std::errc() && end == text.data() + text.size(),
+          fmt::format("seed cannot be {}", first_line(dump(json))));
+  return seed;
+}
+
 Card from_json(const Json& json, const fs::path& path) {
+  for (const auto* name : {"recipe", "config"}) {
+    require(json.at(name).is_object(), fmt::format("{} is no JSON object", name));
+  }
   const auto& run = json.at("run");
   Card card{.source = json.at("source").get<std::string>(),
             .recipe = read_params(json.at("recipe")),
-            .seed = Json::parse(json.at("seed").get<std::string>()).get<std::uint64_t>(),
-            .config = read_config(json.at("config"), path.string()),
+            .seed = read_seed(json.at("seed")),
+            .config = read_config(json.at("config"), "its config"),
             .settings = read_settings(json.at("speed_settings"))};
   if (!run.at("patience").is_null()) {
-    card.patience = run.at("patience").get<int>();
+    reading_exactly_from(run)("patience", card.patience.emplace());
   }
   if (const auto workload = json.at("workload").get<std::string>(); !workload.empty()) {
     card.workload = (folder_of(path) / workload).lexically_normal();
   }
-  visit_run(card, reading_from(run));
-  visit_curve(card, reading_from(json.at("curve")));
+  visit_run(card, reading_exactly_from(run));
+  visit_curve(card, reading_exactly_from(json.at("curve")));
   json.at("environment").get_to(card.environment);
   json.at("identity").get_to(card.identity);
   require(card.losses.size() == card.scores.size() && card.ranks >= 1 && card.settings.threads >= 1,
-          path.string() + " has a curve, ranks or threads that no run could have. Restore it.");
+          "it has a curve, ranks or threads that no run could have");
   return card;
 }
 
@@ -148,27 +169,26 @@ void write_card(const Card& card, const fs::path& path, const Log& log) {
 
 Card read_card(const fs::path& path) {
   const auto remedy = "Give a card that fit or train wrote.";
-  std::error_code error;
-  const auto text = fs::file_size(path, error) <= kMostCardBytes ? read_file(path) : std::nullopt;
-  require(text.has_value(), fmt::format("{} is no file of up to {} that can be read. {}",
-                                        path.string(), format_bytes(kMostCardBytes), remedy));
+  const auto text = read_json_text(path, remedy);
+  std::string cause;
+  int format = 0;
   try {
-    const auto json =
-        Json::parse(text.value_or(""), [&](int depth, auto /*event*/, Json& /*value*/) {
-          require(depth <= kMostCardDepth,
-                  fmt::format("{} is nested too deeply. {}", path.string(), remedy));
-          return true;
-        });
-    const auto format = json.at("format").get<int>();
-    require(format <= Card::kFormat,
-            fmt::format("{} has format {}, and this release reads up to {}. Upgrade autotrainer.",
-                        path.string(), format, Card::kFormat));
-    return from_json(json, path);
+    const auto json = parse_stored(text);
+    reading_exactly_from(json)("format", format);
+    if (format <= Card::kFormat) {
+      return from_json(json, path);
+    }
   } catch (const Json::exception& fault) {
-    const std::string_view cause = fault.what();
-    throw std::invalid_argument(fmt::format("{} is no whole training card ({}). {}", path.string(),
-                                            first_line(cause.substr(cause.find(' ') + 1)), remedy));
+    cause = fault.what();
+    cause.erase(0, cause.find(' ') + 1);  // It begins with the library's number for the error.
+  } catch (const std::invalid_argument& fault) {
+    cause = fault.what();
   }
+  require(!cause.empty(),
+          fmt::format("{} has format {}, and this release reads up to {}. Upgrade autotrainer.",
+                      path.string(), format, Card::kFormat));
+  throw std::invalid_argument(
+      fmt::format("{} is no whole training card ({}). {}", path.string(), first_line(cause), remedy));
 }
 
 bool has_same_device(const Card& card, const std::map<std::string, std::string>& environment) {

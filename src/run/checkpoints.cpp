@@ -10,6 +10,7 @@
 #include "base/sealed_file.h"
 #include "base/text.h"
 #include "recipe/params_json.h"
+#include "run/value_sum.h"
 
 namespace autotrainer {
 namespace {
@@ -37,19 +38,45 @@ Json checksums_in(const fs::path& folder) {
   return checksums;
 }
 
+/// The lines of one part of an Identity. Sums are apart, since runs may differ in which they have.
+struct DescriptionLines {
+  std::vector<std::string> exact;
+  std::vector<std::string> sums;
+
+  explicit DescriptionLines(const std::string& description) {
+    for (auto& line : split(trim(description), '\n')) {
+      (is_sum_line(line) ? sums : exact).push_back(std::move(line));
+    }
+    exact.emplace_back("nothing more");
+  }
+};
+
+/// Returns the first difference between two descriptions, or an empty string.
+std::string first_difference(const DescriptionLines& before, const DescriptionLines& after) {
+  if (before.exact != after.exact) {
+    const auto [was, is] = std::ranges::mismatch(before.exact, after.exact);
+    return fmt::format("it has '{}' where this run has '{}'", was == before.exact.end() ? "" : *was,
+                       is == after.exact.end() ? "" : *is);
+  }
+  for (const auto& was : before.sums) {
+    for (const auto& is : after.sums) {
+      if (const auto what = edited_values(was, is); !what.empty()) {
+        return "values have changed in " + what;
+      }
+    }
+  }
+  return {};
+}
+
 }  // namespace
 
 std::vector<std::string> differences(const Identity& stored, const Identity& now) {
   std::vector<std::string> lines;
   for (const auto& [what, description] : stored) {
-    if (!now.contains(what) || trim(now.at(what)) == trim(description)) {
-      continue;
+    const DescriptionLines after(now.contains(what) ? now.at(what) : description);
+    if (const auto found = first_difference(DescriptionLines(description), after); !found.empty()) {
+      lines.push_back(fmt::format("another {}: {}", what, found));
     }
-    const auto before = split(trim(description) + "\nnothing more", '\n');
-    const auto after = split(trim(now.at(what)) + "\nnothing more", '\n');
-    const auto [was, is] = std::ranges::mismatch(before, after);
-    lines.push_back(fmt::format("another {}: it has '{}' where this run has '{}'", what,
-                                was == before.end() ? "" : *was, is == after.end() ? "" : *is));
   }
   return lines;
 }
@@ -62,7 +89,7 @@ void require_same(const Identity& stored, const Identity& now, const std::string
 }
 
 Checkpoints::Checkpoints(const fs::path& path, Identity identity, Peers peers, Log log)
-    : path_(fs::weakly_canonical(fs::absolute(path))),
+    : path_(resolved(path)),
       identity_(std::move(identity)),
       peers_(std::move(peers)),
       log_(std::move(log)) {

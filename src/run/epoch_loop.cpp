@@ -277,9 +277,9 @@ class EpochLoop {
 
 std::string diverged(const std::string& message, double lr) {
   return fmt::format(
-      "{}, though the data is finite. The rate of {:.2g} may be too high: lower it or clip the "
+      "{}, though the data is finite. The rate of {:.2g} may be too high: try {:.2g} or clip the "
       "gradients, and check the loss for a log or a division of zero.",
-      message, lr);
+      message, lr, lr / 10);
 }
 
 void validate(const LoopOptions& options) {

@@ -8,6 +8,7 @@
 #include "base/errors.h"
 #include "base/files.h"
 #include "base/format.h"
+#include "base/json_file.h"
 #include "base/text.h"
 #include "recipe/params_json.h"
 #include "run/trial.h"
@@ -23,10 +24,29 @@ Json write_trial(const RecipeTrial& trial) {
 }
 
 RecipeTrial read_recipe_trial(const Json& json) {
+  require(json.at("complete") == false || !json.at("scores").empty(), "A trial has no score.");
   return {.params = read_params(json.at("params")),
           .scores = json.at("scores").get<std::vector<double>>(),
           .complete = json.at("complete").get<bool>(),
           .error = json.at("error").get<std::string>()};
+}
+
+/// Parses a journal. Of a damaged one it keeps the trials before the damage. Those after it are run
+/// again, as each trial's point follows from the ones before.
+Json parse_journal(const std::string& text, const std::string& path, const Log& log) {
+  constexpr std::string_view kTrialEnd = "\n    }";
+  try {
+    return parse_stored(text);
+  } catch (const Json::parse_error& error) {
+    const auto end = text.rfind(kTrialEnd, error.byte - std::min(error.byte, kTrialEnd.size() + 1));
+    if (end == std::string::npos) {
+      throw;
+    }
+    auto journal = parse_stored(text.substr(0, end + kTrialEnd.size()) + "]}");
+    log.warn(fmt::format("{} is damaged after {}, so the search goes on from there", path,
+                         count_of(std::ssize(journal.at("trials")), "trial")));
+    return journal;
+  }
 }
 
 class Halving {
@@ -58,23 +78,39 @@ class Halving {
     study_.trials.push_back(std::move(trial));
   }
 
+  /// Returns the journal's text as rank 0 sees it, which is empty if there is no journal yet.
+  std::string journal_text() const {
+    std::string text;
+    least_of(peers_, [&] {
+      if (peers_.rank == 0 && std::filesystem::exists(options_.journal)) {
+        text = read_json_text(options_.journal, "Give another path for the journal.");
+      }
+      return 0;
+    });
+    return trim(peers_.all_gather(text).front());
+  }
+
   void read_journal() {
     const auto path = options_.journal.string();
-    const auto text =
-        peers_.all_gather(peers_.rank == 0 ? read_file(path).value_or("") : "").front();
+    const auto text = journal_text();
     if (text.empty()) {
       return;
     }
+    int format = 0;
+    Identity identity;
     try {
-      const auto journal = Json::parse(text);
-      check_journal({.place = path, .format = journal.at("format").get<int>()}, /*resume=*/true);
-      require_same(journal.at("identity").get<Identity>(), options_.identity, path);
-      for (const auto& entry : journal.at("trials")) {
-        add(read_recipe_trial(entry));
+      const auto journal = parse_journal(text, path, log_);
+      if (journal.at("format").get_to(format) <= kJournalFormat) {
+        journal.at("identity").get_to(identity);
+        for (const auto& entry : journal.at("trials")) {
+          add(read_recipe_trial(entry));
+        }
       }
-    } catch (const Json::exception&) {
+    } catch (const std::exception&) {
       throw std::runtime_error(path + " is damaged, or is no journal of a C++ search. Remove it.");
     }
+    check_journal({.place = path, .format = format}, /*resume=*/true);
+    require_same(identity, options_.identity, path);
     if (!has_best()) {  // The cause of their failures may have been put right.
       study_ = {};
     }

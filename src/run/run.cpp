@@ -8,6 +8,7 @@
 #include "base/format.h"
 #include "base/text.h"
 #include "run/run_files.h"
+#include "run/run_lock.h"
 #include "run/trial.h"
 #include "search/prepare_record.h"
 
@@ -27,14 +28,21 @@ Run::Run(Card card, RunOptions options, Log log)
   }
 }
 
-void Run::check_paths() const {
-  require_writable(options_.save_path, options_.rank);
-  require_writable(options_.card, options_.rank);
-  for (const auto& other : {options_.save_path, options_.checkpoint}) {
-    require(!is_same_path(options_.card, other),
-            fmt::format("The card would replace {}. Give it a file of its own.",
-                        options_.card.string()));
-  }
+/// Returns the file that keeps the search's trials, or an empty path if no file does.
+std::filesystem::path Run::journal_file() const {
+  const bool is_chosen = options_.has_journal || card_.source != "fit";
+  return is_chosen ? options_.journal : journal_path(options_.checkpoint);
+}
+
+void Run::check_paths(const std::filesystem::path& resumed_from) const {
+  auto outputs = files_of_checkpoint(options_.checkpoint);
+  outputs.insert(outputs.end(), {{.name = "journal", .path = journal_file()},
+                                 {.name = "weights", .path = options_.save_path},
+                                 {.name = "card", .path = options_.card}});
+  check_outputs(outputs,
+                {{.name = "workload", .path = card_.workload},
+                 {.name = "checkpoint at resume_from", .path = resumed_from}},
+                options_.rank);
 }
 
 /// Records the model, the data and the environment in the card. The model must still have its
@@ -126,6 +134,8 @@ void Run::write_results(RunHooks& hooks) const {
 }
 
 Position Run::fit(RunHooks& hooks, SearchHooks& search, const Peers& peers) {
+  const RunLock checkpoint_lock(options_.checkpoint, peers, log_);
+  const RunLock journal_lock(journal_file(), peers, log_);
   describe(hooks, peers);
   std::optional<Checkpoints> checkpoints;
   std::optional<Saved> saved;
@@ -184,7 +194,10 @@ Position Run::train_from_config(RunHooks& hooks, double lr, const Peers& peers) 
     options_.card = card_path(options_.card, "", options_.checkpoint);
     identity["workload file"] = digest(read_file(card_.workload).value_or(""));
   }
-  check_paths();
+  least_of(peers, [&] {
+    check_paths(files.start());
+    return 0;
+  });
   std::optional<preempt::Watch> watch;
   if (files.checkpoints() != nullptr) {
     watch.emplace();

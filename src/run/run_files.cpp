@@ -2,9 +2,10 @@
 
 #include "run/run_files.h"
 
-#include <unistd.h>
+#include <algorithm>
 
 #include "base/errors.h"
+#include "base/files.h"
 #include "base/format.h"
 
 namespace autotrainer {
@@ -13,6 +14,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr auto kFolderVariable = "AUTOTRAINER_CHECKPOINT_DIR";
+constexpr auto kShardsName = "checkpoint's folder of shards";
 
 /// Returns whether the path has a checkpoint's ending. Other endings may be a folder's: "lr0.01".
 bool names_a_file(const fs::path& path) {
@@ -25,7 +27,7 @@ fs::path beside(fs::path path, const char* ending) {
 
 fs::path checkpoint_in(const fs::path& path) {
   const bool is_folder = fs::is_directory(path) || (!names_a_file(path) && !fs::exists(path));
-  return fs::weakly_canonical(fs::absolute(is_folder ? path / "run.ckpt" : path));
+  return resolved(is_folder ? path / "run.ckpt" : path);
 }
 
 /// Returns the checkpoint that resume_from names. One that came with the job's own files is taken
@@ -36,26 +38,44 @@ fs::path checkpoint_to_resume(const std::string& given) {
   return fs::exists(local) ? local : checkpoint_in(checkpoint_path(given));
 }
 
-}  // namespace
-
-void require_writable(const fs::path& path, int rank) {
-  if (path.empty() || rank != 0) {
-    return;
+/// Returns whether `inner` is `outer` or lies within it. A device may take any number of writes.
+bool is_within(const fs::path& inner, const fs::path& outer) {
+  std::error_code absent;
+  if (inner.empty() || outer.empty() || fs::is_other(outer, absent)) {
+    return false;
   }
-  std::error_code ignored;
-  auto folder = fs::absolute(path).parent_path();
-  while (folder.has_relative_path() && !fs::exists(folder, ignored)) {  // It is made when needed.
-    folder = folder.parent_path();
-  }
-  require(path.has_filename() && !fs::is_directory(path, ignored) &&
-              fs::is_directory(folder, ignored) && ::access(folder.c_str(), W_OK) == 0,
-          fmt::format("No file can be written at {}. Give a file's path in a writable folder.",
-                      path.string()));
+  const auto whole = resolved(inner);
+  const auto start = resolved(outer);
+  return std::mismatch(start.begin(), start.end(), whole.begin(), whole.end()).first == start.end();
 }
 
-bool is_same_path(const fs::path& first, const fs::path& second) {
-  return !first.empty() && !second.empty() &&
-         fs::weakly_canonical(fs::absolute(first)) == fs::weakly_canonical(fs::absolute(second));
+void require_apart(const NamedPath& output, const NamedPath& other) {
+  require(!is_within(output.path, other.path) && !is_within(other.path, output.path),
+          fmt::format("The {} ({}) would collide with the {} ({}). Give each a file of its own.",
+                      output.name, output.path.string(), other.name, other.path.string()));
+}
+
+}  // namespace
+
+void check_outputs(const std::vector<NamedPath>& outputs, const std::vector<NamedPath>& inputs,
+                   int rank) {
+  for (auto output = outputs.begin(); output != outputs.end(); ++output) {
+    if (rank == 0 && !output->path.empty() && output->name != kShardsName) {
+      require_writable(output->path);
+    }
+    std::for_each(outputs.begin(), output, [&](auto& other) { require_apart(*output, other); });
+    std::ranges::for_each(inputs, [&](auto& input) { require_apart(*output, input); });
+  }
+}
+
+std::vector<NamedPath> files_of_checkpoint(const fs::path& checkpoint) {
+  if (checkpoint.empty()) {
+    return {};
+  }
+  const auto target = resolved(checkpoint).string();
+  return {{.name = "checkpoint", .path = checkpoint},
+          {.name = "previous checkpoint", .path = target + ".previous"},
+          {.name = kShardsName, .path = target + ".shards"}};
 }
 
 fs::path checkpoint_path(const fs::path& given, const Environment& environment) {
@@ -97,6 +117,8 @@ RunFiles::RunFiles(const TrainConfig& config, Identity identity, const Peers& pe
                    const Log& log) {
   const auto own = config.save_path ? checkpoint_in(checkpoint_path(*config.save_path)) : "";
   const auto start = config.resume_from ? checkpoint_to_resume(*config.resume_from) : "";
+  start_ = start == own ? "" : start;
+  lock_.emplace(own, peers, log);
   if (!own.empty()) {
     auto with_start = identity;
     if (start != own && !start.empty()) {

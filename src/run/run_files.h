@@ -4,19 +4,30 @@
 
 #include <filesystem>
 #include <optional>
+#include <string>
+#include <vector>
 
 #include "autotrainer/base/environment.h"
 #include "autotrainer/plan/config.h"
 #include "autotrainer/run/checkpoints.h"
+#include "run/run_lock.h"
 
 #pragma GCC visibility push(default)
 namespace autotrainer {
 
-/// Throws on rank 0 unless a file can be written at `path`. An empty path is accepted.
-void require_writable(const std::filesystem::path& path, int rank);
+/// A file or folder of a run, with the name by which messages call it. An empty path names none.
+struct NamedPath {
+  std::string name;
+  std::filesystem::path path;
+};
 
-/// Returns whether both paths lead to one file, which need not exist. False if either is empty.
-bool is_same_path(const std::filesystem::path& first, const std::filesystem::path& second);
+/// Throws if an output is, or lies within, another output or an input, however their paths are
+/// spelled. On rank 0 it also throws for an output that cannot be written.
+void check_outputs(const std::vector<NamedPath>& outputs, const std::vector<NamedPath>& inputs,
+                   int rank);
+
+/// Returns the checkpoint with the files that are kept beside it, or nothing for an empty path.
+std::vector<NamedPath> files_of_checkpoint(const std::filesystem::path& checkpoint);
 
 /// Returns `given` with `~` expanded. A relative path goes under AUTOTRAINER_CHECKPOINT_DIR, where
 /// that is set.
@@ -47,7 +58,8 @@ TrainConfig without_files(TrainConfig config);
 class RunFiles {
  public:
   /// Finds what to resume from: the checkpoint at save_path, so that a requeued job goes on, and
-  /// else the one at resume_from. Throws if either is of another run.
+  /// else the one at resume_from. Throws if either is of another run, or if another job is
+  /// writing to save_path.
   RunFiles(const TrainConfig& config, Identity identity, const Peers& peers, const Log& log);
 
   const std::optional<Saved>& saved() const { return saved_; }
@@ -55,8 +67,12 @@ class RunFiles {
   /// Returns the checkpoint's path, which is empty without a save_path.
   std::filesystem::path checkpoint() const { return checkpoints_ ? checkpoints_->path() : ""; }
   std::filesystem::path weights() const;
+  /// Returns the checkpoint at resume_from, if that is another run's; else an empty path.
+  const std::filesystem::path& start() const { return start_; }
 
  private:
+  std::optional<RunLock> lock_;
+  std::filesystem::path start_;
   std::optional<Checkpoints> checkpoints_;
   std::optional<Saved> saved_;
 };

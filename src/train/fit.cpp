@@ -5,6 +5,7 @@
 #include "autotrainer/train/ranks.h"
 #include "base/errors.h"
 #include "run/run.h"
+#include "run/run_lock.h"
 #include "run/trial.h"
 #include "train/setup.h"
 #include "train/trainable_hooks.h"
@@ -91,6 +92,7 @@ class FitHooks final : public TrainableHooks, public SearchHooks {
     const auto loader = trainable().training_without_lone_samples(recipe);
     auto learning = monitored_learning(recipe);
     learning.autocast = true;
+    learning.monitor->read_rate_from([lr = recipe.lr] { return lr; });
     const PrepareOptions options{.loss = learning.loss,
                                  .autotune = card_.autotuned,
                                  .find_unused_parameters = card_.config.find_unused_parameters,
@@ -148,6 +150,7 @@ Study tune(const Model& model, const Loader& training, const Loader& validation,
   }
   const auto peers = join_with_same_weights(model);
   const auto log = log_of_rank(peers.rank, options.verbose);
+  const RunLock lock(options.journal, peers, log);
   return search_recipes(Trainable(model, training, validation, options, log), options, peers, log);
 }
 
@@ -159,6 +162,7 @@ Fitted fit(const Model& model, const Loader& training, const Loader& validation,
           {.save_path = options.save_path,
            .checkpoint = options.checkpoint,
            .card = options.card,
+           .journal = options.search.journal,
            .has_journal = !options.search.journal.empty(),
            .rank = rank(),
            .progress_bar = options.search.verbose},

@@ -6,6 +6,8 @@
 #include <torch/nn/module.h>
 #include <torch/serialize/archive.h>
 
+#include <ostream>
+
 #include "base/files.h"
 #include "parallel/sharded.h"
 #include "train/optimizer_state.h"
@@ -63,7 +65,13 @@ void save0(const Model& model, const std::filesystem::path& path) {
   if (is_main()) {
     torch::serialize::OutputArchive archive;
     model.ptr()->save(archive);
-    replace_file(path, [&](const auto& temporary) { archive.save_to(temporary.string()); });
+    write_stream(path, [&](std::ostream& file) {
+      // torch is not told of a failure, which it would report without the cause or the path.
+      archive.save_to([&](const void* bytes, std::size_t count) {
+        file.write(static_cast<const char*>(bytes), static_cast<std::streamsize>(count));
+        return count;
+      });
+    });
   }
 }
 

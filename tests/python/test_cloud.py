@@ -1,6 +1,7 @@
 """SkyPilot task files: against its schema, and run in bash. Nothing here reaches a cloud."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -103,6 +104,8 @@ def test_a_spot_task(task):
 
 def test_the_users_text_stays_text(task, tmp_path):
     words = ["$(touch ran)", "`touch ran`", "a'b\"c", "", "*", "x\nrun: y", "\u2028é", "# no", "--"]
+    words += [f"a{chr(code)}b" for code in (*range(1, 0xA1), 0x2029, 0xFEFF, 0xFFFE, 0x1F600)]
+    words.append(os.fsdecode(b"caf\xe9"))
     name = (tmp_path / "train.py").rename("it's $x: no.py").name
     made = task("--job-name", "No", "--", *words, script=name)
     assert made["name"] == "no"
@@ -169,3 +172,20 @@ def test_a_bad_request_is_explained(tmp_path, capsys, words, message):
     assert main(["cloud", *words.split()]) == 1
     assert message in capsys.readouterr().err
     assert not list(tmp_path.glob("*.yaml"))
+
+
+def test_a_source_keeps_its_control_characters(task, tmp_path):
+    (source := tmp_path / "a\x7f\n\x85\u00e9: b").mkdir()
+    mounts = task("--install-from", source)["file_mounts"]
+    assert mounts == {f"/tmp/autotrainer-source/{source.name}": str(source)}
+
+
+def test_a_batch_script_keeps_every_byte_of_an_argument(tmp_path, capsysbinary):
+    words = [os.fsdecode(b"a%cb" % byte) for byte in range(1, 256)]
+    assert main(["sbatch", "train.py", "--time", "1h", "--dry-run", "--", *words]) == 0
+    (tmp_path / "job").write_bytes(text := capsysbinary.readouterr().out)
+    assert not set(text) & {*range(10), *range(11, 32), 127}
+    (tmp_path / "srun").write_text('#!/bin/bash\nshift; exec "$@"')
+    (tmp_path / "srun").chmod(0o755)
+    variables = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    assert json.loads(run("bash", "job", variables=variables, check=True).stdout) == words

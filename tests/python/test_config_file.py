@@ -1,5 +1,6 @@
 """Tests the reading of config files as people type them, untidy and mistaken ones included."""
 
+import itertools
 import json
 import random
 
@@ -124,3 +125,19 @@ def test_flags_override_the_file_and_printing_trains_nothing(tmp_path, capsys):
     assert "--strategy: strategy is 'zero'. The nearest" in capsys.readouterr().err
     assert main([*words, "--precision", ""]) == 1
     assert "--precision is empty" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+def test_any_mixture_of_line_ends_is_read(tmp_path, encoding):
+    name = "caf\u00e9 \u4e0d \u010d\u4e0a"  # In UTF-16, these hold the bytes of CR and LF.
+    lines = "# c", "training:", "  epochs: 2", "checkpointing:  # \u4e0d", f"  save_path: {name}"
+    for ends in itertools.product(["\r", "\n", "\r\n"], repeat=len(lines)):
+        config = read(tmp_path, "".join(map(str.__add__, lines, ends)).encode(encoding))
+        assert (config["training"]["epochs"], config["checkpointing"]["save_path"]) == (2, name)
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "mac-roman", "gbk"])
+def test_a_letter_that_is_not_unicode_is_refused_by_name(tmp_path, encoding):
+    with pytest.raises(ValueError, match=r"config.yaml, line 2: .*caf.* Save the file as UTF-8"):
+        read(tmp_path, "checkpointing:\n  save_path: caf\u00e9".encode(encoding))
+    assert read(tmp_path, f"# caf\u00e9\n{CLEAN}".encode(encoding)) == read(tmp_path, CLEAN)

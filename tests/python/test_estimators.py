@@ -1,6 +1,8 @@
 """Tests `prepare`, `train` and `tune` with scikit-learn, XGBoost and LightGBM."""
 
+import gzip
 import os
+import pickle
 
 import joblib
 import lightgbm
@@ -187,3 +189,56 @@ def test_a_booster_refuses_a_key_until_its_constructor_is_given_it(kind, name):
         autotrainer.tune(kind(), *WINE, trials=1, space=space)
     best, params, _ = autotrainer.tune(kind(**{name: 255}), *WINE, trials=1, space=space)
     assert best.get_params()[name] == params[name] <= 16
+
+
+def as_xgboost(path):
+    (loaded := xgboost.XGBClassifier()).load_model(path)
+    return loaded.predict_proba
+
+
+@pytest.mark.parametrize("searches", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "name", "load"),
+    [
+        (xgboost.XGBClassifier, "m.json", as_xgboost),
+        (xgboost.XGBClassifier, "m.ubj", as_xgboost),
+        (xgboost.XGBClassifier, "m.joblib", lambda path: joblib.load(path).predict_proba),
+        (lightgbm.LGBMClassifier, "m.txt", lambda path: lightgbm.Booster(model_file=path).predict),
+        (
+            ensemble.ExtraTreesClassifier,
+            "m.pkl",
+            lambda path: pickle.loads(path.read_bytes()).predict_proba,
+        ),
+        (
+            ensemble.ExtraTreesClassifier,
+            "m.joblib.gz",
+            lambda path: gzip.decompress(path.read_bytes()) and joblib.load(path).predict_proba,
+        ),
+    ],
+)
+def test_an_estimator_is_saved_in_the_format_of_the_suffix(tmp_path, kind, name, load, searches):
+    estimator, path = kind(n_estimators=3), tmp_path / name
+    if searches:
+        estimator = autotrainer.tune(estimator, *WINE, trials=1, save_path=path)[0]
+    else:
+        autotrainer.train(estimator, *WINE[0], save_path=path)
+    assert load(path)(WINE[1][0]) == pytest.approx(estimator.predict_proba(WINE[1][0]))
+
+
+def test_a_format_that_an_estimator_lacks_is_refused_before_fitting(tmp_path):
+    for estimator in (svm.SVC(), lightgbm.LGBMClassifier(), make_pipeline(xgboost.XGBClassifier())):
+        with pytest.raises(ValueError, match=r"m\.json names. End the name in .*\.joblib"):
+            autotrainer.train(estimator, *WINE[0], save_path=tmp_path / "m.json")
+        assert not hasattr(estimator, "n_features_in_")
+    autotrainer.train({}, xgboost.DMatrix(*WINE[0]), save_path=tmp_path / "m.pkl")
+    assert pickle.loads((tmp_path / "m.pkl").read_bytes()).num_boosted_rounds() == 10
+
+
+@pytest.mark.filterwarnings("error")
+def test_n_jobs_is_set_only_where_it_has_an_effect():
+    mine = type("Mine", (linear_model.LogisticRegression,), {})
+    for estimator in (linear_model.LogisticRegression(), make_pipeline(StandardScaler(), mine())):
+        autotrainer.train(autotrainer.prepare(estimator).fit(*WINE[0]), *WINE[0])
+        assert [v for name, v in estimator.get_params().items() if "n_jobs" in name] == [None]
+    assert autotrainer.prepare(lightgbm.LGBMClassifier(num_threads=1)).n_jobs is None
+    assert autotrainer.prepare(linear_model.LogisticRegressionCV()).n_jobs >= 1

@@ -1,6 +1,7 @@
 """`doctor --profile`. How well it projects is benchmarks/forecast.py's to say."""
 
 import json
+import sys
 
 import pytest
 
@@ -47,3 +48,22 @@ def test_bad_options(capsys):
     errors = capsys.readouterr().err
     for message in ("--price needs --profile", "The price is nan", "There is no file x.py"):
         assert message in errors
+
+
+@pytest.mark.parametrize("command", ["doctor --profile", "profile --steps 2", "train"])
+def test_a_workload_does_not_get_the_commands_arguments(tmp_path, command, monkeypatch):
+    code = "import argparse; argparse.ArgumentParser().parse_args(); raise ValueError('parsed')"
+    words = [*command.split(), write_job(tmp_path, code=code)[1]]
+    monkeypatch.setattr(sys, "argv", ["autotrainer", *words])
+    monkeypatch.setenv("AUTOTRAINER_LOG_LEVEL", "debug")
+    with pytest.raises(ValueError, match="parsed"):
+        main(words)
+    assert sys.argv == ["autotrainer", *words]
+
+
+def test_a_plain_training_script_is_refused_without_being_run(tmp_path, capsys):
+    (script := tmp_path / "train.py").write_text("print('training')")
+    assert main(["doctor", "--profile", str(script)]) == 1
+    output = capsys.readouterr()
+    assert "training" not in output.out.splitlines()
+    assert "train.py defines no get_workload()" in output.err

@@ -209,7 +209,7 @@ def test_the_time_between_steps_counts_as_data_and_as_wall_clock(capsys):
         throughput.tick()
         due.append(bottleneck.should_report())
     seconds = time.perf_counter() - began
-    assert [step for step, is_due in enumerate(due, 1) if is_due] == [10, 20]
+    assert [step for step, is_due in enumerate(due, 1) if is_due] == [3, 10, 20]
     assert bottleneck.stats()["data_fraction"] > 0.9
     text = bottleneck.report()
     assert ("dataloader is " in text, "num_workers" in text) == (True, True)
@@ -284,3 +284,33 @@ def test_a_nan_loss_is_named_after_an_infinite_one_and_each_once():
         monitor.step(loss)
     first, second = monitor.diagnostics
     assert ("loss is Inf" in first, "loss is NaN" in second) == (True, True)
+
+
+@pytest.mark.parametrize("kind", [autotrainer.TrainingMonitor, autotrainer.SummaryTracker])
+@pytest.mark.parametrize("losses", [[math.nan], [math.inf], [1] * 30 + [100] * 30])
+def test_a_finding_names_a_rate_to_try(kind, losses, capsys):
+    monitor, optimizer = kind(), torch.optim.SGD(mlp().parameters(), 7.0)
+    monitor.step(1, optimizer=optimizer)
+    optimizer.param_groups[0]["lr"] = torch.tensor(0.5)
+    for loss in losses:
+        monitor.step(loss, optimizer=optimizer)
+    assert "the learning rate from 0.5 to 0.05" in capsys.readouterr().err
+
+
+def test_our_own_loop_names_a_rate_to_try(capsys):
+    loader = DataLoader(TensorDataset(X, X.sum(1, keepdim=True)), 32)
+    with pytest.raises(RuntimeError, match=r"rate of 1e\+03 may be too high: try 1e\+02"):
+        autotrainer.train(mlp(64, 1), loader, optimizer="sgd", lr=1000, loss_fn="mse")
+    assert "the learning rate from" in capsys.readouterr().err
+
+
+def test_the_first_report_comes_as_the_warm_up_ends():
+    monitor = autotrainer.BottleneckMonitor()
+    reports = {}
+    for step in range(1, 201):
+        with monitor.step_time():
+            pass
+        monitor.tick()
+        if monitor.should_report():
+            reports[step] = monitor.report().split(":")[0]
+    assert reports == dict.fromkeys([11, 100, 200], "bottleneck")

@@ -239,3 +239,72 @@ def test_a_nested_key_of_the_same_name_is_kept(tmp_path):
     (path := tmp_path / "pin.yaml").write_text("head:\n  learning_rate: 0.5\n")
     autotrainer.tune_learning_rate(mlp(), blobs()[0], pin_path=path, retune=True)
     assert yaml.safe_load(path.read_text())["head"] == {"learning_rate": 0.5}
+
+
+MINE = """\
+# Measured on the caf\u00e9's \u4e0d machine.
+learning_rate: 3.0e-4  # Keep.
+
+found_max_device_batch: 12  # Tight.
+version: '1.10'
+head:
+  found_max_device_batch: 12
+  name: \u4e0d \u010d
+"""
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+def test_retuning_loses_nothing(tmp_path, encoding, end, capsys):
+    (path := tmp_path / "pin.yaml").write_bytes(before := MINE.replace("\n", end).encode(encoding))
+    assert pinned(50, 24, pin_path=path).device_batch == 12
+    assert pinned(8, 24, pin_path=path, retune=True).device_batch == 8
+    assert pinned(50, 24, pin_path=path).device_batch == 8
+    assert autotrainer.tune_learning_rate(mlp(), blobs()[0], pin_path=path).learning_rate == 3e-4
+    expected = MINE.replace("12  #", "8  #")
+    assert yaml.safe_load(path.read_bytes()) == yaml.safe_load(expected)
+    if encoding.startswith("utf-8"):
+        assert path.read_text("utf-8-sig") == expected
+    else:
+        assert (tmp_path / "pin.yaml.previous").read_bytes() == before
+        assert "pin.yaml.previous" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "",
+        "# Only a comment",
+        '{"learning_rate": 0.5, "note": "no"}',
+        '{\n "learning_rate": 0.5,\n "found_max_device_batch": "12"\n}',
+        "  learning_rate: 0.5\n  found_max_device_batch: 12\n",
+        "---\nlearning_rate: 0.5\n...\n",
+        "found_max_device_batch:\nlearning_rate: 0.5\nempty:",
+        "found_max_device_batch: null\nlearning_rate: 0.5",
+        "'found_max_device_batch':\n  12\nnote: |\n  a\n\n  found_max_device_batch: 12\n",
+        "found_max_device_batch: &most 12\nsame: *most",
+        "same: &most 12\nfound_max_device_batch: *most",
+        "note: |\n  no end",
+    ],
+)
+def test_retuning_changes_one_value_in_any_style(tmp_path, text):
+    (path := tmp_path / "pin.yaml").write_text(text)
+    pinned(8, 24, pin_path=path, retune=True)
+    expected = {**(yaml.safe_load(text) or {}), "found_max_device_batch": 8}
+    assert yaml.safe_load(path.read_text()) == expected
+
+
+@pytest.mark.parametrize("text", [b"note: caf\xe9", b"a: [", b"a: 1\na: 2"])
+def test_a_pin_that_cannot_be_read_is_refused_before_retuning(tmp_path, text):
+    (path := tmp_path / "pin.yaml").write_bytes(text := b"learning_rate: 0.5\n" + text)
+    with pytest.raises(ValueError, match=r"pin.yaml, line [23]"):
+        pinned(8, 24, pin_path=path, retune=True)
+    assert (path.read_bytes(), SIZES) == (text, [])
+
+
+def test_a_trainer_is_pointed_to_lightnings_calls():
+    trainer = lightning.Trainer(accelerator="cpu", barebones=True)
+    with pytest.raises(TypeError, match=r"autotrainer\.lightning\.tune_batch_size"):
+        autotrainer.tune_batch_size(trainer, Module(), Data(), effective_batch_size=8)
+    with pytest.raises(TypeError, match=r"autotrainer\.lightning\.tune_learning_rate"):
+        autotrainer.tune_learning_rate(trainer=trainer, module=Module(), lr_attr="lr")

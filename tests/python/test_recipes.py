@@ -263,6 +263,18 @@ def test_overlap_is_found_by_content_and_by_index_whatever_verbose_is(capsys):
     assert "1 of 1001" in sanity.overlap(*parts)[0]
 
 
+@pytest.mark.parametrize("features", [1, 3, 6, 10, 14, 17, 20])
+def test_samples_that_are_equal_by_chance_are_no_overlap(features):
+    def loader(x):
+        return DataLoader(TensorDataset(x, x[:, 0]), 256)
+
+    for trained, held_out in [(50, 50), (200, 50), (1000, 500), (100, 500)] * 5:
+        x = torch.randint(2, (trained + held_out, features)).float()
+        assert sanity.overlap(loader(x[:trained]), loader(x[trained:])) == []
+    if features >= 10:
+        assert "50 of 50" in sanity.overlap(loader(x[:200]), loader(x[:50]))[0]
+
+
 def test_augment_batch():
     x = torch.rand(2000, 2, 8, 12) + 1
     before, out = x.clone(), autotrainer.augment_batch(x, 0.9)

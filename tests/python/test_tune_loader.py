@@ -287,6 +287,8 @@ def test_the_command_refuses_clearly(tmp_path, arguments, message):
     ("call", "message"),
     [
         (lambda: autotrainer.profile(workload(), {"workers": 2}), "num_workers"),
+        (lambda: autotrainer.tune(workload(), steps=5), r"autotrainer\.tune_loader\(workload"),
+        (lambda: autotrainer.train(workload()), "autotrainer train WORKLOAD"),
         (lambda: autotrainer.Knobs(prefetch_factor=2), "need workers"),
         (lambda: autotrainer.profile(workload([0]), {"native": True}), "no native loader"),
         (lambda: autotrainer.profile(workload([])), "no samples"),

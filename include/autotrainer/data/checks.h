@@ -21,8 +21,15 @@ std::vector<std::string> check_data(const at::Tensor& inputs, const at::Tensor& 
 /// Returns one hash for each row. Equal rows have equal hashes.
 std::vector<std::uint64_t> hash_rows(const std::vector<at::Tensor>& columns);
 
+/// Estimates the chance that two independent samples are equal, from how often each feature's
+/// values are. It is near zero unless the samples are of a few discrete features.
+double chance_of_equal_rows(const std::vector<at::Tensor>& columns);
+
+/// Returns a finding if more validation rows are among the training rows than a clean split would
+/// give. `chance` is the result of `chance_of_equal_rows`.
 std::vector<std::string> check_overlap(const std::vector<std::uint64_t>& training,
-                                       const std::vector<std::uint64_t>& validation);
+                                       const std::vector<std::uint64_t>& validation,
+                                       double chance = 0);
 
 /// Returns how many rows the checks look at, for rows of this size.
 std::int64_t rows_to_check(std::int64_t elements_in_a_row);

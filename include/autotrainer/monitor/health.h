@@ -5,9 +5,11 @@
 
 #include <cstdint>
 #include <deque>
+#include <functional>
 #include <optional>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "autotrainer/base/finding.h"
@@ -49,6 +51,8 @@ class Health {
   explicit Health(const HealthOptions& options = {});
 
   void add(const StepStatistics& statistics);
+  /// Lets findings name a learning rate to try. `rate` is called only when there is a finding.
+  void read_rate_from(std::function<double()> rate) { rate_ = std::move(rate); }
 
   const std::vector<Finding>& findings() const { return findings_; }
   /// Returns a summary of the findings, or no value before the first step.
@@ -56,7 +60,8 @@ class Health {
 
  private:
   bool has(const char* code) const;
-  void flag(const char* code, const std::string& message, const char* remedy);
+  void flag(const char* code, const std::string& message, const std::string& remedy);
+  std::string lower_rate() const;
   bool is_warm() const { return steps_ > options_.warmup; }
   double reference_loss() const;
 
@@ -67,6 +72,7 @@ class Health {
   void check_vanishing(const StepStatistics& statistics, double norm);
 
   HealthOptions options_;
+  std::function<double()> rate_;
   std::vector<Finding> findings_;
   std::int64_t steps_ = 0;
 

@@ -47,7 +47,8 @@ class Pace {
 
   void add(const Lap& lap);
   bool is_empty() const { return laps_.empty(); }
-  /// Returns whether a report is due after this many steps.
+  /// Returns whether a report is due after this many steps: at the first step past the warm-up,
+  /// and at every `report_every`-th after that.
   bool is_due(std::int64_t steps) const;
 
   BottleneckStats bottleneck() const;

@@ -28,6 +28,9 @@ class TrainingMonitor {
   /// Records one step. `scale` is undefined if there is no gradient scaler.
   void step(const at::Tensor& loss, const Gradients& gradients = {}, const at::Tensor& scale = {});
 
+  /// Lets findings name a learning rate to try. `rate` returns the present one.
+  void read_rate_from(std::function<double()> rate) { health_.read_rate_from(std::move(rate)); }
+
   /// Notes that the scaler skipped an update. Call it before `step` if the gradients overflowed and
   /// are already cleared.
   void note_skipped_update() { skipped_ = true; }
@@ -76,6 +79,7 @@ class SummaryTracker {
                  std::optional<double> val_acc = {}) {
     facts.log_epoch(train_loss, val_loss, val_acc);
   }
+  void read_rate_from(std::function<double()> rate) { health_.read_rate_from(std::move(rate)); }
   /// Logs and returns the summary's text.
   std::string report(const std::string& checkpoint = {});
 

@@ -3,16 +3,15 @@
 import os
 import sys
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from autotrainer import _core
-from autotrainer._adapters._estimators import usable_cores
+from autotrainer._adapters._estimators import THREAD_ALIASES, usable_cores
+from autotrainer._adapters._saving import save_booster
 from autotrainer._base._log import make_log
-from autotrainer._base._ranks import is_main
 
 _THREAD_KEYS = {"xgboost": "nthread", "lightgbm": "num_threads"}
-_ALIASES = ("nthread", "nthreads", "num_thread", "num_threads", "n_jobs")
+_ALIASES = (*THREAD_ALIASES, "n_jobs")
 
 
 def boost_params(params: Mapping[str, Any] | None = None, lib: str = "xgboost") -> dict[str, Any]:
@@ -66,8 +65,5 @@ def train_booster(
     booster = (_train_xgboost if lib == "xgboost" else _train_lightgbm)(
         params, data, rounds, patience
     )
-    if save_path is not None and is_main():
-        kind = "json" if Path(save_path).suffix == ".json" else "ubj"
-        saved = booster.save_raw(kind) if lib == "xgboost" else booster.model_to_string().encode()
-        _core.replace_file(save_path, lambda temporary: temporary.write_bytes(saved))
+    save_booster(booster, save_path)
     return booster

@@ -2,8 +2,10 @@
 
 import json
 import math
+import numbers
 import os
 import warnings
+import zlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -13,7 +15,7 @@ import sklearn.exceptions
 import sklearn.metrics
 
 from autotrainer import _core
-from autotrainer._adapters import _estimators
+from autotrainer._adapters import _estimators, _saving
 from autotrainer._study import _space
 from autotrainer._study._coordinator import Coordinator
 from autotrainer._study._journal import open_study, optuna, quiet_optuna
@@ -22,11 +24,39 @@ from autotrainer._study._search import Params, Search
 Metric = str | Callable[..., float]
 Scorer = Callable[[Any, Any, Any], float]
 
+_CELLS_AT_ONCE = 1 << 20
+
 
 def _pair(name: str, data: Any) -> tuple[Any, Any]:
     if not isinstance(data, tuple | list) or len(data) != 2:
         raise TypeError(f"For an estimator, {name} is a pair (X, y), not {type(data).__name__}.")
     return data[0], data[1]
+
+
+def _arrays_in(values: Any) -> list[Any]:
+    if hasattr(values, "tocoo"):
+        cells = values.tocoo()
+        return [cells.row, cells.col, cells.data]
+    if hasattr(values, "columns") and hasattr(values, "items"):  # Each has a type of its own.
+        return [np.asarray(column) for _, column in values.items()]
+    is_list = isinstance(values, list | tuple)
+    return [np.asarray(values, dtype=object if is_list else None)]
+
+
+def _sum_of(values: Any) -> _core.ValueSum:
+    """Return the sum of all values. Text counts by its checksum, and other objects not at all."""
+    total = _core.ValueSum()
+    for array in _arrays_in(values):
+        for start in range(0, array.size, _CELLS_AT_ONCE):
+            part = array.flat[start : start + _CELLS_AT_ONCE]
+            if part.dtype.kind in "OUS":
+                cells = part.tolist()
+                texts = (str(c) for c in cells if isinstance(c, str | bytes | numbers.Integral))
+                total.add_array(np.array([zlib.crc32(ascii(list(texts)).encode())], np.int64))
+                part = np.array([cell for cell in cells if isinstance(cell, float | np.floating)])
+            if part.dtype.kind in "fbiumM":
+                total.add_array(part.astype(np.float64 if part.dtype.kind == "f" else np.int64))
+    return total
 
 
 def _describe(x: Any, y: Any) -> str:
@@ -38,7 +68,8 @@ def _describe(x: Any, y: Any) -> str:
         text = [f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in cells.tolist()]
         return f"{count} rows, values {_core.digest(' '.join(text))}"
 
-    return f"X of {some(x)}\ny of {'none' if y is None else some(y)}"
+    sums = [_sum_of(values).line(name) for name, values in (("X", x), ("y", y))]
+    return "\n".join([f"X of {some(x)}", f"y of {'none' if y is None else some(y)}", *sums])
 
 
 def default_space(estimator: Any) -> dict[str, Any]:
@@ -159,6 +190,7 @@ class EstimatorSearch:
         resume: bool,
         save_path: str | os.PathLike[str] | None,
     ) -> tuple[Any, Params, optuna.Study]:
+        _saving.require_format(self._estimator, save_path)
         coordinator, identity = (
             Coordinator(_core.Peers()),
             {} if storage is None else self._identity(),
@@ -176,5 +208,5 @@ class EstimatorSearch:
         self._log.info(
             f"best {self._name} {study.best_value:.4g}, in trial {study.best_trial.number + 1}"
         )
-        _estimators.save_estimator(model, save_path)
+        _saving.save_estimator(model, save_path)
         return model, {**study.best_params, **companions(self._estimator, study.best_params)}, study

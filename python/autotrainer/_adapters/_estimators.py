@@ -6,9 +6,13 @@ from contextlib import contextmanager
 from typing import Any
 
 from autotrainer import _core
+from autotrainer._adapters._saving import require_format, save_estimator
 from autotrainer._base._frameworks import is_estimator
 from autotrainer._base._log import make_log
-from autotrainer._base._ranks import current_job, is_main
+from autotrainer._base._ranks import current_job
+
+
+THREAD_ALIASES = ("nthread", "nthreads", "num_thread", "num_threads")
 
 
 def usable_cores() -> int:
@@ -16,18 +20,28 @@ def usable_cores() -> int:
     return _core.usable_cores(current_job())
 
 
-def _job_parameters(estimator: Any) -> dict[str, Any]:
-    """Map the nested name of each `n_jobs` parameter to the estimator that owns it."""
+def _heeds_n_jobs(estimator: Any) -> bool:
+    """Return False for LogisticRegression, whose n_jobs does nothing but warn, and for a booster
+    that was given its thread count under another name, which overrides n_jobs."""
+    kinds = {kind.__name__ for kind in type(estimator).__mro__}
+    if "LogisticRegression" in kinds and "LogisticRegressionCV" not in kinds:
+        return False
+    own = estimator.get_params(deep=False)
+    return all(own.get(name) is None for name in THREAD_ALIASES)
+
+
+def _job_parameters(estimator: Any) -> list[str]:
+    """Return the nested name of each `n_jobs` parameter that has an effect."""
     parameters = estimator.get_params(deep=True)
     names = (name for name in parameters if name.rpartition("__")[2] == "n_jobs")
-    return {name: parameters.get(name.rpartition("__")[0], estimator) for name in names}
+    return [n for n in names if _heeds_n_jobs(parameters.get(n.rpartition("__")[0], estimator))]
 
 
 def prepare_estimator(estimator: Any, ignored: list[str]) -> None:
     log, cores = make_log(), usable_cores()
-    names = list(_job_parameters(estimator))
+    names = _job_parameters(estimator)
     estimator.set_params(**dict.fromkeys(names, cores))
-    what = ", ".join(f"{name}={cores}" for name in names) or "it has no n_jobs, so nothing changes"
+    what = ", ".join(f"{name}={cores}" for name in names) or "it has no n_jobs that has an effect, so nothing changes"
     log.info(f"{type(estimator).__name__}: {what} (hyperparameters untouched)")
     if ignored:
         log.warn(f"ignored: {', '.join(ignored)} (they are for torch models)")
@@ -35,14 +49,10 @@ def prepare_estimator(estimator: Any, ignored: list[str]) -> None:
 
 def share_cores(estimator: Any, cores: int) -> None:
     """Give all cores to the outermost parallel estimator, and one to each nested in it."""
-    owners = {
-        name: owner
-        for name, owner in _job_parameters(estimator).items()
-        if type(owner).__name__ != "LogisticRegression"  # Its n_jobs does nothing, and warns.
-    }
-    prefixes = [name.removesuffix("n_jobs") for name in owners]
-    is_inner = {name: sum(map(name.startswith, prefixes)) > 1 for name in owners}
-    estimator.set_params(**{name: 1 if is_inner[name] else cores for name in owners})
+    names = _job_parameters(estimator)
+    prefixes = [name.removesuffix("n_jobs") for name in names]
+    is_inner = {name: sum(map(name.startswith, prefixes)) > 1 for name in names}
+    estimator.set_params(**{name: 1 if is_inner[name] else cores for name in names})
 
 
 @contextmanager
@@ -52,13 +62,6 @@ def within(cores: int) -> Iterator[None]:
 
     with threadpoolctl.threadpool_limits(cores):
         yield
-
-
-def save_estimator(estimator: Any, path: str | os.PathLike[str] | None) -> None:
-    if path is not None and is_main():
-        import joblib
-
-        _core.replace_file(path, lambda temporary: joblib.dump(estimator, temporary))
 
 
 def final_step(estimator: Any) -> tuple[str, Any]:
@@ -75,6 +78,7 @@ def train_estimator(
 ) -> Any:
     if x is None:
         raise TypeError("An estimator needs its data. Call train(estimator, X, y).")
+    require_format(estimator, save_path)
     share_cores(estimator, cores := usable_cores())
     make_log().info(f"fitting {type(estimator).__name__} on {cores} core{'s' * (cores > 1)}")
     with within(cores):

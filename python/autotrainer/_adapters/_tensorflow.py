@@ -86,7 +86,8 @@ def _save(model: Any, path: str | os.PathLike[str]) -> None:
     """Save the model from rank 0. Every worker must call Keras's `save`, which picks the format by
     the file's suffix."""
     with tempfile.TemporaryDirectory() as folder:
-        model.save(draft := Path(folder, Path(path).name))
+        draft = Path(folder, Path(path).name)
+        _core.write_naming(draft, lambda: model.save(draft))
         if is_main():
             _core.replace_file(path, lambda temporary: shutil.copyfile(draft, temporary))
 

@@ -79,6 +79,7 @@ def _outputs(arguments: argparse.Namespace) -> list[tuple[Path, _Render]]:
             raise ValueError(
                 f"{path} is a folder, the workload or another output. Name a new file."
             )
+        _core.check_outputs({"report": path}, {}, 0)
         taken.add(path.resolve())
     return outputs
 

@@ -3,7 +3,8 @@
 import argparse
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from autotrainer import __version__, _core
@@ -106,6 +107,18 @@ def _parse(words: list[str]) -> argparse.Namespace:
     return arguments
 
 
+@contextmanager
+def _own_arguments_hidden(arguments: argparse.Namespace) -> Iterator[None]:
+    """Give a workload's file the sys.argv of a script without arguments, as it may parse them."""
+    before = sys.argv[:]
+    file = getattr(arguments, "workload", None) or getattr(arguments, "profile", None)
+    sys.argv[:] = [file] if file else before[:1]
+    try:
+        yield
+    finally:
+        sys.argv[:] = before
+
+
 def _explain(error: Exception) -> str:
     """Return the error as one line, with its place if that is in the user's own code."""
     import sysconfig
@@ -126,7 +139,8 @@ def _explain(error: Exception) -> str:
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parse(list(sys.argv[1:] if argv is None else argv))
     try:
-        return int(arguments.run(arguments))
+        with _own_arguments_hidden(arguments):
+            return int(arguments.run(arguments))
     except Exception as error:
         if os.environ.get("AUTOTRAINER_LOG_LEVEL", "").lower() == "debug":
             raise

@@ -45,6 +45,7 @@ def train(arguments: argparse.Namespace) -> int:
     for flag, key in _FLAGS.items():
         if (value := getattr(arguments, flag)) is not None:
             config.set(key, os.fsencode(value), f"--{flag}")
+    _core.check_outputs({"card": arguments.card}, {"config": arguments.config}, autotrainer.rank())
     if arguments.print_config:
         _print_config(arguments, config)
         return 0

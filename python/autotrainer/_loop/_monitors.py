@@ -1,6 +1,7 @@
 """Monitors that observe a training loop: data waits, throughput, health and a closing summary."""
 
 import functools
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -27,7 +28,7 @@ class _Timer:
         return timer
 
     def should_report(self) -> bool:
-        """Return whether this is a `report_every`-th step after the warm-up."""
+        """Return whether this is the first step after the warm-up, or a `report_every`-th one."""
         return bool(self._native.should_report())
 
     def stats(self) -> dict[str, Any]:
@@ -44,7 +45,7 @@ class BottleneckMonitor(_Timer):
     """Measures how long a loop waits for data: data_time, step_time and data_fraction.
 
     `stats()` skips the first `warmup` steps and covers the last `window`. `should_report()` is true
-    every `report_every` steps.
+    at the first step after the warm-up, and then every `report_every` steps.
     """
 
     def __init__(self, warmup: int = 10, window: int = 50, report_every: int = 100) -> None:
@@ -100,6 +101,11 @@ def _reader(model: nn.Module | None, optimizer: Optimizer | None) -> Any:
     return functools.partial(_gradients, model, optimizer) if is_given else None
 
 
+def _rate_reader(optimizer: Optimizer) -> Callable[[], float]:
+    """Return a function that gives the optimizer's highest rate, or 0 if it has none."""
+    return lambda: max(float(group.get("lr") or 0) for group in optimizer.param_groups)
+
+
 class TrainingMonitor:
     """Finds what is wrong with a run. Each finding starts `triage:`, and is printed once.
 
@@ -129,6 +135,7 @@ class TrainingMonitor:
             vanish_threshold=vanish_threshold,
         )
         self._native = native.TrainingMonitor(options, make_log())
+        self._optimizer: Optimizer | None = None
 
     def step(
         self,
@@ -139,7 +146,11 @@ class TrainingMonitor:
         scaler: GradScaler | None = None,
     ) -> None:
         """Record `loss`, the gradients of `model` or else `optimizer`, and `scaler`'s scale. Call
-        this after the backward pass, and before the gradients are cleared."""
+        this after the backward pass, and before the gradients are cleared. With `optimizer`,
+        findings name a learning rate to try."""
+        if optimizer is not None and optimizer is not self._optimizer:
+            self._optimizer = optimizer
+            self._native.read_rate_from(_rate_reader(optimizer))
         scale = None
         if scaler is not None and scaler.is_enabled():
             scale = _compat.scale_on_device(scaler)
@@ -198,6 +209,7 @@ class SummaryTracker:
             self._optimizer, group = optimizer, optimizer.param_groups[0]
             rate = float(group.get("initial_lr", group["lr"]))
             self._native.facts.optimizer = f"{_name(optimizer)}, lr {rate:.3g}"
+            self._native.read_rate_from(_rate_reader(optimizer))
 
     def step(
         self,

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from autotrainer import _core
-from autotrainer._base._frameworks import is_estimator, is_keras, is_torch
+from autotrainer._base._frameworks import is_estimator, is_keras, is_torch, takes_a_model
 from autotrainer._base._log import make_log, name_ignored, quiet_unless
 from autotrainer._base._ranks import PathLike, rank
 from autotrainer._recipes._start import start_run
@@ -46,6 +46,7 @@ def train(
     save_path: PathLike | None = ...,
     card: PathLike | None = ...,
 ) -> Model: ...
+@takes_a_model
 def train(
     model: Any,
     loader: Any = None,
@@ -67,7 +68,8 @@ def train(
             or a LightGBM Dataset.
         epochs, patience: Stop after `epochs`, or after `patience` without a lower training loss.
         lr, loss_fn, optimizer: As `auto`'s `lr`, `loss` and `optimizer`. By default each is chosen.
-        save_path: A file for the result. A torch model writes its state dict.
+        save_path: A file for the result. A torch model writes its state dict, and any other
+            the format that the suffix names.
         card: A file for a torch model's card, which `replay` reads. By default beside `save_path`.
     """
     described = _core.Card(source="train", epochs=epochs, patience=patience)
@@ -96,6 +98,7 @@ def train(
     return model
 
 
+@takes_a_model
 def tune(
     model: Model,
     train: Any,
@@ -139,8 +142,10 @@ def tune(
         sanity: Whether to check samples of the data, and warn of what looks wrong.
         scoring, n_jobs: For an estimator, scikit-learn's scoring and the number of cores to use.
     """
+    from autotrainer._study._journal import hold_study, storage_path
+
     _core.check_search(trials, epochs_per_trial)
-    _core.require_writable(save_path, rank())
+    _core.check_outputs({"storage": storage_path(storage), "saved model": save_path}, {}, rank())
     if resume and storage is None:
         raise ValueError("resume needs the journal to resume from. Pass storage too.")
     if is_estimator(model):
@@ -152,7 +157,8 @@ def tune(
         chosen = None if isinstance(metric, _Unchosen) else metric
         search = EstimatorSearch(model, train, val, space, seed, n_jobs, make_log(verbose))
         search.judge_by(scoring, chosen, direction)
-        return search.run(trials, storage, study_name, resume, save_path)
+        with hold_study(storage if rank() == 0 else None, study_name, _core.Peers()):
+            return search.run(trials, storage, study_name, resume, save_path)
     from autotrainer._recipes._hooks import reproducible
     from autotrainer._recipes._recipe_search import RecipeSearch, SearchOptions, search_card
 
@@ -161,8 +167,9 @@ def tune(
     card, watch = search_card(options, seed, direction, lr_scaling), storage is not None
     with quiet_unless(verbose), _core.SignalWatch(watch), reproducible(card.seed, train, val):
         recipes = RecipeSearch(card, model, train, val, options)
-        recipes.open(storage, study_name, resume, pruner)
-        params = recipes.run(keeps_weights=True)
+        with hold_study(storage, study_name, recipes.peers):
+            recipes.open(storage, study_name, resume, pruner)
+            params = recipes.run(keeps_weights=True)
         recipes.use_best_trial()
     if save_path is not None:
         recipes.save_weights(save_path)

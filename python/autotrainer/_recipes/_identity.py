@@ -15,6 +15,7 @@ from autotrainer._data._loader import Loader
 from autotrainer._data._sampling import sample_batches
 from autotrainer._model._batches import tensors_in
 from autotrainer._model._losses import InferredLoss, Reshaping
+from autotrainer._recipes._data_sums import sum_lines
 
 _SETTINGS = ("p", "stride", "padding", "dilation", "kernel_size", "negative_slope", "num_heads")
 _LOSS_SETTINGS = (
@@ -72,11 +73,12 @@ def _columns(loader: Loader, seed: int) -> list[str]:
 
 
 def of_data(loader: Loader) -> str:
-    """Describe the data by its size and some rows, without what random transforms change."""
+    """Describe the data by its size and its values, without what random transforms change. Files
+    of release 0.1.0 have only the lines on 64 rows."""
     pairs = enumerate(zip(_columns(loader, 0), _columns(loader, 1), strict=False))
     values = [f"values {a if a == b else 'that vary'} in tensor {i}" for i, (a, b) in pairs]
     size = f"{length_of(loader.dataset)} samples in {length_of(loader)} batches"
-    return "\n".join([size, *values])
+    return "\n".join([size, *values, *sum_lines(loader)])
 
 
 def of_function(function: Any) -> str:

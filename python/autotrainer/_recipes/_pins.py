@@ -11,6 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from autotrainer import _core
+from autotrainer._base._frameworks import takes_a_model
 from autotrainer._base._log import make_log
 from autotrainer._base._native import native
 from autotrainer._base._ranks import PathLike
@@ -97,6 +98,7 @@ def pin_rate(
     return LRPin(_core.pin_learning_rate(find, _encoded(pin_path), bool(retune), peers, make_log()))
 
 
+@takes_a_model
 def tune_batch_size(
     model: nn.Module,
     dataloader: Loader,
@@ -140,6 +142,7 @@ def tune_batch_size(
     )
 
 
+@takes_a_model
 def tune_learning_rate(
     model: nn.Module,
     dataloader: Loader,

@@ -53,6 +53,17 @@ class OptimizerState:
             self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": states})
 
 
+def _save_shards(tensors: dict[str, Any], folder: Path) -> None:
+    from torch.distributed.checkpoint.api import CheckpointException
+
+    from autotrainer._parallel import _shard_files
+
+    try:
+        _shard_files.save(tensors, folder)
+    except CheckpointException as error:  # It holds each rank's error, without their causes.
+        raise next(cause for cause, _ in error.failures.values()) from None
+
+
 def writer_of(state: State, shards: Path) -> Callable[[Path], None]:
     """Save this rank's part of the sharded tensors, and return the writer of the rest."""
     for entries in () if _core.is_checkpoint_folder_shared() else state.values():
@@ -63,18 +74,11 @@ def writer_of(state: State, shards: Path) -> Callable[[Path], None]:
         for name in [name for name, value in entries.items() if hasattr(value, "device_mesh")]
     }
     if sharded:
-        from autotrainer._parallel import _shard_files
-
-        _shard_files.save(sharded, shards)
+        _core.write_naming(shards, lambda: _save_shards(sharded, shards))
 
     def write(path: Path) -> None:
         with path.open("wb") as file:
-            try:
-                torch.save(state, file)
-            except RuntimeError as error:  # torch's writer hides a full disk behind its own error.
-                raise (
-                    error.__context__ if isinstance(error.__context__, OSError) else error
-                ) from None
+            torch.save(state, file)
 
     return write
 

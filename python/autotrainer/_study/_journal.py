@@ -1,14 +1,14 @@
 """Opens the storage of an Optuna study, so that it survives kill -9 and all ranks see it."""
 
-import fcntl
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from autotrainer import _core
+from autotrainer._base._log import make_log
 from autotrainer._study._coordinator import Coordinator
 
 try:
@@ -17,31 +17,14 @@ except ImportError as error:
     raise ImportError("The search needs Optuna. Run pip install 'optuna>=4'.") from error
 from optuna.storages import journal
 
-__all__ = ["in_memory", "open_study", "optuna", "quiet_optuna"]
+from autotrainer._study._journal_file import _KernelLock, file_storage, mend_journal
+
+# Pickled studies refer to _KernelLock as a name of this module.
+__all__ = ["_KernelLock", "hold_study", "in_memory", "open_study", "optuna", "quiet_optuna"]
 
 _FORMAT = _core.JOURNAL_FORMAT
-_ATTRIBUTE = "autotrainer"
-
-
-class _KernelLock:
-    """Locks a journal with flock, and removes the half line that a killed process may have left.
-    Optuna's own lock is a file, which such a process would leave behind."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-
-    def acquire(self) -> bool:
-        self._file = self._path.open("r+b")
-        with suppress(OSError):  # Some cluster file systems have no locks; then appends must do.
-            fcntl.flock(self._file, fcntl.LOCK_EX)
-            self._file.seek(max(0, self._file.seek(0, os.SEEK_END) - 1))
-            if self._file.read(1) not in (b"", b"\n"):
-                self._file.truncate(self._path.read_bytes().rfind(b"\n") + 1)
-        return True
-
-    def release(self) -> None:
-        self._file.close()
-        del self._file
+_ATTRIBUTE = _DEFAULT_NAME = "autotrainer"
+_SQLITE = "sqlite:///"
 
 
 class _StoreJournal(journal.BaseJournalBackend):
@@ -59,29 +42,30 @@ class _StoreJournal(journal.BaseJournalBackend):
         return [json.loads(self._store.get(f"log/{number}")) for number in numbers]
 
 
-def _file_storage(path: Path) -> Any:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    start = b'{"op_code"'
-    with path.open("a+b") as file:
-        file.seek(0)
-        is_journal = start.startswith(file.read(len(start)))
-    try:
-        if is_journal:
-            lock: Any = _KernelLock(path)
-            return journal.JournalStorage(journal.JournalFileBackend(str(path), lock))
-    except (ValueError, KeyError, AssertionError):
-        pass
-    raise ValueError(
-        f"{path} is damaged, or is no Optuna journal. Give another path, or remove it."
-    )
+def journal_path(storage: Any) -> Path | None:
+    """Return the path if `storage` names a journal file, and else None."""
+    is_path = isinstance(storage, os.PathLike) or (isinstance(storage, str) and "://" not in storage)
+    return Path(storage).expanduser().absolute() if is_path else None
+
+
+def storage_path(storage: Any) -> Path | None:
+    """Return the file of a journal or of an SQLite database, or None for any other storage."""
+    if isinstance(storage, str) and storage.startswith(_SQLITE):
+        name = storage.removeprefix(_SQLITE).partition("?")[0]
+        return Path(name) if name and not name.startswith((":memory:", "file:")) else None
+    return journal_path(storage)
+
+
+def hold_study(storage: Any, name: str | None, peers: _core.Peers) -> _core.RunLock:
+    """Return a context in which no other job can search this study, if its storage is a file."""
+    study = "" if name in (None, _DEFAULT_NAME) else str(name)
+    return _core.RunLock(storage_path(storage), peers, make_log(), study)
 
 
 def _storage_of(storage: Any, coordinator: Coordinator) -> Any:
     if storage is None and coordinator.store is not None:
         return journal.JournalStorage(_StoreJournal(coordinator.store))
-    if isinstance(storage, os.PathLike) or (isinstance(storage, str) and "://" not in storage):
-        return _file_storage(Path(storage).expanduser().absolute())
-    return storage
+    return file_storage(path) if (path := journal_path(storage)) else storage
 
 
 @contextmanager
@@ -124,10 +108,12 @@ def open_study(
     """Return the study, which rank 0 makes or checks before the other ranks open it."""
     opened: list[optuna.Study] = []
     place = "The storage" if "://" in str(storage) else str(storage)  # A URL may hold a password.
-    name = options["study_name"] = name or "autotrainer"
+    name = options["study_name"] = name or _DEFAULT_NAME
 
     def create() -> int:
         if coordinator.peers.rank == 0:
+            if path := journal_path(storage):
+                mend_journal(path, name, options["direction"])
             kept = _storage_of(storage, coordinator)
             _forget_if_all_failed(kept, name)
             study = optuna.create_study(storage=kept, load_if_exists=True, **options)

@@ -17,17 +17,22 @@ from autotrainer._workloads._workload import Workload, file_of, load_workload
 _PICKLE_NAME = "workload.pickle"
 
 
+def _dump(workload: Workload, path: Path) -> None:
+    with path.open("wb") as file:
+        pickle.dump((sys.path, sys.argv, torch.get_default_dtype(), native.current_backend()), file)
+        cloudpickle.dump(file_of(workload) or workload, file)
+
+
 def send(workload: Workload, folder: Path) -> str:
     """Pickle the workload into the folder. Return why that failed, or an empty string."""
     # A workload file that cannot be imported is pickled by value.
     nameless = [m for name, m in sys.modules.items() if name.startswith("autotrainer_workload_")]
-    with (folder / _PICKLE_NAME).open("wb") as file, ExitStack() as registered:
+    with ExitStack() as registered:
         for module in nameless:
             cloudpickle.register_pickle_by_value(module)
             registered.callback(cloudpickle.unregister_pickle_by_value, module)
-        pickle.dump((sys.path, sys.argv, torch.get_default_dtype(), native.current_backend()), file)
         try:
-            cloudpickle.dump(file_of(workload) or workload, file)
+            _core.replace_file(folder / _PICKLE_NAME, lambda path: _dump(workload, path))
         except Exception as error:
             return _core.first_line(f"{type(error).__name__}: {error}")
     return ""

@@ -6,12 +6,16 @@ import importlib.machinery
 import importlib.util
 import numbers
 import os
+import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+
+# A file can define get_workload only by naming it, or by one of these indirect means.
+_MAY_DEFINE = re.compile(rb"get_workload|import\s*\*|\b(exec|globals|__getattr__)\(")
 
 
 @dataclass
@@ -99,7 +103,9 @@ def _run_file(path: Path) -> ModuleType:
     spec.has_location = True
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     # Compile the source, since cached bytecode misses an edit that was made within the second.
-    exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+    code = compile(source := path.read_bytes(), path, "exec", dont_inherit=True)
+    if _MAY_DEFINE.search(source):  # A plain training script must not train before it is refused.
+        exec(code, vars(module))
     return module
 
 

@@ -5,8 +5,10 @@
 #include <cmath>
 #include <csignal>
 
+#include "autotrainer/run/halving.h"
 #include "base/files.h"
 #include "catch.h"
+#include "run/run_lock.h"
 #include "support.h"
 
 using namespace autotrainer;
@@ -106,6 +108,54 @@ TEST_CASE("a run refuses a path that it could not write, before any work") {
   CHECK_THROWS_WITH(Run({}, {.checkpoint = file, .card = file}, Log()), has("a file of its own"));
   CHECK_NOTHROW(Run({}, {.save_path = folder.path / "new/net.pt"}, Log()));
   CHECK_NOTHROW(Run({}, {.save_path = folder.path, .rank = 1}, Log()));
+}
+
+TEST_CASE("a run refuses two names for one file, also through a link to a file yet to come") {
+  const TempFolder folder;
+  const auto file = folder.path / "file";
+  const auto link = folder.path / "link";
+  std::filesystem::create_symlink("file", link);
+  for (const auto& options : {RunOptions{.save_path = link, .checkpoint = file},
+                              RunOptions{.checkpoint = file, .card = link},
+                              RunOptions{.checkpoint = link, .journal = file, .has_journal = true},
+                              RunOptions{.save_path = folder.path / "file.study", .checkpoint = file}}) {
+    CHECK_THROWS_WITH(Run({}, options, Log()), has("would collide"));
+  }
+}
+
+TEST_CASE("a fit holds its checkpoint until it ends") {
+  const TempFolder folder;
+  const RunOptions options{.checkpoint = folder.path / "ckpt"};
+  ScriptedModel first;
+  first.in_training = [&] {
+    CHECK_THROWS_WITH(calls_of_fit(options), has("ckpt is in use by another job"));
+  };
+  CHECK_THAT(calls_of_fit(options, first), has("prepare"));
+  CHECK_NOTHROW(RunLock(options.checkpoint, {}, Log()));
+}
+
+TEST_CASE("a torn journal keeps the trials before the tear") {
+  const TempFolder folder;
+  const HalvingOptions options{.trials = 4,
+                               .space = Space{{"lr", loguniform(1e-3, 1)}},
+                               .problem = {.batch_size = 32},
+                               .journal = folder.path / "journal"};
+  int runs = 0;
+  const auto trial = [&](const Params& params, const std::function<bool(int, double)>& at_rung) {
+    ++runs;
+    at_rung(kRungs, std::get<double>(params.at("lr")));
+  };
+  const auto best = search_by_halving(trial, options, {}, Log(false)).best_score();
+  const auto text = read_file(options.journal).value_or("");
+  const auto last = text.rfind("params");
+  for (const auto& torn : {text.substr(0, last), text.substr(0, last) + text.substr(last + 9)}) {
+    write_file(options.journal, torn);
+    std::string said;
+    runs = 0;
+    CHECK(search_by_halving(trial, options, {}, log_into(said)).best_score() == best);
+    CHECK(runs == 1);
+    CHECK_THAT(said, has("journal is damaged after 3 trials"));
+  }
 }
 
 TEST_CASE("only a fit with a sound epoch survives a divergence") {

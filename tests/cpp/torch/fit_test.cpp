@@ -1,3 +1,6 @@
+#include <sys/resource.h>
+
+#include <csignal>
 #include <random>
 
 #include "base/files.h"
@@ -46,6 +49,38 @@ TEST_CASE_METHOD(Sandbox, "a fit that is signalled at any point resumes to the s
                       has("another metric"));
     options.search.metric = Metric::loss;
   }
+}
+
+TEST_CASE_METHOD(Sandbox, "a fit refuses to resume on data with one edited sample") {
+  const TempFolder folder;
+  const FitOptions options{.search = {.trials = 1}, .epochs = 1, .checkpoint = folder.path / "run"};
+  Stoppable run;
+  fit(run.model(), run.training, run.validation, options);
+  for (const int row : {76, 77}) {  // The 64 rows that are described one by one lack either.
+    Stoppable edited;
+    edited.inputs[row][1] += 0.01;
+    CHECK_THROWS_WITH(fit(edited.model(), edited.training, edited.validation, options),
+                      has("another training data set"));
+  }
+}
+
+TEST_CASE_METHOD(Sandbox, "a full disk is reported with the path of the weights") {
+  const TempFolder folder;
+  rlimit before{};
+  ::getrlimit(RLIMIT_FSIZE, &before);
+  const rlimit tight{.rlim_cur = 20, .rlim_max = before.rlim_max};
+  const auto handler = std::signal(SIGXFSZ, SIG_IGN);
+  std::string message;
+  ::setrlimit(RLIMIT_FSIZE, &tight);
+  try {
+    save0(Stoppable().model(), folder.path / "net.pt");
+  } catch (const std::exception& error) {
+    message = error.what();
+  }
+  ::setrlimit(RLIMIT_FSIZE, &before);
+  std::signal(SIGXFSZ, handler);
+  CHECK_THAT(message, has("File too large"));
+  CHECK_THAT(message, has("net.pt"));
 }
 
 TEST_CASE_METHOD(Sandbox, "a NaN row is named, and the model keeps its weights") {

@@ -1,0 +1,133 @@
+"""A resumed run refuses data that was edited anywhere, and takes data that only rounds otherwise."""
+
+import time
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from scipy import sparse
+from sklearn import dummy
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
+
+import autotrainer
+from autotrainer import _core
+from autotrainer._recipes import _identity
+from courses import Noisy, blobs, mlp
+
+
+class Rows(Dataset):
+    def __init__(self, x, y):
+        self.x, self.y = x, y
+
+    def __len__(self):
+        return len(self.y)
+
+    def __getitem__(self, index):
+        return self.x[index], self.y[index]
+
+
+class Stream(IterableDataset):
+    def __init__(self, x, y):
+        self.x, self.y = x, y
+
+    def __iter__(self):
+        return zip(self.x, self.y, strict=True)
+
+
+def table(count):
+    scales = torch.tensor([1e6, 1, 1e-1, 100])
+    return torch.randn(count, 4) * scales, torch.randint(3, (count,))
+
+
+def described(dataset):
+    is_shuffled = not isinstance(dataset, IterableDataset)
+    return {"data": _identity.of_data(DataLoader(dataset, 64, is_shuffled))}
+
+
+def test_ten_edited_labels_are_refused_and_the_original_ones_resume(tmp_path):
+    def fit(y):
+        train, options = DataLoader(TensorDataset(x, y), 256, True), {"trials": 1, "epochs": 1}
+        return autotrainer.fit(mlp(), train, blobs()[1], checkpoint=tmp_path / "run", **options)
+
+    x, y = torch.randn(1024, 4), torch.randint(3, (1024,))
+    fit(y)
+    for _ in range(8):
+        edited, rows = y.clone(), torch.randperm(1024)[:10]
+        edited[rows] = (y[rows] + 1) % 3
+        with pytest.raises(ValueError, match="another training data set"):
+            fit(edited)
+    assert len(fit(y)[2].trials) == 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "count"),
+    [
+        (TensorDataset, 100_000),
+        (lambda x, y: Subset(TensorDataset(x, y), range(len(y))[::-1]), 5000),
+        (Rows, 1024),
+        (Rows, 3000),
+        (Stream, 1024),
+    ],
+)
+def test_one_edit_anywhere_is_noticed_and_rounding_is_not(kind, count):
+    x, y = table(count)
+    before = described(kind(x, y))
+    for row in torch.randint(count, (2,)).tolist():
+        other_x, other_y = x.clone(), y.clone()
+        other_x[row, 2] += 0.1
+        other_y[row] += 1
+        for edited in kind(other_x, y), kind(x, other_y):
+            with pytest.raises(ValueError, match="file is of another data"):
+                _core.require_same(before, described(edited), "file")
+    rounded = torch.nextafter(x, torch.randn_like(x) * 1e9)
+    _core.require_same(before, described(kind(rounded, y)), "file")
+
+
+def test_labels_count_under_a_random_transform():
+    x, y = table(1024)
+    before = described(Noisy(Rows(x, y)))
+    _core.require_same(before, described(Noisy(Rows(x, y))), "file")
+    y[700] += 1
+    with pytest.raises(ValueError, match="another data"):
+        _core.require_same(before, described(Noisy(Rows(x, y))), "file")
+
+
+def test_data_that_is_slow_to_read_says_so_and_its_listed_labels_still_count(monkeypatch, capsys):
+    dataset = Rows(*table(5000))
+    dataset.targets = dataset.y.tolist()
+    whole = described(dataset)
+    clock = iter(range(0, 10**6, 100))
+    monkeypatch.setattr(time, "monotonic", lambda: next(clock))
+    _core.require_same(whole, described(dataset), "file")
+    assert "is identified by 2048 of its samples" in capsys.readouterr().out
+    dataset.targets[4321] += 1
+    with pytest.raises(ValueError, match="changed in tensor 0 of the data set's labels"):
+        _core.require_same(whole, described(dataset), "file")
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        np.array,
+        np.ndarray.tolist,
+        sparse.csr_matrix,
+        lambda x: pd.DataFrame({"size": x[:, 0], "name": x[:, 1].astype(str)}),
+        lambda x: [f"word {value}" for value in x[:, 1]],
+    ],
+    ids=["array", "list", "sparse", "frame", "text"],
+)
+def test_an_estimators_search_refuses_one_edited_cell(tmp_path, form):
+    def tune(x, y):
+        options = {"space": {"random_state": ("int", 1, 9)}, "trials": 1, "resume": True}
+        data = form(x), y
+        autotrainer.tune(dummy.DummyClassifier(), data, data, storage=tmp_path / "j", **options)
+
+    x, y = np.random.default_rng(0).normal(size=(1024, 2)), np.arange(1024) % 2
+    tune(x, y)
+    tune(x.copy(), y.copy())
+    other_x, other_y = x.copy(), y.copy()
+    other_x[500, 1], other_y[500] = 3, 1
+    for edited, name in ((other_x, y), "X"), ((x, other_y), "y"):
+        with pytest.raises(ValueError, match=f"training data set: values have changed in {name}"):
+            tune(*edited)
