@@ -7,6 +7,7 @@
 #include "device/accelerator.h"
 #include "kernels/bernoulli.h"
 #include "speed/inspect.h"
+#include "speed/kernel_registry.h"
 #include "speed/process_settings.h"
 #include "tensors.h"
 
@@ -32,9 +33,29 @@ void match_optimizer_layouts(const py::list& parameters, const py::dict& states)
   }
 }
 
+void bind_kernels(py::module_& module) {
+  module.def("replaced_operators", replaced_operators);
+  module.def("set_kernel_warner", set_kernel_warner);
+  py::class_<KernelSet>(module, "Kernels")
+      .def(py::init([](const std::vector<std::string>& keys, bool is_trial) {
+        Settings settings;
+        for (const auto& key : keys) {
+          settings.set(key);
+        }
+        return kernels_for(settings, is_trial);
+      }))
+      .def("use_everywhere", use_kernels_everywhere)
+      .def("run",
+           [](KernelSet kernels, py::handle call, const py::tuple& args, const py::dict& kwargs) {
+             const KernelScope scope(kernels);
+             return call(*args, **kwargs);
+           });
+}
+
 }  // namespace
 
 void bind_device(py::module_& module) {
+  bind_kernels(module);
   const auto without_gil = py::call_guard<py::gil_scoped_release>();
   module.def("current_backend", current_backend);
   module.def("apply_backend", apply_backend);

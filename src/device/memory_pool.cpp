@@ -10,7 +10,8 @@
 #include <atomic>
 #include <bit>
 #include <cstdint>
-#include <map>
+#include <deque>
+#include <list>
 #include <mutex>
 #include <unordered_map>
 
@@ -42,7 +43,10 @@ class Pool final : public c10::Allocator {
     if (!enabled_ || bytes < kSmallestBlock || bytes > SIZE_MAX / 2) {
       return source_->allocate(bytes);
     }
-    void* block = take(block_size(bytes));
+    void* block = take(bytes);
+    if (block == nullptr) {
+      return source_->allocate(bytes);
+    }
     return {block, block, raw_deleter(), c10::Device(c10::kCPU)};
   }
 
@@ -55,8 +59,8 @@ class Pool final : public c10::Allocator {
   }
 
   void enable(bool on) {
-    if (on && source_ == nullptr) {
-      install();
+    if (on) {
+      std::call_once(installed_, [this] { install(); });
     }
     const std::scoped_lock lock(mutex_);
     enabled_ = on;
@@ -76,8 +80,9 @@ class Pool final : public c10::Allocator {
  private:
   struct Idle {
     void* block;
-    std::uint64_t since;
+    std::size_t size;
   };
+  using IdleList = std::list<Idle>;
 
   void install() {
     source_ = c10::GetCPUAllocator();
@@ -90,19 +95,15 @@ class Pool final : public c10::Allocator {
                    });
   }
 
-  void* take(std::size_t size) {
+  /// Returns a block, or null if torch's own allocator should serve the request.
+  void* take(std::size_t bytes) {
+    const auto size = block_size(bytes);
     const std::scoped_lock lock(mutex_);
-    void* block = nullptr;
-    // The last block of this size was freed most recently, and may still be in the CPU's cache.
-    if (auto [first, last] = idle_.equal_range(size); first != last) {
-      block = (--last)->second.block;
-      idle_.erase(last);
-      idle_bytes_ -= size;
-      ++reuses_;
-    } else {
-      const auto needed = used_bytes_ + size;
-      release_idle_over((std::max(peak_bytes_, needed) / 4 * 5) - needed);
-      block = allocate_fresh(size);
+    void* block = take_idle(size);
+    if (block != nullptr) {
+      c10::profiledCPUMemoryReporter().New(block, bytes);
+    } else if (block = allocate_fresh(size); block == nullptr) {
+      return nullptr;
     }
     in_use_[block] = size;
     used_bytes_ += size;
@@ -110,12 +111,30 @@ class Pool final : public c10::Allocator {
     return block;
   }
 
+  /// Returns the block of this size that was freed last, and so may still be in the CPU's cache.
+  void* take_idle(std::size_t size) {
+    auto& alike = idle_by_size_[size];
+    if (alike.empty()) {
+      return nullptr;
+    }
+    void* block = alike.back()->block;
+    idle_.erase(alike.back());
+    alike.pop_back();
+    idle_bytes_ -= size;
+    ++reuses_;
+    return block;
+  }
+
+  /// Returns null if memory is short, so that torch tries the exact size and raises its own error.
+  /// It does so under the memory profiler too, to which torch would report the rounded size.
   void* allocate_fresh(std::size_t size) {
+    const auto needed = used_bytes_ + size;
+    release_idle_over((std::max(peak_bytes_, needed) / 4 * 5) - needed);
     try {
-      return source_->raw_allocate(size);
+      return c10::memoryProfilingEnabled() ? nullptr : source_->raw_allocate(size);
     } catch (const std::exception&) {
       release_idle_over(0);
-      return source_->raw_allocate(size);
+      return nullptr;
     }
   }
 
@@ -124,33 +143,37 @@ class Pool final : public c10::Allocator {
     const auto ours = in_use_.extract(block);
     used_bytes_ -= ours ? ours.mapped() : 0;
     if (ours && enabled_) {
-      idle_.emplace(ours.mapped(), Idle{.block = block, .since = ++clock_});
-      idle_bytes_ += ours.mapped();
+      const auto size = ours.mapped();
+      c10::profiledCPUMemoryReporter().Delete(block);
+      idle_by_size_[size].push_back(idle_.insert(idle_.end(), {.block = block, .size = size}));
+      idle_bytes_ += size;
     } else {
       source_->raw_deallocate(block);
     }
   }
 
+  /// Releases the blocks that have been idle longest, until at most `bytes` remain.
   void release_idle_over(std::size_t bytes) {
     while (idle_bytes_ > bytes) {
-      const auto oldest =
-          std::ranges::min_element(idle_, {}, [](auto& entry) { return entry.second.since; });
-      source_->raw_deallocate(oldest->second.block);
-      idle_bytes_ -= oldest->first;
-      idle_.erase(oldest);
+      const auto [block, size] = idle_.front();
+      source_->raw_deallocate(block);
+      idle_bytes_ -= size;
+      idle_by_size_[size].pop_front();
+      idle_.pop_front();
     }
   }
 
   UseCount& reuses_ = uses_of("memory_pool");
+  std::once_flag installed_;
   c10::Allocator* source_ = nullptr;
   std::atomic<bool> enabled_ = false;
   std::mutex mutex_;
   std::unordered_map<void*, std::size_t> in_use_;
-  std::multimap<std::size_t, Idle> idle_;
+  IdleList idle_;  ///< This list, and that of each size, has the oldest block first.
+  std::unordered_map<std::size_t, std::deque<IdleList::iterator>> idle_by_size_;
   std::size_t used_bytes_ = 0;
   std::size_t idle_bytes_ = 0;
   std::size_t peak_bytes_ = 0;
-  std::uint64_t clock_ = 0;
 };
 
 }  // namespace

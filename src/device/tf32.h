@@ -10,4 +10,7 @@ void enable_tf32(bool on);
 /// Returns whether the program has chosen the precision of CUDA matrix products itself.
 bool matmul_precision_is_set();
 
+/// Returns whether the program lets the CPU's fp32 products or convolutions use a shorter type.
+bool cpu_may_shorten_fp32();
+
 }  // namespace autotrainer

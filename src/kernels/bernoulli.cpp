@@ -6,6 +6,8 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/ops/bernoulli_cpu_dispatch.h>
 
+#include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "kernels/twister.h"
@@ -13,9 +15,24 @@
 namespace autotrainer {
 namespace {
 
-constexpr std::int64_t kFewest = 1024;  // Below it, copying the generator's state costs more.
+/// Draws a dense mask in the order of its memory, as torch does.
+void draw_dense(Twister& twister, double chance, const at::Tensor& mask) {
+  const auto draw = [&](const at::Tensor& floats) {
+    draw_mask(twister, chance,
+              {floats.data_ptr<float>(), static_cast<std::size_t>(floats.numel())});
+  };
+  if (mask.scalar_type() == at::kFloat) {
+    draw(mask);
+    return;
+  }
+  constexpr std::int64_t kPart = 1 << 16;  // Other types need fp32 copies, which should stay small.
+  for (const auto& part : mask.as_strided({mask.numel()}, {1}).split(kPart)) {
+    const auto floats = at::empty_like(part, at::kFloat);
+    draw(floats);
+    part.copy_(floats);
+  }
+}
 
-/// Fills an fp32 mask in the order of its memory, as torch does.
 void fill(const at::Tensor& mask, double chance, const std::optional<at::Generator>& given) {
   auto* generator = at::get_generator_or_default<at::CPUGeneratorImpl>(
       given, at::detail::getDefaultCPUGenerator());
@@ -23,19 +40,27 @@ void fill(const at::Tensor& mask, double chance, const std::optional<at::Generat
   auto engine = generator->engine();
   auto data = engine.data();
   Twister twister{.state = data.state_, .used = kTwisterWords + 1 - data.left_};
-  draw_mask(twister, chance, {mask.data_ptr<float>(), static_cast<std::size_t>(mask.numel())});
+  draw_dense(twister, chance, mask);
   data.next_ = twister.used;
   data.left_ = static_cast<int>(kTwisterWords + 1 - twister.used);
   engine.set_data(data);
   generator->set_engine(engine);
 }
 
+/// Returns whether torch's own kernel draws masks of this type.
+bool is_mask_type(at::ScalarType type) {
+  constexpr std::array kTypes = {at::kFloat, at::kBool, at::kBFloat16, at::kHalf, at::kDouble,
+                                 at::kByte,  at::kChar, at::kShort,    at::kInt,  at::kLong};
+  return std::ranges::find(kTypes, type) != kTypes.end();
+}
+
 bool draws_as_torch_does() {
+  constexpr std::int64_t kDraws = 1024;
   const c10::impl::ForceDispatchKeyGuard plain(c10::default_included_set,
                                                c10::default_excluded_set);
   const auto options = at::TensorOptions(at::kCPU).dtype(at::kFloat);
-  auto theirs = at::empty({kFewest}, options);
-  const auto ours = at::empty({kFewest}, options);
+  auto theirs = at::empty({kDraws}, options);
+  const auto ours = at::empty({kDraws}, options);
   const auto first = at::detail::createCPUGenerator(1);
   const auto second = at::detail::createCPUGenerator(1);
   at::cpu::bernoulli_(theirs, 0.5, first);
@@ -45,18 +70,21 @@ bool draws_as_torch_does() {
 
 }  // namespace
 
-bool bernoulli_in_blocks(const at::Tensor& mask, double chance,
-                         const std::optional<at::Generator>& generator) {
-  if (mask.numel() < kFewest || !mask.is_floating_point() || !mask.is_non_overlapping_and_dense() ||
-      std::isnan(chance) || chance < 0 || chance > 1) {
-    return false;
+Attempt<at::Tensor&> bernoulli_in_blocks(
+    at::Tensor& mask, double chance,
+    std::optional<at::Generator> generator) {  // NOLINT(performance-unnecessary-value-param)
+  if (mask.numel() == 0 || !is_mask_type(mask.scalar_type()) || std::isnan(chance) || chance < 0 ||
+      chance > 1) {
+    return Declined{};
   }
-  const auto floats = mask.scalar_type() == at::kFloat
-                          ? mask
-                          : at::empty_like(mask, mask.options().dtype(at::kFloat));
-  fill(floats, chance, generator);
-  mask.copy_(floats);
-  return true;
+  if (!bernoulli_matches_torch()) {
+    return Declined{kOtherMasks};
+  }
+  if (!mask.is_non_overlapping_and_dense()) {
+    return Declined{"a mask has gaps between its elements"};
+  }
+  fill(mask, chance, generator);
+  return std::ref(mask);
 }
 
 bool bernoulli_matches_torch() {

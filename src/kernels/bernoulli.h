@@ -8,13 +8,16 @@
 
 #include <optional>
 
+#include "kernels/attempt.h"
+
 #pragma GCC visibility push(default)
 namespace autotrainer {
 
-/// Fills a CPU tensor with ones at this chance, and zeros otherwise. Returns false, and draws
-/// nothing, if torch should handle the call. That includes invalid arguments.
-bool bernoulli_in_blocks(const at::Tensor& mask, double chance,
-                         const std::optional<at::Generator>& generator);
+inline constexpr auto kOtherMasks = "this build of torch draws its masks in another way";
+
+/// Fills a plain CPU tensor with ones at this chance, and zeros otherwise.
+Attempt<at::Tensor&> bernoulli_in_blocks(at::Tensor& mask, double chance,
+                                         std::optional<at::Generator> generator);
 
 /// Returns whether this build of torch draws its masks as that kernel does. Some builds use MKL
 /// instead, and a later release may change its generator.

@@ -4,6 +4,7 @@
 #include "kernels/patches.h"
 
 #include <ATen/ATen.h>
+#include <c10/util/strides.h>
 
 #include <algorithm>
 
@@ -38,7 +39,7 @@ Patches::Patches(const Axis& height, const Axis& width, bool channels_innermost)
       width_(width),
       rows_(live_taps(height)),
       columns_(live_taps(width)),
-      channels_innermost_(channels_innermost) {
+      channels_innermost_(channels_innermost || leaves_out_taps()) {
   for (std::int64_t pixel = 0; pixel < height.outputs() * width.outputs(); ++pixel) {
     for (std::int64_t tap = 0; tap < taps(); ++tap) {
       const auto y = height.source(pixel / width.outputs(), rows_.first + (tap / columns_.count));
@@ -108,10 +109,23 @@ at::Tensor Patches::as_weight(const at::Tensor& filters, at::IntArrayRef sizes,
                   ? filters.view({sizes[0], rows_.count, columns_.count, -1}).permute({0, 3, 1, 2})
                   : filters.view({sizes[0], -1, rows_.count, columns_.count});
   if (live.sizes() == sizes && live.is_contiguous(format)) {
-    return live;
+    // Dimensions of size 1 get the strides that torch would give them.
+    return format == at::MemoryFormat::Contiguous
+               ? live.as_strided(sizes, c10::contiguous_strides(sizes))
+               : live.as_strided(sizes, c10::get_channels_last_strides_2d(sizes));
   }
   auto weight = at::empty(sizes, filters.options(), format).zero_();
-  live_part(weight).copy_(live);
+  if (format == at::MemoryFormat::ChannelsLast || !leaves_out_taps()) {
+    live_part(weight).copy_(live);
+    return weight;
+  }
+  // One copy of all taps would have an inner loop of two or three elements, which is far slower.
+  for (std::int64_t tap = 0; tap < taps(); ++tap) {
+    const auto of_tap = [&](const at::Tensor& all) {
+      return all.select(3, tap % columns_.count).select(2, tap / columns_.count);
+    };
+    of_tap(live_part(weight)).copy_(of_tap(live));
+  }
   return weight;
 }
 

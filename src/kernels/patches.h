@@ -4,6 +4,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <array>
 #include <cstdint>
 #include <vector>
 
@@ -27,8 +28,18 @@ struct Axis {
 /// image, and a column for each channel of each filter tap that ever touches the image.
 class Patches {
  public:
-  /// Orders the columns by the weights' own layout, so that the weights often need no copy.
+  /// Orders the columns by the weights' own layout, so that the weights often need no copy. If
+  /// taps are left out they need one anyway, and the channels go innermost, which is faster.
   Patches(const Axis& height, const Axis& width, bool channels_innermost);
+
+  std::array<std::int64_t, 4> output_sizes(std::int64_t images, std::int64_t channels) const {
+    return {images, channels, height_.outputs(), width_.outputs()};
+  }
+  /// Returns the size of the matrix that `unfold` makes of one image.
+  std::int64_t floats_for_image(std::int64_t channels) const {
+    return channels * std::ssize(sources_);
+  }
+  bool leaves_out_taps() const { return taps() < height_.kernel * width_.kernel; }
 
   at::Tensor unfold(const at::Tensor& input) const;
   /// Adds each row's values back to the pixels that they stand for. This is the transpose of

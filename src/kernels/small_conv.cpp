@@ -4,6 +4,11 @@
 
 #include <ATen/ATen.h>
 
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <optional>
+
 #include "kernels/patches.h"
 
 namespace autotrainer {
@@ -12,21 +17,39 @@ namespace {
 using at::IntArrayRef;
 using at::Tensor;
 
-bool is_plain_image(const Tensor& tensor) {
-  return tensor.dim() == 4 && tensor.numel() > 0 && tensor.scalar_type() == at::kFloat &&
-         tensor.layout() == at::kStrided && tensor.is_cpu();
+// The matrix of patches repeats each pixel for every tap, so it is made for a part of the batch at
+// a time. The convolutions of a second derivative have whole feature maps as filters, and exceed
+// the limit for one image.
+constexpr std::int64_t kMostFloatsForImage = 1 << 19;
+constexpr std::int64_t kMostFloatsAtOnce = 1 << 21;
+
+// Whether NaN or infinity times padding counts as NaN depends on the algorithm that torch picks.
+constexpr Declined kNotFinite{"a convolution met NaN or infinity"};
+
+/// Whether a forward pass has met such a weight. Until then no backward pass searches for one.
+std::atomic<bool> has_met_bad_weight = false;
+
+/// Returns false for NaN and infinity, and also if the sum overflows.
+bool is_finite(const Tensor& tensor) { return std::isfinite(tensor.sum().item<float>()); }
+
+bool is_image(const Tensor& tensor) {
+  return tensor.defined() && tensor.dim() == 4 && tensor.numel() > 0;
 }
 
-/// Returns whether these cover two dimensions. One number stands for both.
-bool is_pair(IntArrayRef values) { return values.size() == 1 || values.size() == 2; }
+/// Returns whether these cover two dimensions, within bounds. One number stands for both.
+bool is_pair(IntArrayRef values, std::int64_t least, std::int64_t most = 1 << 15) {
+  return (values.size() == 1 || values.size() == 2) &&
+         std::ranges::all_of(values, [&](auto value) { return value >= least && value <= most; });
+}
 
 /// Returns no value for a convolution that is too large, of another kind, or invalid.
 std::optional<Patches> patches_for(const Tensor& input, const Tensor& weight,
                                    const ConvGeometry& geometry) {
   constexpr std::int64_t kMostPixels = 16;
-  if (geometry.transposed || geometry.groups != 1 || !is_plain_image(input) ||
-      !is_plain_image(weight) || input.size(1) != weight.size(1) || !is_pair(geometry.stride) ||
-      !is_pair(geometry.padding) || !is_pair(geometry.dilation)) {
+  if (geometry.transposed || geometry.groups != 1 || !is_image(input) || !is_image(weight) ||
+      input.size(1) != weight.size(1) || !is_pair(geometry.stride, 1) ||
+      !is_pair(geometry.padding, 0) || !is_pair(geometry.dilation, 1) ||
+      !is_pair(geometry.output_padding, 0, 0)) {
     return std::nullopt;
   }
   const auto axis = [&](int i) {
@@ -37,58 +60,129 @@ std::optional<Patches> patches_for(const Tensor& input, const Tensor& weight,
                 .dilation = geometry.dilation[i % geometry.dilation.size()]};
   };
   const auto pixels = axis(0).outputs() * axis(1).outputs();
-  if (pixels == 0 || pixels > kMostPixels) {
+  if (pixels == 0 || pixels > kMostPixels ||
+      weight.numel() / weight.size(0) > kMostFloatsForImage / pixels) {
     return std::nullopt;
   }
   return Patches(axis(0), axis(1), /*channels_innermost=*/!weight.is_contiguous());
 }
 
-/// Returns the layout that torch would choose, on which later layers and compiled code rely.
-at::MemoryFormat result_format(const Tensor& input, const Tensor& weight) {
-  const bool channels_last = input.suggest_memory_format() == at::MemoryFormat::ChannelsLast ||
-                             weight.suggest_memory_format() == at::MemoryFormat::ChannelsLast;
-  return channels_last ? at::MemoryFormat::ChannelsLast : at::MemoryFormat::Contiguous;
+bool suggests_channels_last(const Tensor& tensor) {
+  return tensor.suggest_memory_format() == at::MemoryFormat::ChannelsLast;
 }
 
-Tensor in_format(const Tensor& tensor, at::MemoryFormat format) {
-  return at::empty(tensor.sizes(), tensor.options(), format).copy_(tensor);
+/// Returns the layout that torch would choose, on which later layers and compiled code rely.
+at::MemoryFormat result_format(const Tensor& input, const Tensor& weight) {
+  return suggests_channels_last(input) || suggests_channels_last(weight)
+             ? at::MemoryFormat::ChannelsLast
+             : at::MemoryFormat::Contiguous;
+}
+
+/// Returns whether torch's tests of layout contradict each other, as they can for dimensions of
+/// size 1. Its kernels then differ in the layout of their results.
+bool has_unclear_layout(const Tensor& tensor) {
+  return suggests_channels_last(tensor)
+             ? tensor.numel() == tensor.size(0)
+             : tensor.is_contiguous(at::MemoryFormat::ChannelsLast) && !tensor.is_contiguous();
+}
+
+/// Returns why a small convolution cannot be served, or an empty string. `third` is the bias or the
+/// output's gradient.
+std::string_view operand_obstacle(const Tensor& input, const Tensor& weight, const Tensor& third) {
+  if (input.scalar_type() != at::kFloat || weight.scalar_type() != at::kFloat ||
+      (third.defined() && third.scalar_type() != at::kFloat)) {
+    return "a convolution is not in fp32";
+  }
+  return has_unclear_layout(input) || has_unclear_layout(weight)
+             ? "the strides of a convolution's operand fit no single layout"
+             : "";
+}
+
+/// Calls `visit` with a function that cuts one part out of a batch, for each of some equal parts.
+template <typename Visit>
+void for_each_part(const Patches& patches, const Tensor& input, Visit visit) {
+  const auto images = input.size(0);
+  const auto most = kMostFloatsAtOnce / patches.floats_for_image(input.size(1));
+  const auto parts = (images + most - 1) / most;
+  for (std::int64_t part = 0; part < parts; ++part) {
+    visit([&](const Tensor& batch) {
+      return parts == 1 ? batch
+                        : batch.slice(0, images * part / parts, images * (part + 1) / parts);
+    });
+  }
+}
+
+ConvGradients conv_gradients(const Patches& patches, const Tensor& grad_output, const Tensor& input,
+                             const Tensor& weight, std::array<bool, 3> wanted) {
+  const auto format = result_format(input, weight);
+  const auto grad = grad_output.permute({0, 2, 3, 1}).contiguous();
+  const auto filters = wanted[0] ? patches.filters(weight) : Tensor();
+  const auto grad_input = wanted[0] ? at::empty(input.sizes(), input.options(), format) : Tensor();
+  Tensor grad_filters;
+  for_each_part(patches, input, [&](const auto& part_of) {
+    const auto rows = part_of(grad).view({-1, weight.size(0)});
+    if (wanted[0]) {
+      const auto part = part_of(grad_input);
+      part.copy_(patches.fold(rows.mm(filters), part.sizes()));
+    }
+    if (wanted[1]) {
+      const auto unfolded = patches.unfold(part_of(input));
+      grad_filters =
+          grad_filters.defined() ? grad_filters.addmm_(rows.t(), unfolded) : rows.t().mm(unfolded);
+    }
+  });
+  return {grad_input,
+          wanted[1] ? patches.as_weight(grad_filters, weight.sizes(), format) : Tensor(),
+          wanted[2] ? grad.view({-1, weight.size(0)}).sum(0) : Tensor()};
 }
 
 }  // namespace
 
-std::optional<Tensor> small_conv(const Tensor& input, const Tensor& weight, const Tensor& bias,
-                                 const ConvGeometry& geometry) {
+Attempt<Tensor> small_conv(const Tensor& input, const Tensor& weight, const Tensor& bias,
+                           const ConvGeometry& geometry) {
   const auto patches = patches_for(input, weight, geometry);
-  if (!patches || (bias.defined() && (bias.scalar_type() != at::kFloat || bias.dim() != 1 ||
-                                      bias.size(0) != weight.size(0)))) {
-    return std::nullopt;
+  if (!patches || (bias.defined() && (bias.dim() != 1 || bias.size(0) != weight.size(0)))) {
+    return Declined{};
   }
-  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  const auto rows = patches->unfold(input);
+  if (const auto reason = operand_obstacle(input, weight, bias); !reason.empty()) {
+    return Declined{reason};
+  }
+  // A bad value in any tap that is computed shows in the output, which is far smaller.
+  if (patches->leaves_out_taps() && !is_finite(weight)) {
+    has_met_bad_weight = true;
+    return kNotFinite;
+  }
   const auto filters = patches->filters(weight).t();
-  const auto output = bias.defined() ? at::addmm(bias, rows, filters) : rows.mm(filters);
-  return in_format(patches->as_output(output), result_format(input, weight));
+  const auto output = at::empty(patches->output_sizes(input.size(0), weight.size(0)),
+                                input.options(), result_format(input, weight));
+  for_each_part(*patches, input, [&](const auto& part_of) {
+    const auto rows = patches->unfold(part_of(input));
+    part_of(output).copy_(
+        patches->as_output(bias.defined() ? at::addmm(bias, rows, filters) : rows.mm(filters)));
+  });
+  return is_finite(output) ? Attempt<Tensor>(output) : kNotFinite;
 }
 
-std::optional<ConvGradients> small_conv_backward(const Tensor& grad_output, const Tensor& input,
-                                                 const Tensor& weight, const ConvGeometry& geometry,
-                                                 std::array<bool, 3> wanted) {
+Attempt<ConvGradients> small_conv_backward(const Tensor& grad_output, const Tensor& input,
+                                           const Tensor& weight, const ConvGeometry& geometry,
+                                           std::array<bool, 3> wanted) {
   const auto patches = patches_for(input, weight, geometry);
-  if (!patches || !is_plain_image(grad_output)) {
-    return std::nullopt;
+  if (!patches || !is_image(grad_output) ||
+      grad_output.sizes() != IntArrayRef(patches->output_sizes(input.size(0), weight.size(0)))) {
+    return Declined{};
   }
-  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  const auto format = result_format(input, weight);
-  const auto grad = grad_output.permute({0, 2, 3, 1}).reshape({-1, weight.size(0)});
-  Tensor grad_input;
-  Tensor grad_weight;
-  if (wanted[0]) {
-    grad_input = in_format(patches->fold(grad.mm(patches->filters(weight)), input.sizes()), format);
+  if (const auto reason = operand_obstacle(input, weight, grad_output); !reason.empty()) {
+    return Declined{reason};
   }
-  if (wanted[1]) {
-    grad_weight = patches->as_weight(grad.t().mm(patches->unfold(input)), weight.sizes(), format);
+  if (!is_finite(grad_output) || (wanted[1] && !is_finite(input)) ||
+      (has_met_bad_weight && !is_finite(weight))) {
+    return kNotFinite;
   }
-  return ConvGradients{grad_input, grad_weight, wanted[2] ? grad.sum(0) : Tensor()};
+  auto gradients = conv_gradients(*patches, grad_output, input, weight, wanted);
+  if (wanted[0] && !is_finite(std::get<0>(gradients))) {
+    return kNotFinite;
+  }
+  return gradients;
 }
 
 }  // namespace autotrainer

@@ -7,8 +7,9 @@
 #include <ATen/core/Tensor.h>
 
 #include <array>
-#include <optional>
 #include <tuple>
+
+#include "kernels/attempt.h"
 
 namespace autotrainer {
 
@@ -18,21 +19,20 @@ struct ConvGeometry {
   at::IntArrayRef padding;
   at::IntArrayRef dilation;
   bool transposed = false;
+  at::IntArrayRef output_padding;
   std::int64_t groups = 1;
 };
 
 /// The gradients of the input, the weight and the bias.
 using ConvGradients = std::tuple<at::Tensor, at::Tensor, at::Tensor>;
 
-/// Returns no value if torch should handle the call. That includes invalid arguments, so that
-/// torch raises its own error. The bias may be undefined.
-std::optional<at::Tensor> small_conv(const at::Tensor& input, const at::Tensor& weight,
-                                     const at::Tensor& bias, const ConvGeometry& geometry);
+/// Returns the convolution of plain CPU tensors. The bias may be undefined.
+Attempt<at::Tensor> small_conv(const at::Tensor& input, const at::Tensor& weight,
+                               const at::Tensor& bias, const ConvGeometry& geometry);
 
-/// Returns the gradients that are wanted, or no value if torch should handle the call.
-std::optional<ConvGradients> small_conv_backward(const at::Tensor& grad_output,
-                                                 const at::Tensor& input, const at::Tensor& weight,
-                                                 const ConvGeometry& geometry,
-                                                 std::array<bool, 3> wanted);
+/// Returns the gradients that are wanted, and leaves the others undefined.
+Attempt<ConvGradients> small_conv_backward(const at::Tensor& grad_output, const at::Tensor& input,
+                                           const at::Tensor& weight, const ConvGeometry& geometry,
+                                           std::array<bool, 3> wanted);
 
 }  // namespace autotrainer

@@ -1,6 +1,6 @@
 #pragma once
 
-// Reads and sets the techniques that hold for the whole process, such as threads and kernels.
+// Reads and sets the techniques that hold for the whole process, such as threads and the pool.
 
 #include <string>
 

@@ -4,6 +4,8 @@
 
 #include <map>
 
+#include "speed/kernel_registry.h"
+
 namespace autotrainer {
 namespace {
 
@@ -30,6 +32,12 @@ UseCount& register_technique(Technique technique, StepHooks hooks) {
 }
 
 ForwardPass faster_forward(ForwardPass plain, const ModelTarget& model, const Settings& settings) {
+  if (const auto kernels = kernels_for(settings, !model.falls_back); !kernels.empty()) {
+    plain = [kernels, inner = std::move(plain)](const at::Tensor& input) {
+      const KernelScope scope(kernels);
+      return inner(input);
+    };
+  }
   for (const auto* hooks : hooks_in(settings)) {
     if (hooks->wrap_forward) {
       plain = hooks->wrap_forward(std::move(plain), model);

@@ -34,7 +34,8 @@ struct StepHooks {
 
 UseCount& register_technique(Technique technique, StepHooks hooks);
 
-/// Returns `plain` inside every technique that `settings` has, the first of the search innermost.
+/// Returns `plain` inside every technique that `settings` has: the kernels innermost, and then
+/// the others in the order of the search.
 ForwardPass faster_forward(ForwardPass plain, const ModelTarget& model, const Settings& settings);
 
 /// Returns the update that `settings` call for; an empty one stands for the optimizer's own.

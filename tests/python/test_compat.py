@@ -184,6 +184,18 @@ def test_the_names_in_a_distributed_checkpoints_index():
         assert hasattr(importlib.import_module(module), name)
 
 
+def test_a_function_can_run_while_it_is_traced():
+    calls = []
+
+    def note(value):
+        calls.append(value)
+
+    _compat.run_while_tracing(note)
+    compiled = torch.compile(lambda x: note(("a",)) or x + 1, backend="eager", fullgraph=True)
+    assert [compiled(torch.ones(1)).item() for _ in range(2)] == [2, 2]
+    assert calls == [("a",)]
+
+
 def test_the_compiler(monkeypatch):
     model = nn.Linear(1, 1)
     compiled = torch.compile(model, backend=lambda *_: 1 / 0)

@@ -172,17 +172,6 @@ def test_tf32_leaves_the_getters_working_and_can_be_undone():
     assert torch.backends.cuda.matmul.fp32_precision == before
 
 
-def test_small_convolutions_have_second_derivatives():
-    def penalty_gradient():
-        model, x = conv_net(), images(4)[0].requires_grad_()
-        (slope,) = torch.autograd.grad(model(x).square().sum(), x, create_graph=True)
-        return torch.autograd.grad(slope.square().sum(), model[0].weight)
-
-    expected = penalty_gradient()
-    force(conv_net(), small_conv=True)
-    torch.testing.assert_close(penalty_gradient(), expected, rtol=1e-3, atol=1e-3)
-
-
 def test_the_pool_leaves_loader_workers_working():
     force(conv_net(), memory_pool=True)
     rows = torch.randn(4, 100_000)

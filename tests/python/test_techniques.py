@@ -76,8 +76,7 @@ def test_only_measures_nothing_and_applies_nothing_else(monkeypatch, capsys):
     last, (model, loader, optimizer) = autotrainer.last_report(), job()
     autotrainer.prepare(model, loader, optimizer, autotune=True)
     expected = native.current_backend()
-    expected.loader.native = True
-    assert expected.small_conv
+    expected.loader.native = expected.small_conv = True
     assert _core.prepared_settings() == expected
     assert "workers is ignored: native_loader excludes it" in capsys.readouterr().err
     tuned = autotrainer.autotune(job()[0], next(iter(loader)))

@@ -43,14 +43,14 @@ struct LoaderSettings {
 /// Which speed techniques are on. None of them changes the recipe. `has` and `set` reach every
 /// technique by its key; those of release 0.1.0 are also members.
 struct Settings {
-  // These six hold for the whole process.
+  // These four hold for the whole process.
   int threads = 1;
   bool tf32 = false;
   bool cudnn_benchmark = false;
-  bool memory_pool = false;   ///< Keep freed host tensors instead of faulting them in again.
+  bool memory_pool = false;  ///< Keep freed host tensors instead of faulting them in again.
+
   bool small_conv = false;    ///< Convolve tiny feature maps as one matrix product.
   bool fast_dropout = false;  ///< Draw torch's own masks with vector instructions.
-
   Precision precision = Precision::fp32;
   CompileMode compile = CompileMode::off;
   bool channels_last = false;

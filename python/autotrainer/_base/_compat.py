@@ -125,6 +125,12 @@ def compile_options(mode: str) -> dict[str, Any]:
     return dict(list_mode_options(mode))
 
 
+def run_while_tracing(function: Callable[..., None]) -> None:
+    """Have torch.compile call this function when it meets it, and leave it out of the graph. The
+    public decorator for that would load the compiler."""
+    vars(function)["_dynamo_marked_constant"] = True
+
+
 def compile_error() -> type[Exception]:
     return torch._dynamo.exc.TorchDynamoException
 

@@ -2,11 +2,12 @@
 
 #include "kernels/small_conv.h"
 
-#include <ATen/ops/convolution_backward_compositeexplicitautograd_dispatch.h>
-#include <ATen/ops/convolution_compositeexplicitautograd_dispatch.h>
+#include <ATen/Context.h>
+#include <ATen/ops/convolution_backward_ops.h>
+#include <ATen/ops/convolution_ops.h>
 
-#include "speed/operator_override.h"
-#include "speed/process_settings.h"
+#include "device/tf32.h"
+#include "speed/replace_operator.h"
 
 namespace autotrainer::small_conv_technique {
 namespace {
@@ -14,70 +15,73 @@ namespace {
 using at::IntArrayRef;
 using at::Tensor;
 
-Candidates offer(const SearchContext& context) {
-  const bool serves = context.gpu == nullptr && context.traits.image_weights;
-  return serves ? Candidates{switch_on("small_conv")} : Candidates{};
+/// Returns why torch's flags ask for other arithmetic than the kernels have, or an empty string.
+std::string_view flag_obstacle() {
+  if (!at::globalContext().userEnabledMkldnn() && at::hasMKLDNN()) {
+    return "oneDNN is switched off, which asks for torch's own convolution";
+  }
+  return cpu_may_shorten_fp32() ? "oneDNN's fp32 precision is lowered" : "";
 }
 
-OperatorOverride& operators();
+Candidates offer(const SearchContext& context) {
+  if (context.gpu != nullptr || !context.traits.image_weights) {
+    return {};
+  }
+  const auto deterministic = when(at::globalContext().deterministicAlgorithms(),
+                                  "deterministic algorithms were asked for");
+  return {switch_on("small_conv", first_of({deterministic, std::string(flag_obstacle())}))};
+}
+
+Attempt<Tensor> convolution(const Tensor& input, const Tensor& weight,
+                            const std::optional<Tensor>& bias, IntArrayRef stride,
+                            IntArrayRef padding, IntArrayRef dilation, bool transposed,
+                            IntArrayRef output_padding, std::int64_t groups) {
+  if (const auto reason = flag_obstacle(); !reason.empty()) {
+    return Declined{reason};
+  }
+  return small_conv(input, weight, bias.value_or(Tensor()),
+                    {.stride = stride,
+                     .padding = padding,
+                     .dilation = dilation,
+                     .transposed = transposed,
+                     .output_padding = output_padding,
+                     .groups = groups});
+}
+
+Attempt<ConvGradients> convolution_backward(const Tensor& grad_output, const Tensor& input,
+                                            const Tensor& weight,
+                                            at::OptionalIntArrayRef /*bias_sizes*/,
+                                            IntArrayRef stride, IntArrayRef padding,
+                                            IntArrayRef dilation, bool transposed,
+                                            IntArrayRef output_padding, std::int64_t groups,
+                                            std::array<bool, 3> wanted) {
+  if (const auto reason = flag_obstacle(); !reason.empty()) {
+    return Declined{reason};
+  }
+  return small_conv_backward(grad_output, input, weight,
+                             {.stride = stride,
+                              .padding = padding,
+                              .dilation = dilation,
+                              .transposed = transposed,
+                              .output_padding = output_padding,
+                              .groups = groups},
+                             wanted);
+}
 
 // NOLINTNEXTLINE(bugprone-throwing-static-initialization)
-UseCount& uses = register_switch(
+[[maybe_unused]] const auto& registered = register_kernels(
     {
         .key = "small_conv",
         .summary = "Computes a convolution with at most 16 output pixels as one matrix product.",
         .serves = Serves::operators,
         .exactness = Exactness::rounding,
-        .guard =
-            "Any call but an ungrouped fp32 2-D convolution of that size goes to torch's kernel.",
+        .guard = "It serves ungrouped 2-D convolutions of finite fp32 values, unless the model is "
+                 "traced or torch's flags ask for other arithmetic.",
         .order = 60,
         .offer = offer,
     },
-    [] { return operators().enabled(); }, [](bool on) { operators().enable(on); });
-
-Tensor convolution(const Tensor& input, const Tensor& weight, const std::optional<Tensor>& bias,
-                   IntArrayRef stride, IntArrayRef padding, IntArrayRef dilation, bool transposed,
-                   IntArrayRef output_padding, std::int64_t groups) {
-  const ConvGeometry geometry{.stride = stride,
-                              .padding = padding,
-                              .dilation = dilation,
-                              .transposed = transposed,
-                              .groups = groups};
-  if (auto output = small_conv(input, weight, bias.value_or(Tensor()), geometry)) {
-    ++uses;
-    return *std::move(output);
-  }
-  return at::compositeexplicitautograd::convolution(input, weight, bias, stride, padding, dilation,
-                                                    transposed, output_padding, groups);
-}
-
-ConvGradients convolution_backward(const Tensor& grad_output, const Tensor& input,
-                                   const Tensor& weight, at::OptionalIntArrayRef bias_sizes,
-                                   IntArrayRef stride, IntArrayRef padding, IntArrayRef dilation,
-                                   bool transposed, IntArrayRef output_padding, std::int64_t groups,
-                                   std::array<bool, 3> wanted) {
-  const ConvGeometry geometry{.stride = stride,
-                              .padding = padding,
-                              .dilation = dilation,
-                              .transposed = transposed,
-                              .groups = groups};
-  if (auto gradients = small_conv_backward(grad_output, input, weight, geometry, wanted)) {
-    ++uses;
-    return *std::move(gradients);
-  }
-  return at::compositeexplicitautograd::convolution_backward(grad_output, input, weight, bias_sizes,
-                                                             stride, padding, dilation, transposed,
-                                                             output_padding, groups, wanted);
-}
-
-/// torch's own kernels are composite, so ours for the CPU take precedence.
-OperatorOverride& operators() {
-  static auto* instance = new OperatorOverride(c10::DispatchKey::CPU, [](torch::Library& library) {
-    library.impl("convolution", TORCH_FN(convolution));
-    library.impl("convolution_backward", TORCH_FN(convolution_backward));
-  });
-  return *instance;
-}
+    {replace_operator<at::_ops::convolution>(convolution),
+     replace_operator<at::_ops::convolution_backward>(convolution_backward)});
 
 }  // namespace
 }  // namespace autotrainer::small_conv_technique

@@ -1,22 +1,26 @@
 // The memory pool, our kernels, autocast and the scaler, each against what torch does.
 
+#include <c10/core/CPUAllocator.h>
 #include <hwy/targets.h>
 
+#include <atomic>
 #include <random>
+#include <thread>
 
 #include "device/memory_pool.h"
 #include "fixtures.h"
 #include "kernels/bernoulli.h"
 #include "kernels/twister.h"
+#include "speed/kernel_registry.h"
 
 using namespace autotrainer;
 
 namespace {
 
-void switch_technique(const char* key, bool on) {
-  auto settings = current_backend();
+KernelSet kernels_with(const char* key, bool on = true) {
+  Settings settings;
   settings.set(key, on);
-  apply_backend(settings);
+  return kernels_for(settings, /*is_trial=*/false);
 }
 
 }  // namespace
@@ -40,6 +44,21 @@ TEST_CASE_METHOD(Sandbox, "the pool reuses blocks, stays bounded and gives them 
   CHECK(from_before.sum().item<float>() == kFloats);
 }
 
+TEST_CASE_METHOD(Sandbox, "the pool gives up the oldest of 20,000 idle blocks for a large one") {
+  constexpr std::size_t kBlock = 128 << 10;
+  constexpr std::size_t kBlocks = 20'000;
+  enable_memory_pool(true);
+  auto* pool = c10::GetCPUAllocator();
+  std::vector<c10::DataPtr> blocks(kBlocks);  // No page of them is ever touched.
+  std::ranges::generate(blocks, [&] { return pool->allocate(kBlock); });
+  const void* newest = blocks.back().get();
+  std::ranges::for_each(blocks, &c10::DataPtr::clear);
+  REQUIRE(memory_pool_idle_bytes() == kBlocks * kBlock);
+  const auto large = pool->allocate(16'384 * kBlock);
+  CHECK(memory_pool_idle_bytes() == ((kBlocks / 4 * 5) - 16'384) * kBlock);
+  CHECK(pool->allocate(kBlock).get() == newest);
+}
+
 TEST_CASE_METHOD(Sandbox, "small convolutions equal torch's for random shapes, and in layout") {
   const auto pick = [](int least, int most) {
     return torch::randint(least, most + 1, {}).item<std::int64_t>();
@@ -59,7 +78,7 @@ TEST_CASE_METHOD(Sandbox, "small convolutions equal torch's for random shapes, a
     const std::array padding{pick(0, 3), pick(0, 3)};
     const std::array dilation{pick(1, 2), pick(1, 2)};
     const auto run = [&](bool ours) -> std::vector<torch::Tensor> {
-      switch_technique("small_conv", ours);
+      const KernelScope scope(kernels_with("small_conv", ours));
       try {
         const auto output = torch::conv2d(input, weight, bias, stride, padding, dilation, groups);
         auto results = torch::autograd::grad({output.sin().sum()}, {input, weight, bias});
@@ -80,11 +99,52 @@ TEST_CASE_METHOD(Sandbox, "small convolutions equal torch's for random shapes, a
   }
 }
 
-TEST_CASE_METHOD(Sandbox, "a tap that sees only padding is not computed") {
+TEST_CASE_METHOD(Sandbox, "NaN in a tap that sees only padding counts as it does in torch") {
   auto weight = torch::full({1, 1, 3, 3}, NAN);
   weight[0][0][1][1] = 2;
-  switch_technique("small_conv", true);
-  CHECK(torch::conv2d(torch::ones({1, 1, 1, 1}), weight, {}, 1, 1).item<float>() == 2);
+  for (const std::int64_t images : {1, 16}) {  // torch picks another algorithm for each.
+    const auto convolve = [&] {
+      return torch::conv2d(torch::ones({images, 1, 1, 1}), weight, {}, 1, 1);
+    };
+    const auto expected = convolve();
+    const KernelScope scope(kernels_with("small_conv"));
+    CHECK(torch::allclose(convolve(), expected, 0, 0, /*equal_nan=*/true));
+  }
+}
+
+TEST_CASE_METHOD(Sandbox, "kernels serve both passes of a prepared model, and no other") {
+  torch::nn::Conv2d ours(4, 4, 1);
+  torch::nn::Conv2d other(4, 4, 1);
+  const auto model = Model(ours).with(Settings{.small_conv = true});
+  const auto& uses = uses_of("small_conv");
+  const auto before = uses.load();
+  const auto loss = other(model(other(torch::randn({2, 4, 3, 3})))).sum();
+  CHECK(uses - before == 1);
+  loss.backward();
+  CHECK(uses - before == 2);
+}
+
+TEST_CASE_METHOD(Sandbox, "kernels and the pool can be switched while another thread runs them") {
+  const auto input = torch::randn({32, 64, 4, 4});
+  const auto weight = torch::randn({64, 64, 1, 1});
+  const auto expected = torch::conv2d(input, weight);
+  const auto before = uses_of("small_conv").load();
+  std::atomic<int> rounds = 0;
+  std::atomic<int> wrong = 0;
+  std::thread worker([&] {
+    for (; rounds < 200; ++rounds) {
+      wrong += torch::allclose(torch::conv2d(input, weight), expected, 1e-4, 1e-4) ? 0 : 1;
+    }
+  });
+  for (bool on = true; rounds < 200; on = rounds % 2 == 0) {
+    use_kernels_everywhere(kernels_with("small_conv", on));
+    enable_memory_pool(on);
+    std::this_thread::yield();
+  }
+  worker.join();
+  use_kernels_everywhere({});
+  CHECK(wrong == 0);
+  CHECK(uses_of("small_conv") > before);
 }
 
 TEST_CASE_METHOD(Sandbox, "autocast nests, and sees weights that changed since") {
@@ -125,7 +185,7 @@ TEST_CASE_METHOD(Sandbox, "doctor knows the LibTorch that is loaded") {
 TEST_CASE_METHOD(Sandbox,
                  "fast dropout draws torch's masks, and leaves its generator where it would") {
   const auto draw = [](bool fast) {
-    switch_technique("fast_dropout", fast);
+    const KernelScope scope(kernels_with("fast_dropout", fast));
     torch::manual_seed(1);
     std::vector<at::Tensor> drawn;
     for (const std::int64_t size : {1024, 5, 1248, 1249, 100'003}) {
@@ -141,9 +201,9 @@ TEST_CASE_METHOD(Sandbox,
   };
   const auto uses_before = uses_of("fast_dropout").load();
   CHECK(draw(true).equal(draw(false)));
-  // Four sizes are large enough, and each has seven dense masks.
-  CHECK(uses_of("fast_dropout") - uses_before == (bernoulli_matches_torch() ? 4 * 7 : 0));
-  switch_technique("fast_dropout", true);
+  // Each of the five sizes has seven dense masks.
+  CHECK(uses_of("fast_dropout") - uses_before == (bernoulli_matches_torch() ? 5 * 7 : 0));
+  const KernelScope scope(kernels_with("fast_dropout"));
   CHECK_THROWS_WITH(torch::empty({4096}).bernoulli_(2), has("[0, 1]"));
   CHECK(torch::empty({4096}, torch::kMeta).bernoulli_(0.5).is_meta());
 }

@@ -1,0 +1,18 @@
+"""Every kernel equals stock on torch's own tables of test inputs, and serves many of them."""
+
+import json
+
+from autotrainer._base._native import native
+from support import ROOT, python
+
+
+def test_every_kernel_equals_stock_on_opinfo_and_moduleinfo():
+    results = json.loads(python(ROOT / "tests/operator_tables.py", check=True).stdout)
+    assert results.keys() == native.replaced_operators().keys() >= {"small_conv", "fast_dropout"}
+    for key, result in results.items():
+        assert result["differences"] == []
+        if key != "fast_dropout" or native.bernoulli_matches_torch():
+            assert result["served"]["OpInfo samples"] >= 20
+            assert result["served"]["ModuleInfo samples"] >= 10
+    convolutions = results["small_conv"]
+    assert convolutions["raised"]["OpInfo errors"] == convolutions["run"]["OpInfo errors"] > 0
