@@ -1,7 +1,5 @@
 // Binds devices, process-wide settings and memory layouts for Python.
 
-#include <torch/csrc/autograd/python_variable.h>
-
 #include "autotrainer/device/autocast.h"
 #include "autotrainer/device/upload.h"
 #include "device/accelerator.h"
@@ -13,25 +11,6 @@
 
 namespace autotrainer::bindings {
 namespace {
-
-/// Gives gradients and optimizer state the layout of their parameters. It runs before every fused
-/// step, so it walks the optimizer's own containers.
-void match_optimizer_layouts(const py::list& parameters, const py::dict& states) {
-  for (const auto& entry : parameters) {
-    const auto parameter = entry.cast<at::Tensor>();
-    match_layout(parameter, parameter.grad());
-  }
-  for (const auto& [key, state] : states) {
-    if (!THPVariable_Check(key.ptr()) || !py::isinstance<py::dict>(state)) {
-      continue;
-    }
-    for (const auto& [name, value] : py::reinterpret_borrow<py::dict>(state)) {
-      if (THPVariable_Check(value.ptr())) {
-        match_layout(key.cast<at::Tensor>(), value.cast<at::Tensor>());
-      }
-    }
-  }
-}
 
 void bind_kernels(py::module_& module) {
   module.def("replaced_operators", replaced_operators);
@@ -71,10 +50,7 @@ void bind_device(py::module_& module) {
   module.def("bernoulli_matches_torch", bernoulli_matches_torch);
   module.def("fusion_obstacle", fusion_obstacle);
 
-  module.def("set_channels_last", set_channels_last, without_gil);
-  module.def("match_optimizer_layouts", match_optimizer_layouts);
-  module.def("is_layout_error", is_layout_error);
-  module.attr("LAYOUT_FALLBACK") = kLayoutFallback;
+  module.def("is_channels_last", is_channels_last);
 
   py::class_<Upload>(module, "Upload")
       .def(py::init<std::vector<at::Tensor>, c10::Device>())

@@ -48,6 +48,7 @@ void bind_runs(py::module_& module);
 void bind_run_sequence(py::module_& module);
 
 void bind_device(py::module_& module);
+void bind_fused_step(py::module_& module);
 void bind_data(py::module_& module);
 void bind_image(py::module_& module);
 void bind_parallel(py::module_& module);

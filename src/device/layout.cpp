@@ -7,7 +7,6 @@
 #include "base/text.h"
 
 namespace autotrainer {
-namespace {
 
 bool same_order_in_memory(const at::Tensor& a, const at::Tensor& b) {
   for (std::int64_t dim = 0; dim < a.dim(); ++dim) {
@@ -17,8 +16,6 @@ bool same_order_in_memory(const at::Tensor& a, const at::Tensor& b) {
   }
   return true;
 }
-
-}  // namespace
 
 bool is_conv_weight(const std::string& name, const at::Tensor& parameter, int spatial_dims) {
   return name.ends_with("weight") && parameter.dim() == 2 + spatial_dims;

@@ -12,6 +12,7 @@
 
 #include "autotrainer/device/layout.h"
 #include "device/accelerator.h"
+#include "speed/update_guard.h"
 
 namespace autotrainer {
 namespace optim = torch::optim;
@@ -34,7 +35,36 @@ const at::Tensor& ready(at::Tensor& state, const at::Tensor& parameter) {
   return state;
 }
 
+/// Returns the tensors that a parameter's state holds so far.
+std::vector<at::Tensor> state_tensors(const optim::Optimizer& optimizer,
+                                      const at::Tensor& parameter) {
+  const auto found = optimizer.state().find(parameter.unsafeGetTensorImpl());
+  const auto* state = found == optimizer.state().end() ? nullptr : found->second.get();
+  std::vector<at::Tensor> tensors;
+  if (const auto* sgd = dynamic_cast<const optim::SGDParamState*>(state)) {
+    tensors = {sgd->momentum_buffer()};
+  } else if (const auto* adam = dynamic_cast<const optim::AdamParamState*>(state)) {
+    tensors = {adam->exp_avg(), adam->exp_avg_sq(), adam->max_exp_avg_sq()};
+  } else if (const auto* adamw = dynamic_cast<const optim::AdamWParamState*>(state)) {
+    tensors = {adamw->exp_avg(), adamw->exp_avg_sq(), adamw->max_exp_avg_sq()};
+  }
+  std::erase_if(tensors, [](const at::Tensor& tensor) { return !tensor.defined(); });
+  return tensors;
+}
+
 }  // namespace
+
+std::string_view FusedUpdate::obstacle_to_step(const optim::Optimizer& optimizer) {
+  UpdateGuard guard;
+  for (const auto& group : optimizer.param_groups()) {
+    for (const auto& parameter : group.params()) {
+      if (parameter.grad().defined()) {
+        guard.add(parameter, parameter.grad(), state_tensors(optimizer, parameter));
+      }
+    }
+  }
+  return guard.obstacle();
+}
 
 bool FusedUpdate::supports(const optim::Optimizer& optimizer) {
   const auto& type = typeid(optimizer);  // A subclass may have another update.
@@ -145,6 +175,9 @@ void FusedUpdate::tick() {
       } else if (bucket.hyper.kind == Hyperparameters::Kind::adamw) {
         bucket.steps = ++state_of<optim::AdamWParamState>(*optimizer_, parameter).step();
       }
+      if (bucket.hyper.kind != Hyperparameters::Kind::sgd) {  // LibTorch's SGD does not mark it.
+        mark_changed(parameter);
+      }
     }
     bucket.steps += bucket.hyper.kind == Hyperparameters::Kind::sgd ? 1 : 0;
     bucket.step.fill_(bucket.steps);
@@ -167,8 +200,7 @@ void FusedUpdate::launch(const Bucket& bucket) const {
     if (!grad.defined() || grad.is_sparse()) {
       throw std::runtime_error("A fused optimizer needs a dense gradient for each parameter.");
     }
-    match_layout(parameter, grad);
-    grads.push_back(grad);
+    grads.push_back(in_layout_of(parameter, grad));
   }
   const std::vector steps(grads.size(), bucket.step);
   const auto run = [&](const auto& lr) {

@@ -6,6 +6,7 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #pragma GCC visibility push(default)
@@ -23,6 +24,9 @@ class FusedUpdate {
   static bool supports(const torch::optim::Optimizer& optimizer);
   /// Returns why this optimizer or its parameters cannot be fused, or an empty string.
   static std::string obstacle_to(const torch::optim::Optimizer& optimizer);
+
+  /// Returns why the step that is due must be the optimizer's own, or an empty string.
+  static std::string_view obstacle_to_step(const torch::optim::Optimizer& optimizer);
 
   /// Covers the parameters that have a gradient now, and makes the state that they lack.
   explicit FusedUpdate(torch::optim::Optimizer& optimizer);

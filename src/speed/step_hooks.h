@@ -22,6 +22,7 @@ using OptimizerStep = std::function<void(torch::optim::Optimizer&)>;
 /// The model that a technique is applied to.
 struct ModelTarget {
   std::function<NamedTensors()> parameters;
+  std::function<std::vector<at::Tensor>()> buffers;
   bool falls_back = true;  ///< It is false in a trial, where a technique that fails must throw.
 };
 

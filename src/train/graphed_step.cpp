@@ -94,14 +94,22 @@ void GraphedStep::give_up(const std::string& reason) {
 
 void GraphedStep::warm_up() {
   const Snapshot host_random_numbers({});
+  std::string_view update_obstacle;
   graph_->warm_up([&] {
     value_ = compute_gradients(model_, loss_, batch_, optimizer_.scaler());
-    auto& update = update_.emplace(optimizer_.get());
-    update.tick();
-    update.launch();
+    update_obstacle = FusedUpdate::obstacle_to_step(optimizer_.get());
+    if (update_obstacle.empty()) {
+      auto& update = update_.emplace(optimizer_.get());
+      update.tick();
+      update.launch();
+    } else {
+      optimizer_.get().step();
+    }
     optimizer_.zero_grad();
   });
-  if (host_random_numbers.drew_random_numbers()) {
+  if (!update_obstacle.empty()) {
+    give_up(std::string(update_obstacle));
+  } else if (host_random_numbers.drew_random_numbers()) {
     give_up("it draws random numbers on the host, which a graph would freeze");
   }
 }

@@ -49,6 +49,7 @@ Model Model::with(const Settings& settings) const {
   auto model = *this;
   const ModelTarget target{
       .parameters = [module = module_] { return module->named_parameters().pairs(); },
+      .buffers = [module = module_] { return module->buffers(); },
       .falls_back = falls_back_};
   model.forward_ = faster_forward(plain_forward_, target, settings);
   return model;

@@ -126,9 +126,9 @@ class Script:
             self.update()
 
     def start(self):
-        """Prepare and take a step, so that every technique is at work when the habit comes."""
+        """Prepare and train a little, so that every technique is at work when the habit comes."""
         self.prepare()
-        self.train(1)
+        self.train()
 
     def ending(self):
         """Return all that a user could see at the end. Ranks are compared by their weights."""

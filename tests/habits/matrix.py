@@ -39,6 +39,7 @@ def _in_child(function, *arguments):
         folder = Path(name)
 
         def child():
+            torch.set_num_threads(1)  # Otherwise torch's threads race to renew their pool.
             with (folder / "said").open("w") as log:
                 os.dup2(log.fileno(), 1)
                 os.dup2(log.fileno(), 2)

@@ -33,6 +33,9 @@ inline constexpr const char* kLayoutFallback =
     "channels_last is switched off, as the model calls view() on its activations; reshape() would "
     "allow it";
 
+/// Returns whether two tensors of one shape keep their elements in the same order.
+bool same_order_in_memory(const at::Tensor& a, const at::Tensor& b);
+
 /// Gives `companion`, a gradient or optimizer state, its parameter's strides. Fused optimizers
 /// walk raw memory, and on a CPU are silently wrong otherwise.
 void match_layout(const at::Tensor& parameter, const at::Tensor& companion);

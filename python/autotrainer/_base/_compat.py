@@ -1,15 +1,19 @@
 """The one module that uses torch's private names. tests/python/test_compat.py checks each of them
 against the installed torch, so that a release which renames one fails a test."""
 
+import functools
+import operator
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 RunningNorm = nn.modules.batchnorm._NormBase  # Batch norm and instance norm.
@@ -28,7 +32,14 @@ INDEX_NAMES = {
     "torch.serialization": "_get_layout",
 }
 
-fused_adam, fused_adamw, add_to_each = torch._fused_adam_, torch._fused_adamw_, torch._foreach_add_
+fused_adam, fused_adamw = torch._fused_adam_, torch._fused_adamw_
+fused_sgd, fused_adagrad = torch._fused_sgd_, torch._fused_adagrad_
+
+_HOOK_TABLES = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+GLOBAL_HOOK_TABLES = tuple(getattr(nn.modules.module, f"_global{name}") for name in _HOOK_TABLES)
+# This takes a module's attributes, and returns its submodules and then its tables of hooks.
+children_and_hooks = operator.itemgetter("_modules", *_HOOK_TABLES)
+version_of = operator.attrgetter("_version")
 
 
 class LocalBatchNorm(BatchNorm):
@@ -40,6 +51,12 @@ class LocalBatchNorm(BatchNorm):
 
 def compiled_child(model: nn.Module) -> nn.Module | None:
     return model._modules.get(COMPILED_CHILD) if COMPILED_CHILD in model._modules else None
+
+
+def override_call(model: nn.Module, call: Callable[..., Any] | None) -> None:
+    """Set what runs when the model is called, and have TorchScript pass over that attribute."""
+    ignored = {*getattr(model, "__jit_ignored_attributes__", ()), CALL_OVERRIDE}
+    vars(model).update({CALL_OVERRIDE: call, "__jit_ignored_attributes__": sorted(ignored)})
 
 
 def has_forward_hooks(transform: object) -> bool:
@@ -90,11 +107,37 @@ def stop_workers(loader: Any) -> None:
         loader._iterator._shutdown_workers()
 
 
-def step_hooks(optimizer: Optimizer) -> list[Callable[..., Any]]:
-    """Return the hooks that run around this optimizer's step, global ones included."""
-    own = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
-    tables = _global_optimizer_pre_hooks, _global_optimizer_post_hooks, *own
-    return [hook for table in tables for hook in table.values()]
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    """Return whether any hook runs around this optimizer's step, global ones included."""
+    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
+
+
+def class_has_own_step(optimizer: Optimizer) -> bool:
+    """Return whether the class's `step` is torch's own update inside torch's wrapper for hooks."""
+    step: Any = type(optimizer).step
+    return _is_from(step, "optimizer") and _is_from(getattr(step, "__wrapped__", None), "optimizer")
+
+
+def has_own_step(optimizer: Optimizer) -> bool:
+    """Return whether nothing but a scheduler has wrapped or replaced the optimizer's `step`."""
+    step = vars(optimizer).get("step")
+    is_scheduled = _is_from(step, "lr_scheduler") and step.__wrapped__ is type(optimizer).step  # type: ignore[union-attr]
+    return class_has_own_step(optimizer) and (step is None or is_scheduled)
+
+
+def _is_from(function: Any, module: str) -> bool:
+    # `functools.wraps` copies `__module__`, but a function's globals tell where it was written.
+    return bool(getattr(function, "__globals__", {}).get("__name__") == f"torch.optim.{module}")
+
+
+def step_without_hooks(optimizer: Any) -> None:
+    type(optimizer).step.__wrapped__(optimizer)
+
+
+def make_adam_state(optimizer: Any, group: dict[str, Any]) -> None:
+    """Give each parameter that has a gradient the state that Adam's first step would make."""
+    optimizer._init_group(group, [], [], [], [], [], [])
 
 
 def is_hook_table(attribute: str) -> bool:
@@ -119,10 +162,84 @@ def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
 
 
-def compile_options(mode: str) -> dict[str, Any]:
-    from torch._inductor import list_mode_options  # Loading Inductor takes over a second.
+def run_while_compiling(function: Function) -> Function:
+    """Do as `torch.compiler.assume_constant_result`, without the seconds that its import takes."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
 
-    return dict(list_mode_options(mode))
+
+def is_traced() -> bool:
+    """Return whether a tracer, an exporter, a dispatch mode or a function transform is at work."""
+    if torch.compiler.is_compiling():
+        return torch.compiler.is_exporting()
+    return bool(
+        torch._C._is_tracing()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch.fx._symbolic_trace.is_fx_symbolic_tracing()
+    )
+
+
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def backward_keeps_graph() -> bool:
+    """Return whether the backward pass that is running has `retain_graph`."""
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
+def is_gradient_watched(tensor: Tensor) -> bool:
+    """Return whether the running backward pass could show this tensor's gradient to the script."""
+    has_chosen_inputs = not torch.autograd._is_checkpoint_valid()
+    return has_chosen_inputs or tensor.retains_grad or bool(tensor._backward_hooks)
+
+
+def _references(tensors: dict[int, Tensor], key: int) -> tuple[int, bool]:
+    return sys.getrefcount(tensors[key]), tensors[key]._use_count() > 1
+
+
+@functools.cache
+def _references_of_unheld() -> set[tuple[int, bool]]:
+    """Return the counts of a tensor that only a dictionary holds, without and with C++ holding it
+    too. They are measured, as they depend on the versions of Python and torch."""
+    tensors, holder = {0: torch.empty(0), 1: torch.empty(0)}, torch.empty(0)
+    holder.grad = tensors[1]
+    return {_references(tensors, 0), _references(tensors, 1)}
+
+
+def keys_held_nowhere_else(tensors: dict[int, Tensor]) -> list[int]:
+    """Return the keys of those tensors to which no other Python object refers."""
+    unheld = _references_of_unheld()
+    return [key for key in tensors if _references(tensors, key) in unheld]
+
+
+def was_compiled(function: object) -> bool:
+    return hasattr(function, "_torchdynamo_orig_callable")
+
+
+def compile_with_inductor(graph: Any, examples: list[Any], mode: str) -> Any:
+    """Compile a graph with the random numbers of eager code. From torch 2.10 its backward pass is
+    compiled at once, since a failure in the script's `backward()` could not fall back."""
+    from torch import _inductor  # Loading Inductor takes over a second.
+
+    config, option = torch._functorch.config, "force_non_lazy_backward_lowering"
+    options = {**_inductor.list_mode_options(mode), "fallback_random": True}
+    with config.patch({option: True} if hasattr(config, option) else {}):
+        return _inductor.compile(graph, examples, options)
+
+
+def numpy_left_alone() -> AbstractContextManager[Any]:
+    """Return a context in which Dynamo does not replace NumPy, whose random numbers would change."""
+    context: AbstractContextManager[Any] = torch._dynamo.config.patch(trace_numpy=False)
+    return context
+
+
+def inductor_error() -> type[Exception]:
+    from torch._inductor.exc import InductorError
+
+    return InductorError
 
 
 def run_while_tracing(function: Callable[..., None]) -> None:
@@ -133,15 +250,6 @@ def run_while_tracing(function: Callable[..., None]) -> None:
 
 def compile_error() -> type[Exception]:
     return torch._dynamo.exc.TorchDynamoException
-
-
-def backward_compiled_early() -> AbstractContextManager[Any]:
-    """Return a context in which a backward pass compiles with its forward pass, from torch 2.10."""
-    config, option = torch._functorch.config, "force_non_lazy_backward_lowering"
-    context: AbstractContextManager[Any] = config.patch(
-        {option: True} if hasattr(config, option) else {}
-    )
-    return context
 
 
 def stop_compile_workers() -> None:

@@ -1,10 +1,10 @@
 """Calls a model through torch.compile, with few recompiles and a way back to eager."""
 
-import functools
+import copy
 import itertools
 import operator
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,9 +12,12 @@ from torch import nn
 
 from autotrainer import _core
 from autotrainer._base import _compat
-from autotrainer._base._log import warn_here
+from autotrainer._base._log import fall_back, warn_here
 from autotrainer._model._batches import tensors_in
-from autotrainer._model._forward import plain_call
+from autotrainer._model._compiled_graph import run_guarded
+from autotrainer._model._forward import Call, plain_call
+from autotrainer._model._graph_facts import Graph, GraphFacts, study
+from autotrainer._model._module_watch import HOOKED, ModuleWatch
 
 Rows = tuple[torch.Size, ...]  # The first dimension of each of a batch's tensors.
 
@@ -50,45 +53,85 @@ class CompiledCall:
     epoch's short last batch, so those run eagerly. Other new shapes make Dynamo go dynamic."""
 
     _MOST_SHORT = 2
+    _MOST_STRUCTURES = 4
 
     def __init__(self, model: nn.Module, mode: str) -> None:
         self._model, self._mode = model, mode
         self._eager = plain_call(model)
+        self._watch = ModuleWatch(model)
+        self._compiled: list[tuple[object, Call]] = []  # There is one for each set of modules.
         self._full: Rows | None = None
         self._short: set[Rows] = set()
-        self._failed = False
+        self._has_given_up = False
         self.falls_back = True
 
-    @functools.cached_property
-    def _compiled(self) -> Callable[..., Any]:
-        """The compiled model. It is made at the first call, as that loads Inductor."""
-        # `fallback_random` gives the same dropout masks as eager mode, so the parity check needs no
-        # second compile.
-        options = {**_compat.compile_options(self._mode), "fallback_random": True}
-        return torch.compile(_own_function(self._model), options=options)
-
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._failed or not torch.is_grad_enabled():
+        if torch.compiler.is_compiling() or self._has_given_up or not torch.is_grad_enabled():
             return self._eager(*args, **kwargs)
-        if self._is_short_batch(tuple(tensor.shape[:1] for tensor in tensors_in((args, kwargs)))):
+        compiled = self._compiled_for_now()
+        if compiled is None or self._is_short_batch(args, kwargs):
             return self._eager(*args, **kwargs)
-        compiled = self._compiled
         try:
-            # A compile that failed in the user's `backward()` could not fall back.
-            with _compat.backward_compiled_early():
-                output = compiled(*args, **kwargs)
-            _core.count_use("compile")
-            return output
+            with _compat.numpy_left_alone():
+                return compiled(*args, **kwargs)
         except _compat.compile_error() as error:
             reason = _summary(error)
         output = self._eager(*args, **kwargs)  # If the fault is the caller's, this raises it.
-        if not self.falls_back:
-            raise CompileError(reason)
-        self._failed = True
-        warn_here(f"torch.compile failed, so the model runs eagerly: {reason}")
+        self._fail(reason)
         return output
 
-    def _is_short_batch(self, rows: Rows) -> bool:
+    def _compiled_for_now(self) -> Call | None:
+        """Return the compiled model for its present hooks and modules, which Dynamo does not check
+        in full. Return None if the call must be eager."""
+        has_hooks = self._watch.has_hooks()
+        if has_hooks or torch.is_anomaly_enabled():
+            fall_back("compile", HOOKED if has_hooks else "anomaly detection is on")
+            return None
+        structure = self._watch.structure()
+        for known, compiled in self._compiled:
+            if known is structure or known == structure:
+                return compiled
+        if len(self._compiled) == self._MOST_STRUCTURES:
+            self._give_up("the model's modules keep changing")
+            return None
+        # Dynamo keeps the graphs of each back end apart, so each structure gets its own.
+        backend = lambda graph, examples: self._compile_graph(graph, examples)  # noqa: E731
+        self._compiled.append((structure, torch.compile(_own_function(self._model), backend=backend)))
+        return self._compiled[-1][1]
+
+    def _compile_graph(self, graph: torch.fx.GraphModule, examples: list[Any]) -> Graph:
+        eager = torch.fx.GraphModule(graph, copy.deepcopy(graph.graph))  # Inductor edits its graph.
+        try:
+            compiled = _compat.compile_with_inductor(graph, examples, self._mode)
+        except _compat.inductor_error() as error:
+            self._fail(_summary(error))
+            return eager
+        known: list[GraphFacts] = []
+
+        def run(*args: Any) -> Sequence[Any]:
+            if not known:
+                known.append(study(eager, args))
+            if known[0].obstacle:
+                fall_back("compile", known[0].obstacle)
+                return eager(*args)  # type: ignore[no-any-return]
+            _core.count_use("compile")
+            return run_guarded(compiled, eager, known[0], args, self._give_up)
+
+        return run
+
+    def _give_up(self, reason: str) -> None:
+        self._has_given_up = True
+        fall_back("compile", reason)
+
+    def _fail(self, reason: str) -> None:
+        if not self.falls_back:
+            raise CompileError(reason)
+        if not self._has_given_up:
+            warn_here(f"torch.compile failed, so the model runs eagerly: {reason}")
+        self._has_given_up = True
+
+    def _is_short_batch(self, *inputs: Any) -> bool:
+        rows = tuple(tensor.shape[:1] for tensor in tensors_in(inputs))
         if self._full is None:
             self._full = rows
         has_room = len(self._short) < self._MOST_SHORT

@@ -20,19 +20,37 @@ def plain_call(model: nn.Module) -> Call:
     return call
 
 
+class _OurCall:
+    """A call of ours in the place of a model's own. A copy of the model gets none, since it would
+    run the original. torch sees to that only for classes that keep its `__getstate__`."""
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+
+class _FastCall(_OurCall):
+    def __init__(self, call: Call, replaced: Call | None) -> None:
+        super().__init__(call)
+        self.replaced = replaced
+
+
 def users_own_call(model: nn.Module) -> Call | None:
     """Return the call that `model.compile()` has put in place, if any."""
     call = vars(model).get(_compat.CALL_OVERRIDE)
-    return getattr(call, "autotrainer_replaced", call)
+    return call.replaced if isinstance(call, _FastCall) else call
 
 
 def set_fast_call(model: nn.Module, call: Call | None) -> None:
     """Make this the model's call, in the place of an earlier fast call. None only removes that."""
     replaced = users_own_call(model)
-    if call is not None:
-        vars(call)["autotrainer_replaced"] = replaced
     if call is not None or _compat.CALL_OVERRIDE in vars(model):
-        vars(model)[_compat.CALL_OVERRIDE] = call or replaced
+        _compat.override_call(model, replaced if call is None else _FastCall(call, replaced))
 
 
 def around_forward(model: nn.Module, context: Callable[[], AbstractContextManager[Any]]) -> None:
@@ -43,7 +61,7 @@ def around_forward(model: nn.Module, context: Callable[[], AbstractContextManage
         with context():
             return inner(*args, **kwargs)
 
-    vars(model)[_compat.CALL_OVERRIDE] = call
+    _compat.override_call(model, _OurCall(call))
 
 
 def in_precision(inner: Call, precision: str, device_type: str) -> Call:
@@ -59,4 +77,5 @@ def in_precision(inner: Call, precision: str, device_type: str) -> Call:
 def run_in(model: nn.Module, precision: str) -> None:
     """Run every call of the model in this precision, with its outputs in fp32."""
     inner = vars(model).get(_compat.CALL_OVERRIDE) or plain_call(model)
-    vars(model)[_compat.CALL_OVERRIDE] = in_precision(inner, precision, device_of(model).type)
+    call = in_precision(inner, precision, device_of(model).type)
+    _compat.override_call(model, _OurCall(call))

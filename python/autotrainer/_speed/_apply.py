@@ -2,15 +2,17 @@
 
 import importlib
 import pkgutil
+from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 
 from autotrainer import _core
+from autotrainer._base import _compat
 from autotrainer._base._log import make_log
 from autotrainer._base._native import native
 from autotrainer._model._compiled import CompiledCall
-from autotrainer._model._forward import plain_call, set_fast_call, users_own_call
+from autotrainer._model._forward import Call, plain_call, set_fast_call, users_own_call
 from autotrainer._speed import _registry, _techniques
 
 for _module in pkgutil.iter_modules(_techniques.__path__):
@@ -28,13 +30,30 @@ def apply_settings(
     """Install every technique that is on, except the loader's, which `derive` applies."""
     native.apply_backend(settings)
     target = _registry.Target(model, optimizer, settings, compiled, trial)
+    in_call: list[str] = []
     for key in _core.technique_keys():
         if key in settings and key in _registry.installers:
+            before = target.call, len(target.wrappers)
             _registry.installers[key](target)
-    call = target.call
+            in_call += [key] if (target.call, len(target.wrappers)) != before else []
+    stock = users_own_call(model) or plain_call(model)
+    call = target.call or stock
     for wrap in target.wrappers:
-        call = wrap(call or users_own_call(model) or plain_call(model))
-    set_fast_call(model, call)
+        call = wrap(call)
+    set_fast_call(model, _unless_traced(call, stock, in_call) if in_call else None)
+
+
+def _unless_traced(fast: Call, stock: Call, keys: list[str]) -> Call:
+    """Return a call that shows the stock model to whatever records or transforms its operators."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not _compat.is_traced():
+            return fast(*args, **kwargs)
+        for key in keys:
+            _registry.give_way(key, "the model is being traced, exported or transformed")
+        return stock(*args, **kwargs)
+
+    return call
 
 
 def use_memory_pool(on: bool = True) -> None:

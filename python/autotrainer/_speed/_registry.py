@@ -13,6 +13,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from autotrainer import _core
+from autotrainer._base import _compat
+from autotrainer._base._log import fall_back
 from autotrainer._model._compiled import CompiledCall
 from autotrainer._model._forward import Call
 
@@ -42,6 +44,12 @@ def count_use(key: str) -> None:
     the core, nothing is counted."""
     if not torch.compiler.is_compiling():
         _core.count_use(key)
+
+
+@_compat.run_while_compiling
+def give_way(key: str, reason: str) -> None:
+    """Say once that a technique hands calls to stock PyTorch, also under the user's compile."""
+    fall_back(key, reason)
 
 
 def register(

@@ -19,19 +19,24 @@ StepHooks hooks_for(Precision precision) {
   }};
 }
 
+constexpr const char* kGuard =
+    "A Python model has fp32 weights and no hooks, and is called outside any other autocast.";
+
 Candidates offer_bf16(const SearchContext& context) {
-  return {switch_on("bf16", context.gpu != nullptr
-                                ? context.old_gpu_obstacle()
-                                : when(!context.cpu.bf16, "this CPU has no bf16 instructions"))};
+  const auto hardware = context.gpu != nullptr
+                            ? context.old_gpu_obstacle()
+                            : when(!context.cpu.bf16, "this CPU has no bf16 instructions");
+  return {switch_on("bf16", first_of({hardware, context.traits.obstacle_to("bf16").value_or("")}))};
 }
 
 Candidates offer_fp16(const SearchContext& context) {
   if (context.gpu == nullptr) {
     return {};
   }
-  return {switch_on(
-      "fp16", when(!context.request.owns_step,
-                   "it needs a loss scaler, which an unchanged loop lacks; autotune() tries it"))};
+  const auto unscaled =
+      when(!context.request.owns_step,
+           "it needs a loss scaler, which an unchanged loop lacks; autotune() tries it");
+  return {switch_on("fp16", first_of({unscaled, context.traits.obstacle_to("fp16").value_or("")}))};
 }
 
 // NOLINTNEXTLINE(bugprone-throwing-static-initialization)
@@ -41,6 +46,7 @@ Candidates offer_fp16(const SearchContext& context) {
         .summary = "Runs the forward pass under autocast in bf16, and returns its outputs as fp32.",
         .serves = Serves::step,
         .exactness = Exactness::lower_precision,
+        .guard = kGuard,
         .order = 90,
         .offer = offer_bf16,
     },
@@ -53,7 +59,7 @@ Candidates offer_fp16(const SearchContext& context) {
         .summary = "Runs the forward pass under autocast in fp16 on a GPU, with a loss scaler.",
         .serves = Serves::step,
         .exactness = Exactness::lower_precision,
-        .guard = "A step whose gradients overflow is skipped.",
+        .guard = std::string(kGuard) + " A step whose gradients overflow is skipped.",
         .order = 100,
         .excludes = {"bf16"},
         .offer = offer_fp16,

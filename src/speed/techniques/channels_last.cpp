@@ -1,8 +1,12 @@
-// The technique "channels_last": the weights of 2-D convolutions, and so their activations, keep
-// the channels innermost in memory. Python has a file of the same name for its own models.
+// The technique "channels_last": 2-D convolutions keep the channels innermost in memory. A C++
+// model's weights take that layout, and the activations follow. The Python file of the same name
+// changes the activations alone.
+
+#include <memory>
 
 #include "autotrainer/base/log.h"
 #include "autotrainer/plan/plan.h"
+#include "speed/snapshot.h"
 #include "speed/step_hooks.h"
 
 namespace autotrainer::channels_last_technique {
@@ -18,23 +22,64 @@ Candidates offer(const SearchContext& context) {
                                                traits.obstacle_to("channels_last").value_or("")}))};
 }
 
-ForwardPass wrap_forward(ForwardPass inner, const ModelTarget& model) {
-  set_channels_last(model.parameters(), true);
-  return [inner = std::move(inner), model,
-          &count = uses_of("channels_last")](const at::Tensor& input) {
+constexpr const char* kOtherMasks =
+    "in channels_last, random numbers that are drawn for each element of a feature map, as dropout "
+    "does, fall on other elements than in the plain layout";
+constexpr const char* kSeenTwice = ". The layers before the view() have seen this batch twice";
+
+/// Runs a model in channels_last, and puts the layout back if the model cannot run in it.
+class GuardedForward {
+ public:
+  GuardedForward(ForwardPass inner, ModelTarget model)
+      : inner_(std::move(inner)), model_(std::move(model)) {}
+
+  at::Tensor operator()(const at::Tensor& input) const {
+    if (state_->is_off) {
+      return inner_(input);
+    }
+    // Most models that cannot run show it at once, so only the first call pays for a snapshot.
+    std::optional<Snapshot> before;
+    if (model_.falls_back && !state_->has_run.exchange(true)) {
+      auto tensors = model_.buffers();
+      tensors.push_back(input.new_empty({0}));  // This brings in the generator of its device.
+      before.emplace(tensors);
+    }
     try {
-      auto output = inner(input).contiguous();
-      ++count;
+      auto output = inner_(input).contiguous();
+      ++*uses_;
+      if (before && before->drew_random_numbers()) {
+        Log().info(kOtherMasks);
+      }
       return output;
     } catch (const c10::Error& error) {
-      if (!model.falls_back || !is_layout_error(error.msg())) {
+      if (!model_.falls_back || !is_layout_error(error.msg())) {
         throw;
       }
     }
-    Log().warn(kLayoutFallback);
-    set_channels_last(model.parameters(), false);
-    return inner(input).contiguous();
+    if (before) {
+      before->restore();
+    }
+    Log().warn(std::string(kLayoutFallback) + (before ? "" : kSeenTwice));
+    set_channels_last(model_.parameters(), false);
+    state_->is_off = true;
+    return inner_(input);
+  }
+
+ private:
+  struct State {
+    std::atomic<bool> has_run = false;
+    std::atomic<bool> is_off = false;
   };
+
+  ForwardPass inner_;
+  ModelTarget model_;
+  UseCount* uses_ = &uses_of("channels_last");
+  std::shared_ptr<State> state_ = std::make_shared<State>();  ///< Copies of a model share it.
+};
+
+ForwardPass wrap_forward(ForwardPass inner, const ModelTarget& model) {
+  set_channels_last(model.parameters(), true);
+  return GuardedForward(std::move(inner), model);
 }
 
 // NOLINTNEXTLINE(bugprone-throwing-static-initialization)
@@ -46,7 +91,8 @@ ForwardPass wrap_forward(ForwardPass inner, const ModelTarget& model) {
         .serves = Serves::step,
         .exactness = Exactness::rounding,
         .guard =
-            "If the model cannot view() an activation, the layout is put back and the call rerun.",
+            "In Python, an activation gets its plain layout back before any operator that could "
+            "tell. In C++, a view() that fails puts the layout back and reruns the call.",
         .order = 110,  // It comes after precision, on which its gain depends.
         .offer = offer,
     },

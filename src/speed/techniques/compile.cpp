@@ -48,7 +48,8 @@ Candidates offer(const SearchContext& context) {
     .summary = "Runs the model through torch.compile, with eager's random numbers. Python only.",
     .serves = Serves::step,
     .exactness = Exactness::rounding,
-    .guard = "Calls under no_grad, short last batches and calls that fail to compile run eagerly.",
+    .guard = "The model has no hooks, and one plain backward pass uses all its outputs. Calls "
+             "under no_grad, short last batches and calls that fail to compile run eagerly.",
     .order = 140,
     .offer = offer,
 });

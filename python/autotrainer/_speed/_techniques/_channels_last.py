@@ -1,66 +1,65 @@
 """The technique "channels_last": 2-D convolutions keep their channels innermost in memory."""
 
-import functools
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from autotrainer._base._log import warn_here
+from autotrainer._base import _compat
 from autotrainer._base._native import native
-from autotrainer._loop import _optimizers
-from autotrainer._model._batches import map_tensors
 from autotrainer._model._forward import Call
-from autotrainer._speed._registry import Target, count_use, register
+from autotrainer._model._module_watch import ModuleWatch
+from autotrainer._speed._layout_mode import LayoutMode
+from autotrainer._speed._registry import Target, count_use, give_way, register
+
+_UNSEEN = "scripted or compiled code would get activations in another layout"
 
 
-def _obstacle(_model: nn.Module, optimizer: Optimizer | None, _device: torch.device) -> str:
-    unchecked = optimizer is not None and _optimizers.needs_closure(optimizer)
-    return "no trial can check it with an optimizer that needs a closure" if unchecked else ""
+def _obstacle(model: nn.Module, _optimizer: Optimizer | None, _device: torch.device) -> str:
+    return _UNSEEN if ModuleWatch(model).has_compiled_parts() else ""
 
 
-def _contiguous(output: Tensor) -> Tensor:
-    return output.contiguous() if output.layout == torch.strided else output
+class _InChannelsLast:
+    """Runs a call in `LayoutMode`, unless some of its operators would pass unseen."""
 
+    def __init__(self, target: Target, inner: Call) -> None:
+        model = target.model
+        self._model, self._inner, self._watch = model, inner, ModuleWatch(model)
+        self._has_encoder = any(isinstance(m, nn.TransformerEncoder) for m in model.modules())
+        self._calls_compiled_code = False
+        # Only a call can show that it enters compiled functions, so the first one just watches.
+        self._is_trial = self._has_looked = target.is_trial
 
-class _GuardedCall:
-    """Makes the outputs contiguous, and puts the layout back if the model cannot run in it."""
-
-    def __init__(self, model: nn.Module, falls_back: bool, inner: Call) -> None:
-        self._model, self._falls_back, self._inner, self._is_on = model, falls_back, inner, True
+    def _obstacle(self) -> str:
+        if torch.compiler.is_compiling():
+            return "torch.compile chooses the layouts itself"
+        if self._has_encoder and not self._model.training:
+            return "TransformerEncoder would leave its path for inference"
+        return _UNSEEN if self._calls_compiled_code or self._watch.has_compiled_parts() else ""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not self._is_on:
+        if reason := self._obstacle():
+            give_way("channels_last", reason)
             return self._inner(*args, **kwargs)
-        try:
+        with LayoutMode(only_watches=not self._has_looked) as mode:
+            output = self._inner(*args, **kwargs)
+        self._has_looked = True
+        self._calls_compiled_code |= mode.was_traced
+        if mode.was_traced and self._is_trial:
+            raise RuntimeError(_UNSEEN)
+        if mode.has_served:
             count_use("channels_last")
-            return map_tensors(_contiguous, self._inner(*args, **kwargs))
-        except RuntimeError as error:
-            if not (self._falls_back and native.is_layout_error(str(error))):
-                raise
-        self._is_on = False
-        native.set_channels_last(list(self._model.named_parameters()), False)
-        output = self._inner(*args, **kwargs)
-        warn_here(native.LAYOUT_FALLBACK)
+        elif mode.reason:
+            give_way("channels_last", mode.reason)
         return output
 
 
-@functools.cache
-def _guard_all_fused_steps() -> None:
-    """Any fused optimizer could now meet state in another layout, also one that we never see."""
-    register_optimizer_step_pre_hook(_optimizers.match_if_fused)
-
-
 def _install(target: Target) -> None:
-    native.set_channels_last(list(target.model.named_parameters()), True)
-    target.wrappers.append(functools.partial(_GuardedCall, target.model, not target.is_trial))
-    if not target.is_trial:
-        _guard_all_fused_steps()
-    if target.optimizer is not None:
-        _optimizers.match_layouts(target.optimizer)
-        _optimizers.save_as_plain(target.optimizer)
+    model = target.model
+    has_layout = native.is_channels_last(list(model.named_parameters()))
+    if not has_layout and "compile" not in target.settings:  # The compiler chooses layouts itself.
+        target.wrappers.append(lambda inner: _InChannelsLast(target, inner))
 
 
 register("channels_last", _install, _obstacle)

@@ -11,6 +11,7 @@ from autotrainer._base import _compat, _installation
 from autotrainer._model._batches import map_tensors
 from autotrainer._model._compiled import CompiledCall
 from autotrainer._model._forward import Call, users_own_call
+from autotrainer._model._module_watch import HOOKED, ModuleWatch
 from autotrainer._speed._registry import Target, register
 
 
@@ -19,6 +20,8 @@ def _obstacle(model: nn.Module, _optimizer: Optimizer | None, device: torch.devi
         return "the model is scripted"
     if users_own_call(model) or _compat.compiled_child(model) is not None:
         return "the model is compiled already"
+    if ModuleWatch(model).has_hooks():
+        return HOOKED
     facts = _installation.python_facts(frameworks=())
     fault = _core.check_compile(_core.find_compiler(), facts, device.type == "cuda")
     return "" if fault is None else fault.text()

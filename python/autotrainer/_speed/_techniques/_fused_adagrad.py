@@ -1,41 +1,41 @@
-"""The technique "fused_adagrad": Adagrad switches to torch's fused kernel in place."""
-
-from typing import Any
+"""The technique "fused_adagrad": Adagrad updates on torch's fused kernel."""
 
 import torch
 from torch import nn
 from torch.optim import Adagrad, Optimizer
 
-from autotrainer._base._log import warn_here
-from autotrainer._loop import _optimizers
-from autotrainer._speed._registry import Target, count_use, register
+from autotrainer._base import _compat
+from autotrainer._base._native import native
+from autotrainer._loop._optimizers import is_fused
+from autotrainer._speed import _fused_step
+from autotrainer._speed._registry import Target, register
 
 
 def _obstacle(model: nn.Module, optimizer: Optimizer | None, device: torch.device) -> str | None:
-    if type(optimizer) is not Adagrad or _optimizers.is_fused(optimizer):
+    if type(optimizer) is not Adagrad or is_fused(optimizer):
         return None
     if device.type != "cpu":
         return "not every supported torch has its kernel for a GPU"
-    return _optimizers.fused_kernel_obstacle(model, optimizer)
+    return _fused_step.obstacle(model, optimizer, _KERNEL)
 
 
-def _guard(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    """Give a group back to the plain update unless its gradients are dense and computed already."""
-    has_closure = any(map(callable, (*args[1:], *kwargs.values())))
-    for group in (group for group in optimizer.param_groups if group["fused"]):
-        gradients = (p.grad for p in group["params"] if p.grad is not None)
-        if has_closure or any(gradient.layout != torch.strided for gradient in gradients):
-            group["fused"] = None
-            warn_here("Adagrad is no longer fused, as it was given a closure or a sparse gradient")
-        else:
-            count_use("fused_adagrad")
-    _optimizers.match_if_fused(optimizer)
+def _launch(group: _fused_step.Group, call: native.KernelCall) -> None:
+    numbers = {name: float(group[name]) for name in _KERNEL.numbers}
+    tensors = call.parameters, call.gradients, call.state[0], call.steps
+    _compat.fused_adagrad(*tensors, **numbers, maximize=bool(group["maximize"]))
+
+
+_KERNEL = _fused_step.Kernel(
+    "fused_adagrad",
+    numbers=("lr", "lr_decay", "weight_decay", "eps"),
+    state_names=lambda _: ("sum",),
+    launch=_launch,
+)
 
 
 def _install(target: Target) -> None:
-    if type(target.optimizer) is Adagrad and not _optimizers.is_fused(target.optimizer):
-        _optimizers.switch_to_fused(target.optimizer, _guard)
-        _optimizers.save_as_plain(target.optimizer)
+    if type(target.optimizer) is Adagrad:
+        _fused_step.fuse(target.optimizer, _KERNEL)
 
 
 register(
@@ -45,6 +45,6 @@ register(
     summary="Updates the parameters of Adagrad in one kernel, on a CPU. Python only.",
     serves="optimizer",
     exactness="rounding",
-    guard="A group that meets a closure or a sparse gradient is updated plainly from then on.",
+    guard="It is that of fused_optimizer.",
     order=45,
 )

@@ -1,50 +1,85 @@
-"""The technique "fused_optimizer": SGD, Adam and AdamW switch to torch's fused kernels in place."""
-
-from typing import Any
+"""The technique "fused_optimizer": SGD, Adam and AdamW update on torch's fused kernels."""
 
 from torch import nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from autotrainer import _core
-from autotrainer._loop import _optimizers
-from autotrainer._loop._direct_step import step_directly
-from autotrainer._speed._registry import Target, count_use, register
+from autotrainer._base import _compat
+from autotrainer._base._native import native
+from autotrainer._speed import _fused_step
+from autotrainer._speed._fused_step import Group, Kernel
+from autotrainer._speed._registry import Target, register
+
+
+def _launch_sgd(group: Group, call: native.KernelCall) -> None:
+    _compat.fused_sgd(
+        call.parameters,
+        call.gradients,
+        call.state[0] if group["momentum"] else [],
+        **{name: float(group[name]) for name in _SGD.numbers},
+        nesterov=bool(group["nesterov"]),
+        maximize=bool(group["maximize"]),
+        is_first_step=False,
+    )
+
+
+def _launch_adam(group: Group, call: native.KernelCall) -> None:
+    means, squares, *largest = call.state
+    beta1, beta2 = group["betas"]
+    (_compat.fused_adamw if group["decoupled_weight_decay"] else _compat.fused_adam)(
+        call.parameters,
+        call.gradients,
+        means,
+        squares,
+        largest[0] if largest else [],
+        call.steps,
+        lr=float(group["lr"]),
+        beta1=float(beta1),
+        beta2=float(beta2),
+        weight_decay=float(group["weight_decay"]),
+        eps=float(group["eps"]),
+        amsgrad=bool(largest),
+        maximize=bool(group["maximize"]),
+    )
+
+
+_SGD = Kernel(
+    "fused_optimizer",
+    numbers=("lr", "momentum", "dampening", "weight_decay"),
+    state_names=lambda group: ("momentum_buffer",) if group["momentum"] else (),
+    launch=_launch_sgd,
+    counts_steps=False,
+)
+_ADAM = Kernel(
+    "fused_optimizer",
+    numbers=("lr", "weight_decay", "eps"),
+    fractions="betas",
+    state_names=lambda group: ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 3 if group["amsgrad"] else 2],
+    launch=_launch_adam,
+    make_state=_compat.make_adam_state,
+)
+_KERNELS = {SGD: _SGD, Adam: _ADAM, AdamW: _ADAM}  # A subclass may have another update.
 
 
 def obstacle(model: nn.Module, optimizer: Optimizer | None, _device: object = None) -> str:
     if optimizer is None:
         return "no optimizer was given"
-    if type(optimizer) not in (SGD, Adam, AdamW):  # A subclass may have another update.
+    if type(optimizer) not in _KERNELS:
         return f"it is for SGD, Adam and AdamW, not {type(optimizer).__name__}"
+    if any(group["fused"] for group in optimizer.param_groups):
+        return "the optimizer is fused already"
     ruled_out = _core.TechniqueFilter().obstacle_to("fused_optimizer")
-    return ruled_out or _optimizers.fused_kernel_obstacle(model, optimizer)
-
-
-def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    has_closure = any(map(callable, (*args[1:], *kwargs.values())))
-    # SGD's kernel cannot start some momentum buffers while it updates others.
-    for group in optimizer.param_groups if isinstance(optimizer, SGD) else ():
-        group["fused"] = not group["momentum"] or all(
-            optimizer.state.get(parameter, {}).get("momentum_buffer") is not None
-            for parameter in group["params"]
-            if parameter.grad is not None or (has_closure and parameter.requires_grad)
-        )
-    if _optimizers.is_fused(optimizer):
-        _optimizers.match_layouts(optimizer)
-        count_use("fused_optimizer")
+    return ruled_out or _fused_step.obstacle(model, optimizer, _KERNELS[type(optimizer)])
 
 
 def fuse(optimizer: Optimizer) -> None:
-    if not _optimizers.is_fused(optimizer):
-        _optimizers.switch_to_fused(optimizer, _before_step)
-        if not isinstance(optimizer, SGD):
-            step_directly(optimizer, [_before_step, _optimizers.match_if_fused])
+    if type(optimizer) in _KERNELS:
+        _fused_step.fuse(optimizer, _KERNELS[type(optimizer)])
 
 
 def _install(target: Target) -> None:
     if target.optimizer is not None:
         fuse(target.optimizer)
-        _optimizers.save_as_plain(target.optimizer)
 
 
 register("fused_optimizer", _install, obstacle)

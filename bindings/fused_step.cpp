@@ -1,0 +1,170 @@
+// Collects the tensors of a Python optimizer's step for a fused kernel. It runs at every step, so
+// it walks the optimizer's own containers.
+
+#include <ATen/ATen.h>
+#include <torch/csrc/autograd/python_variable.h>
+
+#include <map>
+
+#include "autotrainer/device/layout.h"
+#include "speed/update_guard.h"
+#include "tensors.h"
+
+namespace autotrainer::bindings {
+namespace {
+
+/// One call of a kernel.
+struct KernelCall {
+  std::size_t group = 0;
+  std::vector<at::Tensor> parameters = {};
+  std::vector<at::Tensor> gradients = {};
+  std::vector<std::vector<at::Tensor>> state = {};  ///< A list for each name of the state.
+  std::vector<at::Tensor> steps = {};
+};
+
+/// Adds one to a step count in host memory, and returns it.
+double count_step(const at::Tensor& count) {
+  mark_changed(count);
+  return count.scalar_type() == at::kFloat ? ++*count.mutable_data_ptr<float>()
+                                           : ++*count.mutable_data_ptr<double>();
+}
+
+class PendingStep {
+ public:
+  /// `local(tensor, parameter)` returns this rank's shard of a tensor of a subclass, or None.
+  PendingStep(py::dict states, bool counts_steps, py::function local)
+      : states_(std::move(states)), counts_steps_(counts_steps), local_(std::move(local)) {}
+
+  /// Adds a group's parameters. Returns false if one that has a gradient lacks some of its state.
+  bool add_group(const py::list& parameters, const py::tuple& names) {
+    ++groups_;
+    return std::all_of(parameters.begin(), parameters.end(), [&](py::handle parameter) {
+      return !parameter.cast<at::Tensor>().grad().defined() || add(parameter, names);
+    });
+  }
+
+  std::string_view obstacle() {
+    return has_subclass_ ? "a tensor is of a subclass" : guard_.obstacle();
+  }
+
+  /// Counts the step, and returns the calls that make it.
+  std::vector<KernelCall> begin() {
+    std::vector<KernelCall> calls;
+    std::map<std::pair<double, c10::DeviceIndex>, at::Tensor> counts;
+    std::ranges::for_each(changed_, mark_changed);
+    for (auto& entry : entries_) {
+      const auto& parameter = entry.parameter;
+      auto& call = call_for(entry, calls);
+      call.parameters.push_back(parameter);
+      call.gradients.push_back(in_layout_of(parameter, entry.gradient));
+      for (std::size_t i = 0; i < entry.state.size(); ++i) {
+        match_layout(parameter, entry.state[i]);
+        call.state[i].push_back(entry.state[i]);
+      }
+      if (counts_steps_) {
+        // The state keeps its counts in host memory, as stock does, and the kernel gets a copy.
+        const auto steps = count_step(entry.steps);
+        auto& count = counts[{steps, parameter.device().index()}];
+        if (!count.defined()) {
+          count = at::full({}, steps, parameter.options().dtype(at::kFloat));
+        }
+        call.steps.push_back(count);
+      }
+    }
+    return calls;
+  }
+
+ private:
+  struct Entry {
+    std::size_t group;
+    at::Tensor parameter;
+    at::Tensor gradient;
+    std::vector<at::Tensor> state = {};
+    at::Tensor steps = {};
+  };
+
+  static KernelCall& call_for(const Entry& entry, std::vector<KernelCall>& calls) {
+    const auto found = std::ranges::find_if(calls, [&](const KernelCall& call) {
+      const auto& first = call.parameters.front();
+      return call.group == entry.group && first.dtype() == entry.parameter.dtype() &&
+             first.device() == entry.parameter.device();
+    });
+    if (found != calls.end()) {
+      return *found;
+    }
+    calls.push_back({.group = entry.group});
+    calls.back().state.resize(entry.state.size());
+    return calls.back();
+  }
+
+  /// Returns a tensor in a parameter's state, or a null handle.
+  py::handle state_of(py::handle parameter, py::handle name) const {
+    auto* state = PyDict_GetItem(states_.ptr(), parameter.ptr());
+    auto* value = state == nullptr ? nullptr : PyDict_GetItem(state, name.ptr());
+    return value != nullptr && THPVariable_Check(value) ? value : nullptr;
+  }
+
+  at::Tensor memory_of(py::handle tensor, py::handle parameter) {
+    if (THPVariable_CheckExact(tensor.ptr())) {
+      return THPVariable_Unpack(tensor.ptr());
+    }
+    const auto local = local_(tensor, parameter);
+    has_subclass_ |= local.is_none();
+    return THPVariable_Unpack(local.is_none() ? tensor.ptr() : local.ptr());
+  }
+
+  bool add(py::handle parameter, const py::tuple& names) {
+    const auto& whole = THPVariable_Unpack(parameter.ptr());
+    Entry entry{.group = groups_ - 1,
+                .parameter = memory_of(parameter, parameter),
+                .gradient = memory_of(py::cast(whole.grad()), parameter)};
+    changed_.push_back(whole);
+    for (const auto& name : names) {
+      const auto value = state_of(parameter, name);
+      if (!value) {
+        return false;
+      }
+      entry.state.push_back(memory_of(value, parameter));
+      changed_.push_back(THPVariable_Unpack(value.ptr()));
+    }
+    if (counts_steps_) {
+      const auto value = state_of(parameter, step_name_);
+      if (!value) {
+        return false;
+      }
+      entry.steps = THPVariable_Unpack(value.ptr());
+      guard_.add_step_count(entry.steps);
+    }
+    guard_.add(entry.parameter, entry.gradient, entry.state);
+    entries_.push_back(std::move(entry));
+    return true;
+  }
+
+  py::dict states_;
+  bool counts_steps_;
+  py::function local_;
+  py::str step_name_ = "step";
+  UpdateGuard guard_;
+  std::size_t groups_ = 0;
+  bool has_subclass_ = false;
+  std::vector<Entry> entries_;
+  std::vector<at::Tensor> changed_;
+};
+
+}  // namespace
+
+void bind_fused_step(py::module_& module) {
+  py::class_<KernelCall>(module, "KernelCall")
+      .def_readonly("group", &KernelCall::group)
+      .def_readonly("parameters", &KernelCall::parameters)
+      .def_readonly("gradients", &KernelCall::gradients)
+      .def_readonly("state", &KernelCall::state)
+      .def_readonly("steps", &KernelCall::steps);
+  py::class_<PendingStep>(module, "PendingStep")
+      .def(py::init<py::dict, bool, py::function>())
+      .def("add_group", &PendingStep::add_group)
+      .def("obstacle", &PendingStep::obstacle)
+      .def("begin", &PendingStep::begin);
+}
+
+}  // namespace autotrainer::bindings

@@ -1,0 +1,113 @@
+"""Learns, from one eager run on copies, what a graph does that its compiled form would hide."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autotrainer._base import _compat
+
+Graph = Callable[..., Sequence[Any]]
+Edge = tuple[Any, int]  # An autograd node, and the number of one of its forward results.
+RandomStates = list[tuple[torch.Generator, Tensor]]
+
+
+@dataclass(frozen=True)
+class GraphFacts:
+    """Arguments and outputs are named by their positions."""
+
+    trained: list[int]  # These arguments need gradients.
+    changed: list[int]  # The graph changes these in place.
+    statistics: list[int]  # It changes these unknown to autograd, as batch norm does.
+    generators: list[torch.Generator]  # It draws from these.
+    autocasts: list[tuple[str, torch.dtype, bool]]
+    sources: dict[int, list[int]]  # Each differentiable output is computed from these others.
+    obstacle: str  # This says why the graph must run eagerly, or is empty.
+
+
+def read_states(generators: list[torch.Generator]) -> RandomStates:
+    return [(generator, generator.get_state()) for generator in generators]
+
+
+@contextmanager
+def random_states(states: RandomStates) -> Iterator[None]:
+    """Run a block from these states, and afterwards put back the present ones."""
+    present = read_states([generator for generator, _ in states])
+    try:
+        for generator, state in states:
+            generator.set_state(state)
+        yield
+    finally:
+        for generator, state in present:
+            generator.set_state(state)
+
+
+def _generators_for(args: Sequence[Any]) -> list[torch.Generator]:
+    gpus = {each.device.index for each in args if isinstance(each, Tensor) and each.is_cuda}
+    given = [each for each in args if isinstance(each, torch.Generator)]
+    return [torch.default_generator, *(torch.cuda.default_generators[i] for i in gpus), *given]
+
+
+def _edge_of(tensor: Tensor) -> Edge:
+    edge = torch.autograd.graph.get_gradient_edge(tensor)
+    return edge.node, edge.output_nr
+
+
+def _edges_behind(output: Tensor) -> set[Edge]:
+    found: set[Edge] = set()
+    nodes = [_edge_of(output)[0]]
+    while nodes:
+        fresh = {edge for edge in nodes.pop().next_functions if edge[0] is not None} - found
+        found |= fresh
+        nodes += [node for node, _ in fresh]
+    return found
+
+
+def _sources_of(outputs: dict[int, Tensor]) -> dict[int, list[int]]:
+    """Return the outputs that each is computed from, with each output after its own sources."""
+    behind = {i: _edges_behind(output) for i, output in outputs.items()}
+    sources = {i: [j for j in outputs if _edge_of(outputs[j]) in behind[i]] for i in outputs}
+    return dict(sorted(sources.items(), key=lambda item: len(item[1])))
+
+
+def _obstacle(changes_trained: bool, outputs: list[Tensor], args: list[Tensor]) -> str:
+    if changes_trained:
+        return "the model changes a tensor that needs a gradient in place"
+    if any(type(each) is not Tensor or each.layout != torch.strided for each in outputs):
+        return "the model returns a sparse tensor, or one of a subclass"
+    bases = [id(_compat.base_of(each)) for each in (*outputs, *args)]
+    if len(set(bases)) < len(bases) or any(each.is_leaf for each in outputs):
+        return "the model hands on a view of another of its tensors, or a new leaf"
+    return ""
+
+
+def _as_it_is(tensor: Tensor) -> Tensor:
+    return tensor.detach()
+
+
+def study(graph: Graph, args: Sequence[Any]) -> GraphFacts:
+    """Run the graph on copies of its arguments. The run leaves no trace."""
+    given = {i: each for i, each in enumerate(args) if isinstance(each, Tensor)}
+    copies = {i: t.detach().requires_grad_(t.requires_grad).clone() for i, t in given.items()}
+    states = read_states(_generators_for(args))
+    # The hooks keep this run from those of any checkpointing around the model.
+    with random_states(states), torch.autograd.graph.saved_tensors_hooks(_as_it_is, _as_it_is):
+        results = graph(*(copies.get(i, each) for i, each in enumerate(args)))
+        drawn = [each for each, state in states if not torch.equal(each.get_state(), state)]
+    outputs = {i: t for i, t in enumerate(results) if isinstance(t, Tensor) and t.requires_grad}
+    trained = [i for i in given if given[i].requires_grad]
+    changed = [i for i in copies if _compat.version_of(copies[i])]
+    quiet = (i for i in given if i not in (*trained, *changed) and given[i].dim() == 1)
+    kinds = {"cpu", *(each.device.type for each in given.values())}
+    return GraphFacts(
+        trained=trained,
+        changed=changed,
+        statistics=[i for i in quiet if not torch.equal(copies[i], given[i])],
+        generators=drawn,
+        autocasts=[(k, torch.get_autocast_dtype(k), torch.is_autocast_enabled(k)) for k in kinds],
+        sources=_sources_of(outputs),
+        obstacle=_obstacle(bool({*trained} & {*changed}), [*outputs.values()], [*copies.values()]),
+    )

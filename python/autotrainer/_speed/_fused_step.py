@@ -1,0 +1,171 @@
+"""Replaces one optimizer's update by a fused kernel, behind a guard that runs at every step.
+
+The optimizer's options and state stay those of a plain one. So its copies and checkpoints are
+plain, and any step that the guard refuses is simply the optimizer's own.
+"""
+
+import contextlib
+import functools
+import inspect
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from autotrainer._base import _compat
+from autotrainer._base._native import native
+from autotrainer._loop._optimizers import fused_by_us
+from autotrainer._model._modules import parameters_of
+from autotrainer._speed._registry import count_use, give_way
+
+Group = dict[str, Any]
+
+_LARGEST = 1e30  # Near fp32's limit the plain update raises, and the kernels overflow.
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A fused kernel, and what it needs of a parameter group."""
+
+    key: str
+    numbers: tuple[str, ...]  # The options that it takes as numbers.
+    state_names: Callable[[Group], tuple[str, ...]]
+    launch: Callable[[Group, native.KernelCall], None]
+    fractions: str | None = None  # This option holds numbers below 1.
+    counts_steps: bool = True
+    # Without this function, a step that finds some state missing is the optimizer's own.
+    make_state: Callable[[Any, Group], None] | None = None
+
+
+def _is_number(value: object, limit: float) -> bool:
+    return isinstance(value, float | int | Real) and 0 <= float(value) < limit
+
+
+def _group_obstacle(group: Group, kernel: Kernel) -> str:
+    if group["foreach"] is not None or group["fused"] is not None:
+        return "the optimizer's foreach or fused was set by hand"
+    if group.get("capturable") or group["differentiable"]:
+        return "the optimizer is capturable or differentiable"
+    for name in kernel.numbers:
+        if not _is_number(group[name], _LARGEST):
+            return f"the optimizer's {name} is not an ordinary number"
+    if kernel.fractions and not all(_is_number(each, 1) for each in group[kernel.fractions]):
+        return f"the optimizer's {kernel.fractions} are not ordinary numbers"
+    return ""
+
+
+def obstacle(model: nn.Module, optimizer: Optimizer, kernel: Kernel) -> str:
+    """Return why the kernel could not take this optimizer's steps, or ""."""
+    if optimizer not in fused_by_us and not _compat.has_own_step(optimizer):
+        return "the optimizer's step has been replaced"
+    if any(getattr(module, "sparse", None) is True for module in model.modules()):
+        return "the model has sparse gradients"
+    reasons = (_group_obstacle(group, kernel) for group in optimizer.param_groups)
+    return next(filter(None, reasons), "") or native.fusion_obstacle(parameters_of(optimizer))
+
+
+def _shard_of(tensor: Any, parameter: Any) -> Tensor | None:
+    """Return this rank's part of a tensor that is sharded as its parameter is, or else None."""
+    mesh = getattr(tensor, "device_mesh", None)
+    if mesh is None or mesh != getattr(parameter, "device_mesh", None):
+        return None
+    is_whole = not any(each.is_partial() for each in tensor.placements)
+    return tensor.to_local() if is_whole and tensor.placements == parameter.placements else None
+
+
+def _collect(optimizer: Optimizer, kernel: Kernel) -> native.PendingStep | None:
+    """Return the step's tensors, or None if some state has yet to be made."""
+    pending = native.PendingStep(optimizer.state, kernel.counts_steps, _shard_of)
+    for group in optimizer.param_groups:
+        if not pending.add_group(list(group["params"]), kernel.state_names(group)):
+            return None
+    return pending
+
+
+def _refuses(kernel: Kernel, reason: str) -> bool:
+    if reason:
+        give_way(kernel.key, reason)
+    return bool(reason)
+
+
+def _try_update(optimizer: Optimizer, kernel: Kernel) -> bool:
+    """Update every parameter group and return True, or update none and return False."""
+    groups = optimizer.param_groups
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        return not _refuses(kernel, "the script captures the step in a CUDA graph")
+    if any(_refuses(kernel, _group_obstacle(group, kernel)) for group in groups):
+        return False
+    pending = _collect(optimizer, kernel)
+    if pending is None and kernel.make_state:
+        # The optimizer's own step raises the same error, once it has updated the earlier groups.
+        with contextlib.suppress(RuntimeError):
+            for group in groups:
+                kernel.make_state(optimizer, group)
+        pending = _collect(optimizer, kernel)
+    if pending is None or _refuses(kernel, pending.obstacle()):
+        return False
+    for call in pending.begin():
+        kernel.launch(groups[call.group], call)
+    count_use(kernel.key)
+    return True
+
+
+def _guarded_step(kernel: Kernel) -> Callable[..., Any]:
+    """Return a function that does what the class's `step` does, hooks and closure included."""
+
+    def update(optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        with torch.no_grad():
+            is_done = _try_update(optimizer, kernel)
+        if not is_done:
+            _compat.step_without_hooks(optimizer)
+        return loss
+
+    with_hooks = Optimizer.profile_hook_step(update)
+
+    def step(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            give_way(kernel.key, "the script compiles the optimizer's step")
+        elif not _compat.class_has_own_step(optimizer):
+            give_way(kernel.key, "the optimizer's step has been replaced")
+        elif _compat.is_profiling() or _compat.has_step_hooks(optimizer):
+            return with_hooks(optimizer, *args, **kwargs)
+        else:
+            return update(optimizer, *args, **kwargs)
+        return type(optimizer).step(optimizer, *args, **kwargs)
+
+    return step
+
+
+def fuse(optimizer: Optimizer, kernel: Kernel) -> None:
+    """Put the kernel behind this optimizer's `step`, unless the script has put its own there."""
+    if optimizer in fused_by_us or any(group["fused"] for group in optimizer.param_groups):
+        return
+    if not _compat.has_own_step(optimizer):
+        give_way(kernel.key, "the optimizer's step has been replaced")
+        return
+    unbound = _guarded_step(kernel)
+    reference = weakref.ref(optimizer)  # A cycle would keep its state alive until a collection.
+
+    def step(*args: Any, **kwargs: Any) -> Any:
+        owner = reference()
+        if owner is None:
+            raise ReferenceError("This step's optimizer is gone. Keep a reference to it.")
+        setattr(owner, _compat.STEP_CALLED, True)  # A scheduler's own wrapper does just this.
+        return unbound(owner, *args, **kwargs)
+
+    # Code that wraps `step`, as schedulers do, expects what a bound method has.
+    method = functools.partial(type(optimizer).step, None)
+    step.__doc__ = optimizer.step.__doc__
+    vars(step).update(__func__=unbound, __signature__=inspect.signature(method))
+    vars(step).update({"__self__": weakref.proxy(optimizer), _compat.SCHEDULER_MARK: True})
+    vars(optimizer)["step"] = step
+    fused_by_us.add(optimizer)
