@@ -37,7 +37,9 @@ void bind_report(py::module_& module) {
 
 void bind_search(py::module_& module) {
   bind_report(module);
-  py::class_<Fingerprint>(module, "Fingerprint").def_readonly("loss", &Fingerprint::loss);
+  py::class_<Fingerprint>(module, "Fingerprint")
+      .def_readonly("loss", &Fingerprint::loss)
+      .def_readwrite("operations", &Fingerprint::operations);
   py::class_<Budget>(module, "Budget").def(py::init<double>()).def(py::init<const char*>());
 
   module.def("search", [](const Peers& peers, py::object subject, const SearchSpace& space,
@@ -49,6 +51,7 @@ void bind_search(py::module_& module) {
         peers, adapter, space,
         {.budget = budget, .cache = cache ? use : Cache::off, .workload = workload}, log));
   });
+  module.def("go_on_unmeasured", go_on_unmeasured);
   module.def("last_report", [] { return prepare_record().report; });
   module.def("prepared_settings", [] { return prepare_record().settings; });
   module.def("record_applied", record_applied);

@@ -57,13 +57,17 @@ std::optional<TrialError> Experiment::attempt(const std::function<void()>& work)
   }
 }
 
-void Experiment::run(const Settings& settings, const std::function<void()>& work) {
+void Experiment::check_limits() const {
   if (InterruptGuard::interrupted()) {
     throw TrialError::interrupted();
   }
   if (elapsed() >= deadline_) {
     throw TrialError::out_of_time();
   }
+}
+
+void Experiment::run(const Settings& settings, const std::function<void()>& work) {
+  check_limits();
   try {
     subject_.apply(settings, deadline_ - elapsed());
     work();
@@ -91,6 +95,7 @@ Timing Experiment::time(const Settings& settings, const Block& block) {
   Timing timing;
   run(settings, [&] {
     subject_.advance(block.warmup);
+    check_limits();
     timing = time_steps(block.steps);
   });
   return timing;
@@ -112,16 +117,19 @@ Experiment::Block Experiment::block_for(const Settings& a, const Settings& b) co
 Timing Experiment::calibrate(const Settings& settings, double block_seconds, int most_steps) {
   Timing timing;
   const double begin = clock_();
+  double discarded = 0;  // The time of the blocks that were too short, which no timing repeats.
   run(settings, [&] {
     subject_.advance(block_for(settings, settings).warmup);
+    const double warmed = clock_();
     timing = time_steps(steps_);
     while (timing.seconds_per_step * steps_ < block_seconds / 2 && steps_ < most_steps) {
       const double fitting = std::ceil(block_seconds / timing.seconds_per_step);
       steps_ = static_cast<int>(std::min({fitting, 8.0 * steps_, 1.0 * most_steps}));
+      discarded = clock_() - warmed;
       timing = time_steps(steps_);
     }
   });
-  block_cost_ = clock_() - begin;
+  block_cost_ = clock_() - begin - discarded;
   return timing;
 }
 

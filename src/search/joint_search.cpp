@@ -4,6 +4,7 @@
 #include "search/joint_search.h"
 
 #include <algorithm>
+#include <limits>
 
 #include "base/format.h"
 #include "base/text.h"
@@ -12,6 +13,10 @@
 
 namespace autotrainer {
 namespace {
+
+// Only rank 0's clock ends a trial, between two calls. A rank that stopped a step earlier than the
+// others would leave them waiting in any collective of the model's own.
+constexpr double kNoLimitOfItsOwn = std::numeric_limits<double>::infinity();
 
 // The ranks exchange two messages for each call of a Subject: rank 0's command, then the outcomes.
 
@@ -24,11 +29,9 @@ class Leader final : public Subject {
  public:
   Leader(const Peers& peers, Subject& own) : peers_(peers), own_(own) {}
 
-  void apply(const Settings& settings, double seconds) override {
-    constexpr double kForever = 1e9;  // JSON has no infinity.
-    const Json order = {
-        {"call", "apply"}, {"to", write_settings(settings)}, {"for", std::min(seconds, kForever)}};
-    together(order, [&] { own_.apply(settings, seconds); });
+  void apply(const Settings& settings, double /*seconds*/) override {
+    const Json order = {{"call", "apply"}, {"to", write_settings(settings)}};
+    together(order, [&] { own_.apply(settings, kNoLimitOfItsOwn); });
   }
 
   /// Returns rank 0's fingerprint, on which parity is judged. The other ranks only have to stay
@@ -90,7 +93,7 @@ Json carry_out(const Json& order, Subject& subject) {
   } else if (InterruptGuard::interrupted()) {
     throw TrialError::interrupted();
   } else if (order["call"] == "apply") {
-    subject.apply(read_settings(order["to"]), order["for"]);
+    subject.apply(read_settings(order["to"]), kNoLimitOfItsOwn);
   } else if (order["call"] == "probe") {
     const Probe probe{.without_dropout = order["quiet"], .weight_noise = order["noise"]};
     outcome["finite"] = subject.probe(probe).finite();

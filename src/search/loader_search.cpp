@@ -10,6 +10,7 @@
 #include "base/errors.h"
 #include "base/format.h"
 #include "base/text.h"
+#include "search/standings.h"
 
 namespace autotrainer {
 namespace {
@@ -43,14 +44,15 @@ class LoaderSearch {
     try_threads();
     try_prefetch();
     confirm();
-    report_.winner = leaders_.empty() ? std::nullopt : std::optional(leaders_.back());
+    write_standings();
     report_.search_seconds = steady_seconds() - begin;
     return std::move(report_);
   }
 
  private:
+  // Row 0 of the standings is the baseline, which the report keeps apart from its trials.
   const LoaderTrial& leader() const {
-    return leaders_.empty() ? report_.baseline : report_.trials[leaders_.back()];
+    return standings_.leader() == 0 ? report_.baseline : report_.trials[standings_.leader() - 1];
   }
   bool on_gpu() const { return traits_.device_bytes > 0; }
 
@@ -118,20 +120,25 @@ class LoaderSearch {
     }
     log_.info(fmt::format("trial {}: {}", report_.trials.size() + 1, knobs.label()));
     const auto outcome = paired(knobs, leader().knobs);
-    LoaderTrial trial{outcome.profile, outcome.status, 0, first_line(outcome.reason)};
-    set_speedup(trial, leader().speedup * outcome.speedup);
-    report_.trials.push_back(std::move(trial));
-    if (outcome.status == Status::faster) {
-      leaders_.push_back(report_.trials.size() - 1);
+    report_.trials.push_back({outcome.profile, outcome.status, 0, first_line(outcome.reason)});
+    if (outcome.speedup > 0) {
+      standings_.add(report_.trials.size(), outcome.speedup, outcome.status == Status::faster);
     }
     return outcome.status;
   }
 
-  /// Sets the speedup and derives the throughput from it. It comes from paired timings, so the
-  /// machine's drift does not show as a gain.
-  void set_speedup(LoaderTrial& trial, double speedup) const {
-    trial.speedup = speedup;
-    trial.throughput = report_.baseline.throughput * speedup;
+  /// Sets the winner and the speedups, and derives each throughput from its speedup. That comes
+  /// from paired timings, so the machine's drift does not show as a gain.
+  void write_standings() {
+    for (std::size_t row = 1; row <= report_.trials.size(); ++row) {
+      auto& trial = report_.trials[row - 1];
+      trial.speedup = standings_.speedup(row).value_or(0);
+      trial.throughput = report_.baseline.throughput * trial.speedup;
+      standings_.qualify(row, trial.status, trial.reason);
+    }
+    if (standings_.leader() != 0) {
+      report_.winner = standings_.leader() - 1;
+    }
   }
 
   void try_native() {
@@ -293,19 +300,19 @@ class LoaderSearch {
   /// Times the best trial against the baseline again. Its first win was picked from several tries,
   /// so it may be luck.
   void confirm() {
-    while (!leaders_.empty() && !report_.interrupted) {
-      auto& trial = report_.trials[leaders_.back()];
+    while (standings_.leader() != 0 && !report_.interrupted) {
+      auto& trial = report_.trials[standings_.leader() - 1];
       log_.info("timing the leader against the baseline again");
       const auto outcome = paired(trial.knobs, report_.baseline.knobs);
-      if (outcome.speedup > 0) {
-        set_speedup(trial, outcome.speedup);
-      }
-      if (outcome.status == Status::faster || report_.interrupted) {
+      if (outcome.status == Status::faster) {
+        standings_.confirm(outcome.speedup);
         return;
       }
-      trial.status = Status::unconfirmed;
-      trial.reason = "measured again: " + first_line(outcome.reason);
-      leaders_.pop_back();
+      if (!report_.interrupted) {
+        trial.status = Status::unconfirmed;
+        trial.reason = "measured again: " + first_line(outcome.reason);
+        standings_.withdraw(outcome.speedup > 0 ? std::optional(outcome.speedup) : std::nullopt);
+      }
     }
   }
 
@@ -315,7 +322,7 @@ class LoaderSearch {
   const Log& log_;
   WorkloadTraits traits_;
   LoaderReport report_;
-  std::vector<std::size_t> leaders_;
+  Standings standings_;
 };
 
 }  // namespace

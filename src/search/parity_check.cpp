@@ -43,4 +43,12 @@ void ParityCheck::check(const Settings& settings, const Fingerprint& fingerprint
   }
 }
 
+void ParityCheck::check_that_baseline_repeats() {
+  // The weights are the same, so their rounding excuses nothing and the bounds are not widened.
+  const auto found = deviation(experiment_.probe(space_.baseline), reference());
+  if (const auto tolerance = tolerance_of(space_.baseline, space_); !tolerance.accepts(found)) {
+    throw TrialError(Status::mismatch, tolerance.explain(found));
+  }
+}
+
 }  // namespace autotrainer

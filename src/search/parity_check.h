@@ -20,6 +20,9 @@ class ParityCheck {
   /// Throws a TrialError unless `settings`, which gave `fingerprint`, agree with the baseline.
   void check(const Settings& settings, const Fingerprint& fingerprint);
 
+  /// Throws a TrialError unless the baseline gives its first fingerprint again.
+  void check_that_baseline_repeats();
+
  private:
   /// Returns how the fingerprint disagrees with the baseline's, or an empty string if it agrees.
   std::string objection(const Settings& settings, const Fingerprint& fingerprint, Probe probe);

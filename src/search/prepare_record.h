@@ -5,6 +5,7 @@
 
 #include <memory>
 
+#include "autotrainer/base/log.h"
 #include "autotrainer/plan/plan.h"
 #include "autotrainer/search/report.h"
 
@@ -26,6 +27,11 @@ PrepareRecord prepare_record();
 void record_applied(const Settings& settings, const Settings& before, const Wrapping& wrapping);
 void record_step_precision(Precision precision);
 std::shared_ptr<Report> record_report(Report report);
+
+/// Warns that `prepare` cannot measure, and records and returns a report without trials. The user's
+/// own loop may well work, so that is no error.
+std::shared_ptr<Report> go_on_unmeasured(const Settings& settings, const std::string& why,
+                                         const Log& log);
 
 }  // namespace autotrainer
 #pragma GCC visibility pop

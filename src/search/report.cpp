@@ -36,7 +36,10 @@ std::string break_even_line(const Report& report) {
     return fmt::format("break-even after {}: {} and saves {:.3f} ms a step",
                        count_of(*steps, "step"), cost, ms_saved_per_step(report));
   }
-  return fmt::format("no break-even: {} and found nothing faster", cost);
+  const auto timed =
+      std::ranges::count_if(report.trials, [](auto& t) { return t.speedup.has_value(); });
+  return fmt::format("no break-even: {} and {}", cost,
+                     timed > 1 ? "found nothing clearly faster" : "timed no candidate");
 }
 
 }  // namespace

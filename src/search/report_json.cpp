@@ -97,7 +97,7 @@ std::string Report::to_json() const {
   for (const auto& trial : trials) {
     rows.push_back(write_trial(trial));
   }
-  return dump({{"format", kFormat},
+  Json json = {{"format", kFormat},
                {"winner", winner},
                {"config", write_settings(config)},
                {"speedup", speedup()},
@@ -105,7 +105,11 @@ std::string Report::to_json() const {
                {"break_even_steps", or_null(break_even_steps())},
                {"cached", cached},
                {"interrupted", interrupted},
-               {"trials", rows}});
+               {"trials", rows}};
+  if (partial) {
+    json["partial"] = true;
+  }
+  return dump(json);
 }
 
 Report Report::from_json(const std::string& text) {
@@ -115,7 +119,8 @@ Report Report::from_json(const std::string& text) {
                 .config = read_settings(json.at("config")),
                 .search_seconds = json.at("search_seconds").get<double>(),
                 .cached = json.at("cached").get<bool>(),
-                .interrupted = json.at("interrupted").get<bool>()};
+                .interrupted = json.at("interrupted").get<bool>(),
+                .partial = json.value("partial", false)};
   for (const auto& row : json.at("trials")) {
     report.trials.push_back(read_trial(row));
   }

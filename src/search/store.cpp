@@ -9,13 +9,18 @@
 #include "base/files.h"
 #include "base/format.h"
 #include "base/text.h"
+#include "search/parity_check.h"
 
 namespace autotrainer {
 namespace fs = std::filesystem;
 namespace {
 
 fs::path entry_path(const SearchSpace& space, const SearchOptions& options) {
-  std::vector parts = {this_build().version, options.workload, space.hardware,
+  const std::string revision = "2";  // It is raised when entries so far should not be trusted.
+  std::vector parts = {this_build().version,
+                       revision,
+                       options.workload,
+                       space.hardware,
                        std::to_string(options.budget.seconds()),
                        join(differences(space.baseline, {}), ",")};
   for (const auto& candidate : space.candidates) {
@@ -52,7 +57,51 @@ std::optional<Report> load(const fs::path& path, const SearchSpace& space, const
   }
 }
 
+/// Throws if the step is much faster than when a partial result was measured. The machine was
+/// busy then, and a new search would get further.
+void require_same_pace(Experiment& experiment, const SearchSpace& space, const Report& stored) {
+  constexpr double kBlockSeconds = 0.05;
+  const double then = stored.trials.front().ms_per_step.value_or(0) / 1000;
+  const auto is_much_faster = [&] {
+    return 2 * experiment.calibrate(space.baseline, kBlockSeconds).seconds_per_step < then;
+  };
+  // One block may be fast by luck.
+  for (int block = 0; block < 3; ++block) {
+    if (!is_much_faster()) {
+      return;
+    }
+  }
+  throw std::runtime_error("its search ran out of time on a machine that was much busier");
+}
+
+/// Returns a stored report if it still holds. No key covers all the code and data that a step
+/// depends on, so the winner must agree with the baseline again.
+std::optional<Report> rechecked(Report stored, Subject& subject, const SearchSpace& space,
+                                const Log& log, const Clock& clock) {
+  Experiment experiment(subject, clock);
+  const auto error = experiment.attempt([&] {
+    if (stored.config != space.baseline) {
+      ParityCheck(experiment, space).check(stored.config, experiment.probe(stored.config));
+    }
+    if (stored.partial) {
+      require_same_pace(experiment, space, stored);
+    }
+  });
+  if (!error) {
+    return stored;
+  }
+  if (error->status() == Status::interrupted) {
+    return Report{.trials = {stored.trials.front()}, .config = space.baseline, .interrupted = true};
+  }
+  log.info(fmt::format("the cached result is not used ({}); measuring again", error->what()));
+  return std::nullopt;
+}
+
 void save(const fs::path& path, const Report& report, const Log& log) {
+  if (!report.doubt.empty()) {
+    log.info("the result is not cached, as " + report.doubt);
+    return;
+  }
   try {
     write_file(path, report.to_json());
   } catch (const fs::filesystem_error& error) {
@@ -76,6 +125,9 @@ Report search_cached(Subject& subject, const SearchSpace& space, const SearchOpt
                      const Log& log, Clock clock) {
   const auto path = entry_path(space, options);
   auto report = options.cache == Cache::use ? load(path, space, log) : std::nullopt;
+  if (report) {
+    report = rechecked(std::move(*report), subject, space, log, clock);
+  }
   if (!report) {
     report = search_step(subject, space, options.budget, log, std::move(clock));
     if (options.cache != Cache::off && !report->interrupted) {

@@ -19,7 +19,7 @@ class Snapshot {
   /// Detaches the gradients, so that steps accumulate into new ones.
   void set_gradients_aside() const;
 
-  /// Puts back values, strides, addresses, gradients and random generators.
+  /// Puts back values, strides, addresses, autograd's flags, gradients and random generators.
   void restore() const;
 
   /// Puts back values and random generators, and leaves each tensor at its current address.
@@ -33,6 +33,8 @@ class Snapshot {
     at::Tensor memory;  ///< The tensor's original memory.
     at::Tensor values;  ///< The saved values; undefined if the tensor cannot be written in place.
     at::Tensor grad;
+    bool is_leaf;
+    bool requires_grad;
   };
 
   std::vector<Entry> entries_;

@@ -4,7 +4,9 @@
 
 #include "autotrainer/search/batch_search.h"
 #include "base/errors.h"
+#include "base/text.h"
 #include "device/accelerator.h"
+#include "search/prepare_record.h"
 #include "speed/probe.h"
 #include "speed/process_settings.h"
 #include "train/setup.h"
@@ -83,9 +85,18 @@ PreparedStep choose_and_apply(Setup& setup, const Batch& example, const Loader* 
   if (!setup.request().measures()) {
     return apply_unmeasured(setup, options.loss, setup.plan().settings);
   }
-  return apply_winner(setup, options.loss,
-                      setup.search(options.loss, example, loader,
-                                   {.budget = options.budget, .cache = options.cache}));
+  require(example.data.defined(), kEmptyExample);
+  Report report;
+  try {
+    report = setup.search(options.loss, example, loader,
+                          {.budget = options.budget, .cache = options.cache});
+  } catch (const std::exception& error) {
+    const auto why = c10::str(
+        "the step loss(model->forward(batch.data), batch.target) fails (", first_line(error.what()),
+        "). Give a loss and a Model(module, function) that do what your loop does");
+    report = *go_on_unmeasured(setup.plan().settings, why, setup.log());
+  }
+  return apply_winner(setup, options.loss, std::move(report));
 }
 
 }  // namespace

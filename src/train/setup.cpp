@@ -6,11 +6,13 @@
 #include <torch/optim/optimizer.h>
 #include <torch/version.h>
 
+#include <set>
 #include <sstream>
 #include <unordered_set>
 
 #include "autotrainer/train/autotune.h"
 #include "base/errors.h"
+#include "base/text.h"
 #include "device/accelerator.h"
 #include "device/graph.h"
 #include "launch/start.h"
@@ -74,6 +76,23 @@ std::string workload_key(const Model& model, const Optimizer& optimizer, const L
   describe(key, example.data);
   describe(key, example.target);
   return key.str();
+}
+
+/// Names the program's own classes in a step, since C++ offers no way to find their members.
+void name_own_classes(const Model& model, const Optimizer& optimizer, const Log& log) {
+  const auto& plain_optimizer = optimizer.get();
+  std::set names = {c10::demangle(typeid(plain_optimizer).name())};
+  for (const auto& module : model.ptr()->modules()) {
+    const auto& plain_module = *module;
+    names.insert(c10::demangle(typeid(plain_module).name()));
+  }
+  std::erase_if(names, [](auto& name) { return name.starts_with("torch::"); });
+  if (!names.empty()) {
+    log.info(
+        "trials restore parameters, buffers and what an optimizer saves, but no other member that "
+        "a step changes in " +
+        join({names.begin(), names.end()}, ", "));
+  }
 }
 
 }  // namespace
@@ -198,7 +217,8 @@ Report Setup::search(const Loss& loss, const Batch& example, const Loader* loade
   if (!request_.measures()) {
     return {.config = plan().settings};
   }
-  require(example.data.defined(), "The example batch is empty. Give one of the training batches.");
+  require(example.data.defined(), kEmptyExample);
+  name_own_classes(model_, optimizer_, log_);
   options.workload = workload_key(model_, optimizer_, loss, example);
   const InterruptGuard interrupt;
   StepSubject subject(model_, optimizer_, loss, example, loader);

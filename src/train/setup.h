@@ -11,6 +11,9 @@
 
 namespace autotrainer {
 
+inline constexpr const char* kEmptyExample =
+    "The example batch is empty. Give one of the training batches.";
+
 /// Auto-launches, joins the other ranks and moves the model, for work that precedes `prepare`. A
 /// model that several ranks will shard is not moved, as it may not fit whole.
 Group join_and_place(const Model& model, bool fsdp = false);

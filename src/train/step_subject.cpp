@@ -47,7 +47,8 @@ StepSubject::StepSubject(const Model& model, Optimizer optimizer, Loss loss, con
       example_(copy_on(example, model_.device())),
       loader_(loader) {}
 
-void StepSubject::apply(const Settings& settings, double /*seconds*/) {
+void StepSubject::apply(const Settings& settings, double seconds) {
+  deadline_ = steady_seconds() + seconds;
   if (!saved_) {
     saved_ = std::make_unique<Undo>(model_, optimizer_);
   }
@@ -119,6 +120,9 @@ double StepSubject::advance(int steps) {
   double waited = 0;
   for (int step = 0; step < steps; ++step) {
     const double begin = steady_seconds();
+    if (begin > deadline_) {
+      throw TrialError::out_of_time();
+    }
     const auto batch = next_batch();
     waited += steady_seconds() - begin;
     tuned_->step(batch);

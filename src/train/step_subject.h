@@ -34,6 +34,7 @@ class StepSubject final : public Subject {
   std::unique_ptr<Undo> saved_;  ///< The first trial makes it, so that a cached search is free.
   std::unique_ptr<Tuned> tuned_;
   std::optional<Loader::Epoch> epoch_;
+  double deadline_ = 0;
 };
 
 }  // namespace autotrainer

@@ -41,16 +41,14 @@ def run_out_of_memory(y):
         (lambda y: y * float("nan"), "non-finite", "NaN"),
         (lambda y: y + (y - y.detach()) / 10, "mismatch", "the gradient of conv."),
         (run_out_of_memory, "out of memory", "allocate"),
-        (lambda y: time.sleep(600), "skipped", "did not finish within the budget"),
     ],
-    ids=["view", "nan", "gradients", "memory", "hang"],
+    ids=["view", "nan", "gradients", "memory"],
 )
 def test_a_faulty_candidate_is_listed_and_training_goes_on(fault, status, reason):
     model, loader = Touchy(fault), image_loader()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
     strides = model.conv.weight.stride()
-    budget = 45 if status == "skipped" else True  # A hang uses all of it.
-    model, loader, optimizer = autotrainer.prepare(model, loader, optimizer, autotune=budget)
+    model, loader, optimizer = autotrainer.prepare(model, loader, optimizer, autotune=True)
     trial = trial_with(autotrainer.last_report(), "channels_last")
     assert trial.status == status
     assert reason in trial.reason

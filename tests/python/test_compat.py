@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+import time
 
 import pytest
 import torch
@@ -90,6 +91,32 @@ def test_a_modules_calls():
 def test_a_views_base():
     tensor = torch.ones(4)
     assert _compat.base_of(tensor) is _compat.base_of(tensor[1:]) is tensor
+
+
+def test_a_tensors_version_and_hooks():
+    tensor = torch.ones(1, requires_grad=True)
+    assert (_compat.version_of(tensor), _compat.hook_tables_of(tensor)) == (0, [None, None])
+    tensor.detach().add_(1)
+    tensor.register_hook(abs)
+    tensor.register_post_accumulate_grad_hook(len)
+    assert _compat.version_of(tensor) == 1
+    assert [list(table.values()) for table in _compat.hook_tables_of(tensor)] == [[abs], [len]]
+
+
+def test_a_scripted_modules_attributes():
+    model = torch.jit._script.script(nn.Sequential(nn.BatchNorm1d(2)).eval())
+    assert "0" not in _compat.scripted_attributes(model)
+    attributes = _compat.scripted_attributes(model.get_submodule("0"))
+    assert (attributes["training"], attributes["running_var"].tolist()) == (False, [1, 1])
+
+
+def test_stopping_the_compile_workers_waits_for_compilers_that_still_run():
+    compiler = importlib.import_module("torch._inductor.async_compile").AsyncCompile
+    with torch._inductor.config.patch(compile_threads=2):
+        for _ in range(2):
+            job = compiler.submit(lambda: time.sleep(0.2))
+            _compat.stop_compile_workers()
+            assert job.done()
 
 
 def test_a_loaders_sampler_and_workers():

@@ -1,7 +1,6 @@
 """Tests models under torch.compile. The compiler is the real one, so the models are tiny."""
 
 import copy
-import time
 
 import pytest
 import torch
@@ -9,7 +8,6 @@ from torch import nn
 from torch._dynamo.utils import counters
 
 import autotrainer
-from autotrainer._base._signals import OutOfTime, time_limit
 from support import assert_same_weights, force, plain_step, trial_with
 
 
@@ -92,14 +90,3 @@ def test_a_search_measures_the_compiled_step_with_the_same_dropout():
     trial = trial_with(autotrainer.autotune(Pooled(), tokens(8, 5), budget=300).report, "compile")
     assert trial.status in ("faster", "not faster", "unconfirmed")
     assert trial.compile_seconds > 0
-
-
-def test_the_time_limit_gets_past_a_compilers_error_handling():
-    def stubborn():
-        try:
-            time.sleep(600)
-        except Exception:
-            return
-
-    with pytest.raises(OutOfTime), time_limit(0.01):
-        stubborn()

@@ -102,7 +102,7 @@ def in_channels_last(action):
 @pytest.mark.parametrize(
     ("on_call", "raised"),
     [
-        (fail, RuntimeError),
+        (fail, None),
         (in_channels_last(sys.exit), SystemExit),
         (lambda model: model.calls > 2 and signal.raise_signal(signal.SIGINT), None),
     ],
@@ -120,7 +120,8 @@ def test_everything_is_put_back(on_call, raised, optimizer_type, monkeypatch, ct
             autotrainer.prepare(model, loader, optimizer, autotune=120)
     else:
         autotrainer.prepare(model, loader, optimizer, autotune=120)
-        assert autotrainer.last_report().interrupted
+        report = autotrainer.last_report()
+        assert report.trials == [] if on_call is fail else report.interrupted
     assert observe(model, optimizer) == before
 
 

@@ -21,6 +21,8 @@ struct Candidate {
   double setup_seconds = 0;      ///< The time that it is expected to take before its first step.
   bool needs_data_wait = false;  ///< It can only shorten the wait for data.
   std::string key = {};          ///< The technique that offered it. `search_space` fills this in.
+  /// The least set-up time for each operation of the step, which shows only once the step has run.
+  double seconds_per_operation = 0;
 };
 
 struct SearchSpace {

@@ -49,8 +49,8 @@ class Subject {
  public:
   virtual ~Subject() = default;
 
-  /// Puts the settings into effect. A subject that can cut its own work short does so after
-  /// `seconds`.
+  /// Puts the settings into effect. After `seconds`, the subject should start no further step. It
+  /// never cuts one short.
   virtual void apply(const Settings& settings, double seconds) = 0;
   /// Runs one forward and backward pass on the example batch, and returns its loss and gradients.
   virtual Fingerprint probe(const Probe& probe) = 0;
@@ -106,6 +106,7 @@ class Experiment {
 
  private:
   Block block_for(const Settings& a, const Settings& b) const;
+  void check_limits() const;
   void run(const Settings& settings, const std::function<void()>& work);
   Timing time_steps(int steps);
 

@@ -23,6 +23,7 @@ struct Fingerprint {
   double loss = 0;
   std::vector<GradientSketch> gradients = {};
   bool drew_random_numbers = false;
+  int operations = 0;  ///< The size of the autograd graph, if the subject counts it.
 
   bool finite() const;
 };

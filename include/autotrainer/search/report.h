@@ -17,7 +17,7 @@ enum class Status : std::uint8_t {
   baseline,
   faster,  ///< The trial beat the fastest settings found before it.
   not_faster,
-  unconfirmed,  ///< The trial led, but did not win again against the baseline.
+  unconfirmed,  ///< The trial measured faster, but not clearly, or not a second time.
   mismatch,     ///< The trial's loss or gradients differ from the baseline's.
   non_finite,
   out_of_memory,
@@ -47,6 +47,10 @@ struct Report {
   double search_seconds = 0;
   bool cached = false;
   bool interrupted = false;
+  /// Whether time or noise left candidates unjudged, so that a quieter machine might find more.
+  bool partial = false;
+  /// Why the result says too little to be cached; empty if it is sound. It is not stored.
+  std::string doubt = {};
 
   double speedup() const;
   /// Returns the number of steps after which the search has paid for itself, if it ever does.

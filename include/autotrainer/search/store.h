@@ -26,8 +26,9 @@ struct SearchOptions {
   std::filesystem::path folder = cache_folder();
 };
 
-/// Returns the stored report of the same search, or else runs `search_step`, and logs the report. A
-/// cache that cannot be read or written is named in a warning, and is never an error.
+/// Returns the stored report of the same search if its winner still agrees with the baseline, or
+/// else runs `search_step`. It logs the report, and stores it unless it is in doubt. A cache that
+/// cannot be read or written is named in a warning, and is never an error.
 Report search_cached(Subject& subject, const SearchSpace& space, const SearchOptions& options,
                      const Log& log, Clock clock = steady_seconds);
 

@@ -70,6 +70,23 @@ def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+def version_of(tensor: Tensor) -> int:
+    """Return a count of the in-place changes to a tensor's memory."""
+    return tensor._version
+
+
+def hook_tables_of(tensor: Tensor) -> list[Any]:
+    """Return a tensor's two tables of hooks on its gradient, with None for one that it lacks."""
+    return [tensor._backward_hooks, tensor._post_accumulate_grad_hooks]
+
+
+def scripted_attributes(module: Any) -> dict[str, Any]:
+    """Return a scripted module's attributes, which it keeps in C++, without its submodules."""
+    listing = torch._C._jit_debug_module_iterators(module._c)  # type: ignore[attr-defined]
+    attributes = listing["named_attributes"]
+    return {name: v for name, v in attributes if not isinstance(v, torch._C.ScriptModule)}
+
+
 def index_sampler(loader: Any) -> Any:
     """Return the batch sampler of a DataLoader that batches, or else its sampler."""
     return loader._index_sampler
@@ -253,6 +270,11 @@ def compile_error() -> type[Exception]:
 
 
 def stop_compile_workers() -> None:
-    """End Inductor's workers, which hold memory and may still be busy with an abandoned compile."""
+    """Wait for Inductor's compilers, which go on after one of them has failed, and end its worker
+    processes. Both would take the cores from whatever is timed next."""
     if module := sys.modules.get("torch._inductor.async_compile"):
+        threads = module.AsyncCompile.pool
+        if threads.cache_info().currsize:
+            threads().shutdown()
+            threads.cache_clear()
         module.shutdown_compile_workers()

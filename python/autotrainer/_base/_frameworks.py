@@ -57,6 +57,10 @@ def takes_a_model(function: Callable[_Arguments, _Result]) -> Callable[_Argument
     return checked
 
 
+def is_lightning(model: object) -> bool:
+    return any(kind.__name__ == "LightningModule" for kind in type(model).__mro__)
+
+
 def unrecognized(model: object) -> TypeError:
     if advice := _other_call_for(model):
         return TypeError(f"Unrecognized model type: it is {advice}.")

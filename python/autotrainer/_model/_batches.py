@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from autotrainer._base._log import make_log
 from autotrainer._base._native import native
 from autotrainer._model._modules import unwrap
 
@@ -117,15 +118,37 @@ def _takes_target(model: nn.Module, key: str) -> bool:
     )
 
 
-def _inputs_needed(model: nn.Module) -> int:
+def inputs_needed(model: nn.Module) -> int:
     parameters = _forward_parameters(model)
     return sum(p.kind is p.POSITIONAL_OR_KEYWORD and p.default is p.empty for p in parameters)
+
+
+def named_inputs(model: nn.Module, batch: Mapping[Any, Any]) -> list[str]:
+    """Return the batch's keys that `forward` names, or none if they would not be enough for it."""
+    parameters = _forward_parameters(model)
+    named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    is_enough = all(p.name in batch or p.default is not p.empty for p in named)
+    return [p.name for p in named if p.name in batch] if is_enough else []
+
+
+@functools.cache
+def _name_spare_keys(kind: str, keys: tuple[object, ...]) -> None:
+    make_log().info(f"{kind}.forward does not take the batch's {', '.join(map(repr, keys))}")
+
+
+def _without_spare_keys(model: nn.Module, keywords: dict[Any, Any]) -> dict[Any, Any]:
+    """Drop the keys that `forward` would refuse, such as a sample's id, and name them once."""
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in _forward_parameters(model))
+    if takes_any or len(named := named_inputs(model, keywords)) in (0, len(keywords)):
+        return keywords
+    _name_spare_keys(type(unwrap(model)).__name__, tuple(k for k in keywords if k not in named))
+    return {key: keywords[key] for key in named}
 
 
 def flat_inputs(model: nn.Module, batch: Any) -> int:
     """Return how many leading items are inputs: 2 for `model(a, b)` and `(a, b, target)`, and 0 for
     a usual batch. The order is a guess, good for timing a step but not for training."""
-    count = _inputs_needed(model)
+    count = inputs_needed(model)
     is_flat = isinstance(batch, tuple | list) and 1 < count <= len(batch)
     return count if is_flat and isinstance(batch[0], Tensor) else 0
 
@@ -138,8 +161,8 @@ def call_model(model: nn.Module, inputs: Any, targets: Any) -> tuple[Any, Any]:
             targets = inputs[key] if targets is None else targets
             if not _takes_target(model, key):
                 del keywords[key]
-        return model(**keywords), targets
-    if isinstance(inputs, tuple | list) and _inputs_needed(model) > 1:
+        return model(**_without_spare_keys(model, keywords)), targets
+    if isinstance(inputs, tuple | list) and inputs_needed(model) > 1:
         return model(*inputs), targets
     return model(inputs), targets
 

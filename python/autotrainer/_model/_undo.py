@@ -1,7 +1,7 @@
 """`Undo`, the guard that lets a trial run a model and then restores all that it changed."""
 
-import copy
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -10,40 +10,55 @@ from autotrainer._base._native import native
 from autotrainer._base._signals import uninterrupted
 from autotrainer._model._modules import parameters_of
 from autotrainer._model._random import Generators, gpu_in_use
+from autotrainer._model._state._saved import SavedState
+from autotrainer._model._state._walk import Place, Scope
 
 
-def _is_unchanged(container: Any, contents: Any) -> bool:
-    if len(container) != len(contents):
-        return False
-    if isinstance(container, dict):
-        return all(key in container and container[key] is item for key, item in contents.items())
-    return all(now is before for now, before in zip(container, contents, strict=True))
+def _tensors_of(module: nn.Module) -> list[Tensor]:
+    plain = [value for value in vars(module).values() if type(value) is Tensor]
+    return [*module.parameters(recurse=False), *module.buffers(recurse=False), *plain]
+
+
+@contextmanager
+def data_kept(loader: object) -> Iterator[None]:
+    """Put back what reading batches in the block changes in the loader's data set."""
+    state = SavedState([(Place(Scope.DATA, "data"), loader)])
+    try:
+        yield
+    finally:
+        state.restore_data()
 
 
 class Undo:
-    """Saves all that a trial can change, and puts it back in `restore` or at the end of a `with`.
+    """Saves all that a trial can change, and puts it back in `finish` or at the end of a `with`.
 
-    That is the modules' tensors, gradients, modes and plain attributes, the optimizer's parameters,
-    the process-wide settings, and the random generators, with those that `data` holds.
+    That is whatever can be reached from the model, the loss, the optimizer and the data, the
+    process-wide settings and the random generators. Objects keep their identity. What cannot be put
+    back is named in a warning.
     """
 
     def __init__(
-        self, *modules: object, optimizer: Optimizer | None = None, data: object = None
+        self,
+        model: object = None,
+        loss_fn: object = None,
+        *,
+        optimizer: Optimizer | None = None,
+        data: object = None,
     ) -> None:
-        self.modules = [
-            m for root in modules if isinstance(root, nn.Module) for m in root.modules()
-        ]
-        attributes = [value for module in self.modules for value in vars(module).values()]
-        containers = [value for value in attributes if isinstance(value, dict | list | set)]
-        self._containers = [(c, copy.copy(c)) for c in (*map(vars, self.modules), *containers)]
-        self._modes = [module.training for module in self.modules]
-        self._generators = Generators([data, *self.modules], gpu_in_use())
+        roots: list[tuple[Place, object]] = []
+        for label, root in (("model", model), ("loss_fn", loss_fn)):
+            parts = (
+                root.named_modules(prefix=label) if isinstance(root, nn.Module) else [(label, root)]
+            )
+            roots += [(Place(Scope.TRIAL, name), part) for name, part in parts]
+        self.modules = [part for _, part in roots if isinstance(part, nn.Module)]
+        roots += [(Place(Scope.DATA, "optimizer"), optimizer), (Place(Scope.DATA, "data"), data)]
+        own = [*parameters_of(optimizer), *(t for m in self.modules for t in _tensors_of(m))]
+        self._state = SavedState(roots, own, len(self.modules))
+        self.tensors = self._state.tensors
+        self._generators = Generators([data, *self._state.generators], gpu_in_use())
         self._random_states = self._generators.read()
         self._backend, self._precision = native.current_backend(), native.prepared_precision()
-        held = [value for value in attributes if isinstance(value, Tensor) and value.is_leaf]
-        for module in self.modules:
-            held += [*module.parameters(recurse=False), *module.buffers(recurse=False)]
-        self.tensors = native.Snapshot([*parameters_of(optimizer), *held])
 
     def __enter__(self) -> "Undo":
         """Begin a trial, whose steps then find no gradients."""
@@ -51,18 +66,18 @@ class Undo:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.restore()
+        self.finish()
 
     @uninterrupted()
     def restore(self) -> None:
-        for container, contents in self._containers:
-            if not _is_unchanged(container, contents):
-                container.clear()
-                (container.extend if isinstance(container, list) else container.update)(contents)
-        for module, mode in zip(self.modules, self._modes, strict=True):
-            if module.training != mode:  # A scripted module keeps its mode outside its attributes.
-                module.training = mode
-        self.tensors.restore()
+        """Put back all but the data, for a caller that runs several trials before `finish`."""
+        self._state.restore()
         self._generators.write(self._random_states)
         native.apply_backend(self._backend)
         native.set_prepared_precision(self._precision)
+
+    @uninterrupted()
+    def finish(self) -> None:
+        self._state.restore_data()
+        self.restore()
+        self._state.report()

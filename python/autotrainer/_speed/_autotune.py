@@ -104,7 +104,7 @@ def autotune(
         setup.log.warn("lr is ignored: your optimizer has its own")
     made = _make_optimizer(setup, model, factory)
     _core.announce(setup.plan(), setup.log)
-    report = setup.search(example_batch, None, seconds, cache)
+    report = setup.search_step(example_batch, seconds, cache)
     return Tuned(setup.apply(report.config), made, loss_fn, report)
 
 

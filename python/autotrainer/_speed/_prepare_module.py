@@ -71,7 +71,7 @@ def prepare_module(
     if settings is not None:
         settings = setup.restricted(settings)
     elif source and budget:
-        settings = setup.search(source.example, source, budget, cache=True).config
+        settings = setup.search_loop(source, budget).config
     else:
         settings = plan.settings
     # Rules leave lower precision to `train_step` and `autocast_context`, which have a scaler.

@@ -1,6 +1,7 @@
 """The stages that `prepare`, `autotune` and `quick_optimize` share: join, plan, search, apply."""
 
 import copy
+import json
 import numbers
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch.optim import Optimizer
 
 from autotrainer import _core
 from autotrainer._base import _compat
+from autotrainer._base._frameworks import is_lightning
 from autotrainer._base._log import make_log
 from autotrainer._base._native import native
 from autotrainer._data._batch_source import BatchSource
@@ -25,6 +27,7 @@ from autotrainer._model._modules import (
     require_module,
     unwrap,
 )
+from autotrainer._model._undo import data_kept
 from autotrainer._parallel import _group
 from autotrainer._parallel._ddp import wrapper_of
 from autotrainer._parallel._wrapping import wrap
@@ -32,6 +35,7 @@ from autotrainer._speed import _registry
 from autotrainer._speed._apply import apply_settings
 from autotrainer._speed._cache_key import workload_key
 from autotrainer._speed._subject import StepSubject
+from autotrainer._speed._trial_step import StepError
 
 
 def last_report() -> _core.Report | None:
@@ -105,16 +109,23 @@ def _traits_of(model: nn.Module, device: torch.device, request: _core.Request) -
     return traits
 
 
-def _baseline_failure(error: Exception) -> str:
-    cause = f"{type(error).__name__}: {_core.first_line(str(error))}"
-    remedy = (
-        "Use a smaller batch, or call it before an optimizer's state is loaded."
-        if _core.is_out_of_memory(cause)
-        else "It calls the model on a batch's first item, or with a mapping as keywords, and then "
-        "loss_fn(output, target) with the second. Pass a loss_fn and batches that fit: for "
-        "model(x, lengths), yield ((x, lengths), y)."
-    )
-    return f"autotune cannot run the plain training step ({cause}). {remedy}"
+def _failure_of(error: Exception) -> str:
+    """Return why the plain step could not be measured. A StepError has its own remedy."""
+    if isinstance(error, StepError):
+        return str(error)
+    return f"the plain step fails ({type(error).__name__}: {_core.first_line(str(error))})"
+
+
+def _unless_trainer_replaces(
+    obstacles: dict[str, str], model: nn.Module, optimizer: Optimizer | None
+) -> dict[str, str]:
+    """Rule out the optimizer's techniques for a LightningModule that does not hold this one."""
+    module = unwrap(model)
+    if not is_lightning(module) or any(part is optimizer for part in vars(module).values()):
+        return obstacles
+    reason = "a Trainer builds its own optimizer; pass fused=True in configure_optimizers"
+    keys = {t["key"] for t in json.loads(_core.techniques_json()) if t["serves"] == "optimizer"}
+    return {key: text or (reason if key in keys else "") for key, text in obstacles.items()}
 
 
 class Setup:
@@ -162,14 +173,18 @@ class Setup:
         self._traits.current.fused_optimizer = _optimizers.is_fused(optimizer)
         model, device = self._model, self.device
         found = {key: find(model, optimizer, device) for key, find in _registry.obstacles.items()}
-        self._traits.obstacles = {key: text for key, text in found.items() if text is not None}
+        offered = {key: text for key, text in found.items() if text is not None}
+        self._traits.obstacles = _unless_trainer_replaces(offered, model, optimizer)
 
     def add_loader(self, loader: Loader) -> BatchSource:
         source = BatchSource(loader)
         self._traits.current.loader = settings_of(loader)
         self._traits.batch_size = loader.batch_size or 0
         if self._may_change:  # Otherwise no batch need be read.
-            self._traits.loader = source.traits()
+            with data_kept(loader if self._request.measures and source.repeatable else None):
+                traits = source.traits()
+            traits.can_persist = False  # Added workers are forked anew for each epoch.
+            self._traits.loader = traits
         return source
 
     def plan(self) -> _core.Plan:
@@ -205,33 +220,40 @@ class Setup:
         if finding := _core.check_outside_parameters(len(outside)):
             self.log.tell(finding)
 
-    def search(
-        self, example: Any, source: BatchSource | None, budget: _core.Budget, cache: bool | str
-    ) -> _core.Report:
+    def search_loop(self, source: BatchSource, budget: _core.Budget) -> _core.Report:
+        """Search on a guess at the user's own step. Their loop may work where no guess does, so a
+        failure is only a warning."""
         if not self._request.measures:  # AUTOTRAINER_ONLY has made the choice.
             return _core.Report(config=self.plan().settings)
+        example = source.example
+        try:
+            require_initialized(self._model)
+            return self._search(example, source, budget, cache=True)
+        except Exception as error:
+            return _core.go_on_unmeasured(self.plan().settings, _failure_of(error), self.log)
+
+    def search_step(self, example: Any, budget: _core.Budget, cache: bool | str) -> _core.Report:
+        """Search on the step that `autotune` returns, which must therefore work."""
+        if not self._request.measures:
+            return _core.Report(config=self.plan().settings)
+        require_initialized(self._model)
+        try:
+            return self._search(example, None, budget, cache)
+        except Exception as error:
+            raise RuntimeError(f"autotune cannot measure: {_failure_of(error)}") from error
+
+    def _search(
+        self, example: Any, source: BatchSource | None, budget: _core.Budget, cache: bool | str
+    ) -> _core.Report:
         model, optimizer, loss_fn = self._model, self._optimizer, self._loss_fn
-        require_initialized(model)
         key = workload_key(model, optimizer, loss_fn, example, source.loader if source else None)
         space = _core.search_space(self._machine, self._job, self._traits, self._request)
-        subject = StepSubject(model, optimizer, loss_fn, example, source)
-        if subject.flat_inputs:
-            self.log.info(f"trials give the model a batch's first {subject.flat_inputs} items")
+        subject = StepSubject(model, optimizer, loss_fn, example, source, self.log)
+        caching = bool(cache), cache == "refresh", key
         try:
-            report = _core.search(
-                _group.peers(),
-                subject,
-                space,
-                budget,
-                bool(cache),
-                cache == "refresh",
-                key,
-                self.log,
-            )
-        except Exception as error:
-            raise RuntimeError(_baseline_failure(error)) from error
+            report = _core.search(_group.peers(), subject, space, budget, *caching, self.log)
         finally:
-            subject.undo()
+            subject.finish()
             if subject.compiled:
                 _compat.stop_compile_workers()
             native.release_cached_memory(self.device)

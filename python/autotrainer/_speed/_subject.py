@@ -5,29 +5,46 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from autotrainer import _core
-from autotrainer._base import _compat, _signals
+from autotrainer._base import _compat, _deadline, _signals
 from autotrainer._base._native import native
 from autotrainer._data._batch_source import BatchSource
 from autotrainer._loop._optimizers import needs_closure, stand_in
-from autotrainer._loop._step import compute_gradients, train_step
-from autotrainer._model._batches import LossFn, flat_inputs, map_tensors, split_batch, to_device
+from autotrainer._model._batches import LossFn, map_tensors, to_device
 from autotrainer._model._compiled import CompiledCall
-from autotrainer._model._modules import device_of
+from autotrainer._model._modules import device_of, start_training
 from autotrainer._model._undo import Undo
 from autotrainer._speed._apply import apply_settings
+from autotrainer._speed._trial_step import (
+    Stage,
+    TrialStep,
+    first_that_runs,
+    guessed_steps,
+    own_step,
+)
 
 # Without dropout, batch norm still uses the batch, and cuDNN's RNNs still need their backward.
 _ALWAYS_TRAINING = (_compat.RunningNorm, nn.RNNBase)
 
 
-class StepSubject:
-    """The step under test. Each `apply` starts from the same weights, randomness and batches."""
+def _count_operations(loss: Tensor) -> int:
+    """Return the number of operations behind a loss, which predicts how long a compile takes."""
+    seen, waiting = set(), [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen and node.next_functions:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return len(seen)
 
-    OutOfTime = _signals.OutOfTime
+
+class StepSubject:
+    """The step under test. Each `apply` starts from the same weights, randomness and batches.
+    With a `source`, the step is the user's own, and is guessed at the first `apply`."""
+
+    OutOfTime = _deadline.OutOfTime
 
     def __init__(
         self,
@@ -36,6 +53,7 @@ class StepSubject:
         loss_fn: LossFn | None,
         example: Any,
         source: BatchSource | None,
+        log: _core.Log,
     ) -> None:
         self.compiled: dict[str, CompiledCall] = {}
         self._model = model
@@ -44,8 +62,9 @@ class StepSubject:
         self._device = device_of(model)
         self._example = to_device(example, self._device)
         self._source = source
-        self.flat_inputs = flat_inputs(model, example) if source else 0
+        self._log = log
         self._saved: Undo | None = None
+        self._fitted: TrialStep | None = None
         self._end_trial()
 
     def _end_trial(self) -> None:
@@ -53,69 +72,102 @@ class StepSubject:
         self._batches: Iterator[Any] | None = None
 
     def _state(self) -> Undo:
-        """Return the undo guard. The first trial makes it, so a cached search copies nothing."""
+        """Return the undo guard, which the first trial makes."""
         if self._saved is None:
             loader = self._source.loader if self._source else None
             self._saved = Undo(self._model, self._loss_fn, optimizer=self._optimizer, data=loader)
         return self._saved
 
-    def apply(self, settings: _core.Settings, seconds: float) -> None:
-        self._deadline = time.monotonic() + seconds
-        self._fp16 = settings.precision == "fp16"
+    def _step(self) -> TrialStep:
+        if self._fitted is None:
+            model, loss_fn = self._model, self._loss_fn
+            steps = guessed_steps(model, loss_fn, self._example) if self._source else None
+            self._state()
+            self._fitted = first_that_runs(steps or [own_step(model, loss_fn)], self._rehearse)
+            if words := self._fitted.words():
+                self._log.info(f"trials {words}")
+        return self._fitted
+
+    def _rehearse(self, step: TrialStep) -> None:
+        try:
+            self._begin_trial(fp16=False)
+            step.stage = Stage.UPDATE
+            self._make_twin()
+            with torch.enable_grad():
+                self._take(step, self._fresh_example())
+        finally:
+            self.undo()
+
+    def _begin_trial(self, fp16: bool) -> None:
         # The first steps at the usual scale may overflow, and would be timed without their update.
         self._scaler = torch.amp.GradScaler(
-            self._device.type, native.PROBE_LOSS_SCALE, enabled=self._fp16
+            self._device.type, native.PROBE_LOSS_SCALE, enabled=fp16
         )
         self._state().tensors.set_gradients_aside()
-        if not self._model.training:  # Pretrained models come in evaluation mode.
-            self._model.train()
+        start_training(self._model)
+
+    def _make_twin(self) -> None:
         if self._optimizer is not None and not needs_closure(self._optimizer):
             self._twin = stand_in(self._optimizer, self._state().modules)
+            # A schedule-free optimizer has modes, as a module has, and steps only in this one.
+            if callable(train := getattr(self._twin, "train", None)):
+                train()
+
+    def apply(self, settings: _core.Settings, seconds: float) -> None:
+        self._deadline = _deadline.Deadline(seconds)
+        if self.compiled:
+            _compat.stop_compile_workers()
+        self._step()
+        self._begin_trial(fp16=settings.precision == "fp16")
+        self._make_twin()
         apply_settings(self._model, self._twin, settings, self.compiled, trial=True)
         if self._source and self._source.repeatable:
             self._batches = self._source.batches(settings.loader, self._device)
 
     def undo(self) -> None:
         with _signals.uninterrupted():
+            self._end_trial()  # A loader's threads must stop before the state is put back.
             if self._saved is not None:
                 self._saved.restore()
+
+    def finish(self) -> None:
+        """End the last trial, put the data back too, and name what could not be restored."""
+        with _signals.uninterrupted():
             self._end_trial()
+            if self._saved is not None:
+                self._saved.finish()
 
     def _fresh_example(self) -> Any:
         """Return a copy of the example batch, since a model may change its input in place."""
         return map_tensors(lambda tensor: tensor.detach().clone(), self._example)
-
-    def _split(self, batch: Any) -> tuple[Any, Any]:
-        count = self.flat_inputs
-        return split_batch((tuple(batch[:count]), *batch[count:]) if count else batch)
 
     def probe(self, without_dropout: bool, weight_noise: float) -> _core.Fingerprint:
         parameters = list(self._model.named_parameters())
         for module in self._model.modules() if without_dropout else ():
             module.training = module.training and isinstance(module, _ALWAYS_TRAINING)
         native.perturb(parameters, weight_noise)
-        scaler = self._scaler
-        inputs, targets = self._split(self._fresh_example())
-        with _signals.time_limit(self._deadline - time.monotonic()), torch.enable_grad():
-            loss = compute_gradients(self._model, self._loss_fn, inputs, targets, scaler)
+        with torch.enable_grad():
+            loss = self._step().gradients(self._fresh_example(), self._scaler)
         drew = self._state().tensors.drew_random_numbers()
-        return native.fingerprint(loss.item(), parameters, scaler.get_scale(), drew)
+        fingerprint = native.fingerprint(loss.item(), parameters, self._scaler.get_scale(), drew)
+        fingerprint.operations = _count_operations(loss)
+        return fingerprint
 
     def advance(self, steps: int) -> float:
-        waited = 0.0
-        with _signals.time_limit(self._deadline - time.monotonic()), torch.enable_grad():
+        step, waited = self._step(), 0.0
+        with torch.enable_grad():
             for _ in range(steps):
+                self._deadline.check()
                 began = time.perf_counter()
                 batch = self._fresh_example() if self._batches is None else next(self._batches)
                 waited += time.perf_counter() - began
-                self._step(*self._split(batch))
+                self._take(step, to_device(batch, self._device))
             native.synchronize(self._device)
         return waited
 
-    def _step(self, inputs: Any, targets: Any) -> None:
-        model, loss_fn, scaler = self._model, self._loss_fn, self._scaler
+    def _take(self, step: TrialStep, batch: Any) -> None:
+        step.gradients(batch, self._scaler)
         if self._twin is None:
-            compute_gradients(model, loss_fn, inputs, targets, scaler)
-            model.zero_grad()
+            self._model.zero_grad()
         else:
-            train_step(model, loss_fn, inputs, targets, self._twin, scaler=scaler, autocast=False)
+            step.update(batch, self._twin, self._scaler)

@@ -16,7 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import IterableDataset
 
 from autotrainer import _core
-from autotrainer._base import _compat, _signals
+from autotrainer._base import _compat, _deadline, _signals
 from autotrainer._base._native import native
 from autotrainer._data._batch_source import BatchSource
 from autotrainer._data._image_data import holds_images, without_randomness
@@ -24,10 +24,13 @@ from autotrainer._data._indices import length_of
 from autotrainer._data._loader import Loader, derive, why_not_native
 from autotrainer._loop._optimizers import stand_in
 from autotrainer._model._batches import map_tensors
+from autotrainer._model._modules import start_training
 from autotrainer._model._random import Generators
 from autotrainer._model._undo import Undo
 from autotrainer._workloads._instance import WorkloadInstance
 from autotrainer._workloads._workload import Workload
+
+_LONGEST_WAIT = 1e6  # In seconds. The system's own waits take no infinity.
 
 
 class _ShortFirstEpoch:
@@ -53,7 +56,7 @@ def _endless(loader: Loader) -> Generator[tuple[Any, bool]]:
 class WorkloadSubject:
     """The workload under test. It is built at first use, so that a failure counts as a trial's."""
 
-    OutOfTime = _signals.OutOfTime
+    OutOfTime = _deadline.OutOfTime
 
     def __init__(self, workload: Workload, clean_up: ExitStack) -> None:
         self._workload, self._clean_up = workload, clean_up
@@ -72,7 +75,9 @@ class WorkloadSubject:
     def _saved(self) -> Undo:
         instance = self._instance
         held = instance.optimizer if isinstance(instance.optimizer, Optimizer) else None
-        return Undo(instance.model, self._workload.loss_fn, optimizer=held, data=instance.dataset)
+        saved = Undo(instance.model, self._workload.loss_fn, optimizer=held, data=instance.dataset)
+        self._clean_up.callback(saved.finish)
+        return saved
 
     @functools.cached_property
     def _traits(self) -> _core.WorkloadTraits:
@@ -114,21 +119,24 @@ class WorkloadSubject:
         loader = self._instance.loader(size, drop_last=not is_stream, generator=generator)
         restarts = self._settings.persistent and not is_stream
         order = _ShortFirstEpoch(_compat.index_sampler(loader)) if restarts else None
-        return self._derived(loader, order=order)
+        loader = self._derived(loader, order=order)
+        if loader.num_workers:  # A worker that hangs is then given up by the loader itself.
+            loader.timeout = min(max(self._deadline.remaining(), 1e-3), _LONGEST_WAIT)
+        return loader
 
     def apply(self, settings: _core.Settings, seconds: float) -> None:
         instance = self._instance
-        self._deadline = time.monotonic() + seconds
+        self._deadline = _deadline.Deadline(seconds)
         self._settings = settings.loader
         self._trial.callback(native.release_cached_memory, instance.device)
-        self._trial.enter_context(self._saved)
+        self._trial.callback(self._saved.restore)
+        self._saved.tensors.set_gradients_aside()
         self._trial.callback(self._drop_trial)
         backend = native.current_backend()
         backend.threads = settings.threads
         backend.memory_pool |= settings.memory_pool
         native.apply_backend(backend)
-        if not instance.model.training:
-            instance.model.train()
+        start_training(instance.model)
         is_plain = isinstance(instance.optimizer, Optimizer)
         self._twin = (
             stand_in(instance.optimizer, self._saved.modules) if is_plain else instance.optimizer
@@ -152,10 +160,13 @@ class WorkloadSubject:
 
     @contextmanager
     def _running(self) -> Iterator[None]:
-        limit = _signals.time_limit(self._deadline - time.monotonic())
-        with limit, torch.enable_grad(), warnings.catch_warnings():
+        with torch.enable_grad(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This DataLoader will create")  # Trials measure that.
-            yield
+            try:
+                yield
+            except RuntimeError:
+                self._deadline.check()  # The loader's timeout has no type of its own.
+                raise
 
     def advance(self, steps: int) -> float:
         if self._batches is None:
@@ -165,6 +176,7 @@ class WorkloadSubject:
         marks, notes = [mark()], []
         with self._running():
             for _ in range(steps):
+                self._deadline.check()
                 began = time.thread_time()
                 batch, begins_epoch = next(self._batches)
                 notes.append((time.thread_time() - began, begins_epoch))

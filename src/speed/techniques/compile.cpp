@@ -9,13 +9,20 @@
 namespace autotrainer::compile_technique {
 namespace {
 
-/// Returns a guess from cold compiles on two cores. It only keeps hopeless ones from starting.
+// A compile cannot be stopped, so it starts only if these guesses fit the budget. They come from
+// cold compiles on two cores. Attention and loops in `forward` have many operations for each layer.
+constexpr double kSecondsPerLayer = 0.7;
+constexpr double kSecondsPerOperation = 0.45;
+
+double mode_factor(CompileMode mode) { return mode >= CompileMode::max_autotune ? 5 : 1; }
+
+double core_factor(const SearchContext& context) {
+  return 0.4 + (1.2 / std::clamp(context.share.cores, 2, 8));
+}
+
 double compile_seconds(const SearchContext& context, CompileMode mode) {
-  const double parallel_share = 2.0 / std::clamp(context.share.cores, 2, 8);
-  const double seconds =
-      10 + ((5 + (0.7 * context.traits.layers)) * (0.4 + (0.6 * parallel_share)));
-  const bool tunes_kernels = mode >= CompileMode::max_autotune;
-  return seconds * (tunes_kernels ? 5 : 1);
+  const double of_layers = 5 + (kSecondsPerLayer * context.traits.layers);
+  return (10 + (of_layers * core_factor(context))) * mode_factor(mode);
 }
 
 Candidates offer(const SearchContext& context) {
@@ -34,10 +41,12 @@ Candidates offer(const SearchContext& context) {
   Candidates candidates;
   for (const auto mode : modes) {
     const bool unasked_graphs = !request.compile && Settings{.compile = mode}.uses_cuda_graphs();
-    candidates.push_back({.label = "compile=" + std::string(name_of(mode)),
-                          .change = [mode](Settings& settings) { settings.compile = mode; },
-                          .obstacle = first_of({*obstacle, unasked_graphs ? no_graphs : ""}),
-                          .setup_seconds = compile_seconds(context, mode)});
+    candidates.push_back(
+        {.label = "compile=" + std::string(name_of(mode)),
+         .change = [mode](Settings& settings) { settings.compile = mode; },
+         .obstacle = first_of({*obstacle, unasked_graphs ? no_graphs : ""}),
+         .setup_seconds = compile_seconds(context, mode),
+         .seconds_per_operation = kSecondsPerOperation * core_factor(context) * mode_factor(mode)});
   }
   return candidates;
 }

@@ -88,6 +88,22 @@ TEST_CASE("an input-bound job gets enough workers in one trial") {
   CHECK(report.best().speedup == Approx(6).epsilon(0.02));
 }
 
+TEST_CASE("no loader setting is called not faster beside a ratio above the winner's") {
+  Modelled job;
+  job.loading = 0.0001;
+  job.facts.loader.native_obstacle = "";
+  const auto runner = [&](const TrialRequest& given) {
+    auto outcome = carry_out(job, given, [&] { return job.now; });
+    outcome.speedup = given.knobs.memory_pool ? 1.02 : std::min(outcome.speedup, 1.0);
+    return outcome;
+  };
+  const auto report = search_loader(runner, job.share, {}, Log(false));
+  CHECK_FALSE(report.winner);
+  const auto best = std::ranges::max(report.trials, {}, &LoaderTrial::speedup);
+  CHECK(best.speedup == 1.02);
+  CHECK(best.status == Status::unconfirmed);
+}
+
 TEST_CASE("a compute-bound job spends no trial on workers, and keeps its baseline") {
   Modelled job;
   job.loading = 0.0005;

@@ -165,6 +165,47 @@ TEST_CASE_METHOD(Simulation, "what cannot finish within the budget is skipped an
   CHECK_THAT(output, has("of 60 s, best 2.00x, trying memory pool"));
 }
 
+TEST_CASE_METHOD(Simulation,
+                 "a compile that overruns the budget does not cost the gains before it") {
+  seconds = both_help;
+  offer("compile", &Settings::cuda_graph, 40);
+  alter = [&](auto& settings, auto&, auto&) { now += settings.cuda_graph ? 200 : 0; };
+  const auto report = search(120);
+  CHECK(report.speedup() == Approx(2.5));
+  CHECK(report.trials.back().status == Status::skipped);
+  CHECK_THAT(output, has("never cut short"));
+}
+
+TEST_CASE_METHOD(Simulation, "a step of many operations is not compiled, however few its layers") {
+  const int operations = GENERATE(50, 5000);
+  bool compiled = false;
+  offer("compile", &Settings::cuda_graph, 20);
+  space.candidates.back().seconds_per_operation = 0.5;
+  alter = [&](auto& settings, auto&, auto& result) {
+    result.operations = operations;
+    compiled |= settings.cuda_graph;
+  };
+  search(120);
+  CHECK(compiled == (operations == 50));
+}
+
+TEST_CASE_METHOD(Simulation, "slow first steps do not decide that nothing fits") {
+  seconds = [&](auto& settings) { return now < 1 ? 0.5 : both_help(settings) / 10; };
+  CHECK(search(4).config.fused_optimizer);
+}
+
+TEST_CASE_METHOD(Simulation,
+                 "state that trials leave behind is reported, and blames no candidate") {
+  const double from = GENERATE(0.05, 1.0);  // Before the first candidate, or after the last.
+  seconds = both_help;
+  space.candidates.resize(from < 1 ? 2 : 1);
+  alter = [&](auto&, auto&, auto& result) { result.loss += now > from ? 1 : 0; };
+  const auto report = search();
+  CHECK_THAT(output, has("warning: the plain step does not repeat"));
+  CHECK_THAT(report.to_text(), !has("mismatch"));
+  CHECK_FALSE(report.doubt.empty());
+}
+
 TEST_CASE_METHOD(Simulation, "a slow step gets its first candidate, and the remedy for the rest") {
   seconds = [](auto& settings) { return settings.fused_optimizer ? 2.4 : 3.0; };
   const auto report = search(120);

@@ -30,7 +30,7 @@ TEST_CASE("a result is reused only for the same workload, hardware and options")
   const auto first = Cached(folder.path).run();
   Cached same(folder.path);
   CHECK(same.run().config == first.config);
-  CHECK(same.now == 0);
+  CHECK(same.now == Approx(0.005 + 0.01));  // One probe each of the winner and the baseline.
   CHECK_THAT(same.output, has("cached"));
   const std::vector<std::function<void(Cached&)>> changes = {
       [](auto& c) { c.options.workload = "wider"; },
@@ -117,6 +117,57 @@ TEST_CASE("an interrupted search is not cached") {
   search.alter = [](auto&, auto&, auto&) { throw TrialError::interrupted(); };
   CHECK(search.run().interrupted);
   CHECK(fs::is_empty(folder.path));
+}
+
+TEST_CASE("a search that could not measure is not cached") {
+  using Pace = std::function<double(Cached&)>;
+  const std::vector<std::pair<Pace, std::string>> machines = {
+      {[](auto&) { return 100.0; }, "judge no candidate"},
+      {[](auto& search) {
+         search.noise = 0.25;
+         return 0.01;
+       },
+       "noise drowned"},
+      {[](auto& search) { return search.applied.memory_pool ? 400.0 : 0.01; }, "much slower"},
+      {[](auto& search) {
+         return search.applied.fused_optimizer && search.now < 2.5 ? 0.005 : 0.01;
+       },
+       "could not be confirmed"}};
+  for (const auto& machine : machines) {
+    const TempFolder folder;
+    Cached busy(folder.path);
+    busy.seconds = [&](auto&) { return machine.first(busy); };
+    busy.run();
+    CHECK_THAT(busy.output, has("not cached") && has(machine.second));
+    CHECK(Cached(folder.path).run().config.fused_optimizer);
+  }
+}
+
+TEST_CASE("a search that had time for a part is reused, unless the machine was busy then") {
+  const TempFolder folder;
+  const auto run = [&](double step) {
+    Cached search(folder.path);
+    search.options.budget = "fast";
+    search.seconds = [&](auto& settings) { return settings.fused_optimizer ? 0.8 * step : step; };
+    return search.run();
+  };
+  CHECK(run(3).trials.back().status == Status::skipped);
+  CHECK(run(2.5).cached);
+  const auto idle = run(0.3);
+  CHECK_FALSE(idle.cached);
+  CHECK(idle.trials.back().status == Status::not_faster);
+  CHECK(run(0.03).cached);
+}
+
+TEST_CASE("a cached winner that has stopped agreeing with the baseline is not used") {
+  const TempFolder folder;
+  Cached(folder.path).run();
+  Cached edited(folder.path);
+  edited.alter = [](auto& settings, auto&, auto& result) {
+    result.loss += settings.fused_optimizer ? 1 : 0;
+  };
+  CHECK(edited.run().config == Settings{});
+  CHECK_THAT(edited.output, has("cached result is not used (the loss differs"));
 }
 
 TEST_CASE("the cache's folder") {

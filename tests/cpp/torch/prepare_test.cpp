@@ -65,7 +65,7 @@ TEST_CASE_METHOD(Sandbox,
       StepSubject subject(net, optimizer, {}, batch, nullptr);
       subject.apply(
           {.threads = 1, .memory_pool = true, .precision = Precision::bf16, .channels_last = true},
-          1);
+          1e9);
       CHECK(subject.probe({.without_dropout = true, .weight_noise = 0.1}).finite());
       subject.advance(3);
       subject.undo();
@@ -95,6 +95,16 @@ TEST_CASE_METHOD(Sandbox, "channels_last that breaks the model later is put back
   const auto expected = net->forward(batch.data);
   CHECK(Model(net).with({.channels_last = true}).forward(batch.data).equal(expected));
   CHECK(net->conv->weight.is_contiguous());
+}
+
+TEST_CASE_METHOD(Sandbox, "prepare goes on unmeasured if its step does not fit the batch") {
+  auto net = conv_net();
+  optim::SGD sgd(net->parameters(), 0.1);
+  const auto batch = images(4);
+  const Batch doubles{.data = batch.data.to(at::kDouble), .target = batch.target};
+  const auto [model, optimizer] = prepare(net, doubles, sgd, {.autotune = true, .budget = 5});
+  CHECK(last_report().trials.empty());
+  CHECK(model->forward(batch.data).equal(conv_net()->forward(batch.data)));
 }
 
 TEST_CASE_METHOD(Sandbox, "without autotune a CPU run is left as it is") {

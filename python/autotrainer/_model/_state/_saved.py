@@ -1,0 +1,144 @@
+"""`SavedState`, which puts back the state behind some objects and names what it cannot."""
+
+import mmap
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from autotrainer._base import _compat
+from autotrainer._base._log import make_log
+from autotrainer._base._native import native
+from autotrainer._model._state import _savers
+from autotrainer._model._state._walk import Place, Scope, Walk
+
+# A model may refer to a whole data set. Besides its own tensors, this many bytes are copied, and
+# this many more are watched by a checksum.
+_MOST_COPIED, _MOST_CHECKED = 128 << 20, 512 << 20
+_MOST_NAMES = 6
+
+
+def _can_copy(tensor: Tensor) -> bool:
+    is_plain = type(tensor) in (Tensor, nn.Parameter) and not tensor.is_nested
+    return is_plain and tensor.layout in (torch.strided, torch.sparse_coo)
+
+
+def _is_mapped(array: Any) -> bool:
+    """Return whether an array's memory is a file's, or another process's too."""
+    while (base := getattr(array, "base", None)) is not None:
+        array = base
+    return isinstance(array, mmap.mmap | memoryview) or "ctypes" in type(array).__module__
+
+
+def _place_in_graph(tensor: Tensor) -> object:
+    """Return what an in-place operation changes for autograd. A view's node follows its base."""
+    return tensor.grad_fn if _compat.base_of(tensor) is tensor else tensor.is_leaf
+
+
+def _listed(names: list[str]) -> str:
+    more = len(names) - _MOST_NAMES
+    return ", ".join(names[:_MOST_NAMES]) + (f" and {more} more" if more > 0 else "")
+
+
+class SavedState:
+    """All that can be reached from `roots`. The tensors in `own` are copied whatever their size."""
+
+    def __init__(
+        self, roots: Iterable[tuple[Place, object]], own: Collection[Tensor] = (), modules: int = 0
+    ) -> None:
+        walk = Walk(roots, modules)
+        self.generators, self._savers = walk.generators, walk.savers
+        self._copied = self._checked = 0
+        self._named: set[str] = set()
+        tensors: dict[Scope, list[Tensor]] = {Scope.TRIAL: list(own), Scope.DATA: []}
+        own_ids = set(map(id, own))
+        bulk = [(p, t, t.numel() * t.element_size()) for p, t in walk.tensors]
+        bulk += [(place, array, array.nbytes) for place, array in walk.arrays]
+        for place, value, size in sorted(bulk, key=lambda item: (item[0].scope, item[2])):
+            if not isinstance(value, Tensor):
+                self._add_array(place, value)
+            elif self._add_tensor(place, value, size, id(value) in own_ids):
+                tensors[min(place.scope, Scope.DATA)].append(value)
+        self.tensors = native.Snapshot(tensors[Scope.TRIAL])
+        self._data = native.Snapshot(tensors[Scope.DATA])
+        self._of_trials = [saver for place, saver in self._savers if place.scope == Scope.TRIAL]
+
+    def _may_copy(self, place: Place, size: int) -> bool:
+        if place.scope > Scope.DATA or self._copied + size > _MOST_COPIED:
+            return False
+        self._copied += size
+        return True
+
+    def _add_tensor(self, place: Place, tensor: Tensor, size: int, is_own: bool) -> bool:
+        """Add what a tensor needs besides a copy, and return whether to copy it."""
+        if tensor.is_inference():
+            return False
+        if tensor.requires_grad:
+            self._savers.append((place, _savers.Value(lambda: _place_in_graph(tensor))))
+            self._savers.append((place, _savers.NewHooks(lambda: _compat.hook_tables_of(tensor))))
+        is_trained = tensor.requires_grad and tensor.is_leaf and place.scope <= Scope.DATA
+        if is_own or is_trained:
+            if _can_copy(tensor) or tensor.layout == torch.strided:
+                return True
+        elif _can_copy(tensor):
+            is_shared = tensor.is_cpu and not tensor.is_sparse and tensor.is_shared()
+            if not (is_shared and place.scope == Scope.DATA) and self._may_copy(place, size):
+                return True
+        self._savers.append((place, _savers.Value(lambda: _compat.version_of(tensor))))
+        return False
+
+    def _add_array(self, place: Place, array: Any) -> None:
+        if not _is_mapped(array) and self._may_copy(place, array.nbytes):
+            self._savers.append((place, _savers.ArrayCopy(array)))
+        elif self._checked + array.nbytes <= _MOST_CHECKED:
+            self._checked += array.nbytes
+            self._savers.append((place, _savers.watched_array(array)))
+        else:
+            self._savers.append((place, _savers.Saver()))
+
+    @staticmethod
+    def _restore(savers: Iterable[_savers.Saver]) -> None:
+        for saver in savers:
+            try:
+                saver.restore()
+            except Exception:  # One object must not stop the rest. `report` finds it changed.
+                continue
+
+    def restore(self) -> None:
+        """Put back what belongs to the model, as is needed between two trials."""
+        self._restore(self._of_trials)
+        self.tensors.restore()
+
+    def restore_data(self) -> None:
+        """Put back data sets. They keep their changes between trials, so that caches stay warm."""
+        self._restore(saver for place, saver in self._savers if place.scope == Scope.DATA)
+        self._data.restore()
+
+    def report(self) -> None:
+        """Name, once each, what is not as it was and what could not be checked."""
+        changed: list[str] = []
+        unknown: list[str] = []
+        unknown_data: list[str] = []
+        for place, saver in self._savers:
+            verdict: bool | None = True  # A file that can no longer be read has been closed.
+            with suppress(Exception):
+                verdict = saver.changed()
+            if verdict is not False and (name := str(place)) not in self._named:
+                self._named.add(name)
+                is_models = place.scope == Scope.TRIAL or saver.is_iterator
+                (changed if verdict else unknown if is_models else unknown_data).append(name)
+        log = make_log()
+        if changed:
+            log.warn(
+                f"trial steps have changed {_listed(changed)}, which cannot be restored. Reset "
+                "that before training, or attach it after this call"
+            )
+        if unknown:
+            log.warn(
+                f"{_listed(unknown)} can be neither checked nor restored. If a step changes that, "
+                "it keeps the trial steps: reset it before training"
+            )
+        if unknown_data:
+            log.info(f"not checked for changes by trial steps: {_listed(unknown_data)}")
