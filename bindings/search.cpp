@@ -61,6 +61,7 @@ void bind_search(py::module_& module) {
       .def_readonly("message", &BatchGrowth::message);
   module.def("estimator_space", estimator_space);
   module.def("largest_batch", largest_batch);
+  module.def("no_batch_fits", no_batch_fits);
   module.def("grow_batch", grow_batch);
 }
 

@@ -8,10 +8,41 @@
 #include "speed/probe.h"
 #include "speed/snapshot.h"
 #include "tensors.h"
+#include "train/loss_terms.h"
+#include "train/modes.h"
+#include "train/weighing.h"
 
 namespace autotrainer::bindings {
+namespace {
+
+void bind_weighing(py::module_& module) {
+  py::class_<Contribution>(module, "Contribution")
+      .def(py::init())
+      .def_readonly("weight", &Contribution::weight)
+      .def_readonly("is_sum", &Contribution::is_sum)
+      .def_readonly("is_known", &Contribution::is_known)
+      .def_readonly("doubt", &Contribution::doubt);
+  py::class_<TargetCounter>(module, "TargetCounter")
+      .def(py::init())
+      .def("count", &TargetCounter::count);
+  py::class_<Weighing::Factors>(module, "Factors")
+      .def_readonly("earlier", &Weighing::Factors::earlier)
+      .def_readonly("loss", &Weighing::Factors::loss);
+  py::class_<Weighing>(module, "Weighing")
+      .def(py::init())
+      .def("add", &Weighing::add)
+      .def("join", &Weighing::join)
+      .def("finish", &Weighing::finish);
+  module.def("check_weighing", check_weighing);
+  module.def("weighted", weighted);
+  module.def("check_trained", check_trained);
+}
+
+}  // namespace
 
 void bind_train(py::module_& module) {
+  bind_weighing(module);
+  module.def("describe_kept", py::overload_cast<const std::vector<std::string>&>(describe_kept));
   const auto without_gil = py::call_guard<py::gil_scoped_release>();
   module.def(
       "default_loss",

@@ -6,7 +6,10 @@ import textwrap
 import torch
 import yaml
 
+import autotrainer
+from autotrainer import _core
 from autotrainer._cli._main import main
+from autotrainer._runs._config_run import train_workload
 
 WORKLOAD = """
     import os, signal
@@ -82,6 +85,17 @@ def outcome(folder):
 
 def trained(folder, *workload, **keys):
     assert main(write_job(folder, *workload, **keys)) == 0
+    return outcome(folder)
+
+
+def trained_on_ranks(folder, *workload, **keys):
+    autotrainer.barrier()
+    if autotrainer.is_main():
+        write_job(folder, *workload, **keys)
+    autotrainer.barrier()
+    config = _core.read_config(folder / "config.yaml")
+    train_workload(folder / "job.py", config, 0, None)
+    autotrainer.barrier()
     return outcome(folder)
 
 

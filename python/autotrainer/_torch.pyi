@@ -129,6 +129,37 @@ class Meter:
 
 def default_loss(output: Tensor, target: Tensor | None, /) -> Tensor: ...
 def check_accumulation(steps: int, max_grad_norm: float | None, /) -> None: ...
+def check_weighing(has_weight: bool, earlier_had_weight: bool, /) -> None: ...
+def weighted(loss: Tensor, factor: float, /) -> Tensor: ...
+def check_trained(loss: Tensor, known: Sequence[Tensor], /) -> str: ...
+def describe_kept(names: list[str], /) -> str: ...
+
+class Contribution:
+    weight: float
+    is_sum: bool
+    is_known: bool
+    doubt: str
+
+class TargetCounter:
+    def count(self, loss: Tensor, samples: float, /) -> Contribution: ...
+
+class Factors:
+    earlier: float
+    loss: float
+
+class Weighing:
+    def add(
+        self, weight: float, progress: float, mean: Callable[[float], float] | None, /
+    ) -> Factors: ...
+    def join(
+        self,
+        part: Contribution,
+        progress: float,
+        mean: Callable[[float], float] | None,
+        ranks: int,
+        /,
+    ) -> Factors: ...
+    def finish(self, mean: Callable[[float], float] | None, /) -> float: ...
 
 class Snapshot:
     def __init__(self, tensors: list[Tensor], /) -> None: ...

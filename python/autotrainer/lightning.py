@@ -2,6 +2,7 @@
 and sets them on the module itself."""
 
 import functools
+import itertools
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,6 +23,8 @@ from autotrainer._recipes._trainable import endless
 from autotrainer._workloads._from_lightning import LightningSteps, package_of
 
 __all__ = ["tune_batch_size", "tune_learning_rate"]
+
+_MOST_SKIPPED = 1000
 
 
 def _holders(name: str, *owners: Any) -> list[Any]:
@@ -114,9 +117,13 @@ def _rate_step(probe: _Probe, batches: Iterator[Any], lr: float) -> float:
     for optimizer in probe.model.trainer.optimizers:
         for group in optimizer.param_groups:
             group["lr"] = lr
-    if (loss := probe.step(probe.optimizer, next(batches))) is None:
-        raise ValueError("training_step gave no loss, so no rate can be judged. Return the loss.")
-    return float(loss.detach())
+    for batch in itertools.islice(batches, _MOST_SKIPPED):
+        if (loss := probe.step(probe.optimizer, batch)) is not None:  # None skips a batch.
+            return float(loss.detach())
+    raise ValueError(
+        f"training_step gave no loss for {_MOST_SKIPPED} batches in a row, so no rate can be "
+        "judged. Return the loss."
+    )
 
 
 def tune_learning_rate(

@@ -7,8 +7,16 @@
 
 #include "base/errors.h"
 #include "base/format.h"
+#include "base/text.h"
 
 namespace autotrainer {
+
+std::string no_batch_fits(const std::string& cause) {
+  return fmt::format(
+      "Memory runs out even with a batch of 1{}. Use a smaller model or input, lower precision or "
+      "a device with more memory.",
+      cause.empty() ? "" : fmt::format(" ({})", first_line(cause)));
+}
 
 std::int64_t largest_batch(const FitsInMemory& fits, std::int64_t start, std::int64_t most) {
   require(start >= 1 && start <= most,
@@ -29,9 +37,7 @@ std::int64_t largest_batch(const FitsInMemory& fits, std::int64_t start, std::in
     (fits(middle) ? good : bad) = middle;
   }
   if (good == 0) {
-    throw std::runtime_error(
-        "Memory runs out even with a batch of 1. Use a smaller model or input, lower precision or "
-        "a device with more memory.");
+    throw std::runtime_error(no_batch_fits());
   }
   return good;
 }

@@ -86,7 +86,8 @@ Position train(const Model& model, const Loader& training, const Optimizer& opti
   Run run({.source = "config", .seed = options.seed, .config = chosen},
           {.rank = peers.rank, .progress_bar = options.verbose}, log);
   const Trainable trainable(model, training, options.validation.value_or(training),
-                            {.loss = options.loss, .seed = options.seed, .sanity = false}, log);
+                            {.loss = options.loss, .seed = options.seed, .sanity = false}, log,
+                            optimizer.parameters());
   ConfigHooks hooks(trainable, optimizer, chosen, options);
   return run.train_from_config(hooks, optimizer.param_groups().front().options().get_lr(), peers);
 }

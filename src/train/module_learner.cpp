@@ -8,10 +8,13 @@
 #include <torch/optim/optimizer.h>
 
 #include <fstream>
+#include <unordered_set>
 
 #include "autotrainer/data/augment.h"
 #include "autotrainer/train/ranks.h"
 #include "base/errors.h"
+#include "parallel/parallel.h"
+#include "train/modes.h"
 
 namespace autotrainer {
 namespace {
@@ -20,6 +23,17 @@ NamedTensors named_state(const Model& model) {
   auto tensors = model.named_parameters();
   std::ranges::copy(model.ptr()->named_buffers().pairs(), std::back_inserter(tensors));
   return tensors;
+}
+
+/// Returns the optimizer's parameters that are not the model's, such as those of a loss.
+std::vector<at::Tensor> outside_of(const Model& model, const Optimizer& optimizer) {
+  std::unordered_set<const void*> inside;
+  for (const auto& parameter : model.parameters()) {
+    inside.insert(parameter.unsafeGetTensorImpl());
+  }
+  auto outside = optimizer.parameters();
+  std::erase_if(outside, [&](auto& each) { return inside.contains(each.unsafeGetTensorImpl()); });
+  return outside;
 }
 
 }  // namespace
@@ -68,10 +82,36 @@ TensorsByName read_tensors(const Saved& saved) {
 }
 
 ModuleLearner::ModuleLearner(Prepared prepared, LearnerOptions learning)
-    : parts_(std::move(prepared)), learning_(std::move(learning)) {}
+    : parts_(std::move(prepared)),
+      learning_(std::move(learning)),
+      joining_{.accumulates = learning_.batches_per_step > 1,
+               .outside = outside_of(parts_.model, parts_.optimizer)} {
+  if (const auto& parallel = parts_.model.parallel(); parallel && !joining_.outside.empty()) {
+    require(!parallel->is_sharded() || learning_.recipe.grad_clip == 0,
+            "Sharded gradients cannot be clipped with those of parameters outside the model. "
+            "Register these in the model, or use the strategy ddp.");
+    parallel->group().broadcast(joining_.outside);
+  }
+  parts_.optimizer.zero_grad();  // The first step must not add to gradients of the program's.
+}
+
+NamedTensors ModuleLearner::trained_parameters() const {
+  auto parameters = parts_.model.named_parameters();
+  for (std::size_t i = 0; i < joining_.outside.size(); ++i) {
+    parameters.emplace_back(c10::str("#", i), joining_.outside[i]);
+  }
+  return parameters;
+}
+
+/// Returns whether this rank's last batch of an epoch only repeats a sample of another rank's.
+bool ModuleLearner::ends_in_a_repeat() const {
+  const auto& options = parts_.loader.options();
+  const auto left = parts_.loader.samples() % (options.batch_size * options.shard.world);
+  return !options.drop_last && left > 0 && options.shard.repeats(left);
+}
 
 void ModuleLearner::begin_epoch(int epoch, std::int64_t skip) {
-  parts_.model.train();
+  start_training(parts_.model);
   epoch_seed_ = epoch_seed(learning_.seed, epoch);
   at::manual_seed(epoch_seed_);
   parts_.loader.set_epoch(epoch);
@@ -109,9 +149,11 @@ bool ModuleLearner::step(double lr_factor) {
     batch.data = augment_batch(batch.data, recipe.aug_strength);
   }
   const auto clip = recipe.grad_clip > 0 ? std::optional(recipe.grad_clip) : std::nullopt;
-  losses_.push_back(train_step_in_parts(
+  joining_.ends_in_a_repeat = batches_ && *batches_ == Loader::end() && ends_in_a_repeat();
+  losses_.push_back(joined_step(
       parts_.model, learning_.loss, batches, parts_.optimizer,
-      {.autocast = learning_.autocast, .max_grad_norm = clip, .monitor = learning_.monitor}));
+      {.autocast = learning_.autocast, .max_grad_norm = clip, .monitor = learning_.monitor},
+      joining_));
   return true;
 }
 
@@ -144,8 +186,12 @@ Checkpoints::Write ModuleLearner::collect(const std::filesystem::path& /*shards*
   const GatheredState whole(parts_.model, parts_.optimizer);
   auto tensors = weights_of(parts_.model, "model/");
   tensors.insert(best_.begin(), best_.end());
+  for (std::size_t i = 0; i < joining_.outside.size(); ++i) {
+    tensors[c10::str("loss/#", i)] =
+        joining_.outside[i].detach().to(at::kCPU, false, /*copy=*/true);
+  }
   if (learning_.saves_optimizer) {
-    save_state(parts_.optimizer, parts_.model.named_parameters(), tensors);
+    save_state(parts_.optimizer, trained_parameters(), tensors);
   }
   if (parts_.optimizer.scaler().is_enabled()) {
     tensors["scaler"] = parts_.optimizer.scaler().state();
@@ -157,7 +203,12 @@ bool ModuleLearner::resume(const Saved& saved) {
   const auto tensors = read_tensors(saved);
   const GatheredState whole(parts_.model, parts_.optimizer);
   load_weights(parts_.model, tensors, "model/");
-  load_state(parts_.optimizer, parts_.model.named_parameters(), tensors);
+  for (std::size_t i = 0; i < joining_.outside.size(); ++i) {
+    if (const auto found = tensors.find(c10::str("loss/#", i)); found != tensors.end()) {
+      joining_.outside[i].detach().copy_(found->second);
+    }
+  }
+  load_state(parts_.optimizer, trained_parameters(), tensors);
   std::ranges::copy_if(tensors, std::inserter(best_, best_.end()),
                        [](auto& entry) { return entry.first.starts_with("best/"); });
   if (tensors.contains("scaler") && parts_.optimizer.scaler().is_enabled()) {

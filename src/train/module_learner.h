@@ -8,6 +8,7 @@
 #include "autotrainer/train/prepare.h"
 #include "autotrainer/train/step.h"
 #include "run/hooks.h"
+#include "train/joined_step.h"
 #include "train/optimizer_state.h"
 
 namespace autotrainer {
@@ -55,9 +56,13 @@ class ModuleLearner final : public RunLearner {
 
  private:
   std::vector<Batch> next_batches();
+  bool ends_in_a_repeat() const;
+  /// Returns the model's parameters, and then the optimizer's others under their numbers.
+  NamedTensors trained_parameters() const;
 
   Prepared parts_;
   LearnerOptions learning_;
+  JoinOptions joining_;
   std::optional<Loader::Epoch> batches_;
   std::uint64_t epoch_seed_ = 0;
   std::int64_t step_ = 0;

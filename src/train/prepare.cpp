@@ -9,6 +9,7 @@
 #include "search/prepare_record.h"
 #include "speed/probe.h"
 #include "speed/process_settings.h"
+#include "train/modes.h"
 #include "train/setup.h"
 #include "train/undo.h"
 
@@ -28,6 +29,9 @@ FitsInMemory memory_probe(const Model& model, const TrySize& try_size) {
       fits = false;
       if (!is_out_of_memory(error.what())) {
         throw;
+      }
+      if (size == 1) {
+        std::throw_with_nested(std::runtime_error(no_batch_fits(error.what())));
       }
     }
     release_cached_memory(model.device());
@@ -104,7 +108,8 @@ PreparedStep choose_and_apply(Setup& setup, const Batch& example, const Loader* 
 FitsInMemory step_probe(const Model& model, const Loader& loader, const Loss& loss) {
   return memory_probe(model, [=](std::int64_t size) {
     const auto ballast = room_for_optimizer(model.parameters());
-    const ModeGuard training(model, true);
+    const ModeGuard modes(model);
+    start_training(model);
     GradScaler none({.enabled = false});
     compute_gradients(model, loss, loader.example(size), none);
   });

@@ -2,12 +2,20 @@
 
 #include "autotrainer/train/step.h"
 
+#include <ATen/ATen.h>
+
+#include <atomic>
 #include <cmath>
 #include <utility>
 
+#include "autotrainer/base/log.h"
 #include "autotrainer/train/monitor.h"
 #include "base/errors.h"
 #include "parallel/parallel.h"
+#include "parallel/replica.h"
+#include "train/joined_step.h"
+#include "train/loss_terms.h"
+#include "train/weighing.h"
 
 namespace autotrainer {
 namespace {
@@ -29,13 +37,51 @@ at::Tensor loss_of(const Model& model, const Loss& loss, const Batch& batch, Pre
   return loss ? loss(output, target) : default_loss(output, target);
 }
 
-/// Returns the fraction of all the parts' samples that `part` holds.
-double share_of(const Batch& part, std::span<const Batch> parts) {
-  std::int64_t samples = 0;
-  for (const auto& each : parts) {
-    samples += each.data.size(0);
+/// Returns the mean over the ranks if a backward pass averages their gradients, and else nothing.
+MeanOverRanks mean_for_pass(const std::shared_ptr<Parallel>& parallel, bool is_last) {
+  if (!parallel || !(is_last || parallel->is_sharded())) {
+    return {};
   }
-  return static_cast<double>(part.data.size(0)) / static_cast<double>(samples);
+  return [group = parallel->group()](double value) {
+    const auto sum = at::full({1}, value, at::kDouble);
+    group.all_reduce(sum);
+    return sum.item<double>() / group.size();
+  };
+}
+
+void name_doubt_once(const std::string& doubt) {
+  static std::atomic_flag is_named;
+  if (!doubt.empty() && !is_named.test_and_set()) {
+    log_of_rank(rank(), false).warn(doubt);
+  }
+}
+
+/// Adds the gradients of the joined batch's loss, and returns that loss. On several ranks, the
+/// joined loss is the mean of what they return.
+at::Tensor add_parts(const std::function<at::Tensor(const Batch&)>& loss_on,
+                     std::span<const Batch> parts, const Optimizer& optimizer,
+                     Accumulator& accumulator, bool ends_in_a_repeat) {
+  const auto& parallel = optimizer.parallel();
+  TargetCounter counter;
+  Weighing weighing;
+  at::Tensor sum;
+  for (std::size_t done = 1; done <= parts.size(); ++done) {
+    const auto& part = parts[done - 1];
+    const auto value = loss_on(part);
+    const bool is_last = done == parts.size();
+    const auto samples = part.data.dim() > 0 ? part.data.size(0) : 1;
+    const auto counted = counter.count(value, static_cast<double>(samples));
+    name_doubt_once(counted.doubt);
+    const auto factors =
+        weighing.join(is_last && ends_in_a_repeat ? Contribution() : counted,
+                      static_cast<double>(done) / static_cast<double>(parts.size()),
+                      mean_for_pass(parallel, is_last), parallel ? parallel->group().size() : 1);
+    scale_gradients(optimizer.parameters(), factors.earlier);
+    accumulator.add(weighted(value, factors.loss));
+    const auto share = factors.loss > 0 ? value.detach() * factors.loss : at::zeros_like(value);
+    sum = sum.defined() ? (sum * factors.earlier) + share : share;
+  }
+  return sum;
 }
 
 }  // namespace
@@ -49,11 +95,17 @@ at::Tensor compute_gradients(const Model& model, const Loss& loss, const Batch& 
 
 at::Tensor train_step(const Model& model, const Loss& loss, const Batch& batch,
                       const Optimizer& optimizer, const StepOptions& options) {
-  return train_step_in_parts(model, loss, {&batch, 1}, optimizer, options);
+  return joined_step(model, loss, {&batch, 1}, optimizer, options, {.weighs_ranks = false});
 }
 
 at::Tensor train_step_in_parts(const Model& model, const Loss& loss, std::span<const Batch> parts,
                                const Optimizer& optimizer, const StepOptions& options) {
+  return joined_step(model, loss, parts, optimizer, options, {});
+}
+
+at::Tensor joined_step(const Model& model, const Loss& loss, std::span<const Batch> parts,
+                       const Optimizer& optimizer, const StepOptions& options,
+                       const JoinOptions& joining) {
   if (parts.empty()) {
     throw std::invalid_argument("A step needs a batch. Give at least one part.");
   }
@@ -63,16 +115,22 @@ at::Tensor train_step_in_parts(const Model& model, const Loss& loss, std::span<c
       lowered && model.device().is_cuda() ? prepared_precision() : Precision::fp32;
   require(precision != Precision::fp16 || options.scaler != nullptr || scaler.is_enabled(),
           "fp16 needs a scaler. Pass the optimizer that prepare returned, or a GradScaler.");
-  Accumulator accumulator(model.parallel() ? optimizer.with(model.parallel()) : optimizer,
-                          {.steps = static_cast<int>(parts.size()),
-                           .scaler = &scaler,
-                           .max_grad_norm = options.max_grad_norm});
+  const auto spread = model.parallel() ? optimizer.with(model.parallel()) : optimizer;
+  Accumulator accumulator(spread, {.steps = static_cast<int>(parts.size()),
+                                   .scaler = &scaler,
+                                   .max_grad_norm = options.max_grad_norm});
+  const auto loss_on = [&](const Batch& part) { return loss_of(model, loss, part, precision); };
   at::Tensor sum;
-  for (const auto& part : parts) {
-    auto value = loss_of(model, loss, part, precision);
-    value = parts.size() == 1 ? value : value.mul(share_of(part, parts));
+  if (parts.size() > 1 || joining.accumulates || (joining.weighs_ranks && spread.parallel())) {
+    sum = add_parts(loss_on, parts, spread, accumulator, joining.ends_in_a_repeat);
+  } else {
+    const auto value = loss_on(parts.front());
     accumulator.add(value);
-    sum = sum.defined() ? sum.add(value.detach()) : value.detach();
+    sum = value.detach();
+  }
+  if (spread.parallel() && !joining.outside.empty()) {
+    const auto& group = spread.parallel()->group();
+    average_gradients(joining.outside, group.size(), [&](auto& part) { group.all_reduce(part); });
   }
   if (options.monitor != nullptr) {
     options.monitor->step(sum, model, &scaler);
@@ -111,20 +169,51 @@ void Accumulator::defer_reduction(bool on) const {
   }
 }
 
-void Accumulator::add(const at::Tensor& loss) {
+void Accumulator::add_gradients(const at::Tensor& loss) {
   scaler_->scale(loss).backward();
   ++pending_;
   defer_reduction(pending_ + 1 < options_.steps);
 }
 
+void Accumulator::add(const at::Tensor& loss) {
+  check_weighing(false, weighing_ != nullptr);
+  add_gradients(loss);
+}
+
+void Accumulator::add(const at::Tensor& loss, double weight) {
+  if (pending_ == 0) {
+    weighing_ = std::make_unique<Weighing>();
+  }
+  check_weighing(true, weighing_ != nullptr);
+  const double progress = static_cast<double>(pending_ + 1) / options_.steps;
+  const auto factors =
+      weighing_->add(weight, progress, mean_for_pass(optimizer_.parallel(), progress >= 1));
+  scale_gradients(optimizer_.parameters(), factors.earlier);
+  add_gradients(weighted(loss, factors.loss));
+}
+
 void Accumulator::backward(const at::Tensor& loss) {
   add(loss);
+  step_if_due();
+}
+
+void Accumulator::backward(const at::Tensor& loss, double weight) {
+  add(loss, weight);
+  step_if_due();
+}
+
+void Accumulator::step_if_due() {
   if (pending_ >= options_.steps) {
     finish();
   }
 }
 
 void Accumulator::finish() {
+  if (const auto weighing = std::move(weighing_);
+      weighing && pending_ > 0 && pending_ < options_.steps) {
+    scale_gradients(optimizer_.parameters(),
+                    weighing->finish(mean_for_pass(optimizer_.parallel(), true)));
+  }
   if (std::exchange(pending_, 0) > 0) {
     if (optimizer_.parallel()) {
       optimizer_.parallel()->finish_reduction();

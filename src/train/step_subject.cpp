@@ -7,6 +7,7 @@
 #include "device/accelerator.h"
 #include "speed/probe.h"
 #include "train/graphed_step.h"
+#include "train/modes.h"
 
 namespace autotrainer {
 namespace {
@@ -52,9 +53,7 @@ void StepSubject::apply(const Settings& settings, double seconds) {
   if (!saved_) {
     saved_ = std::make_unique<Undo>(model_, optimizer_);
   }
-  if (!model_.is_training()) {
-    model_.train();
-  }
+  start_training(model_);
   saved_->tensors().set_gradients_aside();
   tuned_ = std::make_unique<Tuned>(model_, loss_, optimizer_, Report{.config = settings});
   // The first steps at the usual scale may overflow, and would be timed without their update.

@@ -13,6 +13,8 @@
 #include "base/text.h"
 #include "recipe/metric_names.h"
 #include "speed/snapshot.h"
+#include "train/loss_terms.h"
+#include "train/modes.h"
 #include "train/setup.h"
 #include "train/undo.h"
 
@@ -62,8 +64,12 @@ std::string describe(const Model& model) {
 }
 
 bool has_batch_norm(const Model& model) {
-  return std::ranges::any_of(model.ptr()->modules(),
-                             [](auto& module) { return contains(module->name(), "BatchNorm"); });
+  const auto kept = kept_in_eval(model);
+  return std::ranges::any_of(model.ptr()->modules(), [&](auto& module) {
+    const bool is_fixed =
+        std::ranges::find(kept, module) != kept.end() && !module->buffers().empty();
+    return contains(module->name(), "BatchNorm") && !is_fixed;
+  });
 }
 
 }  // namespace
@@ -73,7 +79,7 @@ std::string name_of_metric(Metric metric) {
 }
 
 Trainable::Trainable(Model model, const Loader& training, Loader validation, TuneOptions options,
-                     Log log)
+                     Log log, const std::vector<at::Tensor>& optimized)
     : model_(std::move(model)),
       training_(training.with({.batch_size = training.options().batch_size,
                                .shuffle = training.options().shuffle,
@@ -88,6 +94,11 @@ Trainable::Trainable(Model model, const Loader& training, Loader validation, Tun
     const auto evaluating = eval_mode(model_);
     objective_ = infer_objective(model_.forward(example.data), example.target, sample.target);
     log_.info(c10::str("loss: ", name_of(objective_->kind), " (", objective_->reason, ")"));
+  } else {
+    name_untrained(optimized);
+  }
+  if (const auto kept = describe_kept(model_); !kept.empty()) {
+    log_.info(kept);
   }
   if (options_.sanity) {
     auto findings =
@@ -104,6 +115,25 @@ Trainable::Trainable(Model model, const Loader& training, Loader validation, Tun
       .classifies = objective_ && objective_->classifies(),
       .images = example.data.dim() == 4 && std::ranges::any_of(model_.parameters(), is_conv_weight),
       .scales_lr = options_.lr_scaling};
+}
+
+/// Warns if the program's loss has parameters of its own that the run will leave as they are.
+void Trainable::name_untrained(std::vector<at::Tensor> known) const {
+  std::ranges::copy(model_.parameters(), std::back_inserter(known));
+  const Snapshot random_generators({});
+  const auto evaluating = eval_mode(model_);
+  std::string finding;
+  try {
+    const auto [data, target] =
+        training_.example(std::min(training_.options().batch_size, training_.samples()));
+    finding = check_trained(options_.loss(model_.forward(data).detach(), target), known);
+  } catch (const std::exception& error) {  // A step will meet the same error, and report it.
+    log_.debug(error.what());
+  }
+  random_generators.restore();
+  if (!finding.empty()) {
+    log_.warn(finding);
+  }
 }
 
 Identity Trainable::identity() const {

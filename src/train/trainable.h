@@ -14,7 +14,9 @@ std::string name_of_metric(Metric metric);
 /// A model with its data and loss. Making one infers the loss, and checks samples of the data.
 class Trainable {
  public:
-  Trainable(Model model, const Loader& training, Loader validation, TuneOptions options, Log log);
+  /// `optimized` holds the parameters of the program's own optimizer, if the run has one.
+  Trainable(Model model, const Loader& training, Loader validation, TuneOptions options, Log log,
+            const std::vector<at::Tensor>& optimized = {});
 
   const Model& model() const { return model_; }
   const Problem& problem() const { return problem_; }
@@ -31,6 +33,8 @@ class Trainable {
   void require_finite_data() const;
 
  private:
+  void name_untrained(std::vector<at::Tensor> known) const;
+
   Model model_;
   Loader training_;
   Loader validation_;

@@ -239,3 +239,23 @@ def test_the_compiler(monkeypatch):
     monkeypatch.setattr(pool, "shutdown_compile_workers", lambda: stopped.append(True))
     _compat.stop_compile_workers()
     assert stopped
+
+
+def test_what_recomputing_asks_of_torch():
+    tensor, seen = torch.zeros(1), []
+    assert (_compat.version_of(tensor), _compat.version_of(tensor.detach().add_(1))) == (0, 1)
+    with torch.inference_mode():
+        assert _compat.version_of(torch.zeros(1)) == 0
+    torch.func.grad(lambda x: seen.append(_compat.is_transforming()) or x.sum())(tensor)
+    assert (seen, _compat.is_transforming()) == ([True], False)
+    ours, torchs = _compat.constant_when_compiled(lambda: 0), lambda: 0
+    assert vars(ours) == vars(torch.compiler.assume_constant_result(torchs))
+
+
+def test_huggingfaces_function_for_recomputing():
+    transformers = importlib.import_module("transformers")
+    model = transformers.GPT2Model(
+        transformers.GPT2Config(vocab_size=20, n_embd=8, n_layer=1, n_head=2)
+    )
+    getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
+    assert callable(vars(model.h[0])[_compat.HF_CHECKPOINT])

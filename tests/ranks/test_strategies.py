@@ -3,24 +3,12 @@
 import pytest
 
 import autotrainer
-from autotrainer import _core
 from autotrainer._parallel import _group
-from autotrainer._runs._config_run import train_workload
-from configs import assert_close, distance, outcome, write_job
+from configs import assert_close, distance
+from configs import trained_on_ranks as trained
 
 STRATEGIES = pytest.mark.parametrize("strategy", ["ddp", "fsdp", "deepspeed"])
 KEYS = {"batch_size": 5, "gradient_accumulation_steps": 3, "max_grad_norm": 0.5}
-
-
-def trained(folder, *workload, **keys):
-    autotrainer.barrier()
-    if autotrainer.is_main():
-        write_job(folder, *workload, **keys)
-    autotrainer.barrier()
-    config = _core.read_config(folder / "config.yaml")
-    train_workload(folder / "job.py", config, 0, None)
-    autotrainer.barrier()
-    return outcome(folder)
 
 
 @pytest.mark.parametrize("strategy", ["fsdp", "deepspeed"])

@@ -18,6 +18,9 @@ using FitsInMemory = std::function<bool(std::int64_t)>;
 /// from `start`, then bisects. Throws if no size fits.
 std::int64_t largest_batch(const FitsInMemory& fits, std::int64_t start, std::int64_t most);
 
+/// Returns the message for a batch of 1 that runs out of memory, with the original error, if given.
+std::string no_batch_fits(const std::string& cause = {});
+
 struct BatchGrowth {
   std::int64_t size;
   std::string message;

@@ -4,6 +4,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <memory>
 #include <optional>
 #include <span>
 
@@ -16,6 +17,7 @@
 namespace autotrainer {
 
 class TrainingMonitor;
+class Weighing;
 
 struct StepOptions {
   GradScaler* scaler = nullptr;  ///< By default, the one of a prepared optimizer.
@@ -29,8 +31,9 @@ struct StepOptions {
 at::Tensor train_step(const Model& model, const Loss& loss, const Batch& batch,
                       const Optimizer& optimizer, const StepOptions& options = {});
 
-/// Takes one step on several batches, which pass through the model one at a time. Each counts by
-/// its number of samples, so that a mean loss is that of the joined batch.
+/// Takes one step on several batches, which pass through the model one at a time. Each batch and
+/// each rank counts by the targets that the loss counts, so that the step is that of the joined
+/// batch.
 at::Tensor train_step_in_parts(const Model& model, const Loss& loss, std::span<const Batch> parts,
                                const Optimizer& optimizer, const StepOptions& options = {});
 
@@ -45,8 +48,9 @@ struct AccumulateOptions {
   std::optional<double> max_grad_norm = {};
 };
 
-/// Steps the optimizer on every `steps`-th `backward`. The caller divides the loss. With the
-/// optimizer that `prepare` returned, DDP averages the gradients once for each step.
+/// Steps the optimizer on every `steps`-th `backward`. The caller divides the loss, or gives it a
+/// weight. With the optimizer that `prepare` returned, DDP averages the gradients once for each
+/// step.
 class Accumulator {
  public:
   Accumulator(const Optimizer& optimizer, const AccumulateOptions& options);
@@ -54,15 +58,21 @@ class Accumulator {
   Accumulator& operator=(const Accumulator&) = delete;
   ~Accumulator();
 
-  /// Adds the gradients of `loss`, and steps the optimizer on every `steps`-th call.
+  /// Adds the gradients of `loss`, and steps the optimizer on every `steps`-th call. With a
+  /// `weight`, such as the loss's number of tokens, the step is that of the weighted mean over the
+  /// batches and the ranks.
   void backward(const at::Tensor& loss);
+  void backward(const at::Tensor& loss, double weight);
   /// Adds the gradients of `loss` and never steps, so that the caller can inspect their sum.
   void add(const at::Tensor& loss);
+  void add(const at::Tensor& loss, double weight);
   /// Steps on the gradients added since the last step, if there are any. The destructor does not,
   /// since nothing should step after an error.
   void finish();
 
  private:
+  void add_gradients(const at::Tensor& loss);
+  void step_if_due();
   void defer_reduction(bool on) const;
 
   Optimizer optimizer_;
@@ -70,6 +80,7 @@ class Accumulator {
   GradScaler* scaler_;
   bool was_deferred_;
   int pending_ = 0;
+  std::unique_ptr<Weighing> weighing_;  ///< Null unless the pending batches have weights.
 };
 
 /// Throws unless these are valid AccumulateOptions.

@@ -22,6 +22,7 @@ Convolution = nn.modules.conv._ConvNd
 PLAIN_CALL = "_call_impl"  # The method that runs a module's hooks and its forward pass.
 CALL_OVERRIDE = "_compiled_call_impl"  # It replaces that method, and is not copied or pickled.
 COMPILED_CHILD = "_orig_mod"  # The name of the plain module in torch.compile's wrapper.
+HF_CHECKPOINT = "_gradient_checkpointing_func"  # A HuggingFace layer recomputes through this.
 LOADER_ITERATOR = "_iterator"  # A DataLoader keeps its persistent workers here.
 SCHEDULER_MARK = "_wrapped_by_lr_sched"  # A scheduler sets this on its wrapper of `step`.
 STEP_CALLED = "_opt_called"  # That wrapper sets this on the optimizer.
@@ -63,6 +64,22 @@ def has_forward_hooks(transform: object) -> bool:
     return isinstance(transform, nn.Module) and bool(
         transform._forward_hooks or transform._forward_pre_hooks
     )
+
+
+def version_of(tensor: Tensor) -> int:
+    """Return how often a tensor has been changed in place. Inference tensors keep no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_transforming() -> bool:
+    """Return whether a transform of `torch.func` runs, under which saved tensors take no hooks."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def constant_when_compiled(function: Any) -> Any:
+    """Do what `torch.compiler.assume_constant_result` does, without loading Dynamo."""
+    function._dynamo_marked_constant = True
+    return function
 
 
 def base_of(tensor: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from autotrainer._model._batches import (
     call_model,
     compute_loss,
     predictions_in,
-    split_batch,
+    split_for,
     tensors_in,
     to_device,
 )
@@ -57,7 +58,7 @@ def _add(
 def _score(model: nn.Module, share: Share, meter: native.Meter, loss_fn: LossFn | None) -> None:
     device = device_of(model)
     for batch, is_repeat in share:
-        inputs, targets = split_batch(to_device(batch, device))
+        inputs, targets = split_for(model, to_device(batch, device))
         output, targets = call_model(model, inputs, targets)
         if not is_repeat:
             _add(meter, output, inputs, targets, loss_fn)
@@ -84,7 +85,8 @@ def evaluate(
     peers = _group.peers() if together else _core.Peers()
     if together and is_spread(model):
         _group.broadcast(model.buffers())  # The model that is saved is rank 0's.
-    with eval_mode(model), torch.no_grad():
+    criterion = eval_mode(loss_fn) if isinstance(loss_fn, nn.Module) else nullcontext()
+    with eval_mode(model), criterion, torch.no_grad():
         if callable(metric):
             return float(metric(model, whole_of(loader)))
         share = split_for_evaluation(loader) if together else zip(loader, itertools.repeat(False))

@@ -1,7 +1,8 @@
 """The training step and gradient accumulation, for trials and for users' own loops."""
 
+import functools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,19 +10,26 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from autotrainer._base._log import make_log
 from autotrainer._base._native import native
-from autotrainer._loop._monitors import TrainingMonitor
+from autotrainer._base._ranks import process_group, world_size
+from autotrainer._loop._joining import mean_over_ranks
 from autotrainer._model._amp import GradScaler, autocast_in, widened
 from autotrainer._model._batches import LossFn, call_model, compute_loss, map_tensors, to_device
-from autotrainer._model._modules import device_of, parameters_of
+from autotrainer._model._modules import device_of, gathered, is_spread, parameters_of
 from autotrainer._parallel import _ddp
 
 Scaler = torch.amp.GradScaler
 
+_HIDDEN_GRADIENTS = (
+    "FSDP holds back the gradients of earlier batches, so they cannot be weighted. Leave its "
+    "gradient sync on, or divide each loss yourself and give no weight."
+)
+
 _own_scalers: "weakref.WeakKeyDictionary[Optimizer, Scaler]" = weakref.WeakKeyDictionary()
 
 
-def _scaler_for(optimizer: Optimizer, given: Scaler | None, precision: str) -> Scaler | None:
+def scaler_for(optimizer: Optimizer, given: Scaler | None, precision: str) -> Scaler | None:
     """Return the scaler for a step. fp16 always gets one, or small gradients would be lost."""
     if given is not None and given.is_enabled():
         return given
@@ -36,7 +44,7 @@ def use_scaler(optimizer: Optimizer, scaler: Scaler) -> None:
         _own_scalers[optimizer] = scaler
 
 
-def _backward(loss: Tensor, scaler: Scaler | None) -> None:
+def backward(loss: Tensor, scaler: Scaler | None) -> None:
     (loss if scaler is None else scaler.scale(loss)).backward()
 
 
@@ -63,17 +71,30 @@ def compute_gradients(
 ) -> Tensor:
     """Run forward and backward. Leave the scaled gradients, and return the detached loss."""
     loss = forward_loss(model, loss_fn, inputs, targets, precision)
-    _backward(loss, scaler)
+    backward(loss, scaler)
     return loss.detach()
 
 
-def _apply_gradients(
+def clip_gradients(parameters: list[Tensor], max_norm: float) -> None:
+    """Clip the joint norm of the gradients, even if only some are sharded, which torch refuses."""
+    sharded = [parameter for parameter in parameters if hasattr(parameter, "device_mesh")]
+    if len(sharded) in (0, len(parameters)):
+        nn.utils.clip_grad_norm_(parameters, max_norm)
+        return
+    kinds = sharded, [each for each in parameters if not hasattr(each, "device_mesh")]
+    gradients = ([p.grad for p in kind if p.grad is not None] for kind in kinds)
+    norm = torch.hypot(*(gathered(nn.utils.get_total_norm(g)).float().cpu() for g in gradients))
+    for kind in kinds:
+        nn.utils.clip_grads_with_norm_(kind, max_norm, norm)
+
+
+def apply_gradients(
     optimizer: Optimizer, scaler: Scaler | None, max_grad_norm: float | None = None
 ) -> None:
     if max_grad_norm is not None:
         if scaler is not None:
             scaler.unscale_(optimizer)
-        nn.utils.clip_grad_norm_(parameters_of(optimizer), max_grad_norm)
+        clip_gradients(parameters_of(optimizer), max_grad_norm)
     if scaler is None:
         optimizer.step()
     else:
@@ -112,10 +133,14 @@ def train_step(
         scaler: A gradient scaler. Under fp16, the optimizer has one by default.
         autocast: Whether the forward pass runs in the precision that `prepare` chose.
     """
-    return take_step(model, loss_fn, inputs, targets, optimizer, scaler, autocast)
+    precision = precision_for(model) if autocast else "fp32"
+    scaler = scaler_for(optimizer, scaler, precision)
+    loss = compute_gradients(model, loss_fn, inputs, targets, scaler, precision)
+    apply_gradients(optimizer, scaler)
+    return loss
 
 
-def _precision_for(model: nn.Module) -> str:
+def precision_for(model: nn.Module) -> str:
     precision = native.prepared_precision()
     return precision if precision == "fp32" or device_of(model).type == "cuda" else "fp32"
 
@@ -123,27 +148,25 @@ def _precision_for(model: nn.Module) -> str:
 def scaler_of(optimizer: Optimizer) -> Scaler | None:
     """Return the gradient scaler that this optimizer's steps use when the caller passes none."""
     on_gpu = any(parameter.is_cuda for parameter in parameters_of(optimizer))
-    return _scaler_for(optimizer, None, native.prepared_precision() if on_gpu else "fp32")
+    return scaler_for(optimizer, None, native.prepared_precision() if on_gpu else "fp32")
 
 
-def take_step(
-    model: nn.Module,
-    loss_fn: LossFn | None,
-    inputs: Any,
-    targets: Any,
-    optimizer: Optimizer,
-    scaler: Scaler | None,
-    autocast: bool,
-    max_grad_norm: float | None = None,
-    monitor: TrainingMonitor | None = None,
-) -> Tensor:
-    precision = _precision_for(model) if autocast else "fp32"
-    scaler = _scaler_for(optimizer, scaler, precision)
-    loss = compute_gradients(model, loss_fn, inputs, targets, scaler, precision)
-    if monitor is not None:
-        monitor.step(loss, model=model, scaler=scaler)
-    _apply_gradients(optimizer, scaler, max_grad_norm)
-    return loss
+def _as_weight(weight: Any) -> float:
+    try:
+        return float(weight.detach() if isinstance(weight, Tensor) else weight)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(
+            f"weight must be one number, and this {type(weight).__name__} is none. Give the number "
+            "of targets that the loss is the mean of."
+        ) from error
+
+
+@functools.cache
+def _name_unknown_ranks() -> None:
+    make_log().warn(
+        "accumulate weighs only each rank's own batches, since prepare did not spread this "
+        "optimizer's model. If you wrapped it yourself, pass the wrapper as model="
+    )
 
 
 class Accumulator:
@@ -159,19 +182,74 @@ class Accumulator:
     ) -> None:
         native.check_accumulation(steps, max_grad_norm)
         self._optimizer, self._steps, self._max_grad_norm = optimizer, steps, max_grad_norm
-        self._scaler = _scaler_for(optimizer, scaler, native.prepared_precision())
+        self._scaler = scaler_for(optimizer, scaler, native.prepared_precision())
         self._wrappers = _ddp.wrappers_of(optimizer, model)
-        self._pending = 0
+        self._model, self._pending = model, 0
+        self._weighing: native.Weighing | None = (
+            None  # None unless this step's losses have weights.
+        )
         self._defer_reduction(steps > 1)
 
     def _defer_reduction(self, on: bool) -> None:
         for wrapper in self._wrappers:
             _ddp.defer_reduction(wrapper, on)
 
-    def backward(self, loss: Tensor) -> None:
-        """Add this loss's gradients; every `steps`-th call also steps the optimizer."""
-        _backward(loss, self._scaler)
+    def backward(self, loss: Tensor, weight: float | Tensor | None = None) -> None:
+        """Add this loss's gradients; every `steps`-th call also steps the optimizer.
+
+        With a `weight`, such as the number of tokens that the loss is the mean of, the step is that
+        of the weighted mean over its batches and the ranks. Do not divide the loss then.
+        """
+        if not self._pending:
+            self._weighing = None if weight is None else native.Weighing()
+        native.check_weighing(weight is not None, self._weighing is not None)
+        if self._weighing is not None and weight is not None:
+            mean = self._mean if self._pass_averages() else None
+            factors = self._weighing.add(
+                _as_weight(weight), (self._pending + 1) / self._steps, mean
+            )
+            self._scale_gradients(factors.earlier)
+            loss = native.weighted(loss, factors.loss)
+        backward(loss, self._scaler)
         self._count_batch()
+
+    @functools.cached_property
+    def _is_sharded(self) -> bool:
+        return any(hasattr(each, "device_mesh") for each in parameters_of(self._optimizer))
+
+    @functools.cached_property
+    def _mean(self) -> Callable[[float], float] | None:
+        """The mean over the ranks that average this optimizer's gradients, if any do."""
+        if not process_group() or world_size() == 1:
+            return None
+        if self._wrappers:
+            return functools.partial(mean_over_ranks, wrapper=self._wrappers[0])
+        if self._is_sharded or (self._model is not None and is_spread(self._model)):
+            return mean_over_ranks
+        if self._model is None:
+            _name_unknown_ranks()
+        return None
+
+    @functools.cached_property
+    def _defers_all(self) -> bool:
+        """Whether every gradient stays on its rank until a step's last batch."""
+        deferring = (wrapper for wrapper in self._wrappers if not wrapper.static_graph)
+        deferred = {parameter for wrapper in deferring for parameter in wrapper.parameters()}
+        return deferred.issuperset(parameters_of(self._optimizer))
+
+    def _pass_averages(self) -> bool:
+        """Return whether the next backward pass may average gradients over the ranks."""
+        return self._pending + 1 == self._steps or not self._defers_all
+
+    def _scale_gradients(self, factor: float) -> None:
+        if factor == 1:
+            return
+        gradients = [p.grad for p in parameters_of(self._optimizer) if p.grad is not None]
+        if self._is_sharded and not gradients:
+            raise RuntimeError(_HIDDEN_GRADIENTS)
+        with torch.no_grad():
+            for gradient in gradients:
+                gradient.mul_(factor)
 
     def _count_batch(self) -> None:
         self._pending += 1
@@ -181,13 +259,15 @@ class Accumulator:
 
     def _finish(self) -> None:
         if self._pending:
+            if self._weighing is not None and self._pending < self._steps:
+                self._scale_gradients(self._weighing.finish(self._mean))
             self._pending = 0
             for wrapper in self._wrappers:
                 _ddp.finish_reduction(wrapper)
             self._update()
 
     def _update(self) -> None:
-        _apply_gradients(self._optimizer, self._scaler, self._max_grad_norm)
+        apply_gradients(self._optimizer, self._scaler, self._max_grad_norm)
 
 
 @contextmanager
@@ -199,9 +279,10 @@ def accumulate(
     model: nn.Module | None = None,
     max_grad_norm: float | None = None,
 ) -> Iterator[Accumulator]:
-    """Accumulate gradients over `steps` calls of `.backward(loss)`. The caller divides the loss.
+    """Accumulate gradients over `steps` calls of `.backward(loss)`.
 
-    What is left over is stepped on a normal exit, and not after an error.
+    The caller divides the loss, or passes `.backward` a weight. What is left over is stepped on a
+    normal exit, and not after an error.
 
     Args:
         optimizer, steps: The optimizer, and the number of batches in each of its steps.

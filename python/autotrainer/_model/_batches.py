@@ -225,3 +225,9 @@ def compute_loss(output: Any, targets: Any, loss_fn: LossFn | None) -> Tensor:
     if targets is None and _takes_output_alone(loss_fn):
         return loss_fn(output)
     return loss_fn(output, targets)
+
+
+def split_for(model: nn.Module, batch: Any) -> tuple[Any, Any]:
+    """Return a batch's (inputs, targets), with as many leading inputs as the model needs."""
+    count = flat_inputs(model, batch)
+    return split_batch((tuple(batch[:count]), *batch[count:]) if count else batch)

@@ -1,6 +1,7 @@
 """Chooses the loss function for training: inferred, named, the model's own, or the user's."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from autotrainer._model._batches import (
     call_model,
     own_loss,
     predictions_in,
-    split_batch,
+    split_for,
     to_device,
 )
 from autotrainer._model._modules import device_of, eval_mode
@@ -87,14 +88,83 @@ def _own_or_equal(output: Any, own: Tensor, target: Any, targets: Tensor | None)
     return OwnLoss(), "the model's own"
 
 
+def own_parameters(loss_fn: Any, model: nn.Module) -> list[Tensor]:
+    """Return the parameters that a loss module has to train, besides any of the model's."""
+    inside = set(model.parameters())
+    held = loss_fn.parameters() if isinstance(loss_fn, nn.Module) else ()
+    return [parameter for parameter in held if parameter.requires_grad and parameter not in inside]
+
+
+def is_trainable(loss_fn: Any) -> bool:
+    return isinstance(loss_fn, nn.Module) and any(p.requires_grad for p in loss_fn.parameters())
+
+
+class LossState:
+    """Reads and writes what training changes in a loss module: its trained parameters, its buffers,
+    and numbers such as a step counter. `others` are further tensors that train beside the model."""
+
+    def __init__(self, loss_fn: Any, model: nn.Module, others: Sequence[Tensor] = ()) -> None:
+        loss_fn = loss_fn.loss_fn if isinstance(loss_fn, Reshaping) else loss_fn
+        self._loss_fn = loss_fn if isinstance(loss_fn, nn.Module) else nn.Module()
+        self._model = model
+        held = set(self._loss_fn.parameters())
+        self._others = {f"#{i}": p for i, p in enumerate(p for p in others if p not in held)}
+        self._first_numbers = self._numbers()
+
+    def _modules(self) -> dict[str, nn.Module]:
+        """Return the loss's modules by the prefixes of their members, without the model's."""
+        inside, named = set(self._model.modules()), self._loss_fn.named_modules()
+        return {f"{name}." if name else "": part for name, part in named if part not in inside}
+
+    def _numbers(self) -> dict[str, float]:
+        return {
+            prefix + name: value
+            for prefix, part in self._modules().items()
+            for name, value in vars(part).items()
+            if type(value) in (bool, int, float) and name != "training"
+        }
+
+    def tensors(self) -> dict[str, Tensor]:
+        trained, found = set(own_parameters(self._loss_fn, self._model)), dict(self._others)
+        for prefix, part in self._modules().items():
+            parameters = [
+                each for each in part.named_parameters(recurse=False) if each[1] in trained
+            ]
+            own = *parameters, *part.named_buffers(recurse=False)
+            found.update((prefix + name, tensor) for name, tensor in own)
+        return found
+
+    def read(self) -> dict[str, Any]:
+        """Return a copy of the state. It has only the numbers that training has changed, so that a
+        setting which is edited before a run resumes keeps its new value."""
+        numbers = self._numbers().items() - self._first_numbers.items()
+        copies = {name: each.detach().to("cpu", copy=True) for name, each in self.tensors().items()}
+        return {**copies, **dict(sorted(numbers))}
+
+    def write(self, state: dict[str, Any]) -> None:
+        """Load what `read` returned. A tensor that it lacks stays as it is."""
+        tensors, modules = self.tensors(), self._modules()
+        for name, value in {**self._first_numbers, **state}.items():
+            path, dot, member = name.rpartition(".")
+            if name in tensors and isinstance(value, Tensor):
+                if tensors[name].shape == value.shape:
+                    tensors[name].detach().copy_(value)
+                else:  # A buffer may grow, as a queue of samples does.
+                    tensors[name].data = value.to(tensors[name].device, copy=True)
+            elif path + dot in modules and not isinstance(value, Tensor):
+                setattr(modules[path + dot], member, value)
+
+
 def choose_loss(model: nn.Module, batch: Any, targets: Tensor | None, loss: Any) -> tuple[Any, str]:
     """Return the loss function and a description. `targets` is a sample of all the targets."""
     if not (loss is None or isinstance(loss, str) or callable(loss)) or isinstance(loss, type):
         raise TypeError(f"The loss is {loss!r}. Give a name, or a function of (output, target).")
     device = device_of(model)
     with eval_mode(model), torch.enable_grad():
-        output, target = call_model(model, *split_batch(to_device(batch, device)))
-    if isinstance(loss, nn.Module) and device_of(loss) != device and [*loss.buffers()]:
+        output, target = call_model(model, *split_for(model, to_device(batch, device)))
+    if own_parameters(loss, model):  # The user is to get them back, trained.
+        loss.to(device)
+    elif isinstance(loss, nn.Module) and device_of(loss) != device and [*loss.buffers()]:
         loss = copy.deepcopy(loss).to(device)
     if callable(loss):
         return _users_loss(loss, output, target)

@@ -13,8 +13,10 @@ from autotrainer._base._log import make_log
 from autotrainer._base._native import native
 from autotrainer._data._indices import length_of
 from autotrainer._data._loader import Loader
+from autotrainer._loop._joining import average_in_backward
 from autotrainer._loop._optimizers import follow_parameters
 from autotrainer._model._batches import LossFn
+from autotrainer._model._losses import own_parameters
 from autotrainer._model._modules import is_spread, require_module, unwrap
 from autotrainer._parallel import _group
 from autotrainer._parallel._ddp import wrapper_of
@@ -69,6 +71,7 @@ def set_up(
     trainable, log = Trainable(place(model, join_job(model)), loader, loss, make_log()), make_log()
     if request.sanity:
         trainable.check_data()
+    trainable.name_untrained(given if isinstance(given, Optimizer) else None)
     if isinstance(given, Optimizer):
         follow_parameters(given)
         for group in given.param_groups if request.lr else ():
@@ -77,7 +80,7 @@ def set_up(
         return trainable, given, request.adopt_optimizer(type(given).__name__, lr, log)
     find = functools.partial(trainable.find_lr, seed=next_seed())
     recipe = request.choose_recipe(None if given is None else str(given), find, _group.peers(), log)
-    return trainable, make_optimizer(trainable.model, recipe), recipe
+    return trainable, make_optimizer(trainable.model, recipe, trainable.loss_fn), recipe
 
 
 def auto(
@@ -109,6 +112,8 @@ def auto(
     )
     trainable, chosen, recipe = set_up(model, dataloader, loss, optimizer, request)
     model, loader, chosen = prepare(model, dataloader, chosen, **trainable.prepare_options())
+    if isinstance(loss, nn.Module) and is_spread(model) and (own := own_parameters(loss, model)):
+        average_in_backward(loss, own)
     steps = epochs * length_of(loader) if schedule else 0
     _core.announce_schedule(bool(schedule), steps, trainable.log)
     scheduler = LambdaLR(chosen, lambda step: recipe.lr_factor(step, steps)) if steps else None

@@ -1,5 +1,6 @@
 """`fit`: the hooks by which the core's Run searches for a recipe and trains the winner."""
 
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -32,10 +33,13 @@ class FitHooks(RecipeSearch):
     """A search whose winner is then trained. `model` ends as a copy with the best weights."""
 
     def collect_initial_weights(self, shards: Path) -> Callable[[Path], None]:
-        return _state_file.writer_of({"model": self.model.state_dict()}, shards)
+        state = {"model": self.model.state_dict(), "loss": self.initial_loss}
+        return _state_file.writer_of(state, shards)
 
     def load_initial_weights(self, saved: _core.Saved) -> None:
-        self.model.load_state_dict(_state_file.read(saved)["model"])
+        state = _state_file.read(saved)
+        self.model.load_state_dict(state["model"])
+        self.initial_loss.update(state.get("loss", {}))
 
     def search(self, journal: Path | None) -> dict[str, Any]:
         self._open_journal(journal)
@@ -57,25 +61,24 @@ class FitHooks(RecipeSearch):
         return fastest(loader, self.device, size)
 
     def make_learner(self, recipe: _core.Recipe, settings: _core.Settings | None) -> Learner:
-        model, card = self.fresh_model(), self.card
+        (model, loss_fn, plain_loss), card = self.fresh_parts(recipe), self.card
         loader = self._training_loader(recipe.batch_size or self.problem.batch_size)
         options = self.trainable.prepare_options()
+        options["loss_fn"] = plain_loss
         options.update(autotune=self.options.autotune or card.autotuned, fsdp=card.config.fsdp)
-        optimizer = make_optimizer(model, recipe)
+        optimizer = make_optimizer(model, recipe, loss_fn)
         model, loader, optimizer = self._prepare(settings, model, loader, optimizer, **options)
         loader = make_resumable(loader) if card.resumable else loader
-        loss_fn = self.trainable.training_loss(recipe)
         self.learner = Learner(model, loader, fused(model, optimizer), loss_fn, recipe, card.seed)
-        self.learner.score = self.score
+        self.learner.score = functools.partial(self.score, loss_fn=plain_loss)
         name_shortcuts(self.trainable.loader, loader, is_fused(optimizer), self.log)
         return self.learner
 
     def use_best_weights(self) -> None:
-        self.model = self.fresh_model()
-        super().use_best_weights()
+        self.adopt(self.learner.best, self.learner.best_loss)
 
     def score_on_test(self, loader: Loader) -> None:
-        score = self.score(self.model, loader)
+        score = self.score(self.model, self.loss_fn, loader)
         for key in ("test_score", "test_loss") if self.metric_name == "loss" else ("test_score",):
             self.study.set_user_attr(key, score)
         self.log.info(f"test {self.metric_name}: {score:.4g}")
@@ -110,6 +113,7 @@ def fit(
     """Search for a recipe as `tune` does, and train the winner from the model's present weights.
 
     Returns a copy of the model with the best epoch's weights, the winning parameters and the study.
+    A `loss` with parameters of its own is left with that epoch's values.
 
     Args:
         model, train_loader, val_loader: The model, which is left alone, and its data.

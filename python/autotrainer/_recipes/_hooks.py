@@ -58,6 +58,7 @@ class RunHooks:
 
     def use_best_weights(self) -> None:
         unwrap(self.model).load_state_dict(self.learner.best)
+        self.learner.loss_state.write(self.learner.best_loss)
 
     def save_weights(self, path: PathLike) -> None:
         save0(state_dict(self.model), path)

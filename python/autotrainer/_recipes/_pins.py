@@ -20,7 +20,7 @@ from autotrainer._data._sampling import sample_batches
 from autotrainer._data._splitting import whole_of
 from autotrainer._loop._optimizers import follow_parameters, needs_closure, stand_in
 from autotrainer._loop._step import train_step
-from autotrainer._model._batches import LossFn, split_batch, tensors_in
+from autotrainer._model._batches import LossFn, split_for, tensors_in
 from autotrainer._model._modules import device_of, has_batch_norm, start_training
 from autotrainer._parallel import _group
 from autotrainer._recipes._auto import next_seed
@@ -129,12 +129,12 @@ def tune_batch_size(
 
     def try_size(size: int) -> None:
         if optimizer is None or needs_closure(optimizer):
-            twin = make_optimizer(model, _core.Recipe(lr=0.0))
+            twin = make_optimizer(model, _core.Recipe(lr=0.0), loss_fn)
         else:
             twin = stand_in(optimizer, model.modules())
         start_training(model)
         for _ in range(2):  # The state is made in one, and meets the next one's activations.
-            train_step(model, loss_fn, *split_batch(batch_of(size)), twin, autocast=False)
+            train_step(model, loss_fn, *split_for(model, batch_of(size)), twin, autocast=False)
 
     devices = peers.size if num_devices is None else num_devices
     return pin_batch(

@@ -1,10 +1,9 @@
 """The search for a torch model's recipe, which `tune` returns and `fit` then trains."""
 
-import copy
 import functools
 import warnings
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -18,7 +17,8 @@ from autotrainer._data._resumable import make_resumable
 from autotrainer._data._sampling import BadData, require_finite
 from autotrainer._data._splitting import unsplit
 from autotrainer._loop._evaluate import evaluate
-from autotrainer._model._modules import unwrap
+from autotrainer._model._losses import LossState, is_trainable
+from autotrainer._model._modules import copy_of, require_module, unwrap
 from autotrainer._parallel import _group
 from autotrainer._recipes import _identity
 from autotrainer._recipes._hooks import RunHooks
@@ -30,6 +30,17 @@ from autotrainer._study import _space
 from autotrainer._study._coordinator import Coordinator
 from autotrainer._study._journal import in_memory, open_study, optuna
 from autotrainer._study._search import Params, Search
+
+_COPIES = ". Trials train copies, so a loss that reads the model must be a module that holds it"
+
+
+class _Kept(NamedTuple):
+    """The best trial so far."""
+
+    number: int
+    score: float
+    weights: dict[str, Any]
+    loss_state: dict[str, Any]
 
 
 @dataclass
@@ -58,13 +69,15 @@ def search_card(options: SearchOptions, seed: int, direction: str, lr_scaling: s
     )
 
 
-def _copy_of(model: nn.Module) -> nn.Module:
+def copy_with_loss(model: nn.Module, loss: Any) -> tuple[nn.Module, Any]:
+    """Return a copy of the model, and of the loss if that has parameters. A loss that holds the
+    model then holds its copy."""
     try:
-        return copy.deepcopy(model)
+        return copy_of((model, loss)) if is_trainable(loss) else (copy_of(model), loss)
     except (TypeError, RuntimeError) as error:
         raise TypeError(
-            f"Each trial needs a copy of the model, and copy.deepcopy fails on it ({error}). Keep "
-            "files, locks and computed tensors out of its attributes."
+            "Each trial needs a copy of the model, and of a loss with parameters, and "
+            f"copy.deepcopy fails ({error}). Keep files and locks out of their attributes."
         ) from error
 
 
@@ -102,13 +115,20 @@ class RecipeSearch(RunHooks):
         require_loader(val)
         self.options, self.metric_name = options, metrics.name_of(options.metric)
         self._space = None if options.space is None else _space.recipe_space(options.space)
-        model = model if not isinstance(model, nn.Module) else _copy_of(unwrap(model))
+        require_module(model)
+        self.given_loss = LossState(options.loss, unwrap(model))  # It gets the result's state.
+        model, loss = copy_with_loss(unwrap(model), options.loss)
         super().__init__(card, model, join_job(model))
         place(_retype(model, nn.SyncBatchNorm, SyncBatchNorm), self.device)
         self.log, self.peers = make_log(), _group.peers()
-        self.trainable = Trainable(model, unsplit(train), options.loss, self.log)
+        self.trainable = Trainable(model, unsplit(train), loss, self.log)
+        self.trainable.name_untrained(advice=_COPIES)
+        self._loss = LossState(self.trainable.loss_fn, model)
         if self.peers.size > 1:
-            _group.broadcast([*model.parameters(), *model.buffers()])
+            _group.broadcast(
+                [*model.parameters(), *model.buffers(), *self._loss.tensors().values()]
+            )
+        self.initial_loss = self._loss.read()
         self.problem, self._given_val = self.trainable.problem(card.lr_scaling), unsplit(val)
         if self._space is not None:
             _core.validate_space(self._space, self.problem)
@@ -116,7 +136,7 @@ class RecipeSearch(RunHooks):
             self.trainable.check_data(self._given_val)
         self._is_resumable = card.resumable or options.storage is not None
         self._val = self._resumable(fastest(self._given_val, self.device))
-        self._kept: tuple[int, float, dict[str, Any]] | None = None  # A trial, score and weights.
+        self._kept: _Kept | None = None
 
     @functools.cached_property
     def identity(self) -> dict[str, str]:
@@ -133,14 +153,32 @@ class RecipeSearch(RunHooks):
     def _resumable(self, loader: Loader) -> Loader:
         return make_resumable(loader) if self._is_resumable else loader
 
-    def fresh_model(self) -> nn.Module:
-        return _retype(_copy_of(self.trainable.model), SyncBatchNorm, nn.SyncBatchNorm)
+    def _fresh_parts(self, recipe: _core.Recipe) -> tuple[nn.Module, Any, Any]:
+        """Return a copy of the model with its training loss and its validation loss, which has no
+        label smoothing. All are in their initial state."""
+        self._loss.write(self.initial_loss)
+        model, loss_fn = copy_with_loss(self.trainable.model, self.trainable.loss_fn)
+        smoothing = recipe.label_smoothing
+        return model, loss_fn.smoothed(smoothing) if smoothing else loss_fn, loss_fn
 
-    def score(self, model: nn.Module, loader: Loader | None = None) -> float:
-        """Return the metric on the validation data, with no label smoothing or augmentation."""
+    def fresh_parts(self, recipe: _core.Recipe) -> tuple[nn.Module, Any, Any]:
+        """Return the same for training on all ranks together."""
+        model, *losses = self._fresh_parts(recipe)
+        return _retype(model, SyncBatchNorm, nn.SyncBatchNorm), losses[0], losses[1]
+
+    def adopt(self, weights: dict[str, Any], loss_state: dict[str, Any]) -> None:
+        """Make `model` a copy with these weights, and give the user's loss this state."""
+        self.model, _, self.loss_fn = self.fresh_parts(_core.Recipe())
+        if weights:
+            self.model.load_state_dict(weights)
+        for state in (LossState(self.loss_fn, self.model), self.given_loss):
+            state.write(loss_state)
+
+    def score(self, model: nn.Module, loss_fn: Any, loader: Loader | None = None) -> float:
+        """Return the metric on the validation data, with no augmentation."""
         if loader is None:
             loader = self._given_val if callable(self.options.metric) else self._val
-        return evaluate(model, loader, self.options.metric, loss_fn=self.trainable.loss_fn)
+        return evaluate(model, loader, self.options.metric, loss_fn=loss_fn)
 
     def require_finite_data(self) -> None:
         self.trainable.require_finite_data()
@@ -148,11 +186,13 @@ class RecipeSearch(RunHooks):
 
     def _train(self, params: Params, at_rung: Any, should_stop: Any) -> tuple[Learner, float]:
         recipe = _core.recipe_for(params, self.problem, self.options.epochs_per_trial, 1)
-        model, loss_fn = _copy_of(self.model), self.trainable.training_loss(recipe)
+        model, loss_fn, plain_loss = self._fresh_parts(recipe)
         loader = fastest(with_spare_sampler(self.trainable.loader), self.device, recipe.batch_size)
-        parts = model, self._resumable(loader), fused(model, make_optimizer(model, recipe)), loss_fn
+        optimizer = fused(model, make_optimizer(model, recipe, loss_fn))
+        parts = model, self._resumable(loader), optimizer, loss_fn
         learner = Learner(*parts, recipe, self.card.seed, is_trial=True)
-        learner.score, check = self.score, self.require_finite_data
+        learner.score = functools.partial(self.score, loss_fn=plain_loss)
+        check = self.require_finite_data
         return learner, _core.train_trial(learner, recipe, at_rung, should_stop, check)
 
     def _objective(self, keeps_weights: bool, trial: optuna.Trial) -> float:
@@ -172,13 +212,14 @@ class RecipeSearch(RunHooks):
             native.release_cached_memory(self.device)
         if pruned:
             raise optuna.TrialPruned
-        leads = not self._kept or _core.is_better(score, self._kept[1], self.card.direction, 0)
+        leads = not self._kept or _core.is_better(score, self._kept.score, self.card.direction, 0)
         if keeps_weights and leads:
             learner.keep_best()
-            self._kept = trial.number, score, learner.best
+            self._kept = _Kept(trial.number, score, learner.best, learner.best_loss)
         return score
 
     def _standard_params(self) -> Params | None:
+        self._loss.write(self.initial_loss)
         try:
             found = self.trainable.find_lr(_core.standard_recipe(), self.card.seed)
         except BadData:
@@ -221,14 +262,16 @@ class RecipeSearch(RunHooks):
 
     def use_best_trial(self) -> None:
         """Make `model` the best trial's. A trial of an earlier run is trained again for that."""
-        model, kept = self.fresh_model(), self._kept
-        weights = kept[2] if kept and kept[0] == self.study.best_trial.number else None
-        owners = _group.all_gather(bool(weights)) if self.peers.size > 1 else [bool(weights)]
+        best = self.study.best_trial
+        kept = self._kept if self._kept and self._kept.number == best.number else None
+        owners = _group.all_gather(bool(kept)) if self.peers.size > 1 else [bool(kept)]
+        weights, loss_state = (kept.weights, kept.loss_state) if kept else ({}, {})
         if not any(owners):
-            learner, _ = self._train(self.study.best_params, lambda *_: True, None)
-            weights = learner.model.state_dict()
-        if weights:
-            model.load_state_dict(weights)
+            learner, _ = self._train(best.params, lambda *_: True, None)
+            weights, loss_state = learner.model.state_dict(), learner.loss_state.read()
+        owner = owners.index(max(owners))
         if self.peers.size > 1:
-            _group.broadcast([*model.parameters(), *model.buffers()], owners.index(max(owners)))
-        self.model = model
+            loss_state = _group.all_gather(loss_state)[owner]
+        self.adopt(weights, loss_state)
+        if self.peers.size > 1:
+            _group.broadcast([*self.model.parameters(), *self.model.buffers()], owner)

@@ -1,6 +1,7 @@
 """Inspects a model and its data before training: the loss, the data checks and the range test."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
@@ -24,11 +25,33 @@ from autotrainer._data._loader import (
 from autotrainer._data._one_shot import partial_pass
 from autotrainer._data._sampling import joined, parts_of, require_finite, sample_batches
 from autotrainer._data._splitting import whole_of
-from autotrainer._loop._optimizers import stand_in
 from autotrainer._loop._step import compute_gradients, train_step
-from autotrainer._model._batches import split_batch, tensors_in
-from autotrainer._model._losses import InferredLoss, choose_loss, kind_of
-from autotrainer._model._modules import device_of, is_spread, require_module, start_training
+from autotrainer._model._batches import (
+    call_model,
+    compute_loss,
+    flat_inputs,
+    map_tensors,
+    split_for,
+    tensors_in,
+    to_device,
+)
+from autotrainer._model._losses import (
+    InferredLoss,
+    choose_loss,
+    is_trainable,
+    kind_of,
+    own_parameters,
+)
+from autotrainer._model._modules import (
+    copy_of,
+    device_of,
+    eval_mode,
+    is_spread,
+    kept_in_eval,
+    parameters_of,
+    require_module,
+    start_training,
+)
 from autotrainer._model._random import seeded
 from autotrainer._model._undo import Undo
 from autotrainer._parallel import _ddp, _group
@@ -59,6 +82,24 @@ def name_shortcuts(given: Loader, loader: Loader, is_fused_by_us: bool, log: _co
     _core.announce_shortcuts(settings_of(given), settings_of(loader), is_fused_by_us, log)
 
 
+def name_modes(model: nn.Module, log: _core.Log) -> None:
+    kept = set(kept_in_eval(model))
+    if message := native.describe_kept([n for n, part in model.named_modules() if part in kept]):
+        log.info(message)
+
+
+def name_reading(model: nn.Module, batch: Any, log: _core.Log) -> None:
+    """Say how a batch of more than two items is read, since nothing declares their order."""
+    if not isinstance(batch, tuple | list) or len(batch) < 3:
+        return
+    count = flat_inputs(model, batch) or 1
+    roles = ["input"] * count + ["target"] + ["unused"] * len(batch)
+    log.info(
+        f"a batch is read as ({', '.join(roles[: len(batch)])}). For another order, yield "
+        "((input, ...), target)"
+    )
+
+
 def endless(loader: Loader) -> Iterator[Any]:
     while True:
         batches = partial_pass(loader)
@@ -77,12 +118,33 @@ class Trainable:
         self.device, self._is_finite = device_of(model), False
         batches = sample_batches(self.loader)
         self._example = batches[0]
-        parts = [parts_of(batch) for batch in batches]
+        parts = [parts_of(split_for(model, batch)) for batch in batches]
         self._inputs = joined(inputs[0] for inputs, _ in parts if inputs)
         self._targets = joined(targets for _, targets in parts)
-        with seeded(0, model):
+        # The first pass of a lazy model makes its weights, which must stay.
+        is_lazy = any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers())))
+        with nullcontext() if is_lazy else Undo(model), seeded(0, model):
             self.loss_fn, reason = choose_loss(model, batches[0], self._targets, loss)
         log.info(f"loss: {reason}")
+        name_reading(model, self._example, log)
+        name_modes(model, log)
+
+    def name_untrained(self, optimizer: Optimizer | None = None, advice: str = "") -> None:
+        """Warn if the loss has a gradient for something that the optimizer will leave as it is.
+        Without `optimizer`, that is ours, which also has a loss module's parameters."""
+        model, loss_fn = self.model, self.loss_fn
+        if isinstance(loss_fn, InferredLoss):
+            return
+        trained = own_parameters(loss_fn, model) if optimizer is None else parameters_of(optimizer)
+        batch = map_tensors(torch.clone, to_device(self._example, self.device))
+        # A step will meet any error too, and report it.
+        with suppress(Exception), Undo(model, loss_fn), eval_mode(model):
+            with torch.no_grad():
+                output, targets = call_model(model, *split_for(model, batch))
+            with torch.enable_grad():
+                loss = compute_loss(output, targets, loss_fn)
+            if finding := native.check_trained(loss, [*model.parameters(), *trained]):
+                self.log.warn(finding + advice)
 
     def check_data(self, validation: Loader | None = None) -> None:
         findings = checks.report(self._inputs, self._targets, kind_of(self.loss_fn))
@@ -93,7 +155,7 @@ class Trainable:
 
     def problem(self, scales_lr: bool) -> _core.Problem:
         loader, has_kernels = self.loader, any(p.dim() == 4 for p in self.model.parameters())
-        is_plain = isinstance(split_batch(self._example)[0], torch.Tensor)
+        is_plain = isinstance(split_for(self.model, self._example)[0], torch.Tensor)
         dims = max((tensor.dim() for tensor in tensors_in(self._example)), default=0)
         is_stream = isinstance(loader.dataset, torch.utils.data.IterableDataset)
         return _core.Problem(
@@ -105,26 +167,20 @@ class Trainable:
             scales_lr=scales_lr,
         )
 
-    def training_loss(self, recipe: _core.Recipe) -> Any:
-        smoothing = recipe.label_smoothing
-        return self.loss_fn.smoothed(smoothing) if smoothing else self.loss_fn
-
     def require_finite_data(self) -> None:
         """Raise for a training sample with NaN or Inf. Finite data is read only once."""
         if not self._is_finite:
             require_finite(self.loader, "training")
             self._is_finite = True
 
-    def find_lr(
-        self, optimizer: _core.Recipe | Optimizer, seed: int, *span: Any
-    ) -> _core.FoundRate:
+    def find_lr(self, recipe: _core.Recipe, seed: int, *span: Any) -> _core.FoundRate:
         """Run the range test and leave no trace. `span` is min_lr, max_lr and num_iters."""
-        given = optimizer if isinstance(optimizer, Optimizer) else None
-        undo = Undo(self.model, self.loss_fn, optimizer=given, data=self.loader)
-        if isinstance(optimizer, Optimizer):
-            twin = stand_in(optimizer, undo.modules)
-        else:
-            twin = fused(self.model, make_optimizer(self.model, optimizer))
+        loss_fn = self.loss_fn
+        if is_trainable(loss_fn):  # An earlier `auto` may have the ranks average its gradients.
+            shared = *self.model.modules(), *self.model.parameters()
+            loss_fn = copy_of(loss_fn, {id(part): part for part in shared})
+        undo = Undo(self.model, loss_fn, data=self.loader)
+        twin = fused(self.model, make_optimizer(self.model, recipe, loss_fn))
         loader = with_spare_sampler(self.loader)
         batches = endless(fastest(loader, self.device))
 
@@ -132,7 +188,8 @@ class Trainable:
             for group in twin.param_groups:
                 group["lr"] = lr
             batch = next(batches)
-            loss = train_step(self.model, self.loss_fn, *split_batch(batch), twin, autocast=False)
+            inputs, targets = split_for(self.model, batch)
+            loss = train_step(self.model, loss_fn, inputs, targets, twin, autocast=False)
             bad_rows = map(native.first_non_finite_row, tensors_in(batch))
             if not loss.isfinite() and max(bad_rows) >= 0:
                 require_finite(self.loader, "training")
@@ -148,6 +205,6 @@ class Trainable:
             return {"loss_fn": self.loss_fn}
         with Undo(self.model, self.loss_fn), reproducible(0, self.loader), _ddp.alone(self.model):
             start_training(self.model)
-            compute_gradients(self.model, self.loss_fn, *split_batch(self._example))
+            compute_gradients(self.model, self.loss_fn, *split_for(self.model, self._example))
             unused = any(p.requires_grad and p.grad is None for p in self.model.parameters())
         return {"loss_fn": self.loss_fn, "find_unused_parameters": bool(_group.count_ranks(unused))}

@@ -18,7 +18,7 @@ _ONE_CALL = (
 )
 _NO_CALL = (
     "train_step did not call loss.backward() on its first batch. Gradients that it makes in "
-    "another way are not accumulated, scaled or clipped"
+    "another way are not weighted, accumulated, scaled or clipped"
 )
 _OWN_SCALER = "train_step has a GradScaler of its own. Remove it, and set precision.mode to fp16."
 
@@ -26,27 +26,31 @@ _OWN_SCALER = "train_step has a GradScaler of its own. Remove it, and set precis
 class BackwardMode(torch.overrides.TorchFunctionMode):
     """Hands the loss to `take_over` when the step calls backward. Enter it once for each batch.
 
-    It refuses a GradScaler of the step's own, whose scaled gradients would be clipped.
+    If it `is_strict`, it refuses a second call, and a GradScaler of the step's own, whose scaled
+    gradients would be clipped.
     """
 
-    def __init__(self, take_over: TakeOver) -> None:
+    def __init__(self, take_over: TakeOver, is_strict: bool) -> None:
+        self._is_strict = is_strict
         self._take_over, self._calls, self._is_first_batch = take_over, 0, True
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.backward or func is torch.autograd.backward:
             return self._backward(args[0], lambda loss: func(loss, *args[1:], **(kwargs or {})))
-        multiplies = func is Tensor.mul and not torch.compiler.is_compiling()
+        multiplies = self._is_strict and func is Tensor.mul and not torch.compiler.is_compiling()
         if multiplies and sys._getframe(1).f_globals is vars(torch.amp.grad_scaler):
             raise ValueError(_OWN_SCALER)
         return func(*args, **(kwargs or {}))
 
     def _backward(self, given: Any, run: Callable[[Tensor], None]) -> None:
         loss, *others = given if isinstance(given, tuple) else (given,)
-        if others or self._calls:
+        if self._is_strict and (others or self._calls):
             raise ValueError(_ONE_CALL)
+        if others or not isinstance(loss, Tensor):
+            return run(given)
         self._calls += 1
         with torch.autocast(loss.device.type, enabled=False):
-            self._take_over(loss, run)
+            return self._take_over(loss, run)
 
     def end_batch(self) -> None:
         """Warn if the first batch went without a backward call that this mode could see."""

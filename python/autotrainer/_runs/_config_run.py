@@ -18,13 +18,14 @@ from autotrainer._data._resumable import make_resumable
 from autotrainer._data._sampling import require_finite
 from autotrainer._loop._evaluate import evaluate
 from autotrainer._model._forward import run_in
-from autotrainer._model._modules import has_batch_norm, unwrap
+from autotrainer._model._losses import own_parameters
+from autotrainer._model._modules import has_batch_norm, parameters_of, unwrap
 from autotrainer._model._random import Generators
 from autotrainer._parallel import _group
 from autotrainer._recipes import _identity
 from autotrainer._recipes._hooks import RunHooks
 from autotrainer._recipes._start import start_run
-from autotrainer._recipes._trainable import fastest, name_shortcuts
+from autotrainer._recipes._trainable import fastest, name_modes, name_shortcuts
 from autotrainer._runs._deepspeed import ZeroUpdates
 from autotrainer._runs._updates import LossScale, Updates
 from autotrainer._runs._workload_learner import WorkloadLearner
@@ -55,6 +56,24 @@ class ConfigHooks(RunHooks):
         if self.validation is not None and workload.train_step and workload.loss_fn is None:
             self.log.warn("the workload has no loss_fn, so validation uses the default loss")
         self._plain_loader = self.instance.loader(8, shuffle=False)  # The batch size may change.
+        self._name_differences()
+
+    def _name_differences(self) -> None:
+        """Say where the run is not what its workload and config may suggest."""
+        name_modes(self.model, self.log)
+        own = own_parameters(self.instance.workload.loss_fn, self.model)
+        if not set(parameters_of(self.instance.optimizer)).issuperset(own):
+            self.log.warn(
+                "loss_fn has parameters that the optimizer lacks, so they are not trained. Add "
+                "them in make_optimizer"
+            )
+        if self.instance.workload.train_step and _group.peers().size > 1:
+            self.log.info("train_step's loss is weighted by each rank's share of the targets")
+        if self.config.gradient_accumulation_steps > 1 and has_batch_norm(self.model):
+            self.log.warn(
+                "batch norm sees one batch at a time, so an accumulated step differs from that of "
+                "one large batch"
+            )
 
     @functools.cached_property
     def identity(self) -> dict[str, str]:

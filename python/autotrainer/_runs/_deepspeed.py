@@ -14,6 +14,7 @@ from torch import Tensor
 from autotrainer import _core
 from autotrainer._base._log import make_log
 from autotrainer._base._ranks import current_job, is_main
+from autotrainer._loop._joining import Joiner
 from autotrainer._model._modules import parameters_of
 from autotrainer._parallel import _group
 from autotrainer._recipes._state_file import OptimizerState, on_host
@@ -56,6 +57,7 @@ class ZeroUpdates(Updates):
                 f"DeepSpeed cuts the parameters up, and {type(optimizer).__name__} needs them "
                 "whole. Use SGD, Adam or AdamW, or the strategy ddp."
             )
+        joiner = Joiner(model, optimizer, is_joined=True)
         self._deepspeed, listed = _import(instance.device), OptimizerState(optimizer, model).names()
         names = dict(zip(parameters_of(optimizer), listed, strict=True))
         groups = optimizer.param_groups  # DeepSpeed drops an empty one, and fails on a frozen one.
@@ -65,7 +67,8 @@ class ZeroUpdates(Updates):
         place = argparse.Namespace(device_rank=instance.device.index or 0)
         settings = json.loads(config.deepspeed_json(sum(p.numel() for p in model.parameters())))
         self._engine = self._deepspeed.initialize(place, model, optimizer, config=settings)[0]
-        super().__init__(self._engine, self._engine.optimizer.optimizer, config, scale)
+        super().__init__(self._engine, self._engine.optimizer.optimizer, config, scale, joiner)
+        self._excess = 1.0  # The factor by which the engine's gradients are too large.
         log = make_log()
         log.info(f"DeepSpeed ZeRO stage 2 on {current_job().world_size} ranks")
         if instance.workload.train_step and not config.max_grad_norm:
@@ -75,9 +78,11 @@ class ZeroUpdates(Updates):
         self._engine.set_gradient_accumulation_boundary(not on)
 
     def add(self, loss: Tensor, backward: Callable[[Tensor], None] = Tensor.backward) -> None:
-        if self.scale.is_enabled():
-            self._engine.optimizer.override_loss_scale(self.scale.get_scale())
-        self._engine.backward(loss * self._share, scale_wrt_gas=False)
+        loss = self._weigh(loss)
+        # The engine keeps the earlier gradients to itself, but divides them by its loss scale.
+        self._excess = self._excess / self._earlier if self._pending else 1.0
+        self._engine.optimizer.override_loss_scale(self.scale.get_scale() * self._excess)
+        self._engine.backward(loss, scale_wrt_gas=False)
         self._engine.step()
         if self._pending + 1 == self._steps and self.scale.is_enabled():
             # The scale learns of the engine's overflow from a gradient that is made up for it.

@@ -13,7 +13,7 @@ from autotrainer._base._native import native
 from autotrainer._data._batch_source import BatchSource
 from autotrainer._data._loader import Loader, derive
 from autotrainer._loop._step import compute_gradients
-from autotrainer._model._batches import LossFn, call_model, map_tensors, split_batch, to_device
+from autotrainer._model._batches import LossFn, call_model, map_tensors, split_for, to_device
 from autotrainer._model._modules import (
     device_of,
     require_initialized,
@@ -40,8 +40,10 @@ def memory_probe(
                 native.synchronize(device)
             return True
         except (RuntimeError, MemoryError) as error:
-            if not _core.is_out_of_memory(f"{type(error).__name__}: {error}"):
+            if not _core.is_out_of_memory(cause := f"{type(error).__name__}: {error}"):
                 raise
+            if size == 1:
+                raise RuntimeError(_core.no_batch_fits(cause)) from error
         gc.collect()  # The traceback's frames held the activations.
         native.release_cached_memory(device)
         return False
@@ -79,7 +81,7 @@ def with_grown_batch(
 
     def try_size(size: int) -> None:
         _ballast = native.room_for_optimizer(list(model.parameters()))
-        inputs, targets = split_batch(resized(source.example, current, size))
+        inputs, targets = split_for(model, resized(source.example, current, size))
         start_training(model)
         if loss_fn is None:
             call_model(model, to_device(inputs, device), None)

@@ -1,18 +1,18 @@
 """`from_hf_trainer`, which describes what a HuggingFace Trainer would run as a Workload."""
 
-import copy
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
-from autotrainer._model._modules import require_module
+from autotrainer._model._modules import copy_of, require_module, unwrap
 from autotrainer._workloads._workload import Workload
 
 
 def _columns_of(model: Any) -> set[str]:
-    base = model.get_base_model() if hasattr(model, "get_base_model") else model  # PEFT wraps it.
+    base: Any = unwrap(model)
+    base = unwrap(base.get_base_model()) if hasattr(base, "get_base_model") else base  # For PEFT.
     return {*inspect.signature(base.forward).parameters, "label", "label_ids", "labels"}
 
 
@@ -62,9 +62,9 @@ def from_hf_trainer(
     """
     require_module(model)
     return Workload(
-        name=type(model).__name__,
+        name=type(unwrap(model)).__name__,
         make_dataset=lambda: dataset,
-        make_model=lambda: copy.deepcopy(model),
+        make_model=lambda: copy_of(model),
         train_step=None,
         make_optimizer=_make_optimizer,
         default_batch_size=batch_size,

@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from autotrainer._loop._optimizers import needs_closure
+from autotrainer._model._modules import copy_of, unwrap
 from autotrainer._workloads._workload import Workload
 
 
@@ -44,7 +45,7 @@ def _training_loader(module: Any, datamodule: Any) -> DataLoader[Any]:
 
 def detached_copy(module: Any) -> Any:
     """Return a deep copy of the module, without the trainer that it may belong to."""
-    return copy.deepcopy(module, {id(module._trainer): None})
+    return copy_of(module, {id(module._trainer): None})
 
 
 def _ignore(*_: Any, **__: Any) -> None:
@@ -123,9 +124,25 @@ class LightningSteps:
         output = model.training_step(hook("on_after_batch_transfer")(batch, 0), *number)
         return output.get("loss") if isinstance(output, Mapping) else output
 
+    def _manual_step(self, model: Any, batch: Any, device: Any) -> Any:
+        """Run a step that optimizes by itself. It need not return its loss, which is then the sum
+        of those that it passed to `manual_backward`."""
+        losses = []
+
+        def manual_backward(loss: Any, *args: Any, **kwargs: Any) -> None:
+            losses.append(loss.detach().sum())
+            type(model).manual_backward(model, loss, *args, **kwargs)
+
+        model.manual_backward = manual_backward
+        try:
+            returned = self.loss(model, batch, device)
+        finally:
+            del model.manual_backward
+        return sum(losses) if returned is None and losses else returned
+
     def train_step(self, model: Any, optimizer: Any, batch: Any, device: Any) -> Any:
         if not model.automatic_optimization:
-            return self.loss(model, batch, device)
+            return self._manual_step(model, batch, device)
 
         def closure() -> Any:
             optimizer.zero_grad()
@@ -143,6 +160,7 @@ class LightningSteps:
 def from_lightning(module: nn.Module, datamodule: Any = None, batch_size: int = 32) -> Workload:
     """Return a workload that runs `training_step` on a copy of the LightningModule `module`. The
     data comes from `datamodule`, or else from the module, in batches of `batch_size`."""
+    module = unwrap(module) if isinstance(module, nn.Module) else module
     steps = LightningSteps(module, datamodule)
     return Workload(
         name=type(module).__name__,

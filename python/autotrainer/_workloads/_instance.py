@@ -11,7 +11,7 @@ from autotrainer._base._native import native
 from autotrainer._data._indices import length_of
 from autotrainer._data._loader import Loader
 from autotrainer._loop._step import train_step
-from autotrainer._model._batches import split_batch
+from autotrainer._model._batches import split_for
 from autotrainer._model._modules import device_of, require_module
 from autotrainer._workloads._workload import Workload
 
@@ -64,4 +64,6 @@ class WorkloadInstance:
     def step(self, optimizer: Any, batch: Any) -> Any:
         if self.workload.train_step is not None:
             return self.workload.train_step(self.model, optimizer, batch, self.device)
-        return train_step(self.model, self.workload.loss_fn, *split_batch(batch), optimizer)
+        return train_step(
+            self.model, self.workload.loss_fn, *split_for(self.model, batch), optimizer
+        )

@@ -1,0 +1,301 @@
+// Walks from a loss through the arithmetic on single numbers, down to its reductions.
+
+#include "train/loss_terms.h"
+
+#include <ATen/ATen.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
+#include <torch/csrc/autograd/generated/Functions.h>
+#include <torch/csrc/autograd/utils/lambda_post_hook.h>
+
+#include <algorithm>
+#include <cmath>
+#include <optional>
+#include <unordered_set>
+
+namespace autotrainer {
+namespace {
+
+namespace nodes = torch::autograd::generated;
+using GraphEdge = torch::autograd::Edge;
+using TermKind = LossTerm::Kind;
+
+/// Returns whether the edge comes from one of these operators. "Sum" matches "SumBackward1".
+bool comes_from(const GraphEdge& edge, std::initializer_list<std::string_view> operators) {
+  const auto name = edge.function->name();
+  const auto stem = std::string_view(name).substr(0, name.rfind("Backward"));
+  return std::ranges::find(operators, stem) != operators.end();
+}
+
+c10::SymIntArrayRef shape_at(const GraphEdge& edge) {
+  const auto& metadata = edge.function->input_metadata(edge.input_nr);
+  return metadata.is_nested_tensor() ? c10::SymIntArrayRef() : metadata.shape_as_dim_vector();
+}
+
+double elements_at(const GraphEdge& edge) {
+  double count = 1;
+  for (const auto& size : shape_at(edge)) {
+    count *= static_cast<double>(size.guard_int(__FILE__, __LINE__));
+  }
+  return count;
+}
+
+std::vector<GraphEdge> operands_of(const GraphEdge& edge) {
+  auto operands = edge.function->next_edges();
+  std::erase_if(operands, [](const GraphEdge& each) { return !each.is_valid(); });
+  return operands;
+}
+
+bool is_arithmetic(const GraphEdge& edge) {
+  return comes_from(edge, {"Add", "Sub", "Rsub", "Mul", "Div", "Neg"});
+}
+
+bool keeps_values(const GraphEdge& edge) {
+  return comes_from(edge, {"ToCopy", "Clone", "Alias", "View", "UnsafeView", "ReshapeAlias",
+                           "Squeeze", "Unsqueeze", "Expand"});
+}
+
+/// Returns whether the value follows from parameters alone, as weight decay does.
+bool is_penalty(const GraphEdge& edge) {
+  if (edge.function->num_outputs() == 0) {
+    return true;
+  }
+  // The graph does not show a batch, so an operator that could take one ends the search.
+  const bool takes_no_batch =
+      keeps_values(edge) || (is_arithmetic(edge) && elements_at(edge) == 1) ||
+      comes_from(edge, {"Pow", "Abs", "Sum", "Mean", "Norm", "LinalgVectorNorm", "Stack", "Cat",
+                        "Exp", "Log", "Neg", "Select", "Sqrt", "Softplus", "Sigmoid"});
+  return takes_no_batch && std::ranges::all_of(operands_of(edge), is_penalty);
+}
+
+/// Returns the first edge that passes `test`, looking through a few linear operators.
+template <typename Test>
+std::optional<GraphEdge> find_beneath(const GraphEdge& edge, const Test& test, int depth = 4) {
+  if (test(edge)) {
+    return edge;
+  }
+  if (depth > 0 && (is_arithmetic(edge) || keeps_values(edge))) {
+    for (const auto& operand : operands_of(edge)) {
+      if (auto found = find_beneath(operand, test, depth - 1)) {
+        return found;
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+bool is_stack_of_numbers(const GraphEdge& edge) {
+  return comes_from(edge, {"Stack"}) &&
+         std::ranges::all_of(operands_of(edge), [](auto& each) { return shape_at(each).empty(); });
+}
+
+bool is_ratio(const GraphEdge& edge) {
+  return comes_from(edge, {"Div"}) && operands_of(edge).size() > 1;
+}
+
+bool is_divided(const GraphEdge& edge) { return comes_from(edge, {"Mean", "Div"}); }
+
+template <typename Node>
+const Node* node_at(const GraphEdge& edge) {
+  return dynamic_cast<const Node*>(edge.function.get());
+}
+
+/// Returns the reduction of one of torch's losses, or no value for another operator.
+template <typename... Nodes>
+std::optional<std::int64_t> reduction_at(const GraphEdge& edge) {
+  std::optional<std::int64_t> reduction;
+  const auto read = [&](const auto* node) {
+    reduction = node != nullptr ? node->reduction : reduction;
+  };
+  (read(node_at<Nodes>(edge)), ...);
+  return reduction;
+}
+
+/// Returns the term of one of torch's own losses, or no value for another operator.
+std::optional<LossTerm> stock_term(const GraphEdge& edge) {
+  const auto reduction =
+      reduction_at<nodes::NllLossBackward0, nodes::NllLoss2DBackward0, nodes::MseLossBackward0,
+                   nodes::BinaryCrossEntropyBackward0, nodes::BinaryCrossEntropyWithLogitsBackward0,
+                   nodes::SmoothL1LossBackward0, nodes::HuberLossBackward0,
+                   nodes::SoftMarginLossBackward0, nodes::MultiMarginLossBackward0,
+                   nodes::MultilabelMarginLossBackward0>(edge);
+  if (!reduction || *reduction == at::Reduction::None) {
+    return std::nullopt;
+  }
+  if (*reduction == at::Reduction::Sum) {
+    return LossTerm{.kind = TermKind::sum};
+  }
+  const auto counted = [&](const auto* node) {
+    const auto total = node->total_weight_.unpack(edge.function);
+    return LossTerm{.kind = TermKind::counted, .count = total.template item<double>()};
+  };
+  if (const auto* node = node_at<nodes::NllLossBackward0>(edge)) {
+    return counted(node);
+  }
+  if (const auto* node = node_at<nodes::NllLoss2DBackward0>(edge)) {
+    return counted(node);
+  }
+  return LossTerm{.kind = TermKind::mean, .count = elements_at(operands_of(edge).front())};
+}
+
+/// Returns the divisor of a division by a number that has no gradient, and otherwise no value.
+std::optional<double> divisor_at(const GraphEdge& edge) {
+  if (const auto* node = node_at<nodes::DivBackward1>(edge)) {
+    return node->other.toDouble();
+  }
+  const auto* node = node_at<nodes::DivBackward0>(edge);
+  if (node == nullptr || node->next_edge(1).is_valid()) {
+    return std::nullopt;
+  }
+  return node->other_.unpack().item<double>();
+}
+
+class TermWalk {
+ public:
+  /// `divisor` is what the value at the edge is divided by on its way to the loss, if anything.
+  explicit TermWalk(const GraphEdge& edge, std::optional<double> divisor = {}) {
+    visit(edge, divisor);
+  }
+
+  std::vector<LossTerm> terms;
+  std::vector<GraphEdge> divisions;
+
+ private:
+  void visit(const GraphEdge& edge, std::optional<double> divisor) {
+    if (!seen_.insert(edge.function.get()).second) {
+      return;
+    }
+    if (const auto term = stock_term(edge)) {
+      add(*term, divisor);
+    } else if (comes_from(edge, {"Div"})) {
+      visit_division(edge, divisor);
+    } else if (is_arithmetic(edge) || keeps_values(edge) ||
+               comes_from(edge, {"_DDPSink", "BackwardHookFunction"})) {
+      visit_operands(edge, divisor);
+    } else if (is_penalty(edge)) {
+      terms.push_back({.kind = TermKind::penalty});
+    } else if (comes_from(edge, {"Sum", "Mean"}) && shape_at(edge).empty()) {
+      visit_reduction(edge, divisor);
+    } else {
+      terms.push_back({.kind = TermKind::unknown});
+    }
+  }
+
+  void visit_operands(const GraphEdge& edge, std::optional<double> divisor) {
+    for (const auto& operand : operands_of(edge)) {
+      if (elements_at(operand) == 1) {
+        visit(operand, divisor);
+      }
+    }
+  }
+
+  void visit_division(const GraphEdge& edge, std::optional<double> divisor) {
+    divisions.push_back(edge);
+    if (const auto own = divisor_at(edge)) {
+      visit_operands(edge, divisor.value_or(1) * std::abs(*own));
+    } else if (is_penalty(operands_of(edge).back())) {
+      visit_operands(edge, divisor);
+    } else {
+      terms.push_back({.kind = TermKind::unknown});
+    }
+  }
+
+  void visit_reduction(const GraphEdge& edge, std::optional<double> divisor) {
+    const auto input = operands_of(edge).front();
+    if (const auto stack = find_beneath(input, is_stack_of_numbers)) {
+      visit_operands(*stack, divisor);
+    } else if (elements_at(input) == 1 && adopt(TermWalk(input, divisor))) {
+      return;
+    } else if (comes_from(edge, {"Mean"})) {
+      const auto kind = find_beneath(input, is_ratio) ? TermKind::unknown : TermKind::mean;
+      add({.kind = kind, .count = elements_at(input)}, divisor);
+    } else {  // The sum of values that were divided may be a mean.
+      const bool is_unclear = !divisor && find_beneath(input, is_divided);
+      add({.kind = is_unclear ? TermKind::unknown : TermKind::sum}, divisor);
+    }
+  }
+
+  /// Takes over the terms beneath the reduction of one number. Returns false if they are unknown,
+  /// as when that number is the loss of a batch's only sample.
+  bool adopt(const TermWalk& inner) {
+    if (std::ranges::count(inner.terms, TermKind::unknown, &LossTerm::kind) > 0) {
+      return false;
+    }
+    terms.insert(terms.end(), inner.terms.begin(), inner.terms.end());
+    divisions.insert(divisions.end(), inner.divisions.begin(), inner.divisions.end());
+    return true;
+  }
+
+  void add(LossTerm term, std::optional<double> divisor) {
+    if (term.kind == TermKind::sum && divisor) {
+      term = {.kind = TermKind::counted, .count = 1};
+    }
+    term.count *= divisor.value_or(1);
+    term.kind = std::isfinite(term.count) && term.count >= 0 ? term.kind : TermKind::unknown;
+    terms.push_back(term);
+  }
+
+  std::unordered_set<const void*> seen_;
+};
+
+GraphEdge edge_of(const at::Tensor& loss) { return torch::autograd::impl::gradient_edge(loss); }
+
+bool can_be_walked(const at::Tensor& loss) { return loss.grad_fn() && loss.numel() == 1; }
+
+std::vector<at::Tensor> leaves_of(const at::Tensor& loss) {
+  std::vector<at::Tensor> leaves;
+  std::unordered_set<const void*> seen;
+  std::vector<GraphEdge> left = {edge_of(loss)};
+  while (!left.empty()) {
+    const auto edge = left.back();
+    left.pop_back();
+    if (!edge.is_valid() || !seen.insert(edge.function.get()).second) {
+      continue;
+    }
+    if (const auto* leaf = node_at<torch::autograd::AccumulateGrad>(edge)) {
+      leaves.push_back(leaf->variable);
+    }
+    std::ranges::copy(edge.function->next_edges(), std::back_inserter(left));
+  }
+  return leaves;
+}
+
+}  // namespace
+
+std::vector<LossTerm> terms_of(const at::Tensor& loss) {
+  return can_be_walked(loss) ? TermWalk(edge_of(loss)).terms
+                             : std::vector<LossTerm>{{.kind = TermKind::unknown}};
+}
+
+at::Tensor weighted(const at::Tensor& loss, double factor) {
+  if (factor == 0 && can_be_walked(loss)) {
+    const auto zeroed = [](auto gradients, const auto& /*inputs*/) {
+      for (auto& gradient : gradients) {
+        gradient = gradient.defined() ? at::zeros_like(gradient) : gradient;
+      }
+      return gradients;
+    };
+    const TermWalk walk(edge_of(loss));
+    for (const auto& division : walk.divisions) {  // Its gradient would be 0 / 0.
+      division.function->add_post_hook(
+          std::make_unique<torch::autograd::utils::LambdaPostHook>(zeroed));
+    }
+  }
+  return factor == 1 ? loss : loss.mul(factor);
+}
+
+std::string check_trained(const at::Tensor& loss, const std::vector<at::Tensor>& known) {
+  std::unordered_set<const void*> trained;
+  for (const auto& tensor : known) {
+    trained.insert(tensor.unsafeGetTensorImpl());
+  }
+  auto others = leaves_of(loss);
+  std::erase_if(others, [&](auto& leaf) { return trained.contains(leaf.unsafeGetTensorImpl()); });
+  if (others.empty()) {
+    return {};
+  }
+  return c10::str("the loss has a gradient for a tensor of shape ", others.front().sizes(),
+                  " that this run does not train. To train it, make it a parameter of the model, "
+                  "or give it to an optimizer of your own");
+}
+
+}  // namespace autotrainer
