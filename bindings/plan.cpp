@@ -134,7 +134,20 @@ void bind_spreading(py::module_& module) {
   module.def("spread_obstacle_of", spread_obstacle_of);
   module.def("check_outside_parameters", check_outside_parameters);
   module.def("require_same_length", require_same_length);
-  module.def("check_same_selection", check_same_selection);
+  py::enum_<Draws>(module, "Draws")
+      .value("same", Draws::same)
+      .value("shares", Draws::shares)
+      .value("crossing", Draws::crossing)
+      .value("unrelated", Draws::unrelated);
+  plain_struct<Drawn>(module, "Drawn")
+      .def_readwrite("samples", &Drawn::samples)
+      .def_readwrite("total", &Drawn::total)
+      .def_readwrite("population", &Drawn::population);
+  module.def("compare_draws", compare_draws);
+  module.def("describe_draws", describe_draws);
+  module.def("longest_share", longest_share);
+  module.def("describe_unsharded", describe_unsharded);
+  module.attr("SHARDED_BRANCHES") = kShardedBranches;
   module.attr("MEASURE_FIRST") = kMeasureFirst;
 }
 

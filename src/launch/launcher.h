@@ -18,8 +18,10 @@ using Command = std::vector<std::string>;
 /// Runs `command` once for each worker, whose position is its rank, and waits for them all.
 /// - Signals are forwarded. The third Ctrl-C kills the workers.
 /// - The first failure ends the rest, and its status is returned: 128 + the number for a signal.
+/// - Workers that have saved and exit with Preempted's status have not failed.
+/// - Workers that never meet, at `port` or elsewhere, are named in a warning.
 /// - No worker, and nothing in a worker's process group, outlives the caller, however that ends.
-int supervise(const Command& command, const std::vector<Worker>& workers, const Log& log);
+int supervise(const Command& command, const std::vector<Worker>& workers, int port, const Log& log);
 
 /// Runs one program and returns its exit status, or no value if its time ran out or an
 /// InterruptGuard saw Ctrl-C. Nothing in its process group outlives the call.

@@ -52,7 +52,7 @@ int run(const Command& command, const LaunchOptions& options, const Log& log) {
   if (plan.workers.size() == 1) {
     exec_command(command, plan.workers.front());
   }
-  return supervise(command, plan.workers, log);
+  return supervise(command, plan.workers, job.master_port, log);
 }
 
 const fs::path& starting_folder() {

@@ -17,8 +17,9 @@ inline auto gradient_node(const at::Tensor& parameter) {
 
 using GradientNode = decltype(gradient_node({}));
 
-inline void after_gradient(const GradientNode& node, std::function<void()> work) {
-  node->add_post_hook(std::make_unique<torch::autograd::utils::LambdaPostHook>(
+/// Has `work` run after each gradient is added. Returns the key by which the node can drop it.
+inline std::uintptr_t after_gradient(const GradientNode& node, std::function<void()> work) {
+  return node->add_post_hook(std::make_unique<torch::autograd::utils::LambdaPostHook>(
       [work = std::move(work)](const auto& outputs, const auto& /*inputs*/) {
         work();
         return outputs;

@@ -13,14 +13,9 @@
 namespace autotrainer {
 namespace {
 
-/// A guard under which aliases do not count as views, which LibTorch's own zero_grad would refuse.
-/// Gradients alias the reducer's buckets, which saves their memory and a copy.
-using PlainAliases = at::AutoDispatchBelowADInplaceOrView;
-
 /// Constructs the reducer. Newer torch releases take a further list, of sizes for single buckets.
 template <typename Reducer, typename... Arguments>
 std::shared_ptr<Reducer> construct(const Arguments&... arguments) {
-  const PlainAliases aliases;
   if constexpr (requires { new Reducer(arguments...); }) {
     return std::make_shared<Reducer>(arguments...);
   } else {
@@ -49,19 +44,17 @@ DataParallel::DataParallel(std::shared_ptr<torch::nn::Module> module, Group grou
                            const DataParallelOptions& options)
     : Parallel(std::move(module), std::move(group)), options_(options) {
   require(options.bucket_bytes > 0, "bucket_bytes must be positive.");
-  for (const auto& [name, parameter] : distinct_parameters()) {
-    entries_.push_back({.name = name, .parameter = parameter});
-  }
   this->group().broadcast(this->module().parameters());
-  Parallel::broadcast_buffers();
+  replica_.emplace(
+      link_of(this->group()), [this](const at::Tensor& bytes) { this->group().broadcast({bytes}); },
+      distinct_parameters());
   make_reducer();
 }
 
 void DataParallel::make_reducer() {
   std::unordered_map<std::size_t, std::string> names;
-  trained_.clear();
-  for (auto& [name, parameter, kind] : entries_) {
-    kind = parameter.options().requires_grad(parameter.requires_grad());
+    trained_.clear();
+  for (const auto& [name, parameter] : distinct_parameters()) {
     if (parameter.requires_grad()) {
       names[trained_.size()] = name;
       trained_.push_back(parameter);
@@ -75,67 +68,114 @@ void DataParallel::make_reducer() {
   const auto sparse = sparse_gradients(module(), trained_);
   auto buckets = std::get<0>(c10d::compute_bucket_assignment_by_size(trained_, limits, sparse));
   std::ranges::reverse(buckets);
+  // These hold the old accumulators, which would keep the shapes that the parameters had.
   reducer_.reset();
+  watch_.reset();
   reducer_ = construct<c10d::Reducer>(
       trained_, buckets, group().handle(), sparse, options_.bucket_bytes,
-      options_.find_unused_parameters, /*gradient_as_bucket_view=*/true, names, first,
+      options_.find_unused_parameters, /*gradient_as_bucket_view=*/false, names, first,
       /*skip_all_reduce_unused_params=*/false, /*use_python_reducer=*/false);
-  watch_.emplace(trained_, [this] { after_backward(); });
+  watch_.emplace(module().parameters(), [this](bool accumulates) { after_backward(accumulates); });
+  armed_ = false;
+  agree_on_buffers();
+  replica_->share_buffers(buffers_, /*all=*/true);
 }
 
-/// Rebuilds the reducer if parameters were frozen or unfrozen, and throws if one changed its type
-/// or device. A reducer serves only the parameters as they were when it was made.
-void DataParallel::follow_changes() {
-  bool changed = false;
-  for (const auto& [name, parameter, kind] : entries_) {
-    if (parameter.dtype() != kind.dtype() || parameter.device() != kind.device()) {
-      throw std::runtime_error(
-          c10::str(name,
-                   " has changed its type or device since prepare, so its gradient would not be "
-                   "averaged. Convert the model first, and load with torch::load(net, path, "
-                   "model.device())."));
-    }
-    changed |= parameter.requires_grad() != kind.requires_grad();
+/// Rebuilds the reducer if parameters were cast, moved, added, replaced, frozen or unfrozen, since
+/// it serves them only as they were when it was made. Returns whether any parameter trains.
+bool DataParallel::follow_changes() {
+  const auto parameters = module().parameters();
+  if (watch_->is_current() && watch_->watches(parameters)) {
+    return true;
   }
   // A model that is wholly frozen for a while, as a GAN's critic is, needs no reducer.
-  if (changed && std::ranges::any_of(entries_, &at::Tensor::requires_grad, &Entry::parameter)) {
-    make_reducer();
+  if (std::ranges::none_of(parameters, &at::Tensor::requires_grad)) {
+    return false;
   }
+  replica_->check().await_change();
+  require_same_module();
+  replica_->follow(distinct_parameters());
+  group().broadcast(watch_->unknown_among(parameters));
+  make_reducer();
+  return true;
+}
+
+void DataParallel::agree_on_buffers() {
+  std::vector<at::Tensor> unread;
+  module().apply([&](const torch::nn::Module& part) {
+    const auto own = part.named_buffers(/*recurse=*/false);
+    if (part.is_training() && own.contains("running_mean") && part.name().starts_with("torch::nn")) {
+      std::ranges::copy(own.values(), std::back_inserter(unread));
+    }
+  });
+  buffers_ = module().named_buffers().pairs();
+  replica_->agree_on_buffers(buffers_, unread);
 }
 
 at::Tensor DataParallel::forward(const Pass& pass) {
-  receive_buffers();
   if (!at::GradMode::is_enabled()) {
     return pass();
   }
   require_finished();
-  follow_changes();
-  armed_ = !defers_reduction() && trained_.front().requires_grad();
+  if (!follow_changes()) {
+    return pass();
+  }
+  armed_ = !defers_reduction();
+  if (std::exchange(starts_step_, armed_)) {
+    replica_->share_buffers(buffers_, /*all=*/false);
+  }
   if (!armed_) {
     return pass();
   }
   reducer_->prepare_for_forward();
-  if (const PlainAliases aliases; reducer_->should_rebuild_buckets()) {
-    reducer_->rebuild_buckets();
-  }
+  reducer_->rebuild_buckets();
   auto output = pass();
-  send_buffers();
   reducer_->prepare_for_backward({output});
   return output;
 }
 
-void DataParallel::after_backward() {
-  unreduced_ = !std::exchange(armed_, false);
-  if (unreduced_ && !defers_reduction() && module().is_training()) {
+void DataParallel::after_backward(bool accumulates) {
+  if (accumulates && armed_) {
+    if (is_finished()) {
+      armed_ = unreduced_ = false;
+      after_averaging();
+    }
+  } else if (accumulates && !defers_reduction() && module().is_training()) {
     unreduced_ = false;
-    average_gradients(trained_, group().size(), [this](auto& sum) { group().all_reduce(sum); });
+    average_without_reducer();
+  } else {
+    unreduced_ |= accumulates;
+    replica_->check().after_local_pass(defers_reduction());
   }
 }
 
-void DataParallel::require_finished() const {
+void DataParallel::average_without_reducer() {
+  follow_changes();
+  average_gradients(trained_, group().size(), [this](auto& sum) { group().all_reduce(sum); });
+  after_averaging();
+}
+
+void DataParallel::after_averaging() {
+  starts_step_ = true;
+  name_shared_generators();
+  if (replica_->check().is_due()) {
+    agree_on_buffers();
+  }
+  replica_->share_buffers(buffers_, /*all=*/true);
+  replica_->check().after_averaged_pass();
+}
+
+bool DataParallel::is_finished() const {
   try {
     reducer_->check_finalized();
   } catch (const c10::Error&) {
+    return false;
+  }
+  return true;
+}
+
+void DataParallel::require_finished() const {
+  if (!is_finished()) {
     throw std::runtime_error(
         "Some parameters got no gradient in the last backward pass, so the ranks could not average "
         "the others. Pass .find_unused_parameters = true to prepare, or freeze those parameters.");
@@ -163,37 +203,13 @@ void DataParallel::reduce_with_zeros() {
     }
   }
   if (used.size() < trained_.size() && (used.empty() || !options_.find_unused_parameters)) {
-    average_gradients(trained_, group().size(), [this](auto& sum) { group().all_reduce(sum); });
+    average_without_reducer();
     return;
   }
   armed_ = true;
   reducer_->prepare_for_forward();
   reducer_->prepare_for_backward(views);
   torch::autograd::backward(used, zeros);
-}
-
-void DataParallel::send_buffers() {
-  if (const auto buffers = module().buffers(); !buffers.empty()) {
-    const BufferMessage message(buffers);
-    std::vector bytes = {message.bytes()};
-    receive_ = [message, work = group().handle()->broadcast(bytes), own = group().rank() == 0] {
-      work->wait();
-      if (!own) {
-        message.deliver();
-      }
-    };
-  }
-}
-
-void DataParallel::receive_buffers() {
-  if (const auto receive = std::exchange(receive_, {})) {
-    receive();
-  }
-}
-
-void DataParallel::broadcast_buffers() {
-  receive_buffers();
-  Parallel::broadcast_buffers();
 }
 
 }  // namespace autotrainer

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <optional>
 
+#include "parallel/backward_watch.h"
 #include "parallel/parallel.h"
 #include "parallel/replica.h"
 
@@ -24,7 +25,7 @@ struct DataParallelOptions {
 /// Trains a module of which every rank holds a whole copy. Gradients are averaged in buckets while
 /// `backward` still runs, and buffers follow rank 0's. A forward pass without gradients involves no
 /// other rank. In training mode, the gradients of a pass that bypassed `forward` are averaged after
-/// it.
+/// it. It follows changes to the parameters, and throws if the ranks' copies drift apart.
 class DataParallel final : public Parallel {
  public:
   /// Gives every rank rank 0's weights. The module must have its final device and layout.
@@ -33,33 +34,27 @@ class DataParallel final : public Parallel {
 
   at::Tensor forward(const Pass& pass) override;
   void finish_reduction() override;
-  void broadcast_buffers() override;
 
  private:
-  struct Entry {
-    std::string name;
-    at::Tensor parameter;
-    /// The type, device and `requires_grad` with which the reducer knows the parameter.
-    at::TensorOptions kind;
-  };
-
   void make_reducer();
-  void follow_changes();
+  bool follow_changes();
+  void agree_on_buffers();
+  bool is_finished() const;
   void require_finished() const;
-  void after_backward();
+  void after_backward(bool accumulates);
+  void average_without_reducer();
+  void after_averaging();
   void reduce_with_zeros();
-  void send_buffers();
-  void receive_buffers();
 
   DataParallelOptions options_;
-  std::vector<Entry> entries_;
   std::vector<at::Tensor> trained_;
+  NamedTensors buffers_;
+  std::optional<Replica> replica_;
   std::shared_ptr<c10d::Reducer> reducer_;
   std::optional<BackwardWatch> watch_;
   bool armed_ = false;  ///< Whether the reducer expects the next backward pass.
   bool unreduced_ = false;
-  /// Finishes a broadcast of the buffers; set while one is in flight.
-  std::function<void()> receive_;
+  bool starts_step_ = true;  ///< Whether the next forward pass follows no deferred one.
 };
 
 }  // namespace autotrainer

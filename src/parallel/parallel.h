@@ -7,6 +7,7 @@
 
 #include "autotrainer/device/layout.h"
 #include "autotrainer/parallel/group.h"
+#include "plan/drift.h"
 
 #pragma GCC visibility push(default)
 namespace torch::nn {
@@ -14,6 +15,11 @@ class Module;
 }  // namespace torch::nn
 
 namespace autotrainer {
+
+/// Returns the ways in which the checks of `plan/drift.h` reach this group's ranks.
+RankLink link_of(const Group& group);
+/// Returns the seed of torch's random generator.
+RandomStates random_states();
 
 /// This is the base class of the strategies that train one module on several ranks. After
 /// `backward` on what `forward` returned, the parameters' gradients are the mean over the ranks.
@@ -43,8 +49,14 @@ class Parallel {
   virtual void broadcast_buffers();
 
   const Group& group() const { return group_; }
+  /// Sets the log that hears of random generators that the ranks share.
+  void log_to(Log log) { log_ = std::move(log); }
 
  protected:
+  /// Throws on every rank unless all have the same module.
+  void require_same_module() const;
+  /// Says, the first time, whether the ranks draw the same random numbers. All ranks must call it.
+  void name_shared_generators();
   const torch::nn::Module& module() const { return *module_; }
   /// Returns each parameter once, even if it is registered under several names.
   NamedTensors distinct_parameters() const;
@@ -52,7 +64,9 @@ class Parallel {
  private:
   std::shared_ptr<torch::nn::Module> module_;
   Group group_;
+  Log log_;
   bool deferred_ = false;
+  bool has_compared_generators_ = false;
 };
 
 }  // namespace autotrainer

@@ -15,6 +15,7 @@
 #include "parallel/accumulators.h"
 #include "parallel/shard_unit.h"
 #include "parallel/use_watch.h"
+#include "plan/spreading.h"
 #include "plan/units.h"
 
 namespace autotrainer {
@@ -74,6 +75,7 @@ class Sharded::Passes : public std::enable_shared_from_this<Passes> {
       output.register_hook(
           [self = shared_from_this()](const at::Tensor&) { self->begin_backward(); });
     }
+    require_same_history();  // A backward pass may never follow.
     return output;
   }
 
@@ -181,15 +183,16 @@ class Sharded::Passes : public std::enable_shared_from_this<Passes> {
       reduce(unit);  // Only units with an unused parameter still have gradients here.
     }
     finish();
-    // Collectives of equal size succeed even if the ranks put in different weights, so the ranks
-    // compare their histories.
+    require_same_history();
+  }
+
+  /// Throws unless all ranks have gathered and reduced the same units. Collectives of equal size
+  /// succeed even if the ranks put in different weights.
+  void require_same_history() {
     const auto own =
         static_cast<std::int64_t>(std::hash<std::string>()(std::exchange(history_, {})));
     if (!(group_.all_gather(at::full({1}, own, at::kLong)) == own).all().item<bool>()) {
-      throw std::runtime_error(
-          "The ranks have used different parameters of a sharded model, which has mixed up their "
-          "gradients. Take the same branches on every rank, or use DDP with "
-          "find_unused_parameters.");
+      throw std::runtime_error(kShardedBranches);
     }
   }
 
@@ -202,7 +205,7 @@ class Sharded::Passes : public std::enable_shared_from_this<Passes> {
   std::optional<int> open_for_;
   std::deque<std::size_t> resident_;     ///< The gathered units, most recently used first.
   std::vector<std::ptrdiff_t> awaited_;  ///< The number of gradients that each unit still lacks.
-  std::string history_;  ///< A digest of the collectives since the last backward pass.
+  std::string history_;  ///< A digest of the collectives since the last comparison.
   std::exception_ptr error_;
   std::optional<UseWatch> watch_;
 };
@@ -223,7 +226,20 @@ Sharded::Sharded(std::shared_ptr<torch::nn::Module> module, Group group, c10::De
   }
 }
 
-at::Tensor Sharded::forward(const Pass& pass) { return whole_ ? pass() : passes_->forward(pass); }
+at::Tensor Sharded::forward(const Pass& pass) {
+  if (whole_) {
+    return pass();
+  }
+  if (at::GradMode::is_enabled()) {
+    for (const auto& entry : module().named_parameters()) {
+      if (entry->requires_grad() && !sizes_.contains(entry->unsafeGetTensorImpl())) {
+        throw std::runtime_error(describe_unsharded(entry.key()));
+      }
+    }
+    name_shared_generators();
+  }
+  return passes_->forward(pass);
+}
 
 void Sharded::unshard(const at::Tensor& parameter, at::Tensor& companion) const {
   const auto sizes = sizes_.find(parameter.unsafeGetTensorImpl());

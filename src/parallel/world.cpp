@@ -3,6 +3,7 @@
 #include <ATen/DeviceAccelerator.h>
 
 #include <cstdlib>
+#include <iostream>
 #include <mutex>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
@@ -11,6 +12,7 @@
 #include "device/accelerator.h"
 #include "launch/launcher.h"
 #include "parallel/backends.h"
+#include "parallel/parallel.h"
 #include "parallel/rendezvous.h"
 
 namespace autotrainer {
@@ -48,6 +50,13 @@ Group::Handle connect(const Job& job) {
 /// Shuts the group down at exit, while CUDA is still loaded, since NCCL's watchdog calls CUDA.
 void leave(int status, void* /*argument*/) {
   note_leaving();
+  if (const auto& world = kept_world(); world && status == 0) {
+    // The console's loggers and torch's generator may have been destroyed by now.
+    const auto print = [](LogLevel, const std::string& line) { std::cerr << line << '\n'; };
+    auto link = link_of(*world);
+    link.log = log_of_rank(world->rank(), false, print);
+    compare_last_weights(link, {});
+  }
   // After a failure the other ranks may be inside a collective, for which NCCL would wait.
   if (auto& world = kept_world(); world && status == 0) {
     world->handle()->shutdown();

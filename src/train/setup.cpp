@@ -208,6 +208,7 @@ void Setup::spread(const Settings& settings) {
         model_.ptr(), group_,
         DataParallelOptions{.find_unused_parameters = wrapping.find_unused_parameters});
   }
+  parallel->log_to(log_);
   model_ = model_.with(parallel);
   optimizer_ = optimizer_.with(parallel);
 }

@@ -202,8 +202,35 @@ def test_a_process_group():
         _compat.remove_reducer_hooks(ddp)
         ddp(torch.ones(1)).backward()
         assert reductions == []
+        ddp = nn.parallel.DistributedDataParallel(nn.Linear(1, 1))
+        ddp(torch.ones(1)).backward()
+        assert _compat.has_reduced(ddp)
+        ddp(torch.ones(1)).backward(inputs=[ddp.module.bias])
+        assert not _compat.has_reduced(ddp)
     finally:
         dist.destroy_process_group()
+
+
+def test_a_modules_members(monkeypatch):
+    model, calls = nn.Sequential(child := nn.Linear(1, 1)), []
+    parameters, children = _compat.MEMBER_TABLES
+    assert (list(vars(child)[parameters]), vars(model)[children]) == (["weight", "bias"], {"0": child})
+    for name in _compat.CALLS_ON_CHILDREN:
+        monkeypatch.setattr(child, name, lambda *_, name=name: calls.append(name))
+    model.double().load_state_dict(model.state_dict())
+    assert tuple(calls) == _compat.CALLS_ON_CHILDREN
+    assert _compat.ignored_by_ddp(model) == set()
+    nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ["0.bias"])
+    assert _compat.ignored_by_ddp(model) == {"0.bias"}
+
+
+def test_work_after_a_backward_pass_and_outside_the_compiler():
+    weight, seen = torch.ones((), requires_grad=True), []
+    weight.register_hook(lambda _: _compat.after_this_backward(lambda: seen.append(weight.grad)))
+    (2 * weight).backward()
+    assert seen == [2]
+    is_traced = _compat.outside_compiler(lambda: torch.compiler.is_compiling())
+    assert torch.compile(lambda x: x + is_traced(), backend="eager")(torch.zeros(())) == 0
 
 
 def test_the_names_in_a_distributed_checkpoints_index():

@@ -141,6 +141,25 @@ def test_after_a_signal_every_rank_has_time_to_save(tmp_path):
         launcher.send_signal(signal.SIGUSR1)
         assert [launcher.stdout.readline() for _ in range(2)] == ["saved\n"] * 2
         assert launcher.wait(timeout=60) == 75
+        assert launcher.stderr.read() == ""
+
+
+@pytest.mark.parametrize(("second", "status"), [(75, 75), (0, 75), (3, 3)])
+def test_a_preemption_is_no_failure_unless_a_rank_fails_to_save(second, status):
+    ending = f'[ "$RANK" = 0 ] && exit 75; sleep 0.5; exit {second}'
+    result = autotrainer_command("run", "--nproc", 2, "sh", "-c", ending)
+    assert result.returncode == status
+    assert ("was preempted, and has stopped cleanly" in result.stdout) == (status == 75)
+    assert ("rank 1 of 2 failed" in result.stderr) == ("fail" in result.stderr) == (status == 3)
+
+
+@pytest.mark.parametrize("listens", [False, True])
+def test_workers_that_never_meet_are_named(tmp_path, listens):
+    """A group that the script makes by itself shows as listening sockets."""
+    listen = "import socket, time; server = socket.create_server(('127.0.0.1', 0)); time.sleep(3)"
+    code = listen if listens else "print('trained')"
+    result = autotrainer_command("run", "--nproc", 2, script(tmp_path, code), check=True)
+    assert ("2 ranks never joined a process group" in result.stderr) != listens
 
 
 def test_the_third_ctrl_c_kills(tmp_path):

@@ -166,3 +166,30 @@ def test_a_job_that_ends_right_after_a_collective_does_not_abort(tmp_path, attem
     """
     result = autotrainer_command("run", "--nproc", 2, training(tmp_path, after=last_words))
     assert result.returncode == 0, result.stderr
+
+
+def test_a_run_too_short_for_any_check_fails_at_its_end_if_the_ranks_drifted(tmp_path):
+    code = """
+        import torch, autotrainer
+
+        def train(averages):
+            torch.manual_seed(0)
+            model = autotrainer.prepare(torch.nn.Linear(1, 1, bias=False))
+            loss = model(torch.full((1, 1), float(autotrainer.rank()))).sum()
+            loss.backward() if averages else None
+            (grad,) = [model.weight.grad] if averages else torch.autograd.grad(loss, model.weight)
+            model.weight.data -= grad
+            return model
+
+        right = train(True)
+        if autotrainer.is_main():
+            right.load_state_dict({"weight": torch.ones(1, 1)})
+        train(False)
+        torch.distributed.destroy_process_group()
+    """
+    result = autotrainer_command("run", "--nproc", 2, script(tmp_path, code))
+    assert result.returncode == 1
+    (line,) = (line for line in result.stderr.splitlines() if "drifted apart" in line)
+    assert "weight differs between rank 0 and rank 1 at the end" in line
+    assert "autograd.grad" in line
+    assert "warning" not in line

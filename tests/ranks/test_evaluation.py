@@ -29,6 +29,7 @@ LOADERS = {
     "plain": lambda data: DataLoader(data, 8, shuffle=True),
     "one batch": lambda data: DataLoader(data, 200),
     "DistributedSampler": lambda data: DataLoader(data, 8, sampler=DistributedSampler(data)),
+    "own sampler": lambda data: DataLoader(data, 8, sampler=range(RANK, len(data), WORLD)),
     "stream": lambda data: DataLoader(Stream(data), 8),
     "own streams": lambda data: DataLoader(Stream(own_part(data)), 8),
 }

@@ -1,6 +1,8 @@
 """Each rank gets its share of what the user's loader draws."""
 
+import itertools
 import random
+import threading
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from torchvision import transforms
 import autotrainer
 from autotrainer._parallel._group import all_gather
 from pictures import cifar
+from support import seed_everything
 
 RANK, WORLD = autotrainer.rank(), autotrainer.world_size()
 
@@ -185,8 +188,8 @@ def test_ranks_with_different_data_are_told(capsys):
         prepared(10 + RANK)
     torch.manual_seed(RANK)
     rows = torch.arange(60)
-    for own in (data.random_split(rows, [40, 20])[0], data.TensorDataset(rows[RANK::WORLD])):
-        prepared(own)
+    for own in (data.random_split(rows, [40, 20])[0], data.TensorDataset(torch.randperm(60))):
+        assert len(prepared(own)) == -(-len(own) // WORLD)
         assert ("Seed the split alike" in capsys.readouterr().err) == (RANK == 0)
     prepared([object(), torch.eye(2).to_sparse(), np.eye(2)])
     assert capsys.readouterr().err == ""
@@ -203,3 +206,175 @@ def test_the_native_image_loader_is_sharded_and_reshuffled():
     shares = all_gather(list(epochs[0]))
     assert sorted(label for share in shares for label in share) == list(range(6 * WORLD))
     assert list(epochs[0]) != list(epochs[1])
+
+
+class Strided(data.Sampler):
+    """Takes its share, and has no attribute that says so."""
+
+    def __init__(self, count=24):
+        self.count, self.passes, self.lock = count, 0, threading.Lock()
+
+    def __len__(self):
+        return len(range(RANK, self.count, WORLD))
+
+    def __iter__(self):
+        self.passes += 1
+        return iter(random.Random(self.passes).sample(range(self.count), self.count)[RANK::WORLD])
+
+
+class Window(data.Dataset):
+    """Takes its share by arithmetic, and adds noise that no seed reaches."""
+
+    def __init__(self):
+        self.reads = 0
+
+    def __len__(self):
+        return 24 // WORLD
+
+    def __getitem__(self, row):
+        self.reads += 1
+        return row * WORLD + RANK + random.SystemRandom().random() / 2, row * WORLD + RANK
+
+
+ROWS = torch.arange(24)
+OWN_SHARES = {
+    "sampler": lambda: DataLoader(ROWS, 2, sampler=Strided()),
+    "inside a batch sampler": lambda: DataLoader(
+        ROWS, batch_sampler=data.BatchSampler(Strided(), 2, False)
+    ),
+    "batches": lambda: DataLoader(ROWS, batch_sampler=ROWS.view(-1, 2)[RANK::WORLD].tolist()),
+    "block": lambda: DataLoader(ROWS, 2, sampler=data.SubsetRandomSampler(ROWS.chunk(WORLD)[RANK])),
+    "generator": lambda: DataLoader(ROWS, 2, sampler=(row for row in range(RANK, 24, WORLD))),
+    "Subset": lambda: DataLoader(data.Subset(ROWS, range(RANK, 24, WORLD)), 2, shuffle=True),
+    "slice": lambda: DataLoader(ROWS[RANK::WORLD], 2, shuffle=True),
+    "data set": lambda: DataLoader(Window(), 2, collate_fn=lambda rows: [row for _, row in rows]),
+}
+
+
+@pytest.mark.parametrize("kind", OWN_SHARES)
+def test_what_takes_its_own_share_is_not_split_again(kind, capsys):
+    loader = autotrainer.prepare(nn.Linear(1, 1), OWN_SHARES[kind]())[1]
+    assert sorted(samples(epoch(loader))) == list(range(24))
+    out, err = capsys.readouterr()
+    assert ("splits the data itself" in out or "all of its own" in out) == (RANK == 0)
+    assert err == ""
+
+
+def test_looking_at_a_loader_uses_nothing_up(tmp_path):
+    class Lines(data.Dataset):
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, _):
+            return int(file.readline())
+
+    (tmp_path / "lines").write_text("".join(f"{4 * RANK + row}\n" for row in range(4)))
+    sampler, window, model = Strided(), Window(), nn.Linear(1, 1)
+    before = torch.get_rng_state(), random.getstate()
+    with (tmp_path / "lines").open() as file:
+        loaders = DataLoader(ROWS, sampler=sampler), DataLoader(window), DataLoader(Lines())
+        *_, lines = (autotrainer.prepare(model, loader)[1] for loader in loaders)
+        assert torch.get_rng_state().equal(before[0])
+        assert (sampler.passes, window.reads, random.getstate()) == (0, 0, before[1])
+        assert sorted(samples(epoch(lines))) == list(range(4 * WORLD))
+
+
+class Tagged(data.Dataset):
+    """The same samples on every rank, with fields that differ."""
+
+    def __len__(self):
+        return 24
+
+    def __getitem__(self, row):
+        return torch.tensor([row, RANK, random.SystemRandom().randrange(10**9)])
+
+
+def test_what_only_seems_to_take_a_share_is_split(capsys):
+    sampler = data.SequentialSampler(ROWS)
+    sampler.num_replicas, sampler.rank = WORLD, RANK
+    assert samples(epoch(prepared(24, 2, sampler=sampler))) == list(range(24))
+    assert samples(epoch(batch[:, 0] for batch in prepared(Tagged(), 2))) == list(range(24))
+    assert capsys.readouterr().err == ""
+    assert len(prepared(24, 2, sampler=random.Random(RANK).sample(range(24), 24))) == 12 // WORLD
+    assert ("repeats some samples and misses others" in capsys.readouterr().err) == (RANK == 0)
+
+
+def test_an_endless_sampler_may_take_its_share():
+    class Endless(data.Sampler):
+        def __iter__(self):
+            return itertools.islice(itertools.cycle(range(24)), RANK, None, WORLD)
+
+    batches = itertools.islice(prepared(24, 2, sampler=Endless()), 12 // WORLD)
+    assert samples(epoch(batches)) == list(range(24))
+
+
+@pytest.mark.parametrize("part", ["sampler", "data set"])
+def test_uneven_shares_take_equal_steps_and_lose_nothing(part, capsys):
+    rows = torch.arange(25)
+    loader = prepared(25, 2, sampler=Strided(25)) if part == "sampler" else prepared(rows[RANK::WORLD], 2)
+    shards = epoch(loader)
+    assert {len(shard) for shard in shards} == {len(loader)}
+    assert {row for shard in shards for batch in shard for row in batch} == set(range(25))
+    assert ("repeats its first batches" in capsys.readouterr().err) == (RANK == 0)
+
+
+class Noisy(data.Dataset):
+    def __init__(self):
+        self.generator = np.random.default_rng(0)
+
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, _):
+        seeded = random.Random(data.get_worker_info().seed + self.generator.integers(2**40).item())
+        draws = torch.rand(()).item(), random.random(), np.random.rand(), self.generator.random()
+        return torch.tensor([*draws, seeded.random()], dtype=torch.float64)
+
+
+class NoisyShare(data.IterableDataset):
+    def __iter__(self):
+        return ((row, torch.rand(5, dtype=torch.float64)) for row in range(RANK, 12, WORLD))
+
+
+NOISY = {
+    "plain": lambda: DataLoader(Noisy(), 2, num_workers=1),
+    "a fixed seed": lambda: DataLoader(Noisy(), 2, num_workers=1, worker_init_fn=np.random.seed),
+    "own class": lambda: Described(Noisy(), 2, num_workers=1, persistent_workers=True),
+    "own share": lambda: DataLoader(Noisy(), 2, sampler=Strided(12), num_workers=1),
+    "own stream": lambda: DataLoader(NoisyShare(), 2, num_workers=1),
+}
+
+
+@pytest.mark.parametrize("kind", NOISY)
+def test_workers_of_ranks_that_were_seeded_alike_draw_apart_and_reproducibly(kind):
+    def draws():
+        seed_everything(0)
+        loader = autotrainer.prepare(nn.Linear(1, 1), NOISY[kind]())[1]
+        return samples(epoch(batch[1] if kind == "own stream" else batch for batch in loader))
+
+    first = draws()
+    assert len(set(first)) == 12 * 5
+    assert draws() == first
+
+
+def test_a_stream_that_shuffles_before_it_splits_keeps_its_shared_seed():
+    class Shuffled(data.IterableDataset):
+        def __iter__(self):
+            return iter(torch.randperm(24)[RANK::WORLD])
+
+    assert sorted(samples(epoch(prepared(Shuffled(), 2, num_workers=1)))) == list(range(24))
+
+
+@pytest.mark.parametrize("fsdp", [False, True])
+@pytest.mark.parametrize("seeds_again", [False, True])
+def test_shared_dropout_masks_are_left_alone_and_named(fsdp, seeds_again, capsys):
+    torch.manual_seed(0)
+    model = autotrainer.prepare(nn.Sequential(nn.Linear(1, 64), nn.Dropout()), fsdp=fsdp)
+    if seeds_again:
+        torch.manual_seed(RANK)
+    with torch.random.fork_rng():
+        expected = nn.functional.dropout(torch.ones(1, 64)) == 0
+    (output := model(torch.ones(1, 1))).sum().backward()
+    assert (output == 0).equal(expected)
+    is_named = "share a random seed (torch)" in capsys.readouterr().out
+    assert is_named == (RANK == 0 and not seeds_again)

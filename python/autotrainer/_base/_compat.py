@@ -23,6 +23,8 @@ PLAIN_CALL = "_call_impl"  # The method that runs a module's hooks and its forwa
 CALL_OVERRIDE = "_compiled_call_impl"  # It replaces that method, and is not copied or pickled.
 COMPILED_CHILD = "_orig_mod"  # The name of the plain module in torch.compile's wrapper.
 HF_CHECKPOINT = "_gradient_checkpointing_func"  # A HuggingFace layer recomputes through this.
+MEMBER_TABLES = "_parameters", "_modules"  # A module keeps its parameters and children in these.
+CALLS_ON_CHILDREN = "_apply", "_load_from_state_dict"  # A module casts and loads a child by these.
 LOADER_ITERATOR = "_iterator"  # A DataLoader keeps its persistent workers here.
 SCHEDULER_MARK = "_wrapped_by_lr_sched"  # A scheduler sets this on its wrapper of `step`.
 STEP_CALLED = "_opt_called"  # That wrapper sets this on the optimizer.
@@ -190,6 +192,29 @@ def scale_on_device(scaler: Any) -> Any:
 
 def remove_reducer_hooks(ddp: Any) -> None:
     ddp._remove_autograd_hooks()
+
+
+def has_reduced(ddp: Any) -> bool:
+    """Return whether DDP has all gradients of the backward pass that it last began to average."""
+    try:
+        ddp._check_reducer_finalized()
+    except RuntimeError:
+        return False
+    return True
+
+
+def ignored_by_ddp(model: nn.Module) -> set[str]:
+    """Return the names of the parameters and buffers that each rank is to keep to itself."""
+    return {name.lstrip(".") for name in getattr(model, "_ddp_params_and_buffers_to_ignore", ())}
+
+
+def after_this_backward(work: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(work)
+
+
+def outside_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return the function as one that torch.compile never traces, without loading the compiler."""
+    return torch._disable_dynamo(function)
 
 
 def default_store() -> Any:

@@ -26,6 +26,7 @@ from autotrainer._data._native_loader import Uploads, bound_for, native_source
 from autotrainer._data._split_order import EpochCounter, samplers_of
 from autotrainer._data._split_stream import SplitStream
 from autotrainer._model._batches import to_device
+from autotrainer._parallel._streams import start_pass
 
 Loader = DataLoader[Any]
 
@@ -64,6 +65,7 @@ class PreparedLoader(DataLoader[Any]):
     # The loader that this rank has a share of, and the splitter if its data is a stream.
     _whole: Loader | None = None
     _stream: SplitStream | None = None
+    _rank = 0  # The rank that is mixed into the seeds of random transforms.
     _epochs: EpochCounter | None = None
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
@@ -106,7 +108,7 @@ class PreparedLoader(DataLoader[Any]):
         if begun is not None:
             return iter(begun)
         if self._foreign is not None:
-            return iter(self._foreign)
+            return start_pass(self._foreign, self._rank, self._foreign.__iter__)
         if self.pin_memory:
             _core.count_use("pin_memory")
         if self.num_workers and self._adds_workers:
@@ -116,7 +118,7 @@ class PreparedLoader(DataLoader[Any]):
         if self.persistent_workers and not self._seeds_once:
             return self._pass_on_added_workers()
         self._seeded = True
-        batches: Iterator[Any] = super().__iter__()
+        batches: Iterator[Any] = start_pass(self, self._rank, super().__iter__)
         return batches
 
     def _pass_on_added_workers(self) -> Iterator[Any]:
@@ -143,6 +145,7 @@ class PreparedLoader(DataLoader[Any]):
             self._seed = _core.epoch_seed(self._seed, 1)
         else:
             self._seed = int(torch.empty((), dtype=torch.int64).random_(generator=self.generator))
+            self._seed = _core.epoch_seed(self._seed, self._rank) // 2 if self._rank else self._seed
         self._seeded = True
 
     def __len__(self) -> int:

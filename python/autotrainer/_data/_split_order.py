@@ -68,6 +68,29 @@ class EpochCounter:
             self._running -= 1
 
 
+class PaddedOrder:
+    """Wraps the order of a rank whose own share is shorter than another's. It repeats its first
+    batches, since every rank must take every step."""
+
+    def __init__(self, source: Any, steps: int) -> None:
+        self.source, self._steps = source, steps
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "source" or name.startswith("__"):  # A copy being made has no `source` yet.
+            raise AttributeError(name)
+        return getattr(self.source, name)
+
+    def __len__(self) -> int:
+        return max(self._steps, len(self.source))
+
+    def __iter__(self) -> Iterator[Any]:
+        batches = []
+        for batch in self.source:
+            batches.append(copy.copy(batch))
+            yield batch
+        yield from itertools.islice(itertools.cycle(batches), max(0, self._steps - len(batches)))
+
+
 class SplitOrder:
     """Wraps a loader's batch sampler, or its sampler if it does not batch. Every rank draws the
     same whole epoch, and keeps its share of each round of one batch per rank."""

@@ -13,6 +13,8 @@ from autotrainer._parallel import _group
 
 Source = Callable[[], Iterable[Any]]
 
+_OWN_STREAMS = "the ranks' streams differ, so each rank takes all of its own"
+
 
 def _summary(batches: list[Any]) -> str:
     """Return a digest of enough of the batches' values to tell them from other batches."""
@@ -26,10 +28,13 @@ class SplitStream:
     ranks compare their first batches: equal streams are split, and different ones are kept
     whole."""
 
-    def __init__(self, seed: int, drop_last: bool) -> None:
+    _needs_shared_seed = True
+
+    def __init__(self, seed: int, drop_last: bool, is_own: bool = False) -> None:
+        """`is_own` says that the stream splits itself, whatever random numbers it gets."""
         self.epoch = 0
         self._seed, self._drop_last = seed, drop_last
-        self._is_own = self._gave_length = False
+        self._is_own, self._needs_shared_seed, self._gave_length = is_own, not is_own, False
         self._said: set[str] = set()
 
     def length(self, batches: int) -> int:
@@ -43,6 +48,10 @@ class SplitStream:
 
     def share(self, source: Source, drop_last: bool = False) -> Iterator[tuple[Any, bool]]:
         """Yield this rank's batches, each with whether it repeats another rank's."""
+        if not self._needs_shared_seed:
+            self._say_once(_OWN_STREAMS)
+            yield from zip(source(), itertools.repeat(False))
+            return
         split = _group.data_split()
         randomness = SharedRandomness(_core.epoch_seed(self._seed, self.epoch))
         rounds = rounds_of(source, split.world, randomness)
@@ -55,7 +64,7 @@ class SplitStream:
             )
         self._is_own = is_own
         if is_own:
-            self._say_once("the ranks' streams differ, so each rank takes all of its own")
+            self._say_once(f"{_OWN_STREAMS}. They draw the same random numbers, as they may shuffle before they split")
         for batches in itertools.chain(first, rounds):
             if self._is_own:
                 yield from zip(batches, itertools.repeat(False))

@@ -2,11 +2,13 @@
 
 import itertools
 import re
+import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import (
+    BatchSampler,
     DataLoader,
     DistributedSampler,
     IterableDataset,
@@ -18,12 +20,28 @@ from torch.utils.data import (
 
 from autotrainer import _core
 from autotrainer._base import _compat
+from autotrainer._base._ranks import world_size
 from autotrainer._data._indices import has_stock_order, length_of
 from autotrainer._data._loader import Loader, PreparedLoader, derive
-from autotrainer._data._split_order import EpochCounter, SplitOrder, samplers_of
+from autotrainer._data._split_order import EpochCounter, PaddedOrder, SplitOrder, samplers_of
 from autotrainer._data._split_stream import SplitStream
 from autotrainer._model._random import seed_behind
-from autotrainer._parallel import _group
+from autotrainer._parallel import _draws, _group
+
+
+class _Verdict(NamedTuple):
+    """How a loader's samples compare across the ranks, and which part of it makes them differ."""
+
+    draws: _core.Draws | None  # None if they can be seen only by iterating over the loader.
+    part: str = ""
+    is_known: bool = True
+
+    @property
+    def is_own(self) -> bool:
+        return self.draws in (_core.Draws.shares, _core.Draws.crossing)
+
+
+_verdicts: "weakref.WeakKeyDictionary[Loader, _Verdict]" = weakref.WeakKeyDictionary()
 
 
 def whole_of(loader: Loader) -> Loader:
@@ -35,23 +53,29 @@ def whole_of(loader: Loader) -> Loader:
 def unsplit(loader: Loader) -> Loader:
     """Return a loader of all the data, even if the user gave it a DistributedSampler."""
     loader = whole_of(loader)
-    if (sampler := _splitting_sampler(loader)) is None:
-        return loader
+    sampler = _declared_splitter(loader)
     if type(sampler) is not DistributedSampler or sampler is not loader.sampler:
+        verdict = _compare_order(loader)
+        if verdict.draws != _core.Draws.shares or verdict.part == type(loader.dataset).__name__:
+            return loader
         raise ValueError(
-            f"Each rank runs whole trials, and this loader's {type(sampler).__name__} gives it "
-            "only a share. Pass a loader of all the data, which is split where that is needed."
+            f"Each rank runs whole trials, and this loader's {verdict.part} gives it only a share. "
+            "Pass a loader of all the data, which is split where that is needed."
         )
     rows = range(len(sampler.dataset))  # type: ignore[arg-type]
     return _derived(loader, sampler=(RandomSampler if sampler.shuffle else SequentialSampler)(rows))
 
 
 def is_split(loader: Loader) -> bool:
-    return whole_of(loader) is not loader or _splitting_sampler(loader) is not None
+    """Return whether the loader is known to yield only this rank's share. It asks no other rank."""
+    if whole_of(loader) is not loader:
+        return True
+    verdict = _verdicts.get(loader)
+    return verdict.is_own if verdict else _declared_splitter(loader) is not None
 
 
-def _splitting_sampler(loader: Loader) -> Any:
-    """Return the user's sampler if it takes a rank's share itself, like DistributedSampler."""
+def _declared_splitter(loader: Loader) -> Any:
+    """Return the user's sampler if it says that it takes a share, as DistributedSampler does."""
     splitting = (s for s in samplers_of(loader) if (getattr(s, "num_replicas", 1) or 1) > 1)
     return max(splitting, key=lambda s: isinstance(s, DistributedSampler), default=None)
 
@@ -85,17 +109,53 @@ def _excerpt(rows: Any) -> str:
     return re.sub(r"0x[0-9a-f]+|cuda:\d+", "", repr(values))  # Addresses and GPUs differ by rank.
 
 
-def _selection(loader: Loader) -> str:
-    """Return a digest of which samples the loader draws from, without fetching any."""
-    parts, dataset = [getattr(loader.sampler, "indices", None)], loader.dataset
-    while isinstance(dataset, Subset):
-        parts, dataset = [*parts, dataset.indices], dataset.dataset
+def _contents(loader: Loader) -> str:
+    """Return a digest of the rows that the data set visibly holds, or "" if it shows none."""
+    dataset = loader.dataset
+    while type(dataset) is Subset:
+        dataset = dataset.dataset
     held = [dataset, *getattr(dataset, "__dict__", {}).values()]
     held += dataset.tensors if isinstance(dataset, TensorDataset) else ()
-    parts += [part for part in filter(_is_plain, held) if length_of(part) == length_of(dataset) > 0]
-    excerpts = map(_excerpt, filter(_is_plain, parts))
+    parts = [part for part in filter(_is_plain, held) if length_of(part) == length_of(dataset) > 0]
     # HuggingFace's data sets keep a hash of how they were made.
-    return _core.digest(repr([*excerpts, getattr(dataset, "_fingerprint", None)]))
+    seen = list(filter(None, [*map(_excerpt, parts), getattr(dataset, "_fingerprint", None)]))
+    return _core.digest(repr(seen)) if seen else ""
+
+
+def _order_name(loader: Loader) -> str:
+    stock = BatchSampler, RandomSampler, SequentialSampler
+    own = [sampler for sampler in samplers_of(loader) if type(sampler) not in stock]
+    return type(own[0] if own else loader.dataset).__name__
+
+
+def _compare_order(loader: Loader) -> _Verdict:
+    declared = _declared_splitter(loader)
+    is_seen = world_size() > 1 and not _is_stream(loader)
+    order = _Verdict(_draws.compare_orders(loader) if is_seen else None, _order_name(loader))
+    if declared is not None and not order.is_own and order.draws != _core.Draws.same:
+        return _Verdict(_core.Draws.shares, type(declared).__name__)
+    return order
+
+
+def _compare(loader: Loader) -> _Verdict:
+    order = _compare_order(loader)
+    if order.draws is None or order.is_own:
+        return order
+    contents = set(_group.all_gather(_contents(loader)))
+    if len(contents) == 1 and all(contents):
+        return order
+    draws, is_whole = _draws.compare_samples(loader.dataset)
+    if draws is None and len(contents) > 1:
+        draws = _core.Draws.unrelated
+    if draws in (None, _core.Draws.same):
+        return order
+    return _Verdict(draws, type(loader.dataset).__name__, is_whole)
+
+
+def _judge(loader: Loader) -> _Verdict:
+    """Compare what the ranks' loaders yield. All ranks must call this."""
+    _verdicts[loader] = _compare(loader)
+    return _verdicts[loader]
 
 
 def _shared_seed(loader: Loader) -> int:
@@ -113,23 +173,46 @@ def _derived(loader: Loader, **changes: Any) -> PreparedLoader:
     return derive(loader, **changes)
 
 
+def _own_share(loader: Loader, log: _core.Log) -> PreparedLoader:
+    steps = length_of(loader)
+    most = _core.longest_share(_group.peers(), steps, log)
+    is_short = steps < most and not _is_stream(loader)
+    order = PaddedOrder(_compat.index_sampler(loader), most) if is_short else None
+    split = _derived(loader, order=order)
+    if isinstance(sampler := _declared_splitter(loader), DistributedSampler):
+        split._epochs = EpochCounter(sampler)
+    split._rank = _group.data_split().rank
+    return split
+
+
+def _share_of_stream(loader: Loader) -> PreparedLoader:
+    # Workers read copies of the data set, so reading one more copy takes nothing from it.
+    is_copied = isinstance(loader.dataset, IterableDataset) and loader.num_workers > 0
+    is_own = not _group.count_ranks(not is_copied) and _draws.takes_share_without_chance(
+        loader.dataset
+    )
+    split = _derived(loader)
+    split._stream = SplitStream(_shared_seed(loader), bool(loader.drop_last), is_own)
+    split._rank = _group.data_split().rank if is_own else 0
+    return split
+
+
+def _share_of_order(loader: Loader) -> PreparedLoader:
+    _core.require_same_length(_group.peers(), length_of(loader))
+    split = _derived(loader, order=(order := _split_order(loader)))
+    split._epochs, split._rank = EpochCounter(order), _group.data_split().rank
+    return split
+
+
 def split_for_training(loader: Loader, log: _core.Log) -> Loader:
     """Return this rank's share, with equal steps on all ranks and a new order in each epoch."""
-    if (sampler := _splitting_sampler(loader)) is not None:
-        log.info(f"the loader's {type(sampler).__name__} splits the data itself, and is kept")
-        if not isinstance(sampler, DistributedSampler):
-            return loader
-        split = _derived(loader)
-        split._epochs = EpochCounter(sampler)
-    elif _is_stream(loader):
-        split = _derived(loader)
-        split._stream = SplitStream(_shared_seed(loader), bool(loader.drop_last))
+    verdict = _judge(loader)
+    if verdict.draws is None:
+        split = _share_of_stream(loader)
     else:
-        _core.require_same_length(_group.peers(), length_of(loader))
-        if finding := _core.check_same_selection(_group.peers(), _selection(loader)):
-            log.tell(finding)
-        split = _derived(loader, order=(order := _split_order(loader)))
-        split._epochs = EpochCounter(order)
+        split = _own_share(loader, log) if verdict.is_own else _share_of_order(loader)
+        if verdict.draws != _core.Draws.same:
+            log.tell(_core.describe_draws(verdict.draws, verdict.part, verdict.is_known))
     if isinstance(loader, PreparedLoader):
         loader._begun = None  # The split loader has taken over the begun epoch.
     split._whole = loader
@@ -140,17 +223,19 @@ def split_for_evaluation(loader: Loader) -> Iterator[tuple[Any, bool]]:
     """Return this rank's batches, each with whether another rank counts it. They are the batches of
     a single process, so the result is the same. Ranks with different data get different counts."""
     loader = whole_of(loader)
-    sampler = _splitting_sampler(loader)
-    if _is_stream(loader):
-        return SplitStream(_shared_seed(loader), drop_last=False).share(lambda: loader)
-    if type(sampler) is DistributedSampler and sampler is loader.sampler:  # Its shares are padded.
+    sampler = _declared_splitter(loader)
+    if not _is_stream(loader) and type(sampler) is DistributedSampler and sampler is loader.sampler:
         rows = range(len(sampler.dataset))  # type: ignore[arg-type]
-        loader = _derived(loader, sampler=rows, drop_last=False)
-    elif (
-        sampler is not None
-        or len(set(_group.all_gather((length_of(loader), _selection(loader))))) > 1
-    ):
-        return zip(loader, itertools.repeat(False))
+        loader = _derived(loader, sampler=rows, drop_last=False)  # Its own shares are padded.
+    else:
+        # The ranks' data may change between calls, which its length and its rows would show.
+        signs = _group.all_gather((length_of(loader), _contents(loader), loader in _verdicts))
+        is_settled = len(set(signs)) == 1 and loader in _verdicts
+        verdict = _verdicts[loader] if is_settled else _judge(loader)
+        if verdict.draws is None or _is_stream(loader):
+            return SplitStream(_shared_seed(loader), drop_last=False).share(lambda: loader)
+        if verdict.draws != _core.Draws.same or len({sign[:2] for sign in signs}) > 1:
+            return zip(loader, itertools.repeat(False))
     share = _split_order(loader).for_evaluation()
     batches = _derived(loader, order=[indices for indices, _ in share])
     return zip(batches, (repeats for _, repeats in share), strict=True)

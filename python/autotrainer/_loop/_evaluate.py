@@ -23,7 +23,7 @@ from autotrainer._model._batches import (
     to_device,
 )
 from autotrainer._model._modules import device_of, eval_mode, is_sharded, is_spread, require_module
-from autotrainer._parallel import _group
+from autotrainer._parallel import _ddp, _group
 
 Share = Iterator[tuple[Any, bool]]
 
@@ -84,7 +84,7 @@ def evaluate(
     together = world_size() > 1 and (is_spread(model) or is_split(loader))
     peers = _group.peers() if together else _core.Peers()
     if together and is_spread(model):
-        _group.broadcast(model.buffers())  # The model that is saved is rank 0's.
+        _ddp.align(model)  # The model that is saved is rank 0's.
     criterion = eval_mode(loss_fn) if isinstance(loss_fn, nn.Module) else nullcontext()
     with eval_mode(model), criterion, torch.no_grad():
         if callable(metric):

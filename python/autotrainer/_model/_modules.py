@@ -5,7 +5,7 @@ import itertools
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -67,7 +67,9 @@ def is_spread(model: nn.Module) -> bool:
     wrappers = (nn.parallel.DistributedDataParallel, *_deepspeed_engine())
     if fsdp := sys.modules.get("torch.distributed.fsdp"):
         wrappers += (fsdp.FSDPModule, fsdp.FullyShardedDataParallel)
-    return any(isinstance(module, wrappers) for module in model.modules())
+    # Our DDP wrapper is listed among its parent's children, but `modules()` gives the plain module.
+    children = (child for module in model.modules() for child in module.children())
+    return any(isinstance(module, wrappers) for module in itertools.chain([model], children))
 
 
 def local_part(tensor: Any) -> Any:
@@ -178,7 +180,7 @@ def unwrap(model: nn.Module) -> nn.Module:
     if isinstance(
         model, (nn.DataParallel, nn.parallel.DistributedDataParallel, *_deepspeed_engine())
     ):
-        return unwrap(model.get_submodule("module"))
+        return unwrap(cast(Any, model).module)
     inner = _compat.compiled_child(model)
     return model if inner is None else unwrap(inner)
 

@@ -1,7 +1,8 @@
-"""DistributedDataParallel, adapted so that a script written for one process runs unchanged."""
+"""The model that `prepare` returns under DDP, which a script for one process cannot tell from its
+own, and the switches that our loops need on any DDP."""
 
 import copy
-import inspect
+import functools
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
@@ -18,15 +19,18 @@ from autotrainer._base import _compat
 from autotrainer._base._native import native
 from autotrainer._model._modules import parameters_of
 from autotrainer._parallel import _group
+from autotrainer._parallel._replica import Replica, shared_buffers, shared_parameters
 
 _OWNER = "_autotrainer_wrapper"
-# DDP's own sync of buffers stalls each step, and breaks two forward passes with batch norm.
-_IS_RENAMED = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
-_NO_BUFFER_SYNC: dict[str, Any] = {
-    "forward_sync_buffers" if _IS_RENAMED else "broadcast_buffers": False
-}
+# DDP has attributes of these names, but a program that sets one means its model's.
+_COMMON_WORDS = "device", "dim", "logger", "mixed_precision", "output_device"
+# These methods return the module itself, for which the caller must get the wrapper back.
+_CHAINING = (
+    *("train", "eval", "apply", "requires_grad_", "share_memory", "to", "to_empty", "type"),
+    *("cpu", "cuda", "xpu", "float", "double", "half", "bfloat16"),
+)
 
-_alive: "weakref.WeakSet[DistributedDataParallel]" = weakref.WeakSet()
+_alive: "weakref.WeakSet[DataParallelModel]" = weakref.WeakSet()
 
 
 class _Owner:
@@ -45,128 +49,79 @@ def wrapper_of(model: nn.Module) -> nn.Module:
     return model if owner is None else owner.wrapper
 
 
-@contextmanager
-def alone(model: nn.Module) -> Iterator[None]:
-    """Turn off gradient synchronization with the other ranks inside the block."""
-    wrapper, names = wrapper_of(model), ("require_backward_grad_sync", "require_forward_param_sync")
-    before = {name: vars(wrapper)[name] for name in names if name in vars(wrapper)}
-    vars(wrapper).update(dict.fromkeys(before, False))
-    try:
-        yield
-    finally:
-        vars(wrapper).update(before)
-
-
-def _average_gradients(wrapper: DistributedDataParallel) -> None:
-    native.average_gradients(list(wrapper.parameters()), dist.get_world_size(), _group.all_reduce)
-
-
-def _add_prefix(_: nn.Module, weights: dict[str, Any], prefix: str, *rest: Any) -> None:
-    """Add DDP's `module.` to the keys, for when the wrapper loads as part of a larger module."""
-    own = {key: weights.pop(key) for key in list(weights) if key.startswith(prefix)}
-    weights.update({f"{prefix}module.{key.removeprefix(prefix)}": own[key] for key in own})
-
-
 class DataParallelModel(DistributedDataParallel):
-    """DDP with the plain module's attributes and names. A copy or pickle is the plain module."""
+    """Stands for the plain module, and runs its forward pass under DDP. It has no state of its own:
+    every attribute is the plain module's, or else DDP's. A copy or pickle is the plain module."""
+
+    _replica: Replica
 
     def __init__(self, module: nn.Module, wrapping: _core.Wrapping) -> None:
-        self._set_up(module, wrapping.static_graph, wrapping.find_unused_parameters)
+        vars(self).update(module=module, _replica=Replica(module, wrapping))
         vars(module)[_OWNER] = _Owner(self)
-
-    def _set_up(self, module: nn.Module, static_graph: bool, find_unused: bool) -> None:
-        _alive.discard(self)
-        super().__init__(
-            module,
-            static_graph=static_graph,
-            find_unused_parameters=find_unused,
-            gradient_as_bucket_view=True,
-            **_NO_BUFFER_SYNC,
-        )
-        self.training, self.require_forward_param_sync = module.training, True
-        del self.dim  # Only scattering needs `dim`, and it would hide a model's own attribute.
-        self.register_load_state_dict_pre_hook(_add_prefix)  # type: ignore[no-untyped-call]
-        self._own = list(module.parameters())
-        self._trained = [parameter.requires_grad for parameter in self._own]
-        self._has_buffers = next(module.buffers(), None) is not None
-        _group.broadcast(module.buffers())
-        self._in_flight: tuple[Any, native.BufferMessage] | None = None
-        self._armed = False  # Whether the reducer expects the next backward pass.
-        reference: Any = weakref.ref(self)
-        self._watch = native.BackwardWatch(self._own, lambda: reference()._after_backward())
         _alive.add(self)
 
-    def _follow_changes(self) -> bool:
-        """Rebuild the reducer if other parameters now train. Return whether any do."""
-        trained = [parameter.requires_grad for parameter in self._own]
-        if trained != self._trained and any(trained):
-            syncs = self.require_backward_grad_sync
-            _compat.remove_reducer_hooks(self)
-            self._set_up(self.module, self.static_graph, self.find_unused_parameters)
-            self.require_backward_grad_sync = syncs
-        return any(trained)
-
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        self._receive_buffers()
         # Without gradients nothing is sent, so that rank 0 can validate alone.
-        if not (torch.is_grad_enabled() and self._follow_changes()):
-            return self.module(*args, **kwargs)
-        output = super().forward(*args, **kwargs)  # type: ignore[no-untyped-call]
-        self._armed = self.require_backward_grad_sync
-        if self._armed and self._has_buffers:
-            message = native.BufferMessage(list(self.module.buffers()))
-            self._in_flight = dist.broadcast(message.bytes, 0, async_op=True), message
-        return output
+        if torch.is_grad_enabled() and self._replica.begin_pass():
+            return self._replica.ddp.forward(*args, **kwargs)  # type: ignore[no-untyped-call]
+        return self.module(*args, **kwargs)
 
-    def _receive_buffers(self) -> None:
-        if self._in_flight:
-            (work, message), self._in_flight = self._in_flight, None
-            work.wait()
-            if dist.get_rank() > 0:
-                message.deliver()
-
-    def _after_backward(self) -> None:
-        """Finish a backward pass, averaging gradients if its forward pass bypassed DDP."""
-        self._receive_buffers()
-        if self._armed:
-            self._armed = False
-        elif not self.require_backward_grad_sync:
-            self.require_forward_param_sync = False
-        elif self.module.training:
-            _average_gradients(self)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.forward(*args, **kwargs)  # The hooks are the plain module's, which runs them.
 
     def __getattr__(self, name: str) -> Any:
         try:
-            return super().__getattr__(name)
+            return getattr(vars(self).get("module"), name)
         except AttributeError:
-            if name == "module":
-                raise
-            return getattr(self.module, name)
+            if "_replica" in vars(self) and hasattr(self._replica.ddp, name):
+                return getattr(self._replica.ddp, name)
+            raise
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in vars(self):
+        if name == "forward":  # A replacement may call the old one, which calls the plain module.
             vars(self)[name] = value
-        elif self in _alive and not name.startswith("_") and name != "module":
-            setattr(self.module, name, value)
-            if isinstance(value, nn.Module | nn.Parameter):
-                self._own, self._trained = list(self.module.parameters()), []
-        else:
-            super().__setattr__(name, value)
+            return
+        ddp = self._replica.ddp
+        is_ddps = hasattr(ddp, name) and not (name in _COMMON_WORDS or hasattr(self.module, name))
+        setattr(ddp if is_ddps else self.module, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if vars(self).pop(name, None) is None:
+            delattr(self.module, name)
+
+    def get_submodule(self, target: str) -> nn.Module:
+        """Return the plain module's submodule, also by the name that it has under stock DDP."""
+        has_prefix = target.partition(".")[0] == "module" and not hasattr(self.module, "module")
+        found: nn.Module = self.module.get_submodule(target[len("module.") :] if has_prefix else target)
+        return found
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        self._replica.check.keep_last()  # One rank may load other weights once training is over.
+        return self.module.load_state_dict(state_dict, *args, **kwargs)
+
+    def __bool__(self) -> bool:
+        return bool(self.module)
+
+    def __len__(self) -> int:
+        return len(self.module)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.module)
 
     def __getitem__(self, index: Any) -> Any:
         return self.module[index]
 
-    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
-        yield from self.module.named_parameters(*args, **kwargs)
+    def __setitem__(self, index: Any, child: nn.Module) -> None:
+        self.module[index] = child
 
-    def named_buffers(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Tensor]]:
-        yield from self.module.named_buffers(*args, **kwargs)
+    def __delitem__(self, index: Any) -> None:
+        del self.module[index]
 
-    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return self.module.state_dict(*args, **kwargs)
+    def __dir__(self) -> list[str]:
+        return sorted({*dir(self.module), *dir(self._replica.ddp)})
 
-    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
-        return self.module.load_state_dict(state_dict, *args, **kwargs)
+    def __repr__(self) -> str:
+        return repr(self.module)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
         plain: nn.Module = copy.deepcopy(self.module, memo)
@@ -176,10 +131,59 @@ class DataParallelModel(DistributedDataParallel):
         return copy.copy, (self.module,)
 
 
+def _chained(name: str, wrapper: DataParallelModel, *args: Any, **kwargs: Any) -> Any:
+    result = getattr(wrapper.module, name)(*args, **kwargs)
+    return wrapper if result is wrapper.module else result
+
+
+def _handed_on(name: str) -> Any:
+    if name in _CHAINING:
+        return lambda wrapper, *args, **kwargs: _chained(name, wrapper, *args, **kwargs)
+    return property(functools.partial(DataParallelModel.__getattr__, name=name))
+
+
+# Inherited methods would hide the plain module's, which its class may have overridden.
+for _name in {*dir(DistributedDataParallel)} - {*vars(DataParallelModel)}:
+    if not _name.startswith("_") or _name in _compat.CALLS_ON_CHILDREN:
+        setattr(DataParallelModel, _name, _handed_on(_name))
+
+
+def _wrappers_in(model: nn.Module) -> list[DistributedDataParallel]:
+    children = (child for module in model.modules() for child in module.children())
+    return [part for part in (model, *children) if isinstance(part, DistributedDataParallel)]
+
+
+@contextmanager
+def alone(model: nn.Module) -> Iterator[None]:
+    """Turn off all communication with the other ranks inside the block."""
+    wrapper, names = wrapper_of(model), ("require_backward_grad_sync", "require_forward_param_sync")
+    before = {name: getattr(wrapper, name) for name in names if wrapper in _wrappers_in(wrapper)}
+
+    def switch(is_alone: bool) -> None:
+        for name, value in before.items():
+            setattr(wrapper, name, value and not is_alone)
+        if isinstance(wrapper, DataParallelModel):
+            wrapper._replica.is_alone = is_alone
+
+    switch(True)
+    try:
+        yield
+    finally:
+        switch(False)
+
+
+def align(model: nn.Module) -> None:
+    """Give every rank rank 0's buffers, and its values for parameters that were just added."""
+    if isinstance(model, DataParallelModel):
+        model._replica.follow_changes()
+        model._replica.align_buffers()
+    else:
+        _group.broadcast(buffer for _, buffer in shared_buffers(model))
+
+
 def wrappers_of(optimizer: Optimizer, model: nn.Module | None) -> list[DistributedDataParallel]:
     """Return the DDP wrappers of this optimizer's parameters, in one order on every rank."""
-    inside = [] if model is None else model.modules()
-    if given := [module for module in inside if isinstance(module, DistributedDataParallel)]:
+    if given := [] if model is None else _wrappers_in(model):
         return given
     order = {id(parameter): number for number, parameter in enumerate(parameters_of(optimizer))}
     firsts = {
@@ -200,13 +204,18 @@ def finish_reduction(wrapper: DistributedDataParallel) -> None:
     if wrapper.require_forward_param_sync:  # The last pass was not deferred.
         return
     wrapper.require_forward_param_sync = True
-    used = {p: p.grad for p in wrapper.parameters() if p.grad is not None}
-    if not (used and wrapper.find_unused_parameters):
-        _average_gradients(wrapper)
-        return
-    # The reducer forgets which parameters were used only in a backward pass, so run one of zeros.
-    vars(wrapper)["_armed"] = True
-    with torch.enable_grad():
-        wrapper.reducer.prepare_for_forward()
-        wrapper.reducer.prepare_for_backward([parameter.view_as(parameter) for parameter in used])
-        torch.autograd.backward(list(used), list(map(torch.zeros_like, used.values())))
+    replica = wrapper._replica if isinstance(wrapper, DataParallelModel) else None
+    used = {p: p.grad for p in wrapper.parameters() if p.grad is not None and p.requires_grad}
+    if used and wrapper.find_unused_parameters:
+        # The reducer forgets which parameters were used only in a backward pass, so run one of zeros.
+        if replica:
+            replica.expect_backward()
+        with torch.enable_grad():
+            wrapper.reducer.prepare_for_forward()
+            wrapper.reducer.prepare_for_backward([p.view_as(p) for p in used])
+            torch.autograd.backward(list(used), list(map(torch.zeros_like, used.values())))
+    elif replica:
+        replica.average_gradients()
+    else:
+        own = [parameter for _, parameter in shared_parameters(wrapper.module)]
+        native.average_gradients(own, dist.get_world_size(), _group.all_reduce)

@@ -1,7 +1,6 @@
 """Shards a model with FSDP2, and keeps its optimizers and saved weights working."""
 
 import gc
-import itertools
 from typing import Any
 
 import torch
@@ -18,6 +17,8 @@ from autotrainer._model._batches import map_tensors
 from autotrainer._model._layers import choose_modules
 from autotrainer._model._modules import parameters_of
 from autotrainer._parallel import _group
+from autotrainer._parallel._lockstep import Lockstep
+from autotrainer._parallel._replica import shared_buffers
 
 
 def _cut_like(parameter: Tensor, value: Any) -> Any:
@@ -90,7 +91,6 @@ def _policies(wrapping: _core.Wrapping, is_root: bool) -> dict[str, Any]:
 
 
 def _shard_unit(unit: nn.Module, optimizers: list[Optimizer], **options: Any) -> None:
-    unit.register_forward_hook(_without_views)
     old = dict(unit.named_parameters())
     # The root reshards too, or a lone forward pass would leave it parameters the optimizer lacks.
     fully_shard(unit, reshard_after_forward=True, **options)
@@ -105,11 +105,14 @@ def shard(model: nn.Module, device: torch.device, wrapping: _core.Wrapping, log:
     _require_shardable(model, optimizers)
     for parameter in model.parameters():
         parameter.data = parameter.data.contiguous()
-    _group.broadcast(itertools.chain(model.parameters(), model.buffers()))
+    _group.broadcast([*model.parameters(), *(buffer for _, buffer in shared_buffers(model))])
     mesh = init_device_mesh(device.type, (dist.get_world_size(),))
     units = choose_modules(model, _core.sharding_units)
+    lockstep = Lockstep(model, log)
     for unit in (*units, model):
-        _shard_unit(unit, optimizers, mesh=mesh, **_policies(wrapping, unit is model))
+        unit.register_forward_hook(_without_views)
+        with lockstep.around_sharding(unit):
+            _shard_unit(unit, optimizers, mesh=mesh, **_policies(wrapping, unit is model))
     model.register_load_state_dict_pre_hook(_cut_weights)
     for optimizer in optimizers:
         optimizer.register_load_state_dict_post_hook(_cut_state)

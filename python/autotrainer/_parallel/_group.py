@@ -16,9 +16,13 @@ import torch.distributed as dist
 from torch.distributed import PrefixStore, TCPStore  # type: ignore[attr-defined]
 
 from autotrainer import _core
+from autotrainer._base import _compat
 from autotrainer._base._log import make_log
 from autotrainer._base._native import native
 from autotrainer._base._ranks import current_job, process_group
+
+# The store of a group that we made, which serves even after the program has destroyed the group.
+_own_stores: list[Any] = []
 
 
 def _is_a_native_thread_running() -> bool:
@@ -75,6 +79,7 @@ def _connect(job: _core.Job, gloo: bool) -> None:
         timeout=timeout,
         device_id=gpu,
     )
+    _own_stores[:] = [_compat.default_store()]
 
 
 def join(*, gloo: bool = False) -> _core.Job:
@@ -118,6 +123,14 @@ def count_ranks(condition: bool) -> int:
     return int(count)
 
 
+def is_same_everywhere(number: int) -> bool:
+    """Return whether all ranks give the same 64-bit number, in one small collective."""
+    extremes = torch.tensor([number, ~number], device=_sending_device(torch.device("cpu")))
+    dist.all_reduce(extremes, dist.ReduceOp.MAX)
+    most, least_inverted = extremes.tolist()
+    return bool(most == ~least_inverted)
+
+
 def broadcast(tensors: Iterable[torch.Tensor], source: int = 0) -> None:
     """Give every rank one rank's values, one tensor at a time."""
     for tensor in tensors:
@@ -131,6 +144,29 @@ def peers() -> _core.Peers:
     return (
         _core.Peers(job.rank, job.world_size, all_gather) if job.world_size > 1 else _core.Peers()
     )
+
+
+def _store() -> Any:
+    """Return the ranks' store. The program's own is not kept, as it may want the port again."""
+    return _own_stores[0] if _own_stores else process_group() and _compat.default_store()
+
+
+def _post(key: str, text: str) -> None:
+    with suppress(dist.DistError):  # Rank 0 has left with the store, so nobody would read this.
+        if store := _store():
+            store.set(key, text)
+
+
+def _read(key: str) -> str | None:
+    with suppress(dist.DistError):
+        if store := _store():
+            return store.get(key).decode() if store.check([key]) else None
+    return ""
+
+
+def link() -> native.RankLink:
+    """Return the ways in which the checks of a model's copies reach the other ranks."""
+    return native.RankLink(peers(), _post, _read, make_log())
 
 
 def data_split() -> _core.DataSplit:

@@ -10,15 +10,8 @@ from autotrainer._model import _activations
 from autotrainer._model._amp import autocast_in
 from autotrainer._model._forward import around_forward
 from autotrainer._model._modules import require_initialized, unwrap
-from autotrainer._parallel import _group
 from autotrainer._parallel._ddp import DataParallelModel
-
-
-def _layout(model: nn.Module) -> str:
-    return "\n".join(
-        f"{name} {list(tensor.shape)} {tensor.dtype}{'' if tensor.requires_grad else ' frozen'}"
-        for name, tensor in (*model.named_parameters(), *model.named_buffers())
-    )
+from autotrainer._parallel._replica import require_same_tensors, shared_buffers, shared_parameters
 
 
 def wrap(
@@ -37,7 +30,7 @@ def wrap(
     """
     if wrapping.ddp or wrapping.fsdp:
         require_initialized(model)
-        _core.require_same_model(_group.peers(), _layout(model))
+        require_same_tensors(shared_parameters(model) + shared_buffers(model))
     if wrapping.fsdp:
         from autotrainer._parallel import _fsdp  # This import takes a second.
 

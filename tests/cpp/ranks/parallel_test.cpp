@@ -251,8 +251,59 @@ TEST_CASE_METHOD(Sandbox, "DDP averages what goes around it, and what is unfroze
   alone.train();
   spread.train();
   check_matches(spread, alone);
-  spread.net->to(torch::kDouble);
-  CHECK_THROWS_WITH(spread.train(), has("changed its type or device"));
+}
+
+TEST_CASE_METHOD(Sandbox, "DDP follows casts and new parameters", "[ranks]") {
+  Run alone(2);
+  Run spread(2);
+  spread.spread({});
+  const auto kind = GENERATE(0, 1, 2);
+  for (auto* run : {&alone, &spread}) {
+    run->train();
+    if (kind < 2) {
+      run->net->to(torch::kDouble);
+      run->net->to(kind == 0 ? torch::kDouble : torch::kFloat);
+    } else {
+      torch::manual_seed(run == &spread ? rank() : 0);
+      run->net->blocks[3] = run->net->replace_module("block3", nn::Sequential(nn::Linear(7, 7)));
+    }
+    optim::SGD fresh(run->net->parameters(), 0.1);
+    for (auto& batch : run->loader) {
+      fresh.zero_grad();
+      default_loss(run->model(batch.data), batch.target).backward();
+      fresh.step();
+    }
+  }
+  CHECK(distance(spread.model, alone.model) < 1e-5);
+}
+
+TEST_CASE_METHOD(Sandbox, "a gradient that the program keeps is not overwritten", "[ranks]") {
+  Run run(3);
+  run.spread({});
+  run.train();
+  const auto kept = run.net->table.grad();
+  const auto values = kept.clone();
+  run.train();
+  CHECK(kept.equal(values));
+}
+
+TEST_CASE_METHOD(Sandbox, "copies that drift apart are an error on every rank", "[ranks]") {
+  Run run(30);
+  run.spread({});
+  const auto table = run.net->table;
+  SECTION("after an edit on one rank") {
+    table.variable_data()[0][0] += 1e-3 * rank();
+    CHECK_THROWS_WITH(run.train(), has("table differs between rank 0 and rank 1"));
+  }
+  SECTION("after steps from autograd::grad") {
+    const auto train = [&] {
+      for (auto& batch : run.loader) {
+        const auto loss = default_loss(run.model(batch.data), batch.target);
+        table.variable_data().sub_(torch::autograd::grad({loss}, {table})[0], 0.1);
+      }
+    };
+    CHECK_THROWS_WITH(train(), has("passes whose gradients were not averaged"));
+  }
 }
 
 TEST_CASE_METHOD(Sandbox, "a sharded model may keep a second output, but not take other branches",
@@ -274,8 +325,14 @@ TEST_CASE_METHOD(Sandbox, "a sharded model may keep a second output, but not tak
         Approx(1 + weight.sum(0)[std::int64_t{rank()} * ((2 + world_size()) / world_size())]
                        .item<double>()));
   branch = rank() == 0 ? 1 : 2;
-  model(torch::ones({1, 3}));
-  CHECK_THROWS_WITH(second.sum().backward(), has("used different parameters"));
+  {
+    const torch::NoGradGuard no_grad;
+    CHECK_THROWS_WITH(model(torch::ones({1, 3})), has("used different parameters"));
+  }
+  CHECK_THROWS_WITH(model(torch::ones({1, 3})), has("used different parameters"));
+  branch = 1;
+  heads->push_back(nn::Linear(3, 3));
+  CHECK_THROWS_WITH(model(torch::ones({1, 3})), has("3.weight was added or replaced"));
 }
 
 TEST_CASE_METHOD(Sandbox, "few of a sharded model's weights are in memory at once", "[ranks]") {

@@ -1,0 +1,177 @@
+"""Finds out, from what they yield, whether a loader's sampler or data set takes a rank's share by
+itself. It reads only copies, so the user's random generators and iterators stay where they were."""
+
+import copy
+import hashlib
+import itertools
+import re
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset, Subset
+
+from autotrainer import _core
+from autotrainer._base import _compat
+from autotrainer._model._random import seeded
+from autotrainer._parallel import _group
+from autotrainer._parallel._isolation import in_isolation
+
+_MOST_INDICES = 100_000  # Of all ranks together.
+_MOST_SAMPLES = 256
+_MOST_ITEMS = 16
+_READING_SECONDS = 1
+
+Table = list[list[str]]  # A row for each sample, with a digest of each of its fields.
+
+
+def _spare(value: Any, shared: dict[int, Any], depth: int = 3) -> Any:
+    """Return a copy to draw from. It shares what cannot be copied, such as a lock, but raises
+    TypeError for such an iterator, which drawing would use up."""
+    parts = getattr(value, "__dict__", {})
+    shared = shared | {id(p): p for p in parts.values() if isinstance(p, nn.Module | Dataset)}
+    try:
+        return copy.deepcopy(value, dict(shared))
+    except Exception as error:
+        if isinstance(value, Iterator):
+            raise TypeError("the sampler holds an iterator") from error
+    if not (parts and depth):
+        return value
+    twin = copy.copy(value)
+    vars(twin).update({name: _spare(part, shared, depth - 1) for name, part in parts.items()})
+    return twin
+
+
+def _length(sized: Any) -> int:
+    try:
+        return len(sized)
+    except (TypeError, NotImplementedError):
+        return 0
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _text(value: Any) -> str:
+    return re.sub(r"0x[0-9a-f]+|\s", "", repr(value))  # Addresses differ by rank.
+
+
+def _indices(loader: DataLoader[Any], most: int) -> tuple[list[Any], int]:
+    """Return an epoch's first indices, and how many it has in all, or 0 if that is unknown."""
+    order = _spare(_compat.index_sampler(loader), {id(loader.dataset): loader.dataset})
+    indices: list[Any] = []
+    with seeded(0, order, loader):
+        for number, batch in enumerate(map(_plain, order), 1):
+            is_batch = loader.batch_sampler is not None or isinstance(batch, list)
+            indices += map(_plain, batch) if is_batch else [batch]
+            if len(indices) > most:
+                return indices, _length(order) * len(indices) // number
+    return indices, len(indices)
+
+
+def _drawn_by(loader: DataLoader[Any]) -> _core.Drawn:
+    """Return what the sampler draws, as positions in the data set that is behind any Subsets."""
+    indices, total = _indices(loader, max(1000, _MOST_INDICES // _group.data_split().world))
+    dataset: Any = loader.dataset
+    while type(dataset) is Subset:
+        rows = _plain(dataset.indices)
+        indices, dataset = [_plain(rows[index]) for index in indices], dataset.dataset
+    names = [str(index) if type(index) is int else _text(index) for index in indices]
+    return _core.Drawn(samples=names, total=total, population=_length(dataset))
+
+
+def compare_orders(loader: DataLoader[Any]) -> _core.Draws | None:
+    """Compare the indices that the ranks draw. Return None if a sampler cannot be drawn twice."""
+    try:
+        drawn = _drawn_by(loader)
+    except Exception:  # An error of the sampler's own comes again in the user's loop.
+        drawn = None
+    if _group.count_ranks(drawn is None) or drawn is None:
+        return None
+    return _core.compare_draws(_group.peers(), drawn)
+
+
+def _fields(sample: Any) -> list[Any]:
+    """Take a sample apart, down to its arrays and to the items of its short lists and vectors."""
+    if isinstance(sample, Mapping):
+        sample = tuple(sample.values())
+    if getattr(sample, "ndim", 0) == 1 and len(sample) <= _MOST_ITEMS:
+        sample = _plain(sample)
+    if isinstance(sample, tuple | list) and len(sample) <= _MOST_ITEMS:
+        return [field for part in sample for field in _fields(part)]
+    return [sample]
+
+
+def _digest(field: Any) -> str:
+    if isinstance(field, Tensor):
+        field = field.detach().to_dense().flatten().clone().view(torch.uint8).numpy()
+    has_bytes = hasattr(field, "tobytes") and getattr(field, "dtype", None) != "object"
+    content = field.tobytes() if has_bytes else _text(_plain(field)).encode()
+    return hashlib.blake2b(content, digest_size=8).hexdigest()
+
+
+def _table(dataset: Any, samples: Callable[[], Iterable[Any]], seed: int) -> Table:
+    table, deadline = [], time.monotonic() + _READING_SECONDS
+    with seeded(seed, dataset):
+        for sample in itertools.islice(samples(), _MOST_SAMPLES):
+            table.append(list(map(_digest, _fields(sample))))
+            if len(table) >= 8 and time.monotonic() > deadline:
+                break
+    return table
+
+
+def _tables(dataset: Any, samples: Callable[[], Iterable[Any]], seed: int) -> list[Table]:
+    """Return every rank's table, or none if a rank could not read its data."""
+    tables = _group.all_gather(in_isolation(lambda: _table(dataset, samples, seed)))
+    return tables if all(tables) else []
+
+
+def _agree(columns: Iterable[Any]) -> bool:
+    """Return whether the sequences are equal as far as all of them go."""
+    return all(len(set(map(repr, cells))) == 1 for cells in zip(*columns, strict=False))
+
+
+def _compare_tables(first: list[Table], second: list[Table], total: int) -> _core.Draws:
+    """Compare the ranks' samples by the fields that vary between samples, and not between two
+    readings. A field with a rank's number, or with noise of its own, tells nothing."""
+    once, again = ([list(zip(*table, strict=False)) for table in each] for each in (first, second))
+    telling = [
+        ranks
+        for ranks, repeats in zip(zip(*once, strict=False), zip(*again, strict=False), strict=False)
+        if all(map(_agree, zip(ranks, repeats, strict=True))) and any(len(set(c)) > 1 for c in ranks)
+    ]
+    if all(map(_agree, telling)):
+        return _core.Draws.same
+    if any(_agree(ranks) and len(set(ranks[0])) == len(ranks[0]) for ranks in telling):
+        return _core.Draws.unrelated  # An identifier says that these are the same samples.
+    rank = _group.data_split().rank
+    names = list(map("".join, zip(*(ranks[rank] for ranks in telling), strict=True)))
+    return _core.compare_draws(_group.peers(), _core.Drawn(samples=names, total=total))
+
+
+def compare_samples(dataset: Any) -> tuple[_core.Draws | None, bool]:
+    """Compare samples from all over the ranks' data sets. Return None if they cannot be read, and
+    with it whether all were."""
+    length = _length(dataset)
+    rows = range(0, length, max(1, -(-length // _MOST_SAMPLES)))
+
+    def read() -> list[Table]:
+        return _tables(dataset, lambda: (dataset[row] for row in rows), 0)
+
+    if not (first := read()):
+        return None, False
+    is_whole = not _group.count_ranks(len(first[_group.data_split().rank]) < length)
+    if _agree(first):
+        return _core.Draws.same, is_whole
+    return _compare_tables(first, second, length) if (second := read()) else None, is_whole
+
+
+def takes_share_without_chance(stream: Any) -> bool:
+    """Return whether an IterableDataset gives each rank other samples, and the same ones under any
+    seed. Only then may the ranks' seeds differ, since others shuffle alike before they split."""
+    first = _tables(stream, lambda: stream, 0)
+    second = [] if _agree(first) else _tables(stream, lambda: stream, 1)
+    return bool(second) and _compare_tables(first, second, 0) == _core.Draws.shares
