@@ -17,7 +17,8 @@ void translate_file_errors(std::exception_ptr thrown) {
     std::rethrow_exception(std::move(thrown));
   } catch (const std::filesystem::filesystem_error& error) {
     const auto name = py::module_::import("os").attr("fsdecode")(py::bytes(error.path1().string()));
-    py::set_error(PyExc_OSError, py::make_tuple(error.code().value(), error.code().message(), name));
+    py::set_error(PyExc_OSError,
+                  py::make_tuple(error.code().value(), error.code().message(), name));
   }
 }
 

@@ -10,8 +10,8 @@ namespace {
 
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
-/// Returns a number that changes when an entry of `holder[table]` is added, removed or replaced, for
-/// any of these holders and tables. It takes nanoseconds for each entry.
+/// Returns a number that changes when an entry of `holder[table]` is added, removed or replaced,
+/// for any of these holders and tables. It takes nanoseconds for each entry.
 std::uint64_t identity_of_members(const py::list& holders, const py::tuple& tables) {
   constexpr std::uint64_t kPrime = 0x100000001b3;
   std::uint64_t identity = 0;

@@ -71,7 +71,8 @@ void bind_run_options(py::module_& module) {
       .def_readwrite("progress_bar", &RunOptions::progress_bar);
   for (const auto& path :
        {std::pair("save_path", &RunOptions::save_path),
-        std::pair("checkpoint", &RunOptions::checkpoint), std::pair("card", &RunOptions::card), std::pair("journal", &RunOptions::journal)}) {
+        std::pair("checkpoint", &RunOptions::checkpoint), std::pair("card", &RunOptions::card),
+        std::pair("journal", &RunOptions::journal)}) {
     const auto member = path.second;
     options.def_property(
         path.first, [member](const RunOptions& self) { return path_or_none(self.*member); },
@@ -107,7 +108,8 @@ void bind_run_files(py::module_& module) {
     check_outputs(named_paths(outputs), named_paths(inputs), rank);
   });
   py::class_<RunLock>(module, "RunLock")
-      .def(py::init([](const OptionalPath& path, const Peers& peers, const Log& log, const std::string& study) {
+      .def(py::init([](const OptionalPath& path, const Peers& peers, const Log& log,
+                       const std::string& study) {
         return std::make_unique<RunLock>(path_or_empty(path), peers, log, study);
       }))
       .def("__enter__", [](const RunLock& /*self*/) {})

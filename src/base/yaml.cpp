@@ -77,8 +77,8 @@ class Collector final : public YAML::EventHandler {
   void OnScalar(const YAML::Mark& mark, const std::string& /*tag*/, YAML::anchor_t anchor,
                 const std::string& text) override {
     if (!is_whole_text(text)) {
-      at(mark).refuse(
-          fmt::format("{} has a letter that is not UTF-8. Save the file as UTF-8", first_line(dump(text))));
+      at(mark).refuse(fmt::format("{} has a letter that is not UTF-8. Save the file as UTF-8",
+                                  first_line(dump(text))));
     }
     if (sections_.empty()) {
       at(mark).refuse("this is no 'key: value'. Put a colon and a space after the key");
@@ -213,7 +213,8 @@ void emit_quoted(YAML::Emitter& yaml, const YAML::Node& node) {
 }
 
 /// Returns the text as yaml-cpp writes it, with the key set: in UTF-8, and without comments.
-std::string emitted_anew(const std::string& text, const std::string& key, const std::string& value) {
+std::string emitted_anew(const std::string& text, const std::string& key,
+                         const std::string& value) {
   auto root = YAML::Load(text);
   root.remove(key);  // Assigning to it would change its aliases too.
   root[key] = value;

@@ -1,6 +1,7 @@
 #pragma once
 
-// Reads and updates handwritten YAML files of settings, with errors that name the file and the line.
+// Reads and updates handwritten YAML files of settings, with errors that name the file and the
+// line.
 
 #include <cstdint>
 #include <filesystem>

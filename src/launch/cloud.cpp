@@ -86,7 +86,8 @@ std::string setup_of(const CloudJob& job) {
                    shell_quote(job.python)),
        fmt::format("source {}/bin/activate", kVenv),
        fmt::format("pip install {} numpy optuna", shell_quote(pinned)),
-       "pip install " + shell_quote_in_ascii(is_url(job.source) ? job.source : uploaded(job.source)),
+       "pip install " +
+           shell_quote_in_ascii(is_url(job.source) ? job.source : uploaded(job.source)),
        // torch is pinned again, so that no requirement replaces the one that we were built for.
        fmt::format("if [ -f requirements.txt ]; then pip install -r requirements.txt {}; fi",
                    shell_quote(pinned))});
@@ -126,7 +127,8 @@ void add_mounts(YAML::Emitter& yaml, const CloudJob& job) {
   yaml << "file_mounts" << YAML::BeginMap;
   if (!is_url(job.source)) {
     require(is_whole_text(job.source),
-            fmt::format("The path {} is not UTF-8, which a task file must be. Rename it.", dump(job.source)));
+            fmt::format("The path {} is not UTF-8, which a task file must be. Rename it.",
+                        dump(job.source)));
     yaml << YAML::DoubleQuoted << uploaded(job.source) << YAML::DoubleQuoted << job.source;
   }
   if (const auto bucket = bucket_of(job); !bucket.empty()) {

@@ -35,8 +35,7 @@ Time now() { return std::chrono::steady_clock::now(); }
 
 class Supervisor {
  public:
-  Supervisor(const Command& command, const std::vector<Worker>& workers, int port)
-      : port_(port) {
+  Supervisor(const Command& command, const std::vector<Worker>& workers, int port) : port_(port) {
     for (auto worker : workers) {
       worker.variables[kLauncherVariable] = std::to_string(::getpid());
       ids_.push_back(ranks_.emplace_back(command, worker).process.id());
@@ -185,8 +184,9 @@ class Supervisor {
     }
     const bool has_killed = std::ranges::any_of(ranks_, &Rank::ended_by_us);
     if (std::ranges::count(ranks_, Preempted::kExitStatus, &Rank::status) > 0) {
-      has_killed ? log.warn("the job was preempted, and some ranks were killed before they stopped")
-                 : log.info("the job was preempted, and has stopped cleanly. Run it again to resume");
+      has_killed
+          ? log.warn("the job was preempted, and some ranks were killed before they stopped")
+          : log.info("the job was preempted, and has stopped cleanly. Run it again to resume");
       return Preempted::kExitStatus;
     }
     constexpr int kInterrupted = 130;
@@ -233,7 +233,8 @@ std::optional<int> run_within(const Command& command, double seconds) {
   return process.status();
 }
 
-int supervise(const Command& command, const std::vector<Worker>& workers, int port, const Log& log) {
+int supervise(const Command& command, const std::vector<Worker>& workers, int port,
+              const Log& log) {
   return Supervisor(command, workers, port).wait(log);
 }
 

@@ -85,8 +85,8 @@ void Health::check_loss(double loss) {
   if (!std::isfinite(loss)) {
     if (const auto* code = std::isnan(loss) ? "loss_nan" : "loss_inf"; !has(code)) {
       flag(code, std::isnan(loss) ? "the loss is NaN" : "the loss is Inf",
-         "Look for NaN or Inf in the batch, and for a log or a division of zero; else lower " +
-         lower_rate());
+           "Look for NaN or Inf in the batch, and for a log or a division of zero; else lower " +
+               lower_rate());
     }
     return;
   }
@@ -110,7 +110,8 @@ void Health::check_trend() {
   const auto without_spike = [&] {
     return count > 1 ? ((mean * count) - std::ranges::max(losses_)) / (count - 1) : mean;
   };
-  if (is_warm() && level > too_high && without_spike() > too_high && reference_loss() > 0 && !has("diverging")) {
+  if (is_warm() && level > too_high && without_spike() > too_high && reference_loss() > 0 &&
+      !has("diverging")) {
     flag("diverging",
          fmt::format("the loss is diverging, from {:.3g} to {:.3g}", best_level_, level),
          "Lower " + lower_rate() + ", warm it up, or clip the gradients");
@@ -149,11 +150,11 @@ void Health::check_scale(const StepStatistics& statistics, bool overflowed) {
       !has("loss_nan") && !has("loss_inf") && !has("overflow")) {
     const auto* origin =
         last_with(statistics.gradients, [](auto& l) { return !std::isfinite(l.norm); });
-    flag("overflow",
-         fmt::format("fp16 gradient overflow{} in {} steps in a row, with the loss scale at {:g}",
-                     origin != nullptr ? " from " + origin->layer : "", overflows_, scale),
-         is_static ? "Lower the scale, or let it be dynamic"
-                   : "Use bf16, or lower " + lower_rate());
+    flag(
+        "overflow",
+        fmt::format("fp16 gradient overflow{} in {} steps in a row, with the loss scale at {:g}",
+                    origin != nullptr ? " from " + origin->layer : "", overflows_, scale),
+        is_static ? "Lower the scale, or let it be dynamic" : "Use bf16, or lower " + lower_rate());
   }
 }
 

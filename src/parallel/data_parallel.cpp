@@ -53,7 +53,7 @@ DataParallel::DataParallel(std::shared_ptr<torch::nn::Module> module, Group grou
 
 void DataParallel::make_reducer() {
   std::unordered_map<std::size_t, std::string> names;
-    trained_.clear();
+  trained_.clear();
   for (const auto& [name, parameter] : distinct_parameters()) {
     if (parameter.requires_grad()) {
       names[trained_.size()] = name;
@@ -104,7 +104,8 @@ void DataParallel::agree_on_buffers() {
   std::vector<at::Tensor> unread;
   module().apply([&](const torch::nn::Module& part) {
     const auto own = part.named_buffers(/*recurse=*/false);
-    if (part.is_training() && own.contains("running_mean") && part.name().starts_with("torch::nn")) {
+    if (part.is_training() && own.contains("running_mean") &&
+        part.name().starts_with("torch::nn")) {
       std::ranges::copy(own.values(), std::back_inserter(unread));
     }
   });

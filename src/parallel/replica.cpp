@@ -147,8 +147,9 @@ void Replica::agree_on_buffers(const NamedTensors& buffers, const std::vector<at
     std::erase_if(slots, [&](Slot& slot) {
       const auto is_on_all = [&](auto... is_unread) {
         return std::ranges::all_of(layouts, [&](auto& layout) {
-          return (contains("\n" + layout, "\n" + describe_buffer(slot.name, slot.view, is_unread)) ||
-                  ...);
+          return (
+              contains("\n" + layout, "\n" + describe_buffer(slot.name, slot.view, is_unread)) ||
+              ...);
         });
       };
       slot.is_early = !is_on_all(true);
@@ -169,7 +170,8 @@ void Replica::lay_out(std::vector<Slot> slots) {
   const at::NoGradGuard no_grad;
   const auto padded = [](const Slot& slot) {
     constexpr std::int64_t kAlignment = 16;
-    return (static_cast<std::int64_t>(slot.view.nbytes()) + kAlignment - 1) / kAlignment * kAlignment;
+    return (static_cast<std::int64_t>(slot.view.nbytes()) + kAlignment - 1) / kAlignment *
+           kAlignment;
   };
   std::ranges::sort(slots, {}, [](auto& slot) { return std::pair(!slot.is_early, slot.name); });
   std::int64_t size = 0;

@@ -205,7 +205,7 @@ class Sharded::Passes : public std::enable_shared_from_this<Passes> {
   std::optional<int> open_for_;
   std::deque<std::size_t> resident_;     ///< The gathered units, most recently used first.
   std::vector<std::ptrdiff_t> awaited_;  ///< The number of gradients that each unit still lacks.
-  std::string history_;  ///< A digest of the collectives since the last comparison.
+  std::string history_;                  ///< A digest of the collectives since the last comparison.
   std::exception_ptr error_;
   std::optional<UseWatch> watch_;
 };

@@ -84,8 +84,9 @@ bool has_moved(const Checksums& before, const Checksums& now) {
 }
 
 std::string describe_drift(const std::string& name, int rank, const std::string& when) {
-  return fmt::format("copies of the model have drifted apart: {} differs between rank 0 and rank {} {}",
-                     name, rank, when);
+  return fmt::format(
+      "copies of the model have drifted apart: {} differs between rank 0 and rank {} {}", name,
+      rank, when);
 }
 
 std::string drift_error(const std::string& difference) {
@@ -103,7 +104,8 @@ std::map<int, Json> collect_mail(const RankLink& link, const std::string& key,
   for (int rank = is_first ? 1 : 0; rank < (is_first ? link.peers.size : 1); ++rank) {
     const auto address = fmt::format("autotrainer/{}/{}", key, rank);
     auto text = link.mailbox.read(address);
-    for (; !text && std::chrono::steady_clock::now() < deadline; text = link.mailbox.read(address)) {
+    for (; !text && std::chrono::steady_clock::now() < deadline;
+         text = link.mailbox.read(address)) {
       std::this_thread::sleep_for(2ms);
     }
     if (text && !text->empty()) {
@@ -240,7 +242,8 @@ void DriftCheck::compare_by_mail(const Checksums& own, bool may_throw) {
   const auto ours = checksums_json(own);
   post_mail(link_, key, ours);
   // A rank that seems to be training by itself is not held up for long.
-  const auto mail = collect_mail(link_, key, was_answered_ ? kPatienceWithCause : kPatienceWithoutCause);
+  const auto mail =
+      collect_mail(link_, key, was_answered_ ? kPatienceWithCause : kPatienceWithoutCause);
   was_answered_ = !mail.empty();
   for (const auto& [rank, theirs] : mail) {
     if (const auto name = first_unequal(ours, theirs, passes(), true); !name.empty()) {
@@ -271,7 +274,8 @@ void DriftCheck::keep_last() {
   const auto now = has_thrown_ || replicas_may_differ() ? Checksums() : measure_();
   const bool moved = !tolerates_ && local_ > 0 && has_moved(unmoved_, now);
   const std::scoped_lock lock(drift_records().mutex);
-  drift_records().last[id_] = {{"sums", checksums_json(now)}, {"passes", passes()}, {"moved", moved}};
+  drift_records().last[id_] = {
+      {"sums", checksums_json(now)}, {"passes", passes()}, {"moved", moved}};
 }
 
 void DriftCheck::await_change() {
@@ -294,7 +298,8 @@ void compare_last_weights(const RankLink& link, const RandomStates& states) {
     return;
   }
   post_mail(link, "last", {{"models", ours}, {"generators", states}});
-  const bool moved = std::any_of(ours.begin(), ours.end(), [](auto& own) { return own["moved"] == true; });
+  const bool moved =
+      std::any_of(ours.begin(), ours.end(), [](auto& own) { return own["moved"] == true; });
   // Rank 0 holds the store, and may have left. So the others read only if they have cause to.
   if (!moved && link.peers.rank > 0) {
     return;

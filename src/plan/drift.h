@@ -67,7 +67,8 @@ class DriftCheck {
   /// ranks' weights apart, unless the program has deferred the averaging on purpose.
   void after_local_pass(bool is_deferred);
 
-  /// Keeps the present checksums for `compare_last_weights`, unless no pass came since the last call.
+  /// Keeps the present checksums for `compare_last_weights`, unless no pass came since the last
+  /// call.
   void keep_last();
   /// Makes a difference a warning, for a program that communicates in a way of its own.
   void tolerate() { tolerates_ = true; }

@@ -17,7 +17,7 @@ struct DrawOverlap {
   std::int64_t distinct = 0;  ///< The sum, over the ranks, of the distinct samples that each drew.
   std::int64_t shared = 0;    ///< How many of those an earlier rank drew too.
   bool has_repeats = false;   ///< Whether a rank drew a sample twice.
-  bool adds_up = false;       ///< Whether the ranks' epochs together are about one pass over the data.
+  bool adds_up = false;  ///< Whether the ranks' epochs together are about one pass over the data.
   /// Whether only the start of a whole pass was seen, which unrelated shuffles hardly share either.
   bool may_be_chance = false;
 };
@@ -44,7 +44,8 @@ DrawOverlap overlap_of(const std::vector<std::string>& texts, std::int64_t popul
   }
   overlap.shared = overlap.distinct - std::ssize(seen);
   overlap.adds_up = population > 0 && sum > 0 && sum < population + (population / 4) + ranks &&
-                    sum < population * ranks && overlap.shared * ranks < overlap.distinct * (ranks - 1);
+                    sum < population * ranks &&
+                    overlap.shared * ranks < overlap.distinct * (ranks - 1);
   return overlap;
 }
 

@@ -53,8 +53,8 @@ struct Drawn {
 /// Compares what the ranks draw. All ranks must call it, and get the same answer.
 Draws compare_draws(const Peers& peers, const Drawn& own);
 
-/// Returns what to tell the user of a loader whose `part`, its sampler or data set, draws like this.
-/// `is_known` says whether the names told samples apart across all of the data.
+/// Returns what to tell the user of a loader whose `part`, its sampler or data set, draws like
+/// this. `is_known` says whether the names told samples apart across all of the data.
 Finding describe_draws(Draws draws, const std::string& part, bool is_known);
 
 /// Returns the most steps that any rank's share has, and warns if others have fewer.

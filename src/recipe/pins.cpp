@@ -39,7 +39,8 @@ std::map<std::string, YamlValue> read_pin(const PinOptions& options, const char*
 
 void write_pin(const fs::path& path, const char* key, const std::string& value, const Log& log) {
   if (!fs::exists(path)) {
-    write_file(path, fmt::format("# Commit this file. retune=True searches again.\n{}: {}\n", key, value));
+    write_file(
+        path, fmt::format("# Commit this file. retune=True searches again.\n{}: {}\n", key, value));
   } else if (const auto copy = set_in_yaml(path, key, value)) {
     log.warn(fmt::format("{} was rewritten as plain UTF-8, and its comments are now only in {}",
                          path.string(), copy->string()));
@@ -113,7 +114,8 @@ BatchPin pin_batch_size(const FitsInMemory& fits, std::int64_t effective, int de
     most = least_of(peers, [&] {
       return largest_batch(fits, std::min<std::int64_t>(2, effective), effective);
     });
-    at_pin(options, peers, [&](auto& path) { write_pin(path, kBatchKey, std::to_string(most), log); });
+    at_pin(options, peers,
+           [&](auto& path) { write_pin(path, kBatchKey, std::to_string(most), log); });
   }
   const auto pin = split_batch(effective, devices, most);
   if (2 * pin.device_batch < std::min(most, share)) {

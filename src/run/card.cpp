@@ -41,9 +41,7 @@ void visit_curve(auto& card, auto visit) {
   visit("best_epoch", card.best_epoch);
 }
 
-fs::path folder_of(const fs::path& card) {
-  return resolved(card).parent_path();
-}
+fs::path folder_of(const fs::path& card) { return resolved(card).parent_path(); }
 
 Json to_json(const Card& card, const fs::path& path) {
   Json run = {{"patience", or_null(card.patience)}};
@@ -187,8 +185,8 @@ Card read_card(const fs::path& path) {
   require(!cause.empty(),
           fmt::format("{} has format {}, and this release reads up to {}. Upgrade autotrainer.",
                       path.string(), format, Card::kFormat));
-  throw std::invalid_argument(
-      fmt::format("{} is no whole training card ({}). {}", path.string(), first_line(cause), remedy));
+  throw std::invalid_argument(fmt::format("{} is no whole training card ({}). {}", path.string(),
+                                          first_line(cause), remedy));
 }
 
 bool has_same_device(const Card& card, const std::map<std::string, std::string>& environment) {

@@ -19,9 +19,9 @@ namespace autotrainer {
 struct RunOptions {
   std::filesystem::path save_path = {};  ///< The file for the trained weights.
   std::filesystem::path checkpoint = {};
-  std::filesystem::path card = {};  ///< By default, a file beside the weights or the checkpoint.
+  std::filesystem::path card = {};     ///< By default, a file beside the weights or the checkpoint.
   std::filesystem::path journal = {};  ///< The program's own file for the search's trials.
-  bool has_journal = false;         ///< Whether the program named a place for the search's trials.
+  bool has_journal = false;  ///< Whether the program named a place for the search's trials.
   int rank = 0;
   bool progress_bar = false;
 };
@@ -39,7 +39,8 @@ struct ReplayRequest {
 class Run {
  public:
   /// Begins the run that `card` describes. Throws for options that are out of range, and on rank 0
-  /// for a path that cannot be written. Throws if two of its files would collide. With a checkpoint or a journal, it watches for signals.
+  /// for a path that cannot be written. Throws if two of its files would collide. With a checkpoint
+  /// or a journal, it watches for signals.
   Run(Card card, RunOptions options, Log log);
   /// Begins a replay, which searches nothing and writes nothing. Throws if the request lacks
   /// something that the card's run had.

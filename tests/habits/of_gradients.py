@@ -203,7 +203,9 @@ def trains_a_generator_against_it(script):
 def adapts_its_weights_as_maml_does(script):
     script.start()
     weights, (x, y) = dict(script.model.named_parameters()), script.batch()
-    slopes = torch.autograd.grad(loss_of(script.model(x), y), [*weights.values()], create_graph=True)
+    slopes = torch.autograd.grad(
+        loss_of(script.model(x), y), [*weights.values()], create_graph=True
+    )
     adapted = {name: w - 0.1 * s for (name, w), s in zip(weights.items(), slopes, strict=True)}
     loss_of(functional_call(script.model, adapted, x), y).backward()
 

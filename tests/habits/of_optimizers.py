@@ -250,7 +250,9 @@ def adds_a_complex_parameter(script):
 
 @habit(OPTIMIZER)
 def adds_a_half_precision_parameter(script):
-    return adds_a_parameter(script, nn.Parameter(torch.ones(9).bfloat16()), torch.ones(9).bfloat16())
+    return adds_a_parameter(
+        script, nn.Parameter(torch.ones(9).bfloat16()), torch.ones(9).bfloat16()
+    )
 
 
 @habit(OPTIMIZER)

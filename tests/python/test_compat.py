@@ -145,13 +145,13 @@ def test_a_loaders_way_of_making_a_batch(monkeypatch):
     assert not _compat.stacks_tensors()
 
 
-def test_edits_of_a_tensor_are_counted():
+def test_version_of_a_tensor_are_counted():
     tensor = torch.zeros(2)
-    before = _compat.edits_of(tensor)
+    before = _compat.version_of(tensor)
     tensor[1:].add_(1)
-    assert _compat.edits_of(tensor) > before
+    assert _compat.version_of(tensor) > before
     with torch.inference_mode():
-        assert _compat.edits_of(torch.zeros(2)) == 0
+        assert _compat.version_of(torch.zeros(2)) == 0
 
 
 def test_an_optimizers_hooks_and_scheduler():
@@ -214,13 +214,18 @@ def test_a_process_group():
 def test_a_modules_members(monkeypatch):
     model, calls = nn.Sequential(child := nn.Linear(1, 1)), []
     parameters, children = _compat.MEMBER_TABLES
-    assert (list(vars(child)[parameters]), vars(model)[children]) == (["weight", "bias"], {"0": child})
+    assert (list(vars(child)[parameters]), vars(model)[children]) == (
+        ["weight", "bias"],
+        {"0": child},
+    )
     for name in _compat.CALLS_ON_CHILDREN:
         monkeypatch.setattr(child, name, lambda *_, name=name: calls.append(name))
     model.double().load_state_dict(model.state_dict())
     assert tuple(calls) == _compat.CALLS_ON_CHILDREN
     assert _compat.ignored_by_ddp(model) == set()
-    nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ["0.bias"])
+    nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(
+        model, ["0.bias"]
+    )
     assert _compat.ignored_by_ddp(model) == {"0.bias"}
 
 
@@ -244,7 +249,7 @@ def test_a_function_can_run_while_it_is_traced():
     def note(value):
         calls.append(value)
 
-    _compat.run_while_tracing(note)
+    _compat.run_while_compiling(note)
     compiled = torch.compile(lambda x: note(("a",)) or x + 1, backend="eager", fullgraph=True)
     assert [compiled(torch.ones(1)).item() for _ in range(2)] == [2, 2]
     assert calls == [("a",)]
@@ -275,7 +280,7 @@ def test_what_recomputing_asks_of_torch():
         assert _compat.version_of(torch.zeros(1)) == 0
     torch.func.grad(lambda x: seen.append(_compat.is_transforming()) or x.sum())(tensor)
     assert (seen, _compat.is_transforming()) == ([True], False)
-    ours, torchs = _compat.constant_when_compiled(lambda: 0), lambda: 0
+    ours, torchs = _compat.run_while_compiling(lambda: 0), lambda: 0
     assert vars(ours) == vars(torch.compiler.assume_constant_result(torchs))
 
 

@@ -311,7 +311,11 @@ def test_an_endless_sampler_may_take_its_share():
 @pytest.mark.parametrize("part", ["sampler", "data set"])
 def test_uneven_shares_take_equal_steps_and_lose_nothing(part, capsys):
     rows = torch.arange(25)
-    loader = prepared(25, 2, sampler=Strided(25)) if part == "sampler" else prepared(rows[RANK::WORLD], 2)
+    loader = (
+        prepared(25, 2, sampler=Strided(25))
+        if part == "sampler"
+        else prepared(rows[RANK::WORLD], 2)
+    )
     shards = epoch(loader)
     assert {len(shard) for shard in shards} == {len(loader)}
     assert {row for shard in shards for batch in shard for row in batch} == set(range(25))

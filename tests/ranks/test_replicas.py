@@ -54,7 +54,9 @@ CHANGES = {
     "double": lambda model: model.double(),
     "half and back": lambda model: model.half().float(),
     "one layer there and back": lambda model: model[1].double().float(),
-    "data of another type": lambda model: [setattr(p, "data", p.double()) for p in model.parameters()],
+    "data of another type": lambda model: [
+        setattr(p, "data", p.double()) for p in model.parameters()
+    ],
     "a layer deep down": lambda model: model[0].__setitem__(0, nn.Linear(3, 5)),
     "a parameter": lambda model: setattr(model[1], "bias", nn.Parameter(torch.rand(2))),
     "an added layer": lambda model: model.append(nn.Linear(2, 2)),
@@ -152,7 +154,12 @@ def test_every_name_is_that_of_one_process(make):
 def test_attributes_are_the_plain_modules():
     model = autotrainer.prepare(plain := Custom()).train()
     model._step, model.device = 3, "mine"
-    assert (model.logger, plain._was_switched, plain._step, plain.device) == ("own", True, 3, "mine")
+    assert (model.logger, plain._was_switched, plain._step, plain.device) == (
+        "own",
+        True,
+        3,
+        "mine",
+    )
     del model._step
     assert not hasattr(plain, "_step")
     assert len(autotrainer.prepare(mlp())) == 2
@@ -219,7 +226,9 @@ def test_buffers_that_cannot_be_sent_do_no_harm(capsys):
 
 def step_by_hand(model, step, average=False):
     weights = list(model.parameters())
-    for weight, grad in zip(weights, torch.autograd.grad(loss_of(model, step), weights), strict=True):
+    for weight, grad in zip(
+        weights, torch.autograd.grad(loss_of(model, step), weights), strict=True
+    ):
         if average:
             dist.all_reduce(grad)
         weight.data -= 0.1 * grad / WORLD
@@ -233,7 +242,9 @@ def swap_two_weights(model):
 
 def step_in_backward(model):
     for weight in model.parameters():
-        weight.register_post_accumulate_grad_hook(lambda p: p.data.sub_(p.grad, alpha=0.1).is_cpu and None)
+        weight.register_post_accumulate_grad_hook(
+            lambda p: p.data.sub_(p.grad, alpha=0.1).is_cpu and None
+        )
     train(model, lr=0)
 
 
@@ -319,7 +330,14 @@ def averaged_by_hand(model):
 
 @pytest.mark.parametrize(
     "habit",
-    [lone_work, uneven_accumulation, uneven_inputs, sharpness_aware, rounding_apart, averaged_by_hand],
+    [
+        lone_work,
+        uneven_accumulation,
+        uneven_inputs,
+        sharpness_aware,
+        rounding_apart,
+        averaged_by_hand,
+    ],
 )
 def test_ranks_that_stay_alike_are_neither_held_up_nor_told(habit, capsys):
     plain = mlp().append(nn.BatchNorm1d(2))

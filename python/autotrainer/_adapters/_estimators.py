@@ -11,7 +11,6 @@ from autotrainer._base._frameworks import is_estimator
 from autotrainer._base._log import make_log
 from autotrainer._base._ranks import current_job
 
-
 THREAD_ALIASES = ("nthread", "nthreads", "num_thread", "num_threads")
 
 
@@ -41,7 +40,10 @@ def prepare_estimator(estimator: Any, ignored: list[str]) -> None:
     log, cores = make_log(), usable_cores()
     names = _job_parameters(estimator)
     estimator.set_params(**dict.fromkeys(names, cores))
-    what = ", ".join(f"{name}={cores}" for name in names) or "it has no n_jobs that has an effect, so nothing changes"
+    what = (
+        ", ".join(f"{name}={cores}" for name in names)
+        or "it has no n_jobs that has an effect, so nothing changes"
+    )
     log.info(f"{type(estimator).__name__}: {what} (hyperparameters untouched)")
     if ignored:
         log.warn(f"ignored: {', '.join(ignored)} (they are for torch models)")

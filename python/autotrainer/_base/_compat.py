@@ -42,7 +42,6 @@ _HOOK_TABLES = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_
 GLOBAL_HOOK_TABLES = tuple(getattr(nn.modules.module, f"_global{name}") for name in _HOOK_TABLES)
 # This takes a module's attributes, and returns its submodules and then its tables of hooks.
 children_and_hooks = operator.itemgetter("_modules", *_HOOK_TABLES)
-version_of = operator.attrgetter("_version")
 
 
 class LocalBatchNorm(BatchNorm):
@@ -78,20 +77,9 @@ def is_transforming() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
-def constant_when_compiled(function: Any) -> Any:
-    """Do what `torch.compiler.assume_constant_result` does, without loading Dynamo."""
-    function._dynamo_marked_constant = True
-    return function
-
-
 def base_of(tensor: Tensor) -> Tensor:
     """Return the tensor that this is a view of, or else the tensor itself."""
     return tensor if tensor._base is None else tensor._base
-
-
-def version_of(tensor: Tensor) -> int:
-    """Return a count of the in-place changes to a tensor's memory."""
-    return tensor._version
 
 
 def hook_tables_of(tensor: Tensor) -> list[Any]:
@@ -126,11 +114,6 @@ def stacks_tensors() -> bool:
     """Return whether default_collate still treats tensors as torch ships it."""
     collate = torch.utils.data._utils.collate
     return collate.default_collate_fn_map.get(Tensor) is collate.collate_tensor_fn
-
-
-def edits_of(tensor: Tensor) -> int:
-    """Return a count that rises when torch changes a tensor in place."""
-    return 0 if tensor.is_inference() else tensor._version
 
 
 def seed_of_workers(loader: Any) -> int | None:
@@ -214,7 +197,7 @@ def after_this_backward(work: Callable[[], None]) -> None:
 
 def outside_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
     """Return the function as one that torch.compile never traces, without loading the compiler."""
-    return torch._disable_dynamo(function)
+    return torch._compile._disable_dynamo(function)
 
 
 def default_store() -> Any:
@@ -290,7 +273,7 @@ def compile_with_inductor(graph: Any, examples: list[Any], mode: str) -> Any:
 
 
 def numpy_left_alone() -> AbstractContextManager[Any]:
-    """Return a context in which Dynamo does not replace NumPy, whose random numbers would change."""
+    """Return a context in which Dynamo leaves NumPy alone, whose random numbers would change."""
     context: AbstractContextManager[Any] = torch._dynamo.config.patch(trace_numpy=False)
     return context
 
@@ -299,12 +282,6 @@ def inductor_error() -> type[Exception]:
     from torch._inductor.exc import InductorError
 
     return InductorError
-
-
-def run_while_tracing(function: Callable[..., None]) -> None:
-    """Have torch.compile call this function when it meets it, and leave it out of the graph. The
-    public decorator for that would load the compiler."""
-    vars(function)["_dynamo_marked_constant"] = True
 
 
 def compile_error() -> type[Exception]:

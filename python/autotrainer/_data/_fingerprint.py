@@ -261,7 +261,7 @@ class Fingerprint:
     def _array(self, array: Any, name: str, look: _Look) -> None:
         refuse_unshareable(array)
         if isinstance(array, Tensor):
-            self._mark(name, id(type(array)), _compat.edits_of(array))
+            self._mark(name, id(type(array)), _compat.version_of(array))
             if not _is_dense(array):
                 return
             array = array.as_subclass(Tensor)

@@ -4,16 +4,13 @@ import copy
 import inspect
 import weakref
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from autotrainer._base import _compat
-from autotrainer._base._log import make_log
-from autotrainer._base._native import native
 from autotrainer._model._modules import parameters_of
 
 fused_by_us: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()

@@ -23,7 +23,7 @@ def _name_of(modules: list[nn.Module]) -> str:
     return ", ".join(dict.fromkeys(type(module).__name__ for module in modules)) or "a layer"
 
 
-@_compat.constant_when_compiled
+@_compat.run_while_compiling
 def _compiler_may_recompute(module: nn.Module, is_first: bool) -> bool:
     """Return whether a compiled graph may recompute the module. This runs while Dynamo traces."""
     leaf = next(part for part in module.modules() if next(part.children(), None) is None)

@@ -14,9 +14,9 @@ from autotrainer import _core
 from autotrainer._base import _compat
 from autotrainer._base._log import fall_back, warn_here
 from autotrainer._model._batches import tensors_in
-from autotrainer._model._compiled_graph import run_guarded
+from autotrainer._model._compiling._compiled_graph import run_guarded
+from autotrainer._model._compiling._graph_facts import Graph, GraphFacts, study
 from autotrainer._model._forward import Call, plain_call
-from autotrainer._model._graph_facts import Graph, GraphFacts, study
 from autotrainer._model._module_watch import HOOKED, ModuleWatch
 
 Rows = tuple[torch.Size, ...]  # The first dimension of each of a batch's tensors.
@@ -96,7 +96,9 @@ class CompiledCall:
             return None
         # Dynamo keeps the graphs of each back end apart, so each structure gets its own.
         backend = lambda graph, examples: self._compile_graph(graph, examples)  # noqa: E731
-        self._compiled.append((structure, torch.compile(_own_function(self._model), backend=backend)))
+        self._compiled.append(
+            (structure, torch.compile(_own_function(self._model), backend=backend))
+        )
         return self._compiled[-1][1]
 
     def _compile_graph(self, graph: torch.fx.GraphModule, examples: list[Any]) -> Graph:

@@ -92,7 +92,9 @@ class DataParallelModel(DistributedDataParallel):
     def get_submodule(self, target: str) -> nn.Module:
         """Return the plain module's submodule, also by the name that it has under stock DDP."""
         has_prefix = target.partition(".")[0] == "module" and not hasattr(self.module, "module")
-        found: nn.Module = self.module.get_submodule(target[len("module.") :] if has_prefix else target)
+        found: nn.Module = self.module.get_submodule(
+            target[len("module.") :] if has_prefix else target
+        )
         return found
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:

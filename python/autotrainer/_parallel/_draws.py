@@ -141,7 +141,8 @@ def _compare_tables(first: list[Table], second: list[Table], total: int) -> _cor
     telling = [
         ranks
         for ranks, repeats in zip(zip(*once, strict=False), zip(*again, strict=False), strict=False)
-        if all(map(_agree, zip(ranks, repeats, strict=True))) and any(len(set(c)) > 1 for c in ranks)
+        if all(map(_agree, zip(ranks, repeats, strict=True)))
+        and any(len(set(c)) > 1 for c in ranks)
     ]
     if all(map(_agree, telling)):
         return _core.Draws.same

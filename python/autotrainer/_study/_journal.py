@@ -44,7 +44,9 @@ class _StoreJournal(journal.BaseJournalBackend):
 
 def journal_path(storage: Any) -> Path | None:
     """Return the path if `storage` names a journal file, and else None."""
-    is_path = isinstance(storage, os.PathLike) or (isinstance(storage, str) and "://" not in storage)
+    is_path = isinstance(storage, os.PathLike) or (
+        isinstance(storage, str) and "://" not in storage
+    )
     return Path(storage).expanduser().absolute() if is_path else None
 
 

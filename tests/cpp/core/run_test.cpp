@@ -115,10 +115,11 @@ TEST_CASE("a run refuses two names for one file, also through a link to a file y
   const auto file = folder.path / "file";
   const auto link = folder.path / "link";
   std::filesystem::create_symlink("file", link);
-  for (const auto& options : {RunOptions{.save_path = link, .checkpoint = file},
-                              RunOptions{.checkpoint = file, .card = link},
-                              RunOptions{.checkpoint = link, .journal = file, .has_journal = true},
-                              RunOptions{.save_path = folder.path / "file.study", .checkpoint = file}}) {
+  for (const auto& options :
+       {RunOptions{.save_path = link, .checkpoint = file},
+        RunOptions{.checkpoint = file, .card = link},
+        RunOptions{.checkpoint = link, .journal = file, .has_journal = true},
+        RunOptions{.save_path = folder.path / "file.study", .checkpoint = file}}) {
     CHECK_THROWS_WITH(Run({}, options, Log()), has("would collide"));
   }
 }

@@ -6,7 +6,6 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from autotrainer._base import _compat
 from autotrainer._base._native import native
 from autotrainer._model._forward import Call
 from autotrainer._model._module_watch import ModuleWatch

@@ -54,7 +54,9 @@ _ADAM = Kernel(
     "fused_optimizer",
     numbers=("lr", "weight_decay", "eps"),
     fractions="betas",
-    state_names=lambda group: ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 3 if group["amsgrad"] else 2],
+    state_names=lambda group: ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[
+        : 3 if group["amsgrad"] else 2
+    ],
     launch=_launch_adam,
     make_state=_compat.make_adam_state,
 )

@@ -38,7 +38,7 @@ def _install(key: str, target: Target) -> None:
         target.wrappers.append(functools.partial(_in_scope, kernels, keys))
 
 
-_compat.run_while_tracing(_name_users_compile)
+_compat.run_while_compiling(_name_users_compile)
 native.set_kernel_warner(warn_here)
 for _key in _KEYS:
     register(_key, functools.partial(_install, _key))

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 from autotrainer._base import _compat
-from autotrainer._model._graph_facts import Graph, GraphFacts, random_states, read_states
+from autotrainer._model._compiling._graph_facts import Graph, GraphFacts, random_states, read_states
 
 Gradients = Sequence[Tensor | None]
 
@@ -123,7 +123,9 @@ class _Pass:
                 block = functools.partial(_without, source.output_nr)
                 stack.enter_context(source.grad_fn.register_prehook(block))
             keeps = {"retain_graph": True, "create_graph": torch.is_grad_enabled()}
-            return torch.autograd.grad(outputs[position], sources, gradient, allow_unused=True, **keeps)
+            return torch.autograd.grad(
+                outputs[position], sources, gradient, allow_unused=True, **keeps
+            )
 
 
 def _without(number: int, gradients: Gradients) -> tuple[Tensor | None, ...]:
@@ -143,7 +145,11 @@ class _WholeGraph(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor | None) -> Any:
         pairs = zip(ctx.call.facts.sources, gradients, strict=True)
         used = {position: gradient for position, gradient in pairs if gradient is not None}
-        return None, None, *(ctx.call.gradients(used) if used else [None] * len(ctx.call.facts.trained))
+        return (
+            None,
+            None,
+            *(ctx.call.gradients(used) if used else [None] * len(ctx.call.facts.trained)),
+        )
 
 
 class _FromSources(torch.autograd.Function):
