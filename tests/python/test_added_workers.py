@@ -415,7 +415,7 @@ def test_a_batch_that_cannot_be_sent_is_made_here(capsys):
     assert "pickle" in capsys.readouterr().err
 
 
-def test_version_of_a_batch_reach_the_data_set_where_they_would_in_stock(capsys):
+def test_edits_of_a_batch_reach_the_data_set_where_they_would_in_stock(capsys):
     def script(wrap):
         loader = wrap(DataLoader(Rows(lambda s, i: s.x[i], 6, x=torch.ones(6, 2)), None))
         return [listed(batch.mul_(2) for batch in loader) for _ in range(2)]

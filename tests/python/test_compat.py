@@ -145,7 +145,7 @@ def test_a_loaders_way_of_making_a_batch(monkeypatch):
     assert not _compat.stacks_tensors()
 
 
-def test_version_of_a_tensor_are_counted():
+def test_edits_of_a_tensor_are_counted():
     tensor = torch.zeros(2)
     before = _compat.version_of(tensor)
     tensor[1:].add_(1)
