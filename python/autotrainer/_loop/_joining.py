@@ -37,7 +37,9 @@ def _average(parameters: list[Tensor]) -> None:
 def average_in_backward(loss_fn: nn.Module, parameters: list[Tensor]) -> None:
     """Treat a loss's parameters as DDP treats the model's, in a loop that the user writes."""
     _group.broadcast(parameters)
-    _watches[loss_fn] = native.BackwardWatch(parameters, lambda: _average(parameters))
+    _watches[loss_fn] = native.BackwardWatch(
+        parameters, lambda accumulates: _average(parameters) if accumulates else None
+    )
 
 
 def _counted_labels(model: nn.Module, batch: Any) -> int | None:
