@@ -338,6 +338,9 @@ class StepSearch {
     if (is_mostly_noise() && standings_.leader() == 0) {
       return "noise drowned most timings";
     }
+    if (judged_.empty() && has_run_trials_ && standings_.leader() == 0) {
+      return "no candidate could be timed";  // Another job may have filled the memory.
+    }
     if (lacked_time_ && is_budget_ample()) {
       return "steps became much slower during the search";
     }

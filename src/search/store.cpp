@@ -57,8 +57,8 @@ std::optional<Report> load(const fs::path& path, const SearchSpace& space, const
   }
 }
 
-/// Throws if the step is much faster than when a partial result was measured. The machine was
-/// busy then, and a new search would get further.
+/// Throws if the step is much faster than when a result was measured. The machine was busy then,
+/// which cuts a search short and favours fewer threads.
 void require_same_pace(Experiment& experiment, const SearchSpace& space, const Report& stored) {
   constexpr double kBlockSeconds = 0.05;
   const double then = stored.trials.front().ms_per_step.value_or(0) / 1000;
@@ -71,7 +71,7 @@ void require_same_pace(Experiment& experiment, const SearchSpace& space, const R
       return;
     }
   }
-  throw std::runtime_error("its search ran out of time on a machine that was much busier");
+  throw std::runtime_error("it was measured on a machine that was much busier");
 }
 
 /// Returns a stored report if it still holds. No key covers all the code and data that a step
@@ -83,7 +83,7 @@ std::optional<Report> rechecked(Report stored, Subject& subject, const SearchSpa
     if (stored.config != space.baseline) {
       ParityCheck(experiment, space).check(stored.config, experiment.probe(stored.config));
     }
-    if (stored.partial) {
+    if (stored.partial || stored.config.threads < space.baseline.threads) {
       require_same_pace(experiment, space, stored);
     }
   });
@@ -123,6 +123,7 @@ fs::path cache_folder(const Environment& environment) {
 
 Report search_cached(Subject& subject, const SearchSpace& space, const SearchOptions& options,
                      const Log& log, Clock clock) {
+  log.info("autotune: trial steps are undone, except for what they print, send or write to files");
   const auto path = entry_path(space, options);
   auto report = options.cache == Cache::use ? load(path, space, log) : std::nullopt;
   if (report) {

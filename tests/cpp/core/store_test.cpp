@@ -31,7 +31,7 @@ TEST_CASE("a result is reused only for the same workload, hardware and options")
   Cached same(folder.path);
   CHECK(same.run().config == first.config);
   CHECK(same.now == Approx(0.005 + 0.01));  // One probe each of the winner and the baseline.
-  CHECK_THAT(same.output, has("cached"));
+  CHECK_THAT(same.output, has("cached") && has("except for what they print"));
   const std::vector<std::function<void(Cached&)>> changes = {
       [](auto& c) { c.options.workload = "wider"; },
       [](auto& c) { c.options.budget = "max"; },
@@ -128,6 +128,10 @@ TEST_CASE("a search that could not measure is not cached") {
          return 0.01;
        },
        "noise drowned"},
+      {[](auto& search) {
+         return search.applied == Settings{} ? 0.01 : throw std::runtime_error("out of memory");
+       },
+       "no candidate could be timed"},
       {[](auto& search) { return search.applied.memory_pool ? 400.0 : 0.01; }, "much slower"},
       {[](auto& search) {
          return search.applied.fused_optimizer && search.now < 2.5 ? 0.005 : 0.01;
@@ -157,6 +161,23 @@ TEST_CASE("a search that had time for a part is reused, unless the machine was b
   CHECK_FALSE(idle.cached);
   CHECK(idle.trials.back().status == Status::not_faster);
   CHECK(run(0.03).cached);
+}
+
+TEST_CASE("fewer threads that won on a busy machine are measured again on an idle one") {
+  const TempFolder folder;
+  const auto run = [&](double with_all_threads) {
+    Cached search(folder.path);
+    search.space.baseline.threads = 8;
+    search.space.candidates = {
+        {.label = "threads=1", .change = [](Settings& settings) { settings.threads = 1; }}};
+    search.seconds = [&](auto& settings) {
+      return settings.threads == 1 ? 0.02 : with_all_threads;
+    };
+    return search.run();
+  };
+  CHECK(run(0.05).config.threads == 1);
+  CHECK(run(0.05).cached);
+  CHECK(run(0.005).config.threads == 8);
 }
 
 TEST_CASE("a cached winner that has stopped agreeing with the baseline is not used") {
