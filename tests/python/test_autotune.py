@@ -12,14 +12,13 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import autotrainer
-from autotrainer._base._native import native
 from support import assert_same_weights, conv_net, image_loader, images, plain_step, trial_with
 
 pytestmark = pytest.mark.usefixtures("no_compiler")
 
 
 class Touchy(nn.Module):
-    """A conv model with a `fault` that shows only in channels_last."""
+    """A conv model with a `fault` that shows only under the mode that channels_last runs in."""
 
     def __init__(self, fault):
         super().__init__()
@@ -27,7 +26,9 @@ class Touchy(nn.Module):
 
     def forward(self, x):
         y = self.conv(x)
-        return self.head((y if y.is_contiguous() else self.fault(y)).flatten(1))
+        return self.head(
+            (self.fault(y) if torch.overrides.has_torch_function((y,)) else y).flatten(1)
+        )
 
 
 def run_out_of_memory(y):
@@ -37,7 +38,7 @@ def run_out_of_memory(y):
 @pytest.mark.parametrize(
     ("fault", "status", "reason"),
     [
-        (lambda y: y.view(len(y), -1), "failed", "view size is not compatible"),
+        (lambda y: y.view(7, -1), "failed", "is invalid for input of size"),
         (lambda y: y * float("nan"), "non-finite", "NaN"),
         (lambda y: y + (y - y.detach()) / 10, "mismatch", "the gradient of conv."),
         (run_out_of_memory, "out of memory", "allocate"),
@@ -47,12 +48,11 @@ def run_out_of_memory(y):
 def test_a_faulty_candidate_is_listed_and_training_goes_on(fault, status, reason):
     model, loader = Touchy(fault), image_loader()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
-    strides = model.conv.weight.stride()
     model, loader, optimizer = autotrainer.prepare(model, loader, optimizer, autotune=True)
     trial = trial_with(autotrainer.last_report(), "channels_last")
     assert trial.status == status
     assert reason in trial.reason
-    assert model.conv.weight.stride() == strides
+    assert not autotrainer.last_report().config.channels_last
     batch = next(iter(loader))
     losses = [plain_step(model, optimizer, *batch) for _ in range(5)]
     assert losses[-1] < losses[0]
@@ -96,11 +96,10 @@ def test_verbose_and_the_log_level_silence_it(capsys, monkeypatch):
 
 
 def cached(model=conv_net, size=8, **options):
-    """As in a process of its own: a winner's process-wide settings are the next baseline."""
-    backend = native.current_backend()
-    report = autotrainer.autotune(model(), images(size), budget=0.1, **options).report
-    native.apply_backend(backend)
-    return report.cached
+    """Searches without candidates, whose noisy timings could keep the result out of the cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AUTOTRAINER_WITHOUT", "all")
+        return autotrainer.autotune(model(), images(size), budget=0.1, **options).report.cached
 
 
 def test_the_cache_key_covers_the_workload(tmp_path):

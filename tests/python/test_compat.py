@@ -103,6 +103,15 @@ def test_a_tensors_version_and_hooks():
     assert [list(table.values()) for table in _compat.hook_tables_of(tensor)] == [[abs], [len]]
 
 
+def test_the_global_hooks_are_found():
+    before = _compat.global_hooks()
+    with (
+        nn.modules.module.register_module_forward_hook(abs),
+        importlib.import_module("torch.optim.optimizer").register_optimizer_step_post_hook(len),
+    ):
+        assert [hook for hook in _compat.global_hooks() if hook not in before] == [abs, len]
+
+
 def test_a_scripted_modules_attributes():
     model = torch.jit._script.script(nn.Sequential(nn.BatchNorm1d(2)).eval())
     assert "0" not in _compat.scripted_attributes(model)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
 import autotrainer
 from support import assert_same_weights, trial_with
@@ -99,6 +99,10 @@ def pair(*shape, dtype=torch.float32):
     return lambda i: (torch.randn(shape).mul(9).abs().to(dtype), i % 3)
 
 
+def filters(channels):
+    return lambda: nn.Sequential(nn.Conv2d(channels, 3, 2), nn.Flatten())
+
+
 def sequence(i):
     return torch.randn(5, 4), torch.full((5,), i % 3)
 
@@ -146,6 +150,15 @@ SCRIPTS = {
     "whole batch": (TakesBatch, keyed("left", "right"), lambda m, b: cross_entropy(m(b), b["y"])),
     "float64": (Plain, pair(4, dtype=torch.float64), usual),
     "pixels": (Plain, pair(2, 2, dtype=torch.uint8), lambda m, b: usual(m, flat(*b))),
+    "no channel": (filters(1), pair(2, 2), lambda m, b: usual(m, (b[0][:, None], b[1]))),
+    "channels last": (filters(3), pair(2, 2, 3), lambda m, b: usual(m, (b[0].movedim(3, 1), b[1]))),
+    "packed ids": (
+        lambda: nn.EmbeddingBag(4, 3),
+        lambda i: (torch.randint(4, (2,), dtype=torch.int16), i % 3),
+        lambda m, b: cross_entropy(m(b[0].long()), b[1]),
+    ),
+    "index first": (Plain, lambda i: (i, *pair(4)(i)), lambda m, b: usual(m, b[1:])),
+    "views": (Plain, lambda i: (list(torch.rand(2, 4)), 0), lambda m, b: usual(m, (b[0][1], b[1]))),
     "no forward": (WithoutForward, pair(4), lambda m, b: usual(m.net, b)),
     "state": (Recurrent, sequence, of_tokens(lambda _: None)),
     "initial state": (NeedsState, sequence, of_tokens(lambda m: m.init_hidden(4))),
@@ -197,8 +210,14 @@ def narrowed(model, batch):
             "Leave the optimizer out",
         ),
         ((lambda: nn.LazyLinear(3), pair(4), usual), {}, "lazy parameters", "Run one batch"),
+        (
+            (lambda: nn.ModuleList([Plain()]), pair(4), lambda m, b: usual(m[0], b)),
+            {},
+            'missing the required "forward"',
+            "Give it a forward",
+        ),
     ],
-    ids=["model", "loss", "optimizer", "lazy"],
+    ids=["model", "loss", "optimizer", "lazy", "no forward"],
 )
 def test_a_step_that_no_guess_fits_goes_on_unmeasured(script, options, cause, remedy, capsys):
     model = train(*script, autotune=True, **options)
@@ -209,6 +228,18 @@ def test_a_step_that_no_guess_fits_goes_on_unmeasured(script, options, cause, re
     assert ("loss_fn" in warning) == ("loss_fn" in options)
     assert autotrainer.last_report().trials == []
     assert_same_weights(model, train(*script))
+
+
+def test_a_data_set_that_needs_its_epoch_first_goes_on_unmeasured(capsys):
+    class ByEpoch(TensorDataset):
+        def __getitem__(self, index):
+            return self.tensors[0][index] + self.epoch
+
+    _, loader = autotrainer.prepare(Plain(), DataLoader(ByEpoch(torch.ones(2)), 2), autotune=True)
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert "cannot make a batch yet (AttributeError: 'ByEpoch' object has no attribute" in warning
+    loader.dataset.epoch = 2
+    assert [batch.tolist() for batch in loader] == [[3, 3]]
 
 
 def test_the_step_of_autotune_drops_spare_keys_and_guesses_nothing_else(capsys):

@@ -95,7 +95,7 @@ def fail(_):
 
 
 def in_channels_last(action):
-    return lambda model: model.net[0].weight.is_contiguous() or action()
+    return lambda model: torch.overrides.has_torch_function((model.total,)) and action()
 
 
 @pytest.mark.parametrize("optimizer_type", [torch.optim.AdamW, torch.optim.RMSprop])

@@ -7,7 +7,7 @@ import time
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
 import autotrainer
 from autotrainer._base._native import native
@@ -75,20 +75,33 @@ def workload(make_dataset, make_model):
     )
 
 
-def test_a_loader_trial_in_this_process_ends_between_steps(tmp_path):
-    job = workload(lambda: TensorDataset(*samples()), lambda: Stalling(tmp_path / "log", 2))
-    report = autotrainer.tune_loader(job, steps=4, warmup=1, max_trials=2, fast=True, timeout_s=2)
+def test_a_loader_trial_in_this_process_ends_between_steps(tmp_path, monkeypatch):
+    monkeypatch.setenv("AUTOTRAINER_WITHOUT", "native_loader")
+    model = Stalling(tmp_path / "log", 2)
+    model.register_forward_hook(lambda *_: time.sleep(0.1))  # So no trial is spent on workers.
+    job = workload(lambda: TensorDataset(*samples()), lambda: model)
+    report = autotrainer.tune_loader(job, steps=4, warmup=1, max_trials=1, fast=True, timeout_s=2)
     (trial,) = (trial for trial in report.trials if trial.status == "failed")
     assert "did not finish in 2 s" in trial.reason
     assert (tmp_path / "log").read_text().splitlines() == ["begun 0.0", "ended"]
 
 
-def test_a_worker_that_hangs_in_a_trial_in_this_process_is_given_up():
-    class Hanging(TensorDataset):
-        def __getitem__(self, index):
-            time.sleep(999 if torch.utils.data.get_worker_info() else 0.001)
-            return super().__getitem__(index)
+class Hanging(TensorDataset):
+    def __getitem__(self, index):
+        time.sleep(999 if torch.utils.data.get_worker_info() else 0.001)
+        return super().__getitem__(index)
 
+
+def test_an_added_worker_that_hangs_does_not_hang_the_search(monkeypatch, capsys):
+    monkeypatch.setenv("AUTOTRAINER_WITHOUT", "native_loader")
+    loader = DataLoader(Hanging(*samples()), 2)
+    _, prepared = autotrainer.prepare(nn.Linear(4, 3), loader, autotune=3)
+    assert trial_with(autotrainer.last_report(), "workers=").status == "skipped"
+    assert "timed out" in capsys.readouterr().err
+    assert prepared.num_workers == 0
+
+
+def test_a_worker_that_hangs_in_a_trial_in_this_process_is_given_up():
     job = workload(lambda: Hanging(*samples()), lambda: nn.Linear(4, 3))
     report = autotrainer.tune_loader(job, steps=2, warmup=0, max_trials=1, fast=True, timeout_s=2)
     assert report.trials[0].knobs.num_workers > 0

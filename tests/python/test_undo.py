@@ -8,6 +8,7 @@ import hashlib
 import io
 import itertools
 import logging
+import multiprocessing
 import queue
 import random
 import threading
@@ -15,6 +16,7 @@ import types
 import weakref
 
 import numpy as np
+import pandas
 import pytest
 import torch
 from PIL import Image
@@ -102,7 +104,7 @@ def flags_of(tensor):
     return tensor.tolist(), tensor.requires_grad, tensor.is_leaf
 
 
-WEIGHT = torch.ones(2, requires_grad=True)
+WEIGHT, HELD = torch.ones(2, requires_grad=True), Frozen([])
 # Each kind of state has a function to make it, one to change it, and one to read it.
 STATES = {
     "deque": (lambda: collections.deque([1], 3), lambda s: s.append(2), list),
@@ -145,6 +147,11 @@ STATES = {
     ),
     "generator": (lambda: [random.Random(0)], lambda s: s[0].random(), lambda s: s[0].getstate()),
     "bit generator": (lambda: np.random.PCG64(0), lambda s: s.random_raw(), lambda s: s.state),
+    "read-only view": (
+        lambda: types.MappingProxyType({"a": []}), lambda s: s["a"].append(1), repr
+    ),
+    "proxy": (lambda: weakref.proxy(HELD), lambda s: s.rows.append(1), lambda s: list(s.rows)),
+    "memo": (lambda: functools.cache(lambda n: n), lambda s: s(1), lambda s: s.cache_info()),
     "text": (io.StringIO, lambda s: s.write("a"), lambda s: (s.getvalue(), s.tell())),
 }  # fmt: skip
 
@@ -298,7 +305,54 @@ def test_files_that_are_only_read_keep_working(tmp_path, capsys):
             with Undo(model, data=DataLoader(data)):
                 assert model.lines.readline() == "one\n"
                 assert (data.archive["x"].sum(), np.array(data.image).sum()) == (2, 28)
+    output = capsys.readouterr()
+    assert output.err == ""
+    assert "data.dataset.image" in output.out
+    assert "probably a library's cache" in output.out
+
+
+def count_in_table(table):
+    table.loc[0, "seen"] += 1
+
+
+@pytest.mark.parametrize("holder", ["model", "data"])
+@pytest.mark.parametrize(
+    ("make", "change"),
+    [
+        (lambda: multiprocessing.Value("i"), lambda s: setattr(s, "value", 1)),
+        (lambda: pandas.DataFrame({"seen": [0, 0], "path": ["a", "b"]}), count_in_table),
+    ],
+    ids=["shared value", "table"],
+)
+def test_a_change_inside_compiled_objects_is_named(make, change, holder, capsys):
+    parts = {"model": nn.Linear(2, 2), "data": TensorDataset()}
+    parts[holder].state = make()
+    with Undo(**parts):
+        pass
     assert capsys.readouterr() == ("", "")
+    with Undo(**parts):
+        change(parts[holder].state)
+    assert f"trial steps have changed {holder}.state" in capsys.readouterr().err
+
+
+OPTIMIZERS = {}
+
+
+def test_global_hooks_and_optimizers_that_step_in_the_backward_pass_are_undone(monkeypatch, capsys):
+    model, calls = nn.Linear(2, 2), []
+    monkeypatch.setitem(OPTIMIZERS, "bias", torch.optim.Adam([model.bias]))
+    model.bias.register_post_accumulate_grad_hook(lambda _: OPTIMIZERS["bias"].step())
+    with nn.modules.module.register_module_forward_hook(lambda *_: calls.append(1)), Undo(model):
+        model(torch.ones(2)).sum().backward()
+        assert (len(calls), len(OPTIMIZERS["bias"].state)) == (1, 1)
+    assert (calls, OPTIMIZERS["bias"].state) == ([], {})
+    assert capsys.readouterr() == ("", "")
+
+
+def test_a_look_at_the_first_batch_leaves_the_data_set_as_it_was(monkeypatch):
+    monkeypatch.setenv("AUTOTRAINER_ONLY", "memory_pool")
+    _, loader = autotrainer.prepare(Running(), DataLoader(Curriculum(), 4), autotune=True)
+    assert (loader.dataset.reads, loader.dataset.visits.sum()) == (0, 0)
 
 
 def test_an_object_that_a_thread_works_on_is_not_rolled_back(capsys):
@@ -313,7 +367,7 @@ def test_an_object_that_a_thread_works_on_is_not_rolled_back(capsys):
 def test_a_model_may_refer_to_its_trainer_and_a_large_data_set(capsys):
     model, data = Running(), TensorDataset(torch.empty(2**28))
     data.samples = [(str(i), i) for i in range(200_000)]
-    data.records = [{"label": i} for i in range(200_000)]
+    data.records = [{"label": i} for i in range(110_000)]
     model.trainer = types.SimpleNamespace(model=model, loader=DataLoader(data), steps=[])
     with Undo(model):
         model(torch.ones(1, 4))

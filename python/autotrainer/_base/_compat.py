@@ -87,6 +87,14 @@ def hook_tables_of(tensor: Tensor) -> list[Any]:
     return [tensor._backward_hooks, tensor._post_accumulate_grad_hooks]
 
 
+def global_hooks() -> list[Any]:
+    """Return the hooks that run for every module or every optimizer."""
+    names = "forward_pre", "forward", "backward_pre", "backward"
+    tables = [getattr(nn.modules.module, f"_global_{name}_hooks") for name in names]
+    tables += [_global_optimizer_pre_hooks, _global_optimizer_post_hooks]
+    return [hook for table in tables for hook in table.values()]
+
+
 def scripted_attributes(module: Any) -> dict[str, Any]:
     """Return a scripted module's attributes, which it keeps in C++, without its submodules."""
     listing = torch._C._jit_debug_module_iterators(module._c)  # type: ignore[attr-defined]

@@ -12,9 +12,10 @@ class Deadline:
     def __init__(self, seconds: float) -> None:
         self._end = time.monotonic() + seconds
 
-    def remaining(self) -> float:
-        return self._end - time.monotonic()
+    def wait(self, at_most: float) -> float:
+        """Return a timeout that ends with the trial. It is never 0, which would mean none."""
+        return min(max(self._end - time.monotonic(), 1e-3), at_most)
 
     def check(self) -> None:
-        if self.remaining() <= 0:
+        if time.monotonic() >= self._end:
             raise OutOfTime("the trial did not finish in time; raise timeout_s if it is only slow")

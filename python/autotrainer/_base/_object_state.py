@@ -47,7 +47,7 @@ class Kind(enum.Enum):
     OPAQUE = enum.auto()  # Its state is seen only in what it would pickle.
 
 
-def _hides_state(kind: type) -> bool:
+def hides_state(kind: type) -> bool:
     """Return whether instances are larger than their attributes explain, as those from C are."""
     pointers = len(slots_of(kind)) + (kind.__dictoffset__ > 0) + (kind.__weakrefoffset__ > 0)
     size = object.__basicsize__ + pointers * ctypes.sizeof(ctypes.c_void_p)
@@ -75,7 +75,7 @@ def kind_of(kind: type) -> Kind:
     ):
         if issubclass(kind, classes):
             return found
-    return Kind.OPAQUE if _hides_state(kind) or _pickles_itself(kind) else Kind.OBJECT
+    return Kind.OPAQUE if hides_state(kind) or _pickles_itself(kind) else Kind.OBJECT
 
 
 def pickled_state(value: Any) -> list[Any]:

@@ -303,6 +303,7 @@ class AddedWorkers(Iterator[Any]):
             num_workers=self._loader.num_workers,
             collate_fn=lambda result: result,
             pin_memory=self._pins,
+            timeout=self._loader.timeout,
             worker_init_fn=functools.partial(_start_worker, self._starts_worker),
             multiprocessing_context="fork",
             generator=torch.Generator(),  # Its own draw of a seed must leave the program's alone.

@@ -118,11 +118,15 @@ class BatchSource:
     def _parts(self) -> tuple[object, ...]:
         return self.loader, self.loader.dataset, self.loader.sampler, self.loader.batch_sampler
 
-    def batches(self, settings: _core.LoaderSettings, device: torch.device) -> Iterator[Any]:
-        """Yield the same endless sequence of batches in every trial."""
+    def batches(
+        self, settings: _core.LoaderSettings, device: torch.device, patience: float = 0
+    ) -> Iterator[Any]:
+        """Yield the same endless sequence of batches in every trial. An added worker is given up
+        if it delivers nothing for `patience` seconds."""
         loader = seeing_data_as(
             self.loader, derive(self.loader, settings, device, order=self._order)
         )
+        loader.timeout = patience if loader._adds_workers else loader.timeout
         while True:
             yield from loader
 

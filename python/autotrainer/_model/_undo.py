@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from autotrainer._base import _compat
 from autotrainer._base._native import native
 from autotrainer._base._signals import uninterrupted
 from autotrainer._model._modules import parameters_of
@@ -27,6 +28,7 @@ def data_kept(loader: object) -> Iterator[None]:
         yield
     finally:
         state.restore_data()
+        state.restore()  # A data set may use a module, whose state this is.
 
 
 class Undo:
@@ -53,6 +55,8 @@ class Undo:
             roots += [(Place(Scope.TRIAL, name), part) for name, part in parts]
         self.modules = [part for _, part in roots if isinstance(part, nn.Module)]
         roots += [(Place(Scope.DATA, "optimizer"), optimizer), (Place(Scope.DATA, "data"), data)]
+        if model is not None:
+            roots += [(Place(Scope.TRIAL, "a global hook"), h) for h in _compat.global_hooks()]
         own = [*parameters_of(optimizer), *(t for m in self.modules for t in _tensors_of(m))]
         self._state = SavedState(roots, own, len(self.modules))
         self.tensors = self._state.tensors

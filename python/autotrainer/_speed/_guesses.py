@@ -32,6 +32,7 @@ from autotrainer._model._modules import unwrap
 
 # The keys of a batch that name its samples, and are no input.
 _BOOKKEEPING = re.compile(r"id|ids|idx|index|indices|(sample|example|image|row)_(id|idx|index)")
+_PACKED_IDS = torch.int8, torch.uint8, torch.int16, torch.uint16  # No embedding takes these.
 
 
 class Guess(NamedTuple):
@@ -44,13 +45,30 @@ class Guess(NamedTuple):
 def _cast(dtype: torch.dtype, batch: Any) -> Any:
     def cast(tensor: Tensor) -> Tensor:
         is_pixels = tensor.dtype == torch.uint8 and tensor.dim() > 2
-        return tensor.to(dtype) if tensor.is_floating_point() or is_pixels else tensor
+        if tensor.is_floating_point() or is_pixels:
+            return tensor.to(dtype)
+        return tensor.long() if tensor.dtype in _PACKED_IDS else tensor
 
     return map_tensors(cast, batch)
 
 
-def _flattened(batch: Any) -> Any:
-    return map_tensors(lambda tensor: tensor.flatten(1) if tensor.dim() > 2 else tensor, batch)
+def _flattened(tensor: Tensor) -> Tensor:
+    return tensor.flatten(1) if tensor.dim() > 2 else tensor
+
+
+def _with_channel(tensor: Tensor) -> Tensor:
+    return tensor.unsqueeze(1) if tensor.is_floating_point() and tensor.dim() > 1 else tensor
+
+
+def _channels_first(tensor: Tensor) -> Tensor:
+    return tensor.movedim(-1, 1) if tensor.is_floating_point() and tensor.dim() > 2 else tensor
+
+
+_RESHAPINGS = {
+    _flattened: "flatten each sample",
+    _with_channel: "give each sample a channel axis",
+    _channels_first: "move each sample's last axis to the front",
+}
 
 
 def conversions(model: nn.Module, example: Any) -> Iterator[Guess]:
@@ -58,11 +76,23 @@ def conversions(model: nn.Module, example: Any) -> Iterator[Guess]:
     yield Guess(lambda batch: batch)
     weights = (p.dtype for p in model.parameters() if p.is_floating_point())
     cast = functools.partial(_cast, dtype := next(weights, torch.float32))
-    if needs_cast := cast(example) is not example:
-        yield Guess(cast, f"cast the batch to {dtype}")
-    if _flattened(example) is not example:
-        words = f"cast to {dtype} and flatten" if needs_cast else "flatten"
-        yield Guess(lambda batch: _flattened(cast(batch)), f"{words} each sample")
+    converted = cast(example)
+    pairs = zip(tensors_in(converted), tensors_in(example), strict=True)
+    types = dict.fromkeys(str(new.dtype) for new, old in pairs if new is not old)
+    casting = [f"cast the batch to {' and '.join(types)}"] if types else []
+    if casting:
+        yield Guess(cast, *casting)
+
+    def reshaped(reshape: Callable[[Tensor], Tensor], batch: Any) -> Any:
+        return map_tensors(reshape, cast(batch))
+
+    for reshape, words in _RESHAPINGS.items():
+        if map_tensors(reshape, converted) is not converted:
+            yield Guess(functools.partial(reshaped, reshape), ", ".join([*casting, words]))
+    if isinstance(example, tuple | list) and len(example) > 2:
+        yield Guess(lambda b: cast(b[1:]), ", ".join([*casting, "leave out a batch's first item"]))
+    if isinstance(example, tuple | list) and example and isinstance(example[0], list):
+        yield Guess(lambda b: cast((b[0][0], *b[1:])), ", ".join([*casting, "take the first view"]))
 
 
 def _training_step(module: Any, batch: Any) -> tuple[Any, None]:

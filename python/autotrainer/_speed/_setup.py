@@ -14,6 +14,7 @@ from autotrainer._base import _compat
 from autotrainer._base._frameworks import is_lightning
 from autotrainer._base._log import make_log
 from autotrainer._base._native import native
+from autotrainer._base._ranks import world_size
 from autotrainer._data._batch_source import BatchSource
 from autotrainer._data._loader import Loader, settings_of
 from autotrainer._loop import _optimizers
@@ -35,7 +36,7 @@ from autotrainer._speed import _registry
 from autotrainer._speed._apply import apply_settings
 from autotrainer._speed._cache_key import workload_key
 from autotrainer._speed._subject import StepSubject
-from autotrainer._speed._trial_step import StepError
+from autotrainer._speed._trial_step import StepError, cause_of
 
 
 def last_report() -> _core.Report | None:
@@ -113,7 +114,7 @@ def _failure_of(error: Exception) -> str:
     """Return why the plain step could not be measured. A StepError has its own remedy."""
     if isinstance(error, StepError):
         return str(error)
-    return f"the plain step fails ({type(error).__name__}: {_core.first_line(str(error))})"
+    return f"the plain step fails ({cause_of(error)})"
 
 
 def _unless_trainer_replaces(
@@ -149,6 +150,7 @@ class Setup:
         self._model, self._loss_fn, self._request = model, loss_fn, request
         self._optimizer: Optimizer | None = None
         self._compiled: dict[str, CompiledCall] = {}
+        self._unreadable = ""  # This says why the loader gives no example.
         self._may_change = not request.follows_rules or self.device.type == "cuda"
         self._machine = _machine(self.device)
         self._traits = _traits_of(model, self.device, request)
@@ -181,11 +183,23 @@ class Setup:
         self._traits.current.loader = settings_of(loader)
         self._traits.batch_size = loader.batch_size or 0
         if self._may_change:  # Otherwise no batch need be read.
-            with data_kept(loader if self._request.measures and source.repeatable else None):
-                traits = source.traits()
+            traits = self._traits_of_loader(source)
             traits.can_persist = False  # Added workers are forked anew for each epoch.
             self._traits.loader = traits
         return source
+
+    def _traits_of_loader(self, source: BatchSource) -> _core.LoaderTraits:
+        if not source.repeatable:
+            return source.traits()
+        try:
+            with data_kept(source.loader):
+                return source.traits()
+        except Exception as error:  # The loop may yet tell the data set its epoch, or fill it.
+            reason = f"the loader cannot make a batch yet ({cause_of(error)})"
+            self._unreadable = f"{reason}. Call prepare once the data set is ready"
+            return _core.LoaderTraits(
+                native_obstacle=reason, worker_obstacle=reason, resize_obstacle=reason
+            )
 
     def plan(self) -> _core.Plan:
         return _core.plan(self._machine, self._job, self._traits, self._request)
@@ -225,6 +239,9 @@ class Setup:
         failure is only a warning."""
         if not self._request.measures:  # AUTOTRAINER_ONLY has made the choice.
             return _core.Report(config=self.plan().settings)
+        if _group.count_ranks(bool(self._unreadable)) if world_size() > 1 else self._unreadable:
+            why = self._unreadable or "another rank's loader cannot make a batch yet"
+            return _core.go_on_unmeasured(self.plan().settings, why, self.log)
         example = source.example
         try:
             require_initialized(self._model)

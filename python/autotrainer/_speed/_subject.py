@@ -28,6 +28,7 @@ from autotrainer._speed._trial_step import (
 
 # Without dropout, batch norm still uses the batch, and cuDNN's RNNs still need their backward.
 _ALWAYS_TRAINING = (_compat.RunningNorm, nn.RNNBase)
+_LONGEST_STALL = 60  # In seconds. A forked worker can wait for ever on a lock of the program's.
 
 
 def _count_operations(loss: Tensor) -> int:
@@ -122,7 +123,8 @@ class StepSubject:
         self._make_twin()
         apply_settings(self._model, self._twin, settings, self.compiled, trial=True)
         if self._source and self._source.repeatable:
-            self._batches = self._source.batches(settings.loader, self._device)
+            patience = self._deadline.wait(at_most=_LONGEST_STALL)
+            self._batches = self._source.batches(settings.loader, self._device, patience)
 
     def undo(self) -> None:
         with _signals.uninterrupted():

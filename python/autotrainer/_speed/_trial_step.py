@@ -35,11 +35,15 @@ class Stage(enum.IntEnum):
     UPDATE = 3
 
 
+def cause_of(error: Exception) -> str:
+    return f"{type(error).__name__}: {_core.first_line(str(error))}"
+
+
 class StepError(RuntimeError):
     """The failure of a guessed step. Its text says which part failed and why, and the remedy."""
 
     def __init__(self, stage: Stage, error: Exception, has_loss_fn: bool) -> None:
-        self.stage, self.cause = stage, f"{type(error).__name__}: {_core.first_line(str(error))}"
+        self.stage, self.cause = stage, cause_of(error)
         part, remedy = self._explained(has_loss_fn)
         if _core.is_out_of_memory(self.cause):
             remedy = "Use a smaller batch, or call it before an optimizer's state is loaded."
@@ -57,6 +61,8 @@ class StepError(RuntimeError):
         return "the inferred loss", "Pass loss_fn, a function of (output, target)."
 
     def _remedy_for_forward(self) -> str:
+        if 'missing the required "forward"' in self.cause:
+            return "Give it a forward that takes a batch's inputs."
         if _WRONG_TYPE.search(self.cause):
             return "Convert the batch to the model's types in the data set or its collate_fn."
         if _WRONG_ARGUMENTS.search(self.cause):

@@ -121,7 +121,7 @@ class WorkloadSubject:
         order = _ShortFirstEpoch(_compat.index_sampler(loader)) if restarts else None
         loader = self._derived(loader, order=order)
         if loader.num_workers:  # A worker that hangs is then given up by the loader itself.
-            loader.timeout = min(max(self._deadline.remaining(), 1e-3), _LONGEST_WAIT)
+            loader.timeout = self._deadline.wait(at_most=_LONGEST_WAIT)
         return loader
 
     def apply(self, settings: _core.Settings, seconds: float) -> None:

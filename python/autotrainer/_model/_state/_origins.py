@@ -2,26 +2,21 @@
 
 import datetime
 import dis
-import enum
 import functools
 import io
 import numbers
-import pathlib
-import re
 import socket
 import sys
-import sysconfig
 import threading
 import types
 from collections.abc import Iterable
 
 import torch
 
-_CONSTANTS = (
-    *(type(None), str, bytes, range, slice, numbers.Number, enum.Enum, re.Pattern),
-    *(pathlib.PurePath, datetime.date, datetime.timedelta, types.CodeType),
-    *(torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format),
-)
+from autotrainer._base._object_state import Kind, hides_state, kind_of
+from autotrainer._base._reach import is_library, package_of, per_class
+
+_CONSTANTS = slice, numbers.Number, datetime.date, datetime.timedelta, types.CodeType, torch.Size
 # These modules' objects run the process rather than describe a model, and must not be rolled back.
 _MACHINERY = (
     *("autotrainer", "logging", "typing", "_abc", "importlib", "_frozen_importlib"),
@@ -29,44 +24,38 @@ _MACHINERY = (
 )
 # Other threads, processes or the garbage collector also change these packages' objects.
 _SHARED = {"threading", "queue", "multiprocessing", "concurrent", "asyncio", "weakref", "tqdm"}
-# These packages' compiled types keep nothing that a step changes.
-_STATELESS = {"builtins", "_thread", "torch", "types", "functools", "_contextvars", "weakref"}
+# These packages' objects are plain holders of the user's values, even inside a data set.
+_PLAIN = {"builtins", "collections", "types", "argparse", "torch", "torchvision"}
+# These packages' compiled types keep nothing that a step changes, or only what the walk sees.
+_STATELESS = {*_PLAIN, "_thread", "_random", "functools", "_contextvars", "weakref"}
 
 
-def package_of(thing: object) -> str:
-    return str(getattr(thing, "__module__", "")).partition(".")[0]
-
-
-@functools.lru_cache(maxsize=1024)
+@per_class
 def is_constant(kind: type) -> bool:
     numpy = sys.modules.get("numpy")
-    return issubclass(kind, (*_CONSTANTS, *((numpy.generic, numpy.dtype) if numpy else ())))
+    constants = (*_CONSTANTS, numpy.generic) if numpy else _CONSTANTS
+    return kind_of(kind) in (Kind.VALUE, Kind.STATELESS) or issubclass(kind, constants)
 
 
+@per_class
 def is_machinery(kind: type) -> bool:
     module = f"{kind.__module__}."
     is_compiler = package_of(kind) == "torch" and module.split(".")[1].startswith("_")
     return is_compiler or module.startswith(tuple(f"{name}." for name in _MACHINERY))
 
 
-def _is_users_file(path: str) -> bool:
-    is_installed = any(folder in path for folder in ("site-packages", "dist-packages"))
-    return not is_installed and not path.startswith((sysconfig.get_path("stdlib"), "<frozen"))
-
-
-@functools.lru_cache(maxsize=1024)
-def is_users_module(name: str) -> bool:
-    """Return whether a module is the user's own, and neither Python's nor an installed one."""
-    if name.partition(".")[0] in (*sys.stdlib_module_names, "autotrainer", "torch"):
-        return name == "__main__"
-    return _is_users_file(str(getattr(sys.modules.get(name), "__file__", "")))
-
-
 def is_users(thing: object) -> bool:
     """Return whether a class or a function is the user's own."""
     if type(thing) is types.FunctionType:  # A decorator's wrapper copies `__module__`.
-        return is_users_module(str(thing.__globals__.get("__name__")))
-    return is_users_module(str(thing.__module__))
+        return not is_library(thing.__globals__.get("__name__"))
+    return not is_library(thing.__module__)
+
+
+@per_class
+def may_load_lazily(kind: type) -> bool:
+    """Return whether this is a library's class that may fill caches, as images and tables do."""
+    is_known = package_of(kind) in _PLAIN | _SHARED or hasattr(kind, "__next__")
+    return not is_known and not is_users(kind)
 
 
 def is_shared(kind: type, parts: Iterable[object]) -> bool:
@@ -78,17 +67,11 @@ def is_shared(kind: type, parts: Iterable[object]) -> bool:
     return any(issubclass(type(part), outside) for part in parts)
 
 
-def hides_state(kind: type) -> bool:
+@per_class
+def is_foreign(kind: type) -> bool:
     """Return whether compiled code keeps state for objects of this class."""
-
-    def is_compiled(base: type) -> bool:
-        members = vars(base)
-        if isinstance(members.get("__new__"), types.BuiltinFunctionType):
-            return True
-        return not (base.__dictoffset__ or "__slots__" in members or is_users(base))
-
-    plain = {*_STATELESS, "collections", "typing", "abc"}
-    return any(package_of(base) not in plain and is_compiled(base) for base in kind.__mro__)
+    compiled = [base for base in kind.__mro__ if hides_state(base)]
+    return bool(compiled) and _STATELESS.isdisjoint(map(package_of, (kind, compiled[-1])))
 
 
 @functools.lru_cache(maxsize=4096)

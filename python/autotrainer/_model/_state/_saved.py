@@ -1,8 +1,7 @@
 """`SavedState`, which puts back the state behind some objects and names what it cannot."""
 
 import mmap
-from collections.abc import Collection, Iterable
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -12,12 +11,23 @@ from autotrainer._base import _compat
 from autotrainer._base._log import make_log
 from autotrainer._base._native import native
 from autotrainer._model._state import _savers
-from autotrainer._model._state._walk import Place, Scope, Walk
+from autotrainer._model._state._walk import CUT_SHORT, Place, Scope, Walk
 
 # A model may refer to a whole data set. Besides its own tensors, this many bytes are copied, and
 # this many more are watched by a checksum.
 _MOST_COPIED, _MOST_CHECKED = 128 << 20, 512 << 20
 _MOST_NAMES = 6
+
+_CHANGED = (
+    "trial steps have changed {}, which cannot be restored. Reset that before training, or attach "
+    "it after this call"
+)
+_UNKNOWN = (
+    "{} can be neither checked nor restored. If a step changes that, it keeps the trial steps: "
+    "reset it before training"
+)
+_UNCHECKED = "not checked for changes by trial steps: {}"
+_CACHED = "trial steps have changed {}, which is left so, as it is probably a library's cache"
 
 
 def _can_copy(tensor: Tensor) -> bool:
@@ -51,7 +61,7 @@ class SavedState:
         walk = Walk(roots, modules)
         self.generators, self._savers = walk.generators, walk.savers
         self._copied = self._checked = 0
-        self._named: set[str] = set()
+        self._named: set[tuple[str, str]] = set()
         tensors: dict[Scope, list[Tensor]] = {Scope.TRIAL: list(own), Scope.DATA: []}
         own_ids = set(map(id, own))
         bulk = [(p, t, t.numel() * t.element_size()) for p, t in walk.tensors]
@@ -116,29 +126,28 @@ class SavedState:
         self._restore(saver for place, saver in self._savers if place.scope == Scope.DATA)
         self._data.restore()
 
+    def _unsettled(self) -> Iterator[tuple[str, str]]:
+        """Yield the kind of finding and the name of each object that may not be as it was."""
+        for place, saver in self._savers:
+            try:
+                verdict = saver.changed()
+            except Exception:  # A file that can no longer be read has been closed.
+                verdict = True
+            if verdict:
+                yield _CACHED if place.scope == Scope.LIBRARY else _CHANGED, str(place)
+            elif verdict is None and (place.scope != Scope.LIBRARY or saver is CUT_SHORT):
+                is_models = place.scope == Scope.TRIAL or saver.is_iterator
+                yield _UNKNOWN if is_models else _UNCHECKED, str(place)
+
     def report(self) -> None:
         """Name, once each, what is not as it was and what could not be checked."""
-        changed: list[str] = []
-        unknown: list[str] = []
-        unknown_data: list[str] = []
-        for place, saver in self._savers:
-            verdict: bool | None = True  # A file that can no longer be read has been closed.
-            with suppress(Exception):
-                verdict = saver.changed()
-            if verdict is not False and (name := str(place)) not in self._named:
-                self._named.add(name)
-                is_models = place.scope == Scope.TRIAL or saver.is_iterator
-                (changed if verdict else unknown if is_models else unknown_data).append(name)
+        findings: dict[str, list[str]] = {}
+        for finding, name in self._unsettled():
+            if (finding, name) not in self._named:
+                self._named.add((finding, name))
+                findings.setdefault(finding, []).append(name)
         log = make_log()
-        if changed:
-            log.warn(
-                f"trial steps have changed {_listed(changed)}, which cannot be restored. Reset "
-                "that before training, or attach it after this call"
+        for finding, names in findings.items():
+            (log.warn if finding in (_CHANGED, _UNKNOWN) else log.info)(
+                finding.format(_listed(names))
             )
-        if unknown:
-            log.warn(
-                f"{_listed(unknown)} can be neither checked nor restored. If a step changes that, "
-                "it keeps the trial steps: reset it before training"
-            )
-        if unknown_data:
-            log.info(f"not checked for changes by trial steps: {_listed(unknown_data)}")

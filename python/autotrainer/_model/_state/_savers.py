@@ -1,5 +1,6 @@
 """Savers: each remembers one object's contents, tells a change and, if it can, undoes it."""
 
+import functools
 import inspect
 import io
 import itertools
@@ -13,7 +14,11 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any
 
+from autotrainer._base import _reach
+
 MISSING = object()  # The value of an attribute, a cell or a global that is not set.
+CachedFunction = type(functools.cache(len))
+_LONGEST_PICKLE = 64 << 20
 
 
 class Saver:
@@ -126,13 +131,7 @@ def _descriptors(places: dict[str, tuple[Any, object]]) -> Fields:
 
 
 def slots_of(instance: object) -> Fields | None:
-    places = {
-        name: (member, instance)
-        for kind in type(instance).__mro__
-        if "__slots__" in vars(kind)
-        for name, member in vars(kind).items()
-        if type(member) is types.MemberDescriptorType
-    }
+    places = {slot.__name__: (slot, instance) for slot in _reach.slots_of(type(instance))}
     return _descriptors(places) if places else None
 
 
@@ -265,9 +264,39 @@ def of_iterator(iterator: Any) -> Saver:
     return Value(length) if length else _OpaqueIterator()
 
 
+class _PickleSum:
+    """The checksum of an object's pickle, which is never held whole."""
+
+    def __init__(self, value: object) -> None:
+        self.sum = self._length = 0
+        # Read-only buffers are left out. They may map a whole data set.
+        pickle.dump(value, self, 5, buffer_callback=lambda part: not part.raw().readonly)
+
+    def write(self, part: Any) -> None:
+        self._length += memoryview(part).nbytes
+        if self._length > _LONGEST_PICKLE:
+            raise OverflowError("The object is too large to watch.")
+        self.sum = zlib.crc32(part.raw() if type(part) is pickle.PickleBuffer else part, self.sum)
+
+
 def of_foreign(value: object) -> Saver:
     """Return the saver of an object that compiled code keeps. Its pickle shows a change."""
-    return Value(lambda: zlib.crc32(pickle.dumps(value)))
+    return Value(lambda: _PickleSum(value).sum)
+
+
+class Cache(Saver):
+    """What `functools.cache` remembers. That can only be emptied, so it must have been empty."""
+
+    def __init__(self, function: Any) -> None:
+        self._function, self._before = function, function.cache_info()
+
+    def changed(self) -> bool:
+        now = self._function.cache_info()
+        return bool(now.currsize and now.misses != self._before.misses)
+
+    def restore(self) -> None:
+        if not self._before.currsize:
+            self._function.cache_clear()
 
 
 def of_global(namespace: dict[str, Any], name: str) -> Fields:

@@ -1,17 +1,19 @@
 """Walks the objects that a model leads to, and gives each a saver."""
 
 import array
+import ctypes
 import enum
 import functools
+import gc
 import io
 import itertools
-import random
 import sys
 import threading
 import types
 import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -20,22 +22,18 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from autotrainer._base import _compat
+from autotrainer._base._object_state import BOUND
+from autotrainer._base._reach import is_library, package_of, references_of
+from autotrainer._model._random import is_generator
 from autotrainer._model._state import _origins, _savers
 from autotrainer._model._state._savers import Saver
 
 _MOST_OBJECTS = 100_000  # The walk ends after this many, besides the modules' own.
 _OBJECTS_OF_A_MODULE = 32
 _MOST_ITEMS = 4096  # The items of a longer container are taken for data.
-# The attributes through which these built-in objects refer to others. None of them can be set.
-_LINKS: dict[type, tuple[str, ...]] = {
-    types.MethodType: ("__self__", "__func__"),
-    types.BuiltinMethodType: ("__self__",),
-    types.MethodWrapperType: ("__self__",),
-    functools.partial: ("func", "args", "keywords"),
-    property: ("fget", "fset"),
-    staticmethod: ("__func__",),
-    classmethod: ("__func__",),
-}
+# These are raw memory, such as that of a `multiprocessing.Value`.
+_MEMORY: tuple[Any, ...] = memoryview, ctypes.c_int.__base__, ctypes.Array, ctypes.Structure
+CUT_SHORT = Saver()  # It stands for all that the walk has not reached.
 
 
 class Scope(enum.IntEnum):
@@ -44,7 +42,7 @@ class Scope(enum.IntEnum):
     TRIAL = 0  # It is restored after each trial.
     DATA = 1  # It is restored once, at the end.
     WATCHED = 2  # It is not ours to roll back, so a change is reported.
-    LIBRARY = 3  # It is a library's part of a data set, and only leads to the user's objects.
+    LIBRARY = 3  # It is a library's part of a data set. A change is likely a cache, and is noted.
 
 
 class Place(NamedTuple):
@@ -55,7 +53,8 @@ class Place(NamedTuple):
     parent: "Place | None" = None
 
     def at(self, label: str) -> "Place":
-        return Place(self.scope, label, self)
+        """Return the place of a part. The parts of a library's object go by its name."""
+        return self if self.scope == Scope.LIBRARY else Place(self.scope, label, self)
 
     def within(self, scope: Scope) -> "Place":
         return Place(scope, self.label, self.parent)
@@ -90,6 +89,23 @@ def _attributes_of(value: object) -> dict[str, Any] | None:
     return object.__getattribute__(value, "__dict__") if has_dict else None
 
 
+def _links_of(value: Any) -> dict[str, Any] | None:
+    """Return what an object refers to, if it has no other state that a trial can change."""
+    if _is_a(value, DataLoader):  # Trials draw from a copy of its sampler.
+        return {"dataset": value.dataset, "collate_fn": value.collate_fn}
+    if type(value) in BOUND:
+        return references_of(value)
+    if type(value) is types.MappingProxyType:
+        return {"mapping": gc.get_referents(value)[0]}
+    if _is_a(value, weakref.ref):
+        return {"referent": value()}
+    if _is_a(value, *weakref.ProxyTypes):
+        with suppress(ReferenceError):  # A proxy passes on its referent's bound methods.
+            return {"referent": value.__repr__.__self__}
+        return {}
+    return None
+
+
 class Walk:
     """The state behind some objects: savers, and the tensors, arrays and random generators, which
     the caller saves. Nearer objects come first, so a large graph cannot crowd them out."""
@@ -109,7 +125,7 @@ class Walk:
             if id(value) in self._seen:
                 continue
             if len(self._seen) >= self._room:
-                self._save(place.at(" and what lies beyond"), Saver())
+                self._save(place.at(" and what lies beyond"), CUT_SHORT)
                 break
             self._seen[id(value)] = value
             try:
@@ -118,7 +134,7 @@ class Walk:
                 self._save(place, Saver())
 
     def _save(self, place: Place, saver: Saver | None) -> None:
-        if saver is not None and place.scope != Scope.LIBRARY:
+        if saver is not None:
             self.savers.append((place, saver))
 
     def _follow(self, place: Place, value: object) -> None:
@@ -132,15 +148,14 @@ class Walk:
         """Return the place with the scope that the value's own kind calls for."""
         if _is_a(value, Dataset, DataLoader):
             return place.within(Scope.DATA)
-        is_model = _is_a(value, nn.Module, nn.Parameter)
-        if place.scope == Scope.WATCHED and is_model:  # Such as a teacher in a global variable.
-            return place.within(Scope.TRIAL)
-        if place.scope == Scope.LIBRARY:
-            is_users = _origins.is_users(
-                value if type(value) is types.FunctionType else type(value)
-            )
-            return place.within(Scope.DATA) if is_users or is_model else place
-        return place
+        if place.scope < Scope.WATCHED:
+            return place
+        # These are restored wherever they are kept, as a teacher in a global variable is.
+        if _is_a(value, nn.Module, nn.Parameter, Optimizer):
+            return place.within(Scope.TRIAL if place.scope == Scope.WATCHED else Scope.DATA)
+        code = value if type(value) is types.FunctionType else type(value)
+        is_users = place.scope == Scope.LIBRARY and _origins.is_users(code)
+        return place.within(Scope.DATA) if is_users else place
 
     def _follow_items(self, place: Place, items: Collection[Any], keys: Iterable[Any] = ()) -> None:
         if _are_constant(items):
@@ -161,60 +176,59 @@ class Walk:
 
     def _visit(self, place: Place, value: Any) -> None:
         numpy, kind = sys.modules.get("numpy"), type(value)
-        if self._take_generator(value) or _is_a(value, types.ModuleType, IterableDataset):
-            return  # A stream's position cannot be put back, and its reader says what is lost.
-        if _is_a(value, DataLoader):
-            self._follow_fields(
-                place, [("dataset", value.dataset), ("collate_fn", value.collate_fn)]
-            )
+        if kind in (dict, list, tuple):  # A data set's records make these by far the most common.
+            self._visit_contents(place, value)
+        elif _is_a(value, types.ModuleType, IterableDataset):
+            pass  # A stream's position cannot be put back, and its reader says what is lost.
+        elif is_generator(value):
+            self.generators.append(value)
+        elif (draws := sys.modules.get("numpy.random")) and _is_a(value, draws.BitGenerator):
+            self.generators.append(draws.Generator(value))
         elif _is_a(value, Tensor):
             self._visit_tensor(place, value)
+        elif numpy and _is_a(value, numpy.ndarray):
+            self._visit_array(place, value, numpy.asarray(value))
+        elif numpy and _is_a(value, *_MEMORY):
+            self._visit_array(place, value, numpy.frombuffer(value, "u1"))
         elif _is_a(value, type):
             self._visit_class(place, value)
         elif kind is types.FunctionType:
             self._visit_function(place, value)
-        elif kind in _LINKS:
-            for name in _LINKS[kind]:
-                self._follow(place.at(f".{name}"), getattr(value, name))
-        elif kind is weakref.ref:
-            self._follow(place.at("()"), value())
+        elif (links := _links_of(value)) is not None:
+            self._follow_fields(place, links.items())
         elif _is_a(value, io.IOBase):
             self._save(place, _savers.of_file(value))
         elif _is_a(value, bytearray, array.array):
             self._save(place, _savers.of_bytes(value))
-        elif numpy and _is_a(value, numpy.ndarray):
-            self._visit_array(place, value, numpy.asarray(value))
+        elif kind is _savers.CachedFunction:
+            self._visit_cached(place, value)
         elif _is_a(value, nn.Module) or not _origins.is_machinery(kind):
             self._visit_object(place, value)
 
-    def _take_generator(self, value: Any) -> bool:
-        kinds: tuple[type, ...] = torch.Generator, random.Random
-        if numpy := sys.modules.get("numpy.random"):
-            value = numpy.Generator(value) if _is_a(value, numpy.BitGenerator) else value
-            kinds += numpy.Generator, numpy.RandomState
-        if is_generator := _is_a(value, *kinds):
-            self.generators.append(value)
-        return is_generator
-
     def _visit_tensor(self, place: Place, tensor: Tensor) -> None:
-        if place.scope != Scope.LIBRARY and not nn.parameter.is_lazy(tensor):
-            self.tensors.append((place, tensor))
+        if not nn.parameter.is_lazy(tensor):
+            self.tensors.append((place.within(min(place.scope, Scope.WATCHED)), tensor))
             self._take_attributes(place, vars(tensor), if_empty=tensor.requires_grad)
             self._follow_items(place.at(".hooks"), _compat.hook_tables_of(tensor))
 
     def _visit_array(self, place: Place, value: Any, plain: Any) -> None:
-        if place.scope != Scope.LIBRARY and plain.flags.writeable:
-            self.arrays.append((place, plain))
+        if plain.flags.writeable:
+            self.arrays.append((place.within(min(place.scope, Scope.WATCHED)), plain))
             self._take_attributes(place, _attributes_of(value), if_empty=False)
         if plain.dtype == object:
             self._follow_items(place, plain.ravel())
+
+    def _visit_cached(self, place: Place, function: Any) -> None:
+        if not is_library(function.__module__):
+            self._save(place.within(min(place.scope, Scope.DATA)), _savers.Cache(function))
+            self._follow(place, function.__wrapped__)
 
     def _visit_class(self, place: Place, kind: type) -> None:
         self._follow_items(place, kind.__bases__)
         place = Place(place.scope, kind.__name__)
         if _origins.is_users(kind):
             self._take_fields(place, _savers.attributes_of_class(kind))
-        elif issubclass(kind, nn.Module) and _origins.package_of(kind) != "torch":
+        elif issubclass(kind, nn.Module) and package_of(kind) != "torch":
             fields = _savers.attributes_of_class(kind)  # A library's methods lead to all of it.
             self._save(place, fields)
             self._follow_fields(
@@ -225,7 +239,7 @@ class Walk:
         cells = _savers.cells_of(function)
         if not _origins.is_users(function):
             # A library's wrapper keeps its own affairs, and leads to the function that it wraps.
-            if _origins.package_of(function) not in ("torch", "autotrainer"):
+            if package_of(function) not in ("torch", "autotrainer"):
                 self._take_fields(place, cells)
             self._follow_fields(place, [(n, v) for n, v in cells.values.items() if callable(v)])
             return
@@ -237,7 +251,7 @@ class Walk:
         self._watch_globals(function.__globals__, _origins.globals_named_in(function.__code__))
         for name in _origins.globals_named_in(function.__code__):
             module: Any = function.__globals__.get(name)
-            if _is_a(module, types.ModuleType) and _origins.is_users_module(module.__name__):
+            if _is_a(module, types.ModuleType) and not is_library(module.__name__):
                 self._watch_globals(vars(module), function.__code__.co_names)
 
     def _watch_globals(self, namespace: dict[str, Any], names: Iterable[str]) -> None:
@@ -271,11 +285,8 @@ class Walk:
     @staticmethod
     def _limited(place: Place, kind: type, parts: list[object]) -> Place:
         """Return the place with a narrower scope if rolling the object back could break it."""
-        plain = "builtins", "collections", "types", "argparse", "torch", "torchvision"
-        is_librarys = _origins.package_of(kind) not in plain and not _origins.is_users(kind)
-        is_iterator = hasattr(kind, "__next__")
-        if place.scope == Scope.DATA and is_librarys and not is_iterator:
-            return place.within(Scope.LIBRARY)  # Image files and tables load lazily.
+        if place.scope == Scope.DATA and _origins.may_load_lazily(kind):
+            return place.within(Scope.LIBRARY)
         return place.at_least(Scope.WATCHED) if _origins.is_shared(kind, parts) else place
 
     def _visit_contents(self, place: Place, value: Any) -> None:
@@ -291,8 +302,10 @@ class Walk:
             self._follow_items(place, value)
         elif isinstance(getattr(kind, "__next__", None), types.WrapperDescriptorType):
             self._save(place, _savers.of_iterator(value))
-        elif place.scope == Scope.TRIAL and _origins.hides_state(kind):
+        elif _origins.is_foreign(kind) and place.scope == Scope.TRIAL:
             self._save(place, _savers.of_foreign(value))
+        elif _origins.is_foreign(kind):  # A table may be too large to pickle, but holds arrays.
+            self._follow_items(place.within(Scope.LIBRARY), gc.get_referents(value))
 
     def _visit_scripted(self, place: Place, module: torch.jit.ScriptModule) -> None:
         read: Callable[[], dict[str, Any]] = functools.partial(_compat.scripted_attributes, module)
