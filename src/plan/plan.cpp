@@ -258,9 +258,7 @@ class Planner {
       auto& loader = plan_.settings.loader;
       loader.workers = workers.workers;
       loader.prefetch = workers.prefetch;
-      loader.persistent = traits.can_persist;
-      choose(count_of(workers.workers, loader.persistent ? "persistent worker" : "worker"),
-             workers.reason);
+      choose(count_of(workers.workers, "worker"), workers.reason);
     }
   }
 

@@ -17,7 +17,7 @@ LoaderSettings configured_loader(const TrainConfig& config, LoaderSettings chose
   if (config.num_workers) {
     chosen.workers = *config.num_workers;
     chosen.prefetch = 2;
-    chosen.persistent = true;
+    chosen.persistent = false;  // Such workers would miss changes to the data set.
   }
   chosen.pin_memory = config.pin_memory.value_or(chosen.pin_memory);
   // The native loader has no worker processes, and always pins for a GPU.

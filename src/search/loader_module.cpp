@@ -40,7 +40,8 @@ def make_loader(dataset, *, device=None, **options):
     """A loader with the measured settings, which `options` override.
 
     It also sets torch's threads and the memory pool. With NON_BLOCKING, give `device`, and the
-    batches arrive there.
+    batches arrive there. Persistent workers keep their first copy of the data set, so pass
+    `persistent_workers=False` if the loop changes it.
     """
     torch.set_num_threads(NUM_THREADS)
     if MEMORY_POOL:

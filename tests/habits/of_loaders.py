@@ -44,6 +44,8 @@ def tensors():
 
 def load(script, dataset, **options):
     """Prepare the script with a loader of six batches, and return the data set."""
+    if script.per_sample:  # The ranks' batches must add up to those of one process.
+        options = {"batch_size": script.loader.batch_size, "shuffle": False, **options}
     if "batch_sampler" not in options:
         options = {"batch_size": 8, "shuffle": "sampler" not in options, **options}
     script.loader = DataLoader(dataset, **options)
@@ -68,7 +70,7 @@ def blurred(dataset, image):
     return functional.interpolate(functional.interpolate(image[None], dataset.size), 16)[0]
 
 
-@habit(LOADER)
+@habit(LOADER, on_ranks=True)
 def resizes_progressively(script):
     dataset = load(script, Pictures(blurred, size=4))
     epochs(script, lambda _: setattr(dataset, "size", 2 * dataset.size), 3)
@@ -84,7 +86,7 @@ def picks_a_scale_every_few_batches(script):
 def tells_a_joined_data_set_the_epoch(script):
     dataset = Pictures(lambda self, image: image + self.epoch, epoch=0)
     joined = ConcatDataset([Subset(dataset, range(BATCH)), Subset(dataset, range(BATCH, COUNT))])
-    load(script, joined, batch_size=script.loader.batch_size, shuffle=False)
+    load(script, joined)
     epochs(script, lambda number: dataset.set_epoch(number + 1))
 
 
@@ -101,7 +103,7 @@ def turns_mixup_off_in_the_collate_function(script):
     epoch(script, lambda step: setattr(script.loader.collate_fn, "is_enabled", step < 2))
 
 
-@habit(LOADER)
+@habit(LOADER, on_ranks=True)
 def assigns_another_collate_function(script):
     def negated(rows):
         x, y = data.default_collate(rows)
@@ -111,13 +113,13 @@ def assigns_another_collate_function(script):
     epochs(script, lambda _: setattr(script.loader, "collate_fn", negated))
 
 
-@habit(LOADER)
+@habit(LOADER, on_ranks=True)
 def swaps_the_transform_behind_a_split(script):
     part = load(script, data.random_split(Pictures(), [40, 8])[0])
     epochs(script, lambda _: setattr(part.dataset, "transform", lambda _, image: image.flip(2)))
 
 
-@habit(LOADER)
+@habit(LOADER, on_ranks=True)
 def anneals_a_strength_in_a_closure(script):
     schedule = {"strength": 1.0}
     load(script, Pictures(lambda _, image: image * schedule["strength"]))
@@ -152,7 +154,7 @@ def labels_with_the_model_that_trains(script):
     epoch(script)
 
 
-@habit(LOADER)
+@habit(LOADER, on_ranks=True)
 def grows_the_labelled_pool(script):
     pool = load(script, Subset(tensors(), list(range(24))))
     epochs(script, lambda number: pool.indices.extend(range(24 + 8 * number, 32 + 8 * number)), 3)
@@ -266,6 +268,12 @@ def rewrites_its_files_between_epochs(script):
 @habit(LOADER)
 def has_a_worker_init_fn_and_no_workers(script):
     load(script, tensors(), worker_init_fn=lambda _: 1 / 0)
+    epoch(script)
+
+
+@habit(LOADER)
+def asks_which_worker_it_is(script):
+    load(script, Pictures(lambda _, image: image * (1 + bool(data.get_worker_info()))))
     epoch(script)
 
 

@@ -4,11 +4,13 @@ import collections
 import functools
 import importlib
 import itertools
+import mmap
 import multiprocessing
 import os
 import random
 import sqlite3
 import sys
+import threading
 import types
 
 import numpy as np
@@ -29,6 +31,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
 LEVEL = 0
 CHANCE = None
+sample = None
 
 
 class Rows(Dataset):
@@ -205,12 +208,95 @@ def test_a_change_within_an_epoch_arrives_with_the_next_batch(make, monkeypatch)
     assert compare(script) >= 8
 
 
+def test_an_attribute_is_not_taken_for_a_variable_of_the_scripts_loop(monkeypatch):
+    def script(wrap):
+        loader = wrap(DataLoader(Rows(lambda self, i: self.sample[i], sample=range(24)), 4))
+        return [monkeypatch.setitem(globals(), "sample", x) or x.tolist() for x in loader]
+
+    assert compare(script) == 5
+
+
+def test_a_setting_behind_a_relative_import(tmp_path, monkeypatch):
+    (folder := tmp_path / "live_package").mkdir()
+    (folder / "__init__.py").write_text(
+        "def read(_, index):\n    from .settings import level\n    return index + level"
+    )
+    (folder / "settings.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    settings = importlib.import_module("live_package.settings")
+    del sys.modules["live_package"].settings  # Only the import leads to it now.
+
+    def script(wrap):
+        settings.level = 0
+        batches = iter(wrap(DataLoader(Rows(sys.modules["live_package"].read), 2)))
+        first = listed(itertools.islice(batches, 3))
+        settings.level = 7
+        return first + listed(batches)
+
+    assert compare(script) >= 8
+
+
+def test_the_data_set_cannot_tell_that_it_is_in_a_worker():
+    dataset = Rows(lambda *_: data.get_worker_info() is None)
+    assert compare(lambda wrap: listed(wrap(DataLoader(dataset, 4)))) == 5
+
+
+def test_a_pass_within_a_pass():
+    def script(wrap):
+        loader = wrap(DataLoader(Rows(count=9), 3, shuffle=True))
+        return [(batch.tolist(), listed(loader)) for batch in loader]
+
+    assert compare(script) == 4 * 2
+
+
+def test_a_lock_that_is_held_during_the_fork_does_not_hang_the_workers(capsys):
+    def read(self, index):
+        with self.lock:
+            return index
+
+    def take_lock(rows):  # As another thread might, just before the fork.
+        if rows[0] == 0:
+            dataset.lock.acquire()
+        return rows
+
+    dataset = Rows(read, lock=threading.Lock())
+    batches = iter(with_workers(DataLoader(dataset, 4, collate_fn=take_lock)))
+    first = next(batches)
+    dataset.lock.release()
+    assert list(itertools.chain(first, *batches)) == list(range(24))
+    assert "locks was held" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("hold", [np.array, lambda rows: [row.copy() for row in rows]])
+def test_a_large_sample_is_replaced_in_place(hold):
+    def script(wrap):
+        images = hold(np.zeros((20, 3, 200, 200), np.float32))
+        batches = iter(wrap(DataLoader(Rows(lambda _, i: images[i].sum(), 20), 2)))
+        first = listed(itertools.islice(batches, 3))
+        images[9].fill(1)
+        return first + listed(batches)
+
+    assert compare(script) >= 6
+
+
+class Column:
+    def __init__(self, frame):
+        self.frame = frame
+
+    def __getitem__(self, row):
+        return self.frame.iat[row, 1]
+
+    def __setitem__(self, row, label):
+        self.frame.iat[row, 1] = label
+
+
 LABELS = {
     "list": lambda n: [0] * n,
     "array": np.zeros,
     "tensor": torch.zeros,
     "dict": lambda n: dict.fromkeys(range(n), 0),
     "bytearray": bytearray,
+    "column": lambda n: Column(pd.DataFrame(np.zeros((n, 2)), columns=["x", "label"])),
 }
 
 
@@ -243,6 +329,9 @@ def test_an_edit_far_from_the_batchs_rows_arrives_within_the_stated_batches(caps
         collections.Counter,
         lambda: np.zeros(24),
         lambda: torch.zeros(24).share_memory_(),
+        lambda: torch.zeros(24).share_memory_().numpy()[:],
+        lambda: np.frombuffer(multiprocessing.RawArray("d", 24)),
+        lambda: np.frombuffer(mmap.mmap(-1, 8 * 24)),
         lambda: [0] * 5000,
     ],
 )
@@ -259,6 +348,17 @@ def test_what_getitem_changes_reaches_the_program(make, first):
         return [(listed(loader), [int(dataset.counts[i]) for i in range(24)]) for _ in range(2)]
 
     assert compare(script) == 0 or first
+
+
+def test_a_managers_dictionary_gets_no_workers(capsys):
+    def script(wrap):
+        shared = manager.dict(level=0)
+        loader = wrap(DataLoader(Rows(lambda *_: shared["level"]), 4))
+        return [shared.update(level=step) or batch.tolist() for step, batch in enumerate(loader)]
+
+    with multiprocessing.Manager() as manager:
+        assert compare(script) == 0
+    assert "holds a DictProxy" in capsys.readouterr().err
 
 
 def in_module(generator):

@@ -22,6 +22,7 @@ PACKAGE = ROOT / "python/autotrainer"
 NOT_TORCHS = {
     *("_storage", "_trial_id", "_suggest", "_trainer", "_data_source", "_hp_mapping"),
     *("_fingerprint", "_exit", "_fields", "_getframe", "_freq"),
+    *("_abc_", "_data", "_wrapper"),
 }
 
 
@@ -152,6 +153,16 @@ def test_a_loaders_way_of_making_a_batch(monkeypatch):
     assert _compat.stacks_tensors()
     monkeypatch.setitem(torch.utils.data._utils.collate.default_collate_fn_map, torch.Tensor, print)
     assert not _compat.stacks_tensors()
+
+
+def test_a_worker_can_forget_that_it_is_one():
+    def is_in_worker(_):
+        return torch.utils.data.get_worker_info() is not None
+
+    options = {"num_workers": 1, "collate_fn": is_in_worker}
+    assert list(DataLoader([0], **options)) == [True]
+    forgetful = DataLoader([0], **options, worker_init_fn=lambda _: _compat.forget_worker_info())
+    assert list(forgetful) == [False]
 
 
 def test_edits_of_a_tensor_are_counted():

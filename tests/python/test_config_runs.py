@@ -318,6 +318,23 @@ def test_num_workers_load_the_same_batches(tmp_path):
     assert_close(outcome(tmp_path / "1"), trained(tmp_path))
 
 
+def test_num_workers_see_what_the_step_changed_in_the_epoch_before(tmp_path):
+    code = """
+        SCALE = [1]
+
+        def scaled(rows):
+            x, y = torch.utils.data.default_collate(rows)
+            return x * SCALE[0], y
+
+        def counting_step(*arguments, steps=[]):
+            steps.append(None)
+            SCALE[0] = 1 + len(steps) // 12
+            return own_step(*arguments)
+    """
+    job = "collate_fn=scaled, train_step=counting_step", code
+    assert_close(*(trained(tmp_path / str(n), *job, num_workers=n) for n in (1, 0)))
+
+
 def test_each_key_that_can_have_no_effect_is_named(tmp_path, capsys):
     keys = {
         "strategy": "deepspeed",

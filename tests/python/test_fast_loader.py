@@ -9,8 +9,7 @@ from torch.utils import data
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import autotrainer
-from autotrainer._core import LoaderSettings
-from autotrainer._data._loader import derive, settings_of
+from autotrainer._data._loader import settings_of
 from autotrainer._model._batches import tensors_in
 from support import image_loader
 
@@ -95,20 +94,6 @@ def test_it_replaces_workers_without_moving_a_random_draw(persistent, sampler):
     assert_same(record(autotrainer.fast_loader(make()), steps=2), record(make(), steps=2))
 
 
-def test_added_persistent_workers_keep_every_epochs_order():
-    loader = image_loader()
-    with_workers = derive(loader, LoaderSettings(workers=1, prefetch=2, persistent=True))
-    batches = [
-        [[y for _, y in each] for _ in range(3)] for each in map(seeded, (loader, with_workers))
-    ]
-    torch.testing.assert_close(*batches)
-
-
-def seeded(loader):
-    torch.manual_seed(2)
-    return loader
-
-
 def test_it_is_a_dataloader_with_the_same_settings():
     loader = image_loader(drop_last=True)
     fast = autotrainer.fast_loader(loader)
@@ -179,9 +164,3 @@ def test_every_kind_of_loader_yields_on_the_device(loader):
     batches = list(autotrainer.fast_loader(loader, device="meta"))
     assert len(batches) == len(list(loader))
     assert {tensor.device.type for tensor in tensors_in(batches)} == {"meta"}
-
-
-def test_added_persistent_workers_allow_a_pass_within_a_pass():
-    loader = derive(image_loader(), LoaderSettings(workers=1, prefetch=2, persistent=True))
-    for _ in range(2):
-        assert [len(list(loader)) for _ in loader] == [4] * 4

@@ -12,6 +12,7 @@ from torchvision import transforms as v1
 
 import autotrainer
 from autotrainer import _core
+from autotrainer._data import _image_data
 from pictures import cifar, write_photos
 from support import next_random_numbers, seed_everything
 
@@ -56,7 +57,7 @@ TENSOR_CHANGES = {
 
 
 @pytest.mark.parametrize("change", TENSOR_CHANGES)
-@pytest.mark.parametrize("kind", [list, torch.tensor])
+@pytest.mark.parametrize("kind", [list, torch.tensor, np.array])
 def test_tensors_that_change_within_an_epoch(change, kind, monkeypatch):
     def make():
         return Subset(TensorDataset(torch.randn(12, 3), torch.arange(12)), kind(range(1, 11)))
@@ -71,6 +72,11 @@ def steps(subset):
 IMAGE_CHANGES = {
     "size": assign(lambda s: steps(s)[0], "size", lambda _: (5, 5)),
     "mean": lambda subset, _: steps(subset)[2].mean.__setitem__(0, 0.9),
+    "spread": lambda subset, _: steps(subset)[2].std.mul_(2),
+    "an array": assign(lambda s: steps(s)[2], "mean", lambda _: np.array([0.2, 0.3, 0.4])),
+    "a hook": lambda subset, _: steps(subset)[2].register_forward_hook(lambda *parts: -parts[2]),
+    "own method": assign(lambda s: steps(s)[2], "forward", lambda _: torch.neg),
+    "one step less": lambda subset, _: steps(subset).pop(),
     "unknown step": lambda subset, _: steps(subset).insert(0, v1.Grayscale(3)),
     "new transform": assign(inner, "transform", lambda _: v1.PILToTensor()),
     "patched": lambda _, patch: patch.setattr(v1.Normalize, "forward", lambda _, x: -x),
@@ -82,7 +88,8 @@ IMAGE_CHANGES = {
 
 
 def cropped():
-    return v1.Compose([v1.CenterCrop(8), v1.ToTensor(), v1.Normalize([0.1] * 3, [0.5] * 3)])
+    normalize = v1.Normalize([0.1] * 3, torch.full([3], 0.5))
+    return v1.Compose([v1.CenterCrop(8), v1.ToTensor(), normalize])
 
 
 @pytest.mark.parametrize("change", IMAGE_CHANGES)
@@ -99,6 +106,13 @@ def test_a_folder_that_is_relabelled_and_reordered_within_an_epoch(tmp_path, mon
 
     root = write_photos(tmp_path)
     compare(lambda: datasets.ImageFolder(root, cropped()), change, monkeypatch)
+
+
+def test_transforms_that_stay_the_same_are_read_once_an_epoch(monkeypatch):
+    loader, reads = autotrainer.fast_loader(DataLoader(cifar(cropped()), 2)), []
+    read = _image_data.TransformSteps
+    monkeypatch.setattr(_image_data, "TransformSteps", lambda *a: reads.append(a) or read(*a))
+    assert len(list(loader)) > len(reads) == 1
 
 
 def test_giving_way_is_said_once(monkeypatch, capsys):

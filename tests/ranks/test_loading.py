@@ -361,6 +361,23 @@ def test_workers_of_ranks_that_were_seeded_alike_draw_apart_and_reproducibly(kin
     assert draws() == first
 
 
+def test_added_workers_of_ranks_that_were_seeded_alike_draw_apart_and_reproducibly(monkeypatch):
+    class Drawn(list):
+        def __getitem__(self, _):
+            draws = torch.rand((), dtype=torch.float64), random.random(), np.random.rand()
+            return torch.tensor(draws, dtype=torch.float64)
+
+    def draws():
+        seed_everything(0)
+        loader = autotrainer.prepare(nn.Linear(1, 1), DataLoader(Drawn(range(24)), 2))[1]
+        return samples(epoch(loader)) + samples(epoch(loader))
+
+    monkeypatch.setenv("AUTOTRAINER_ONLY", "workers")
+    first = draws()
+    assert len(set(first)) == 2 * 24 * 3
+    assert draws() == first
+
+
 def test_a_stream_that_shuffles_before_it_splits_keeps_its_shared_seed():
     class Shuffled(data.IterableDataset):
         def __iter__(self):

@@ -113,6 +113,11 @@ def fetcher_of(loader: Any) -> Callable[[Any], Any]:
     return torch.utils.data._utils.fetch._MapDatasetFetcher(*arguments).fetch
 
 
+def forget_worker_info() -> None:
+    """Make `get_worker_info()` return None in this worker, as it does in the program's process."""
+    torch.utils.data._utils.worker._worker_info = None
+
+
 def pinned(batch: Any) -> Any:
     """Return a batch in page-locked memory, as a DataLoader with `pin_memory` does."""
     return torch.utils.data._utils.pin_memory.pin_memory(batch)

@@ -25,7 +25,8 @@ _VALUES = (
     *(type(None), type(...), int, float, complex, str, bytes, range, pathlib.PurePath),
     *(re.Pattern, enum.Enum, torch.dtype, torch.device, torch.layout, torch.memory_format),
 )
-_STATELESS = logging.Logger, logging.LoggerAdapter, type(threading.Lock()), type(threading.RLock())
+LOCKS = type(threading.Lock()), type(threading.RLock())
+_STATELESS = logging.Logger, logging.LoggerAdapter, *LOCKS
 BOUND = (
     *(types.MethodType, types.BuiltinMethodType, types.MethodWrapperType),
     *(functools.partial, property, staticmethod, classmethod),

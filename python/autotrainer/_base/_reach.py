@@ -3,6 +3,7 @@
 It runs none of the object's own code, since a proxy may answer any attribute with an error.
 """
 
+import dis
 import functools
 import sys
 import sysconfig
@@ -68,9 +69,17 @@ def attributes_of(value: object) -> dict[str, Any]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _names_in(code: types.CodeType) -> tuple[str, ...]:
-    inner = (part for part in code.co_consts if type(part) is types.CodeType)
-    return tuple(dict.fromkeys([*code.co_names, *(n for part in inner for n in _names_in(part))]))
+def _names_in(code: types.CodeType) -> tuple[dict[str, None], dict[str, None]]:
+    """Return the globals and imports that the code names, and then those with its attributes. They
+    are kept apart so that `self.x` is not taken for the `x` of a script's loop."""
+    endings = "GLOBAL", "GLOBALS", "NAME", "IMPORT_FROM"
+    used = (step.argval for step in dis.get_instructions(code) if step.opname.endswith(endings))
+    variables, names = dict.fromkeys(used), dict.fromkeys(code.co_names)
+    for part in code.co_consts:
+        if type(part) is types.CodeType:
+            variables |= _names_in(part)[0]
+            names |= _names_in(part)[1]
+    return variables, names
 
 
 def _data_in(namespace: Mapping[str, Any]) -> dict[str, Any]:
@@ -83,18 +92,23 @@ def _data_in(namespace: Mapping[str, Any]) -> dict[str, Any]:
 
 def _globals_of(function: types.FunctionType) -> dict[str, Any]:
     """Return the globals that a function names, also through the program's other modules."""
-    names, namespace = _names_in(function.__code__), function.__globals__
-    found = _data_in(namespace) if "globals" in names else {}
-    imported = {n: sys.modules[n] for n in names if n in sys.modules and not is_library(n)}
-    pending, seen = [("", namespace), ("import ", imported)], set()
+    (variables, attributes), own = _names_in(function.__code__), function.__globals__
+    found = _data_in(own) if "globals" in variables or "eval" in variables else {}
+    imported = {
+        name: sys.modules[full]
+        for name in variables
+        for full in (name, f"{own.get('__package__')}.{name}")
+        if full in sys.modules and not is_library(full)
+    }
+    pending, seen = [("", own, variables), ("import ", imported, variables)], set()
     while pending:
-        prefix, namespace = pending.pop()
+        prefix, namespace, names = pending.pop()
         for name in filter(namespace.__contains__, names):
             value = found[prefix + name] = namespace[name]
             if type(value) is types.ModuleType and value not in seen:
                 seen.add(value)
                 if not is_library(value.__name__):
-                    pending.append((f"{value.__name__}.", vars(value)))
+                    pending.append((f"{value.__name__}.", vars(value), attributes))
     return found
 
 

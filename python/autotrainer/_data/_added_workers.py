@@ -24,8 +24,9 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from autotrainer import _core
+from autotrainer._base import _compat
 from autotrainer._base._log import fall_back
-from autotrainer._base._object_state import Kind, Uncopyable, kind_of, pickled_state
+from autotrainer._base._object_state import LOCKS, Kind, Uncopyable, kind_of, pickled_state
 from autotrainer._base._ranks import rank, world_size
 from autotrainer._base._reach import (
     ALWAYS_LIBRARIES,
@@ -64,11 +65,9 @@ def _parts_of(value: Any) -> list[Any]:
     if kind in (Kind.VALUE, Kind.STATELESS) or is_shared_safely(value):
         return []
     refuse_unshareable(value)
-    if kind is Kind.OPAQUE:
-        return pickled_state(value)
+    if kind in (Kind.ARRAY, Kind.OPAQUE):
+        return [] if kind is Kind.ARRAY else pickled_state(value)
     items = notable_items(value) if kind is Kind.COLLECTION else []
-    if kind is Kind.ARRAY:
-        return []
     return [*items, *references_of(value).values(), *_library_generators(package_of(value))]
 
 
@@ -108,7 +107,8 @@ def describe_workers(loader: DataLoader[Any]) -> str:
         if batches > 1:
             text += (
                 f". {name} is too large to compare for each batch: within an epoch, an edit in "
-                f"place that is not at the batch's own indices may take {batches} batches to apply"
+                f"place may take {batches} batches to apply, unless it is of the batch's own whole "
+                "samples"
             )
     return text
 
@@ -162,8 +162,17 @@ def _take_own_file_positions() -> None:
 
 def _start_worker(first: Callable[[int], None] | None, worker: int) -> None:
     _take_own_file_positions()
+    _compat.forget_worker_info()
     if first is not None:
         first(worker)
+
+
+def _require_free(locks: list[Any]) -> None:
+    """A lock that was held during the fork is never released in the worker, which would hang."""
+    for lock in locks:
+        if not lock.acquire(blocking=False):
+            raise Uncopyable("one of the data set's locks was held when they started")
+        lock.release()
 
 
 class _Result(NamedTuple):
@@ -189,6 +198,7 @@ class _Batches(Dataset[Any]):
     def __init__(self, loader: DataLoader[Any]) -> None:
         self._fetch, self._roots = stock_fetcher(loader, pins=False), _roots_of(loader)
         self.memo, self.streams = Memo(), BatchStreams(rank())
+        self.locks: list[Any] = []
 
     def fingerprint(self, number: int, indices: Any) -> Fingerprint:
         return Fingerprint(self._roots, indices, number, self.memo)
@@ -196,6 +206,7 @@ class _Batches(Dataset[Any]):
     def __getitem__(self, task: tuple[int, Any]) -> _Pickled:
         number, indices = task
         try:
+            _require_free(self.locks)
             self.streams.seed(number)
             batch = self._fetch(indices)
             drawn_from = tuple(self.streams.drawn_from(number))
@@ -278,7 +289,7 @@ class AddedWorkers(Iterator[Any]):
             elif _shares_memory(batch, after):
                 self._give_way("the batches share memory with the data set", for_now=False)
             elif self._order.expected(number + 1) is not None:
-                self._results = self._fork()
+                self._results = self._fork(after)
         except Exception as error:
             self._give_way(_reason(error), for_now=False)
         return batch
@@ -293,7 +304,8 @@ class AddedWorkers(Iterator[Any]):
         streams.advance(drawn_from)
         return batch
 
-    def _fork(self) -> Iterator[_Result]:
+    def _fork(self, data: Fingerprint) -> Iterator[_Result]:
+        self._batches.locks = [value for value in data.held.values() if type(value) in LOCKS]
         self._batches.memo.is_learning = False
         self._batches.streams = BatchStreams(rank())
         loader = DataLoader(

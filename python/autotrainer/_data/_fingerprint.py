@@ -7,6 +7,7 @@ Large collections are covered at the rows of one batch, and by a part that moves
 import bisect
 import ctypes
 import io
+import mmap
 import os
 import pathlib
 import sys
@@ -22,17 +23,32 @@ from torch.utils.data import ConcatDataset
 
 from autotrainer._base import _compat
 from autotrainer._base._object_state import BOUND, Kind, Uncopyable, kind_of, pickled_state
-from autotrainer._base._reach import CODE, COLLECTIONS, items_of, references_of
+from autotrainer._base._reach import CODE, COLLECTIONS, attributes_of, items_of, references_of
 from autotrainer._data._indices import as_rows
 from autotrainer._model._random import is_generator, is_global_generator
 
 _BUDGET = 256 << 10  # The bytes of one array that are compared for a batch, besides its rows.
+_ROWS_BUDGET = 1 << 20  # The bytes of its rows that are compared.
 _VALUE_COST, _OBJECT_COST = 256, 4096  # What an item of a collection costs, in such bytes.
 _MOST_MARKS = 100_000
 
 
 def is_shared_safely(value: object) -> bool:
     return value is sys.stdout or value is sys.stderr or is_global_generator(value)
+
+
+def _is_writable_by_workers(array: Any) -> bool:
+    """Return whether a NumPy array's memory is one that forked processes have in common."""
+    owner = array
+    while kind_of(type(owner)) is Kind.ARRAY and not isinstance(owner, Tensor):
+        if mode := getattr(owner, "mode", None):
+            return mode in ("r+", "w+")
+        owner = owner.base.obj if type(owner.base) is memoryview else owner.base
+    if issubclass(type(owner), Tensor):
+        return bool(owner.is_shared())
+    if issubclass(type(owner), ctypes.Array):  # Those of multiprocessing wrap shared memory.
+        return "_wrapper" in attributes_of(owner)
+    return type(owner) is mmap.mmap and array.flags.writeable
 
 
 def refuse_unshareable(value: Any) -> None:
@@ -43,8 +59,12 @@ def refuse_unshareable(value: Any) -> None:
         if value.layout == torch.strided and value.is_shared():
             raise Uncopyable("the data set holds a shared tensor, which workers could write to")
     elif kind_of(kind) is Kind.ARRAY:
-        if getattr(value, "mode", None) in ("r+", "w+"):
-            raise Uncopyable('the data set maps a file that workers could write to (use mode "r")')
+        if _is_writable_by_workers(value):
+            raise Uncopyable(
+                'the data set maps memory that workers could write to (open a file in mode "r")'
+            )
+    elif kind.__module__ in ("multiprocessing.managers", "multiprocessing.shared_memory"):
+        raise Uncopyable(f"the data set holds a {kind.__name__}, which workers could write to")
     elif is_generator(value) or (issubclass(kind, io.IOBase) and not value.closed):
         raise Uncopyable(
             "the data set holds a random generator or an open file, which workers would share"
@@ -64,6 +84,18 @@ def _checksum(array: Any) -> int:
         return zlib.crc32(array.tobytes())
     dense = array.contiguous()  # `numpy()` would forbid resizing the tensor ever after.
     return zlib.crc32(ctypes.string_at(dense.data_ptr(), dense.nbytes))
+
+
+def _row_budget(rows: int) -> int:
+    return min(_BUDGET, max(_OBJECT_COST, _ROWS_BUDGET // max(1, rows)))
+
+
+def _thinned(array: Any, row_budget: int) -> Any:
+    """Return a view of evenly spaced parts of each row, which fit the budget."""
+    for axis in range(1, array.ndim):
+        if (step := -(-array.nbytes // (len(array) * row_budget))) > 1:
+            array = array[(slice(None),) * axis + (slice(None, None, step),)]
+    return array
 
 
 def _within(keys: Sequence[Any], size: int) -> list[int]:
@@ -122,9 +154,12 @@ class Memo:
     def keys_of(self, table: dict[Any, Any]) -> list[Any]:
         if dict.__len__(table) <= _BUDGET // _VALUE_COST:
             return list(dict.keys(table))
-        if len(self._keys.get(id(table), ([],))[0]) != dict.__len__(table):
-            self._keys[id(table)] = list(dict.keys(table)), table
-        return self._keys[id(table)][0]
+        keys, _ = self._keys.get(id(table), ([], None))
+        if len(keys) != dict.__len__(table):
+            keys = list(dict.keys(table))
+            if self.is_learning:  # A table that is made anew for each batch must not pile up.
+                self._keys[id(table)] = keys, table
+        return keys
 
 
 class _Values:
@@ -176,6 +211,7 @@ class Fingerprint:
         if kind is Kind.VALUE:
             return self._mark(name, value)
         if kind is Kind.STATELESS:
+            self.held[id(value)] = value
             return self._mark(name, id(type(value)))
         # Two Subsets of one data set look at different rows of it.
         has_rows = hasattr(type(value), "__getitem__") and id(value) not in self._open
@@ -277,8 +313,11 @@ class Fingerprint:
         if array.nbytes <= look.budget or not array.ndim:
             return self._mark(name, _checksum(array))
         row_bytes = array.nbytes // len(array)
-        if row_bytes <= _BUDGET and (rows := _within(look.keys, len(array))):
-            self._mark(name, _checksum(array[rows]))
+        # Samples may lie along the longest axis, as those of a data frame do.
+        for axis in {0, array.shape.index(max(array.shape))}:
+            if rows := _within(look.keys, array.shape[axis]):
+                samples = _thinned(array.swapaxes(0, axis), _row_budget(len(rows)))
+                self._mark(name, _checksum(samples[rows]))
         due, turns = self._due(len(array), max(1, look.budget // row_bytes), look)
         inner = self._narrowed(name, look, turns, look.budget)
         return self._numbers(
@@ -295,7 +334,7 @@ class Fingerprint:
             self._items(list(items_of(collection)), name, look)
         elif keys := self._memo.keys_of(collection):
             named = [dict.get(collection, key) for key in look.keys if type(key) in (int, str)]
-            self._each(named if len(keys) > 8 else [], name, look._replace(keys=()))
+            self._samples(named if len(keys) > 8 else [], name, look)
             self._items(keys, name, look._replace(keys=()))
             self._items(_Values(collection, keys), name, look)
         else:
@@ -311,12 +350,15 @@ class Fingerprint:
         if size > width and not is_plain:
             width = 16  # The batch's own samples cost enough.
         due, turns = self._due(size, width, look)
-        if turns > 1 or (size > 8 and not is_plain):  # The batch's own samples get a whole budget.
-            self._each(
-                [items[row] for row in _within(look.keys, size)], name, look._replace(keys=())
-            )
+        if turns > 1 or (size > 8 and not is_plain):
+            self._samples([items[row] for row in _within(look.keys, size)], name, look)
         budget = look.budget * 8 // max(8, min(size, width))
         self._each(items[due], name, self._narrowed(name, look, turns, budget))
+
+    def _samples(self, items: list[Any], name: str, look: _Look) -> None:
+        """Mark the batch's own items of a collection, which have a budget of their own."""
+        budget = min(look.budget, _row_budget(len(items)))
+        self._each(items, name, look._replace(keys=(), budget=budget))
 
     def _each(self, items: Any, name: str, look: _Look) -> None:
         if all(kind_of(kind) is Kind.VALUE for kind in set(map(type, items))):

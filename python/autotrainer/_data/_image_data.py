@@ -25,7 +25,7 @@ from autotrainer._data._indices import (
     stock_fetcher,
     unwrap_subsets,
 )
-from autotrainer._data._transforms import TransformSteps, fixed_version
+from autotrainer._data._transforms import TransformSteps, TransformWatch, fixed_version
 
 # Each in-memory data set's attribute of targets, and whether its channels come first.
 _IN_MEMORY = {
@@ -38,11 +38,13 @@ _IN_MEMORY = {
 _FOLDER = "DatasetFolder"
 
 
-def _kind_of(dataset: object) -> str:
+def _kind_of(dataset: object, likely: str = "") -> str:
     """Return the name of the torchvision class whose `__getitem__` the data set uses, or ""."""
     datasets = sys.modules.get("torchvision.datasets")
-    names = (_FOLDER, *_IN_MEMORY) if datasets else ()
-    return next((name for name in names if behaves_as(dataset, getattr(datasets, name))), "")
+    for name in (likely, _FOLDER, *_IN_MEMORY) if datasets else ():
+        if name and behaves_as(dataset, getattr(datasets, name)):
+            return name
+    return ""
 
 
 def holds_images(dataset: Any) -> bool:
@@ -156,7 +158,10 @@ class ImageData:
     def __init__(self, loader: DataLoader[Any]) -> None:
         self.loader = loader
         self.pixels: Tensor | None = None
+        self.kind = ""
         self._array: object = None
+        self._watch: TransformWatch | None = None
+        self._settings: object = None
         self._facts: object = None
         dataset, _ = unwrap_subsets(loader.dataset)
         self.refresh(dataset)
@@ -165,25 +170,30 @@ class ImageData:
 
     def refresh(self, dataset: Any) -> bool:
         """Read the data set as it is now, and return whether its images come out differently."""
-        self.kind, array, pixels = _kind_of(dataset), None, None
+        array, settings = self._array_of(dataset), (_pixel_limit(), torch.get_default_dtype())
+        is_known = array is self._array and settings == self._settings
+        if is_known and self._watch and self._watch.holds_for(dataset.transform):
+            return False
+        pixels = None if self.kind == _FOLDER else _pixels_of(dataset, _IN_MEMORY[self.kind][1])
+        is_grey = pixels is not None and pixels.dim() == 3
+        steps = TransformSteps(dataset.transform, 1 if is_grey else 3)
+        self.options = _options_for(pixels, steps)
+        self._array, self.pixels, self._settings = array, pixels, settings
+        self._watch, before = TransformWatch(dataset.transform), self._facts
+        self._facts = id(array), steps.arguments, steps.values, steps.normalization, settings
+        return self._facts != before
+
+    def _array_of(self, dataset: Any) -> Any:
+        """Check the data set's kind, and return its array of images, or None for a folder."""
+        self.kind = _kind_of(dataset, self.kind)
         if not self.kind:
             raise NotNative(f"{type(dataset).__name__} is not one of torchvision's data sets")
         if self.kind == _FOLDER:
             _check_decoder(dataset)
-        elif getattr(dataset, _IN_MEMORY[self.kind][0]) is None:
+            return None
+        if getattr(dataset, _IN_MEMORY[self.kind][0]) is None:
             raise NotNative("the data set has no labels")
-        else:
-            array = dataset.data
-            is_known = array is self._array and self.pixels is not None
-            pixels = self.pixels if is_known else _pixels_of(dataset, _IN_MEMORY[self.kind][1])
-        is_grey = pixels is not None and pixels.dim() == 3
-        steps = TransformSteps(dataset.transform, 1 if is_grey else 3)
-        facts = id(array), steps.arguments, steps.values, steps.normalization, _pixel_limit()
-        if facts == self._facts:
-            return False
-        self.options = _options_for(pixels, steps)
-        self._array, self.pixels, self._facts = array, pixels, facts
-        return True
+        return dataset.data
 
     def batches(
         self,
@@ -220,22 +230,32 @@ class _ImagePass(Iterator[Any]):
             raise
         try:
             dataset, rows = self._rows(indices)
-            has_changed = self._data.refresh(dataset)
-            request = self._request(dataset, rows)
+            queue, request = self._begin(dataset, rows)
         except (NotNative, LookupError) as cause:  # The stock loader reports a bad index.
             self._queue = None
             batch = self._stock(indices)
             fall_back("native_loader", str(cause))
             return batch
-        is_stale = has_changed or (self._queued and self._queued[0] != request)
-        if self._queue is None or is_stale:
-            self._queue = self._new_queue()
+        self._fill(queue)
         try:
-            images = self._take(self._queue, request)
+            images = queue.take()
         except RuntimeError as error:
             _raise_as_pillow_would(error, request.files)
             raise
+        self._fill(queue)
         return [images, self._targets(dataset, rows)]
+
+    def _begin(self, dataset: Any, rows: list[int]) -> "tuple[native.ImageQueue, _Request]":
+        """Return a queue whose next batch is that of these rows, and the batch's request."""
+        has_changed = self._data.refresh(dataset)
+        request = self._request(dataset, rows)
+        if self._queue is None or has_changed or (self._queued and self._queued[0] != request):
+            self._queue = self._new_queue()
+        if self._queued:
+            self._queued.popleft()
+        else:
+            self._queue.submit(*request)
+        return self._queue, request
 
     def _rows(self, indices: Any) -> tuple[Any, list[int]]:
         if not (rows := as_rows(indices)):
@@ -243,9 +263,7 @@ class _ImagePass(Iterator[Any]):
         return innermost(self._data.loader.dataset, rows)
 
     def _request(self, dataset: Any, rows: list[int]) -> _Request:
-        if (pixels := self._data.pixels) is not None:
-            if min(rows) < -len(pixels) or max(rows) >= len(pixels):
-                raise IndexError("an index is out of range")
+        if self._data.pixels is not None:
             return _Request(rows, [])
         files = [path for path, _ in map(dataset.samples.__getitem__, rows)]
         if not all(isinstance(path, str | bytes | os.PathLike) for path in files):
@@ -257,16 +275,6 @@ class _ImagePass(Iterator[Any]):
         number = self._order.taken - 1  # A queue that starts late must not repeat earlier draws.
         seed = _core.epoch_seed(~self._seed % 2**63, number) if number else self._seed
         return native.ImageQueue(self._data.pixels, self._data.options, seed, self._bound_for)
-
-    def _take(self, queue: "native.ImageQueue", request: _Request) -> Tensor:
-        if not self._queued:
-            queue.submit(*request)
-            self._queued.append(request)
-        self._queued.popleft()
-        self._fill(queue)
-        images = queue.take()
-        self._fill(queue)
-        return images
 
     def _fill(self, queue: "native.ImageQueue") -> None:
         with suppress(NotNative, LookupError):  # That batch is dealt with when its turn comes.

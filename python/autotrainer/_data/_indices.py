@@ -3,6 +3,7 @@
 import copy
 import itertools
 import numbers
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -52,12 +53,13 @@ def has_stock_order(loader: DataLoader[Any]) -> bool:
 def behaves_as(dataset: object, stock: Any) -> bool:
     """Return whether the data set fetches its samples with the unchanged code of `stock`."""
     kind: Any = type(dataset)
-    return (
-        issubclass(kind, stock)
-        and kind.__getitem__ is stock.__getitem__
-        and getattr(kind.__getitem__, "__globals__", {}).get("__name__") == stock.__module__
-        and getattr(kind, "__getitems__", None) is getattr(stock, "__getitems__", None)
-        and "__getitems__" not in vars(dataset)
+    if not issubclass(kind, stock) or (fetch := kind.__getitem__) is not stock.__getitem__:
+        return False
+    fetches_many = getattr(dataset, "__getitems__", None)
+    is_unpatched = getattr(fetch, "__globals__", {}).get("__name__") == stock.__module__
+    return is_unpatched and (
+        fetches_many is None
+        or getattr(fetches_many, "__func__", fetches_many) is getattr(stock, "__getitems__", None)
     )
 
 
@@ -69,6 +71,9 @@ def _is_integer(value: Any) -> bool:
 
 def as_rows(indices: Any) -> list[int] | None:
     """Return the indices as ints, or None if one is not a single row: a slice, list or mask."""
+    rows: list[int] = indices
+    if native.is_list_of_ints(rows):
+        return rows
     if isinstance(indices, Tensor) and indices.dtype == torch.uint8:
         return None
     values = indices.tolist() if hasattr(indices, "tolist") else indices
@@ -88,6 +93,8 @@ def innermost(dataset: Any, rows: list[int]) -> tuple[Any, list[int]]:
         indices = dataset.indices
         if type(indices) is Tensor and indices.dim() == 1 and indices.dtype != torch.uint8:
             picked = native.Gather([indices], [], False)(rows)[0].tolist()
+        elif type(indices) is getattr(sys.modules.get("numpy"), "ndarray", None):
+            picked = indices[rows]
         else:
             picked = [indices[row] for row in rows]
         if (inner := as_rows(picked)) is None:

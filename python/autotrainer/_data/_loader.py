@@ -2,8 +2,7 @@
 
 import copy
 import functools
-import inspect
-import weakref
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -31,14 +30,16 @@ from autotrainer._parallel._streams import start_pass
 Loader = DataLoader[Any]
 
 
-class _Pass(Iterator[Any]):
-    """An iterator over batches that has a length, as a DataLoader's iterator does."""
+class _Pass(itertools.chain):  # type: ignore[type-arg]
+    """An iterator over batches that has a length, as a DataLoader's iterator does. Its base class
+    passes the batches on without a Python call."""
 
-    def __init__(self, batches: Iterator[Any], loader: Loader) -> None:
-        self._batches, self._loader = batches, loader
+    _loader: Loader
 
-    def __next__(self) -> Any:
-        return next(self._batches)
+    def __new__(cls, batches: Iterator[Any], loader: Loader) -> "_Pass":
+        new = super().__new__(cls, batches)
+        new._loader = loader
+        return new
 
     def __len__(self) -> int:
         return len(self._loader)
@@ -61,7 +62,6 @@ class PreparedLoader(DataLoader[Any]):
     # Whether the workers are ours, and so must not be noticed, and what each of them runs first.
     _adds_workers = False
     _starts_worker: Callable[[int], None] | None = None
-    _open_pass: "weakref.ref[Any] | None" = None
     # The loader that this rank has a share of, and the splitter if its data is a stream.
     _whole: Loader | None = None
     _stream: SplitStream | None = None
@@ -115,28 +115,12 @@ class PreparedLoader(DataLoader[Any]):
             return self._guarded_batches()
         if self.num_workers:
             _core.count_use("workers")
-        if self.persistent_workers and not self._seeds_once:
-            return self._pass_on_added_workers()
         self._seeded = True
         batches: Iterator[Any] = start_pass(self, self._rank, super().__iter__)
         return batches
 
-    def _pass_on_added_workers(self) -> Iterator[Any]:
-        """Start a pass that is independent of any unfinished one, as the original loader's passes
-        were, although persistent workers have only one iterator."""
-        earlier = self._open_pass and self._open_pass()
-        if earlier and inspect.getgeneratorstate(earlier) != inspect.GEN_CLOSED:
-            settings = settings_of(self)
-            settings.persistent = False
-            return derive(self, settings)._stock_batches()
-        if _compat.seed_of_workers(self) is not None:  # Torch draws no seed after the first pass.
-            self._draw_seed()
-        batches = (batch for batch in super().__iter__())
-        self._open_pass = weakref.ref(batches)
-        return batches
-
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), _compat.LOADER_ITERATOR: None, "_open_pass": None}
+        return {**vars(self), _compat.LOADER_ITERATOR: None}
 
     def _draw_seed(self) -> None:
         """Draw the seed that a DataLoader draws for its workers, even if it has none. Without that
@@ -214,7 +198,6 @@ def derive(
     new, settings = object.__new__(PreparedLoader), settings or settings_of(loader)
     vars(new).update(
         {**vars(loader), _compat.LOADER_ITERATOR: None},
-        _open_pass=None,
         _native=settings.native,
         _device=None if device is None or device.type == "cpu" else device,
         _begun=begun,

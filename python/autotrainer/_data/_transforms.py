@@ -1,6 +1,7 @@
 """Reads torchvision's transforms, v1 and v2, as steps of the native image pipeline."""
 
 import numbers
+import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from autotrainer._base._native import native
 from autotrainer._base._reach import per_class
 from autotrainer._data._indices import NotNative
 
+_WORKING_METHODS = "__call__", "forward", "transform", "get_params", "make_params"
 _PILLOW_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
 
 
@@ -32,8 +34,7 @@ def _methods_of(kind: type) -> frozenset[str]:
 
 def _is_patched(kind: type) -> bool:
     """Return whether the program has replaced a method that does a torchvision transform's work."""
-    names = "__call__", "forward", "transform", "get_params", "make_params"
-    homes = (getattr(getattr(kind, name, None), "__globals__", None) for name in names)
+    homes = (getattr(getattr(kind, name, None), "__globals__", None) for name in _WORKING_METHODS)
     return any(not str(home.get("__name__")).startswith("torch") for home in homes if home)
 
 
@@ -47,18 +48,73 @@ def _name_of(transform: object) -> str:
     return getattr(transform, "__name__", type(transform).__name__)
 
 
+def _parts_of(transform: Any) -> list[Any] | None:
+    """Return the transforms that a container applies in turn, or None for any other transform."""
+    if _is_altered(transform):
+        return None
+    if _is_torchvisions(transform) and _name_of(transform) == "Compose":
+        return list(transform.transforms)
+    return list(transform) if type(transform) is nn.Sequential else None
+
+
+def _all_in(transform: Any) -> Iterator[Any]:
+    if transform is not None:
+        yield transform
+        for part in _parts_of(transform) or ():
+            yield from _all_in(part)
+
+
 def steps_of(transform: Any) -> Iterator[Any]:
     """Yield the single transforms in the order in which they apply, however they are nested."""
-    if _is_altered(transform):
-        yield transform
-    elif _is_torchvisions(transform) and _name_of(transform) == "Compose":
-        for step in transform.transforms:
-            yield from steps_of(step)
-    elif type(transform) is nn.Sequential:
-        for step in transform:
-            yield from steps_of(step)
-    elif transform is not None:
-        yield transform
+    return (part for part in _all_in(transform) if _parts_of(part) is None)
+
+
+class _SameValues:
+    """Equals an array for as long as that keeps the values that it has now."""
+
+    def __init__(self, array: Any) -> None:
+        self._array, self._values = array, array.tolist()
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self._array.tolist() == self._values) and other is self._array
+
+
+def _frozen(value: Any) -> Any:
+    """Return something that equals a transform's attribute until that is edited."""
+    if isinstance(value, dict):
+        return {key: _frozen(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_frozen, value))
+    if isinstance(value, tuple):
+        return tuple(map(_frozen, value))
+    return _SameValues(value) if hasattr(value, "tolist") else value
+
+
+class TransformWatch:
+    """Tells whether a transform that TransformSteps accepts is still the same, far more cheaply
+    than reading it again."""
+
+    def __init__(self, transform: Any) -> None:
+        self._transform, self._parts = transform, list(_all_in(transform))
+        self._methods = [
+            operator.attrgetter(
+                "__name__", *(name for name in _WORKING_METHODS if hasattr(type(part), name))
+            )
+            for part in self._parts
+        ]
+        self._state = _frozen(self._read())
+
+    def _read(self) -> list[Any]:
+        return [
+            (methods(type(part)), vars(part))
+            for part, methods in zip(self._parts, self._methods, strict=True)
+        ]
+
+    def holds_for(self, transform: Any) -> bool:
+        try:
+            return transform is self._transform and bool(self._state == self._read())
+        except (AttributeError, ValueError, RuntimeError):  # An array has replaced a number.
+            return False
 
 
 def _fixed(transform: Any) -> Any:

@@ -183,9 +183,7 @@ class Setup:
         self._traits.current.loader = settings_of(loader)
         self._traits.batch_size = loader.batch_size or 0
         if self._may_change:  # Otherwise no batch need be read.
-            traits = self._traits_of_loader(source)
-            traits.can_persist = False  # Added workers are forked anew for each epoch.
-            self._traits.loader = traits
+            self._traits.loader = self._traits_of_loader(source)
         return source
 
     def _traits_of_loader(self, source: BatchSource) -> _core.LoaderTraits:

@@ -16,7 +16,7 @@ TEST_CASE("capability 7.5 plans fp16 with a scaler, and 8.0 plans bf16") {
   const auto ampere = plan(gpu_machine(80), {}, conv_net_traits(0), {});
   CHECK(ampere.settings.precision == Precision::bf16);
   CHECK(ampere.summary ==
-        "GPU 0 (GPU): cudnn.benchmark, TF32, 8 persistent workers, pin_memory, AMP in bf16 inside "
+        "GPU 0 (GPU): cudnn.benchmark, TF32, 8 workers, pin_memory, AMP in bf16 inside "
         "train_step() or autocast_context() (hyperparameters untouched)");
 }
 
