@@ -20,6 +20,7 @@ from autotrainer._base._native import native
 from autotrainer._speed._apply import apply_settings
 
 ROOT = Path(__file__).parents[1]
+NEEDS_A_GPU = {"pin_memory", "cudnn_benchmark", "tf32", "fp16", "cuda_graph"}
 
 
 def conv_net(dropout=0.0):

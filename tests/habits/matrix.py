@@ -128,6 +128,23 @@ def warm_up(compiles):
             torch.compile(torch.sin)(torch.ones(2))
 
 
+def count_cells(habit_pattern, key):
+    """Run a technique's cells and print their faults. Return how many there are, in how many the
+    fast path ran, and how many failed."""
+    count = {"cells": 0, "fast": 0, "failed": 0}
+    for cell in cells(habit_pattern, key):
+        try:
+            faults, ran = faults_of(*cell)
+        except ChildProcessError as crash:
+            faults, ran = [crash], False
+        count["cells"] += 1
+        count["fast"] += ran
+        count["failed"] += bool(faults)
+        if faults:
+            print("FAILED", *cell, *(f"\n  {fault}" for fault in faults), flush=True)
+    return count
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--habit", default="")
@@ -135,19 +152,9 @@ def main():
     arguments = parser.parse_args()
     keys = [key for key in TECHNIQUES if re.search(arguments.technique, key)]
     warm_up(compiles="compile" in keys)
-    failed = 0
-    for key in keys:
-        count = fast = 0
-        for cell in cells(arguments.habit, key):
-            try:
-                faults, ran = faults_of(*cell)
-            except ChildProcessError as crash:
-                faults, ran = [crash], False
-            count, fast, failed = count + 1, fast + ran, failed + bool(faults)
-            if faults:
-                print("FAILED", *cell, *(f"\n  {fault}" for fault in faults), flush=True)
-        print(f"{key}: {count} cells, {fast} with the fast path", flush=True)
-    return bool(failed)
+    counts = {key: count_cells(arguments.habit, key) for key in keys}
+    print(json.dumps(counts))
+    return any(count["failed"] for count in counts.values())
 
 
 if __name__ == "__main__":

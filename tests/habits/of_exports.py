@@ -44,7 +44,9 @@ def keeps_a_live_state_dict(script):
 
 def exported(script, export):
     script.start()
-    return export(script.model.eval(), samples()[0])(samples()[0])
+    result = export(script.model.eval(), samples()[0])
+    script.model.forward = None  # What was exported must not call the original.
+    return result(samples()[0])
 
 
 @habit(MODEL)

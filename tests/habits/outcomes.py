@@ -22,15 +22,15 @@ class Raised:
         return self.kind.__name__, re.findall(r"[A-Za-z]+", self.message)[:6]
 
 
-def _plain(value):
+def plain(value):
     """Return a copy of nested results that can pass between processes."""
     if isinstance(value, np.ndarray):
         value = torch.from_numpy(value.copy())
     if isinstance(value, torch.Tensor):
         return value.detach().to_dense().clone()
     if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
-    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
+        return {key: plain(item) for key, item in value.items()}
+    return [plain(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def outcome_of(habit, script):
@@ -39,7 +39,7 @@ def outcome_of(habit, script):
     except Exception as error:
         return Raised(type(error), str(error), traceback.format_exc())
     assert script.was_prepared, "A habit must call script.prepare() or script.start()."
-    return _plain({"seen": seen, **script.ending()})
+    return plain({"seen": seen, **script.ending()})
 
 
 def _tensors_differ(ours, stock, tolerance):

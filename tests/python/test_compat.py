@@ -1,6 +1,7 @@
 """Only one module uses torch's private names, and each does what that module takes it to do."""
 
 import ast
+import functools
 import importlib
 import time
 
@@ -178,8 +179,9 @@ def test_an_optimizers_hooks_and_scheduler():
     optimizer = torch.optim.SGD(nn.Linear(1, 1).parameters())
     own = optimizer.register_step_pre_hook, optimizer.register_step_post_hook
     for register in (*own, register_optimizer_step_pre_hook, register_optimizer_step_post_hook):
+        assert not _compat.has_step_hooks(optimizer)
         with register(print):
-            assert print in _compat.step_hooks(optimizer)
+            assert _compat.has_step_hooks(optimizer)
     optimizer.register_state_dict_post_hook(repr)
     optimizer.register_step_pre_hook(lambda *_: None)
     tables = [table for name, table in vars(optimizer).items() if _compat.is_hook_table(name)]
@@ -194,12 +196,95 @@ def test_an_optimizers_hooks_and_scheduler():
     ("kernel", "expected"), [(_compat.fused_adam, 0.9), (_compat.fused_adamw, 0.85)]
 )
 def test_the_fused_kernels(kernel, expected):
-    weight, step = torch.ones(1), torch.zeros(())
-    _compat.add_to_each([step], 1)
+    weight, step = torch.ones(1), torch.ones(())
     options = {"lr": 0.1, "beta1": 0.9, "beta2": 0.999, "weight_decay": 0.5, "eps": 1e-8}
     tensors = [weight], [torch.ones(1)], [torch.zeros(1)], [torch.zeros(1)], [], [step]
     kernel(*tensors, **options, amsgrad=False, maximize=False)
     assert weight.item() == pytest.approx(expected)
+
+
+def test_the_other_fused_kernels():
+    weight, one, total = torch.ones(1), torch.ones(1), torch.zeros(1)
+    options = {"lr": 0.25, "weight_decay": 0, "maximize": False}
+    sgd = {"momentum": 0, "dampening": 0, "nesterov": False, "is_first_step": False}
+    _compat.fused_sgd([weight], [one], [], **options, **sgd)
+    _compat.fused_adagrad([weight], [one], [total], [one[0]], **options, lr_decay=0, eps=0)
+    assert (weight.item(), total.item()) == (0.5, 1)
+
+
+def test_an_optimizers_own_step(monkeypatch):
+    weight = nn.Parameter(torch.ones(1))
+    optimizer, weight.grad = torch.optim.Adam([weight], 0.5), torch.ones(1)
+    _compat.make_adam_state(optimizer, optimizer.param_groups[0])
+    assert optimizer.state[weight]["step"] == 0
+    with optimizer.register_step_pre_hook(lambda *_: 1 / 0):
+        _compat.step_without_hooks(optimizer)
+    assert weight.item() == pytest.approx(0.5)
+    assert _compat.has_own_step(optimizer)
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    assert _compat.has_own_step(optimizer)
+    optimizer.step = functools.wraps(optimizer.step)(lambda: None)
+    assert (_compat.has_own_step(optimizer), _compat.class_has_own_step(optimizer)) == (False, True)
+    monkeypatch.setattr(torch.optim.Adam, "step", lambda _: None)
+    assert not _compat.class_has_own_step(optimizer)
+
+
+def test_the_tables_of_hooks():
+    model = nn.Sequential(nn.Identity())
+    with model.register_forward_hook(print), nn.modules.module.register_module_forward_hook(repr):
+        children, *tables = _compat.children_and_hooks(vars(model))
+        tables += _compat.GLOBAL_HOOK_TABLES
+        assert [hook for table in tables for hook in table.values()] == [print, repr]
+    assert children == {"0": model[0]}
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_torchscript_passes_over_a_hidden_class():
+    @_compat.hidden_from_torchscript
+    class Doubling:
+        def __call__(self, *args):
+            return 2 * args[0]
+
+    model = nn.Identity()
+    vars(model)[_compat.CALL_OVERRIDE] = Doubling()
+    assert (model(torch.ones(1)), torch.jit._script.script(model)(torch.ones(1))) == (2, 1)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "record",
+    [
+        lambda function, x: torch.jit._trace.trace(function, x, check_trace=False),
+        lambda function, x: torch.fx.symbolic_trace(function),
+        lambda function, x: torch.vmap(function)(x),
+        lambda function, x: torch.autograd.forward_ad.dual_level()(function)(x),
+    ],
+)
+def test_tracers_and_transforms_are_noticed(record):
+    seen = []
+    record(lambda x: seen.append(_compat.is_traced()) or x + 1, torch.ones(1))
+    assert (seen, _compat.is_traced()) == ([True], False)
+
+
+def test_what_a_backward_pass_asks_for():
+    assert not _compat.has_saved_tensor_hooks()
+    with torch.autograd.graph.save_on_cpu():
+        assert _compat.has_saved_tensor_hooks()
+    weight, seen = torch.ones((), requires_grad=True), []
+    loss = (middle := 2 * weight).exp()
+    facts = _compat.backward_keeps_graph, lambda: _compat.is_gradient_watched(middle)
+    loss.register_hook(lambda _: seen.append([fact() for fact in facts]))
+    loss.backward(retain_graph=True)
+    torch.autograd.grad(loss, middle, retain_graph=True)
+    middle.retain_grad()
+    loss.backward()
+    assert seen == [[True, False], [True, True], [False, True]]
+
+
+def test_tensors_that_no_other_python_object_holds():
+    tensors = {key: torch.ones(1, requires_grad=True) * 2 for key in range(3)}
+    _kept, _graph = tensors[0], tensors[1].sin()
+    assert _compat.keys_held_nowhere_else(tensors) == [1, 2]
 
 
 def test_the_profiler_and_the_scaler():
@@ -283,10 +368,16 @@ def test_the_compiler(monkeypatch):
     assert f"{_compat.COMPILED_CHILD}.bias" in compiled.state_dict()
     with pytest.raises(_compat.compile_error()):
         compiled(torch.ones(1))
-    assert _compat.compile_options("max-autotune")["max_autotune"]
-    with _compat.backward_compiled_early():
-        is_early = getattr(torch._functorch.config, "force_non_lazy_backward_lowering", False)
-        assert is_early == (torch.__version__ >= "2.10")
+    assert not _compat.was_compiled(model.forward)
+    assert _compat.was_compiled(torch.compile(model.forward))
+    with _compat.numpy_left_alone():
+        assert not torch._dynamo.config.trace_numpy
+    assert issubclass(_compat.inductor_error(), _compat.compile_error())
+    given = []
+    monkeypatch.setattr(torch._inductor, "compile", lambda *arguments: given.extend(arguments))
+    _compat.compile_with_inductor(None, [], "max-autotune")
+    assert given[2]["max_autotune"]
+    assert given[2].keys() <= set(torch._inductor.list_options())
     stopped, pool = [], importlib.import_module("torch._inductor.async_compile")
     monkeypatch.setattr(pool, "shutdown_compile_workers", lambda: stopped.append(True))
     _compat.stop_compile_workers()

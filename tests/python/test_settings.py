@@ -49,11 +49,12 @@ def test_three_steps_then_fused_with_channels_last_then_three_more(make):
         force(model, optimizer, **winner)
         model[-1].bias.requires_grad = True
         steps(model, optimizer)
-        return model, optimizer
+        return model
 
-    untouched, (model, optimizer) = run()[0], run(**EVERYTHING)
-    assert optimizer.param_groups[0]["fused"]
-    assert not model[0].weight.is_contiguous()
+    keys = "fused_optimizer", "channels_last"
+    uses = list(map(_core.uses_of, keys))
+    untouched, model = run(), run(**EVERYTHING)
+    assert all(_core.uses_of(key) > before for key, before in zip(keys, uses, strict=True))
     assert_same_weights(model, untouched, tolerance=1e-5)
 
 
@@ -68,8 +69,9 @@ def test_checkpoints_pass_between_prepared_and_plain_scripts(prepared_half, user
         if checkpoint:
             model.load_state_dict(checkpoint[0], strict=True)
             optimizer.load_state_dict(checkpoint[1])
-        assert optimizer.param_groups[0]["fused"] is (prepared or users_fused)
+        uses = _core.uses_of("fused_optimizer")
         steps(model, optimizer)
+        assert (_core.uses_of("fused_optimizer") > uses) == (prepared and not users_fused)
         saved = through_file((model.state_dict(), optimizer.state_dict()))
         assert saved[1]["param_groups"][0]["fused"] is users_fused
         assert saved[1]["state"][0]["exp_avg"].is_contiguous()
@@ -131,7 +133,7 @@ def test_outputs_look_like_the_plain_models():
     model, x = nn.Conv2d(3, 4, 3), torch.randn(2, 3, 9, 9)
     expected = model(x)
     force(model, precision="bf16", channels_last=True)
-    output = model(x)
+    _, output = model(x), model(x)  # The first call only watches the layouts.
     assert (output.dtype, output.stride()) == (torch.float32, expected.stride())
     assert 0 < (output - expected).abs().max() < 0.05
 
@@ -145,7 +147,7 @@ def test_a_prepared_model_copies_and_pickles_as_a_plain_one():
     assert model[-1].weight.any()
 
 
-def test_a_view_that_no_trial_reached_puts_the_layout_back(capsys):
+def test_a_view_that_no_trial_reached_gets_the_plain_layout():
     class ViewsInEval(nn.Conv2d):
         def forward(self, x):
             y = super().forward(x)
@@ -154,9 +156,10 @@ def test_a_view_that_no_trial_reached_puts_the_layout_back(capsys):
     model, x = ViewsInEval(3, 4, 3), images(2)[0]
     expected = model(x)
     force(model, channels_last=True)
+    model(x)
+    uses = _core.uses_of("channels_last")
     torch.testing.assert_close(model.eval()(x), expected)
-    assert model.weight.is_contiguous()
-    assert "channels_last is switched off" in capsys.readouterr().err
+    assert _core.uses_of("channels_last") == uses + 1
 
 
 def test_tf32_leaves_the_getters_working_and_can_be_undone():

@@ -14,11 +14,10 @@ from autotrainer._cli._main import main
 from autotrainer._loop._optimizers import stand_in
 from autotrainer._model._undo import Undo
 from autotrainer._speed._apply import apply_settings
-from support import image_loader, plain_step, trial_with
+from support import NEEDS_A_GPU, image_loader, plain_step, trial_with
 
 TECHNIQUES = {row["key"]: row for row in json.loads(_core.techniques_json())}
 TOLERANCES = {"bit for bit": 0, "rounding": 1e-4, "lower precision": 3e-2}
-NEEDS_A_GPU = {"pin_memory", "cudnn_benchmark", "tf32", "fp16", "cuda_graph"}
 # Only these reasons excuse a technique for the CPU from running.
 ABSENT_HARDWARE = ("this CPU has no bf16 instructions", "draws its masks in another way")
 OPTIMIZERS = [torch.optim.AdamW, torch.optim.SGD, torch.optim.Adagrad, torch.optim.RMSprop]
@@ -167,8 +166,9 @@ def test_a_python_technique_reaches_the_search_the_report_and_the_cache(no_compi
         trial = trial_with(tuned.report, "fused adagrad")
         assert (tuned.report.cached, trial.speedup is not None) == (cached, True)
         assert '"fused_adagrad": true' in tuned.report.to_json()
-        assert bool(optimizer.param_groups[0]["fused"]) == ("fused_adagrad" in tuned.config)
-        assert optimizer.state_dict()["param_groups"][0]["fused"] is None
+        uses = _core.uses_of("fused_adagrad")
+        tuned.step(batch)
+        assert _core.uses_of("fused_adagrad") - uses == ("fused_adagrad" in tuned.config)
 
 
 def test_fused_adagrad_hands_a_sparse_gradient_to_the_plain_update(monkeypatch, capsys):
@@ -188,4 +188,4 @@ def test_fused_adagrad_hands_a_sparse_gradient_to_the_plain_update(monkeypatch, 
     uses = _core.uses_of("fused_adagrad")
     torch.testing.assert_close(trained("fused_adagrad"), trained(""))
     assert _core.uses_of("fused_adagrad") == uses + 1
-    assert capsys.readouterr().err.count("Adagrad is no longer fused") == 1
+    assert capsys.readouterr().err.count("fused_adagrad gives way to stock PyTorch") == 1

@@ -74,8 +74,8 @@ def test_an_optimizer_whose_kernel_takes_no_shards_trains_plainly(kind, monkeypa
 
 
 def test_a_candidate_that_fails_on_one_rank_wins_on_none():
-    def fail(module, _):
-        if RANK == 1 and not module.weight.is_contiguous():
+    def fail(_, inputs):
+        if RANK == 1 and torch.overrides.has_torch_function(inputs):  # So under channels_last.
             torch.empty(2**58)
 
     model = conv_net()

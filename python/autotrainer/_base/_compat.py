@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+_Callable = TypeVar("_Callable", bound=Callable[..., Any])
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 RunningNorm = nn.modules.batchnorm._NormBase  # Batch norm and instance norm.
@@ -36,10 +36,11 @@ INDEX_NAMES = {
 }
 
 fused_adam, fused_adamw = torch._fused_adam_, torch._fused_adamw_
-fused_sgd, fused_adagrad = torch._fused_sgd_, torch._fused_adagrad_
+fused_sgd: Callable[..., None] = torch._fused_sgd_
+fused_adagrad: Callable[..., None] = torch._fused_adagrad_
 
 _HOOK_TABLES = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
-GLOBAL_HOOK_TABLES = tuple(getattr(nn.modules.module, f"_global{name}") for name in _HOOK_TABLES)
+GLOBAL_HOOK_TABLES = tuple(getattr(nn.modules.module, f"_global{_t}") for _t in _HOOK_TABLES)
 # This takes a module's attributes, and returns its submodules and then its tables of hooks.
 children_and_hooks = operator.itemgetter("_modules", *_HOOK_TABLES)
 
@@ -55,10 +56,10 @@ def compiled_child(model: nn.Module) -> nn.Module | None:
     return model._modules.get(COMPILED_CHILD) if COMPILED_CHILD in model._modules else None
 
 
-def override_call(model: nn.Module, call: Callable[..., Any] | None) -> None:
-    """Set what runs when the model is called, and have TorchScript pass over that attribute."""
-    ignored = {*getattr(model, "__jit_ignored_attributes__", ()), CALL_OVERRIDE}
-    vars(model).update({CALL_OVERRIDE: call, "__jit_ignored_attributes__": sorted(ignored)})
+def hidden_from_torchscript(kind: _Callable) -> _Callable:
+    """Keep TorchScript from compiling a class when a module holds an instance of it."""
+    torch._jit_internal.ignore(kind)
+    return kind
 
 
 def has_forward_hooks(transform: object) -> bool:
@@ -217,7 +218,7 @@ def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
 
 
-def run_while_compiling(function: Function) -> Function:
+def run_while_compiling(function: _Callable) -> _Callable:
     """Do as `torch.compiler.assume_constant_result`, without the seconds that its import takes."""
     vars(function)["_dynamo_marked_constant"] = True
     return function

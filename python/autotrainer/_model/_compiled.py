@@ -112,7 +112,7 @@ class CompiledCall:
 
         def run(*args: Any) -> Sequence[Any]:
             if not known:
-                known.append(study(eager, args))
+                known.append(study(eager, compiled, args))
             if known[0].obstacle:
                 fall_back("compile", known[0].obstacle)
                 return eager(*args)  # type: ignore[no-any-return]

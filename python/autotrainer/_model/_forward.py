@@ -20,6 +20,7 @@ def plain_call(model: nn.Module) -> Call:
     return call
 
 
+@_compat.hidden_from_torchscript
 class _OurCall:
     """A call of ours in the place of a model's own. A copy of the model gets none, since it would
     run the original. torch sees to that only for classes that keep its `__getstate__`."""
@@ -50,7 +51,7 @@ def set_fast_call(model: nn.Module, call: Call | None) -> None:
     """Make this the model's call, in the place of an earlier fast call. None only removes that."""
     replaced = users_own_call(model)
     if call is not None or _compat.CALL_OVERRIDE in vars(model):
-        _compat.override_call(model, replaced if call is None else _FastCall(call, replaced))
+        vars(model)[_compat.CALL_OVERRIDE] = replaced if call is None else _FastCall(call, replaced)
 
 
 def around_forward(model: nn.Module, context: Callable[[], AbstractContextManager[Any]]) -> None:
@@ -61,7 +62,7 @@ def around_forward(model: nn.Module, context: Callable[[], AbstractContextManage
         with context():
             return inner(*args, **kwargs)
 
-    _compat.override_call(model, _OurCall(call))
+    vars(model)[_compat.CALL_OVERRIDE] = _OurCall(call)
 
 
 def in_precision(inner: Call, precision: str, device_type: str) -> Call:
@@ -78,4 +79,4 @@ def run_in(model: nn.Module, precision: str) -> None:
     """Run every call of the model in this precision, with its outputs in fp32."""
     inner = vars(model).get(_compat.CALL_OVERRIDE) or plain_call(model)
     call = in_precision(inner, precision, device_of(model).type)
-    _compat.override_call(model, _OurCall(call))
+    vars(model)[_compat.CALL_OVERRIDE] = _OurCall(call)

@@ -101,7 +101,7 @@ class LayoutMode(TorchFunctionMode):
         self.reason = ""  # This says why a convolution kept the plain layout.
 
     def __exit__(self, *error: Any) -> None:
-        super().__exit__(*error)
+        super().__exit__(*error)  # type: ignore[no-untyped-call]
         self._forget_unreachable()
         while self._relaid:
             _restore(self._relaid.popitem()[1])

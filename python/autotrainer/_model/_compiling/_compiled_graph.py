@@ -182,7 +182,7 @@ def run_guarded(
     args: Sequence[Any],
     give_up: Callable[[str], None],
 ) -> Sequence[Any]:
-    """Return the compiled graph's outputs. `give_up` is told of a backward pass that is not plain."""
+    """Return the compiled graph's outputs. `give_up` hears of any unusual backward pass."""
     call = _Pass(eager, facts, args, give_up)
     outputs = call.run(compiled, args)
     if not facts.sources:

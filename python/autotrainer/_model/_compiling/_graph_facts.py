@@ -88,26 +88,45 @@ def _as_it_is(tensor: Tensor) -> Tensor:
     return tensor.detach()
 
 
-def study(graph: Graph, args: Sequence[Any]) -> GraphFacts:
+def _run_aside(graph: Graph, args: Sequence[Any], states: RandomStates) -> tuple[Any, ...]:
+    """Return a graph's results and the generators that it draws from, which are put back."""
+    # The hooks keep this run from those of any checkpointing around the model.
+    with random_states(states), torch.autograd.graph.saved_tensors_hooks(_as_it_is, _as_it_is):
+        results = graph(*args)
+        return results, [each for each, state in states if not torch.equal(each.get_state(), state)]
+
+
+def _differ(ours: Any, eager: Any) -> bool:
+    if not (isinstance(eager, Tensor) and eager.layout == torch.strided):
+        return False
+    is_coarse = eager.element_size() < 4 or torch.is_autocast_enabled(eager.device.type)
+    ours, eager = (each.detach().real.float().nan_to_num(0, 0, 0) for each in (ours, eager))
+    return bool((ours - eager).norm() > (3e-2 if is_coarse else 1e-4) * eager.norm())
+
+
+def study(graph: Graph, compiled: Graph, args: Sequence[Any]) -> GraphFacts:
     """Run the graph on copies of its arguments. The run leaves no trace."""
     given = {i: each for i, each in enumerate(args) if isinstance(each, Tensor)}
     copies = {i: t.detach().requires_grad_(t.requires_grad).clone() for i, t in given.items()}
     states = read_states(_generators_for(args))
-    # The hooks keep this run from those of any checkpointing around the model.
-    with random_states(states), torch.autograd.graph.saved_tensors_hooks(_as_it_is, _as_it_is):
-        results = graph(*(copies.get(i, each) for i, each in enumerate(args)))
-        drawn = [each for each, state in states if not torch.equal(each.get_state(), state)]
+    results, drawn = _run_aside(graph, [copies.get(i, a) for i, a in enumerate(args)], states)
     outputs = {i: t for i, t in enumerate(results) if isinstance(t, Tensor) and t.requires_grad}
     trained = [i for i in given if given[i].requires_grad]
     changed = [i for i in copies if _compat.version_of(copies[i])]
     quiet = (i for i in given if i not in (*trained, *changed) and given[i].dim() == 1)
+    statistics = [i for i in quiet if not torch.equal(copies[i], given[i])]
+    obstacle = _obstacle(bool({*trained} & {*changed}), [*outputs.values()], [*copies.values()])
+    if drawn and not obstacle:  # The compiler may choose other layouts, which the draws follow.
+        fresh = [a.clone() if i in (*changed, *statistics) else a for i, a in enumerate(args)]
+        if any(map(_differ, _run_aside(compiled, fresh, states)[0], results)):
+            obstacle = "the compiled model's random numbers fall on other elements"
     kinds = {"cpu", *(each.device.type for each in given.values())}
     return GraphFacts(
         trained=trained,
         changed=changed,
-        statistics=[i for i in quiet if not torch.equal(copies[i], given[i])],
+        statistics=statistics,
         generators=drawn,
         autocasts=[(k, torch.get_autocast_dtype(k), torch.is_autocast_enabled(k)) for k in kinds],
         sources=_sources_of(outputs),
-        obstacle=_obstacle(bool({*trained} & {*changed}), [*outputs.values()], [*copies.values()]),
+        obstacle=obstacle,
     )

@@ -1,0 +1,42 @@
+"""The habits that matter to ranks. With each technique, and with none, two ranks must end with the
+weights of one process of stock PyTorch."""
+
+import pytest
+
+import autotrainer
+from autotrainer import _core
+from autotrainer._model._undo import Undo
+from autotrainer._parallel._group import all_gather
+from habits.catalogue import OPTIMIZERS, Script, all_habits
+from habits.matrix import TECHNIQUES
+from habits.outcomes import TOLERANCES, Raised, differences, outcome_of
+from support import NEEDS_A_GPU
+
+WORLD = autotrainer.world_size()
+HABITS = {name: habit for name, habit in all_habits().items() if habit.on_ranks}
+# Not every processor runs bf16. Dropout is off here, as each rank draws masks for its own samples.
+KEYS = [key for key in TECHNIQUES if key not in {*NEEDS_A_GPU, "bf16", "fast_dropout", "threads"}]
+
+pytestmark = pytest.mark.skipif(WORLD != 2, reason="The habits' batches are split in two.")
+
+
+def weights_after(habit, optimizer, folder, is_stock):
+    with Undo():
+        outcome = outcome_of(habit, Script(optimizer, folder, is_stock=is_stock, ranks=WORLD))
+    return outcome if isinstance(outcome, Raised) else outcome["weights"]
+
+
+@pytest.mark.parametrize("key", ["", *KEYS])
+def test_two_ranks_end_as_one_process(key, tmp_path, monkeypatch):
+    monkeypatch.setenv("AUTOTRAINER_ONLY", key)
+    serves = TECHNIQUES[key]["serves"] if key else None
+    uses = _core.uses_of(key) if key else -1
+    for name, habit in HABITS.items():
+        if serves and serves not in habit.touches:
+            continue
+        for optimizer in list(OPTIMIZERS)[: None if serves == "optimizer" else 1]:
+            stock, ours = (weights_after(habit, optimizer, tmp_path, s) for s in (True, False))
+            faults = list(differences(ours, stock, TOLERANCES["rounding"]))
+            assert all_gather(faults) == [[], []], name
+            assert not isinstance(stock, Raised), stock.where
+    assert not key or _core.uses_of(key) > uses
