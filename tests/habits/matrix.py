@@ -124,6 +124,9 @@ def warm_up(compiles):
     all_habits()
     torch.optim.SGD([torch.zeros(1)]).step()
     if compiles:
+        from torch._inductor import config
+
+        config.cpp.simdlen = 1  # Code without vector instructions compiles in half the time.
         with torch.no_grad():
             torch.compile(torch.sin)(torch.ones(2))
 

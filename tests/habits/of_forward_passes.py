@@ -76,6 +76,14 @@ def checkpoints_its_blocks(script):
 
 
 @habit(MODEL)
+def checkpoints_a_batch_norm(script):
+    def features(model, x):
+        return model.body(checkpoint(model.stem, x, use_reentrant=False)).flatten(1)
+
+    trains_with(script, features)
+
+
+@habit(MODEL)
 def is_checkpointed_as_a_whole(script):
     script.start()
     x, y = script.batch()

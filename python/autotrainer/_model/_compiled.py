@@ -1,6 +1,5 @@
 """Calls a model through torch.compile, with few recompiles and a way back to eager."""
 
-import copy
 import itertools
 import operator
 import types
@@ -15,7 +14,7 @@ from autotrainer._base import _compat
 from autotrainer._base._log import fall_back, warn_here
 from autotrainer._model._batches import tensors_in
 from autotrainer._model._compiling._compiled_graph import run_guarded
-from autotrainer._model._compiling._graph_facts import Graph, GraphFacts, study
+from autotrainer._model._compiling._graph_facts import Graph, GraphFacts, eager_twin, study
 from autotrainer._model._forward import Call, plain_call
 from autotrainer._model._module_watch import HOOKED, ModuleWatch
 
@@ -102,7 +101,7 @@ class CompiledCall:
         return self._compiled[-1][1]
 
     def _compile_graph(self, graph: torch.fx.GraphModule, examples: list[Any]) -> Graph:
-        eager = torch.fx.GraphModule(graph, copy.deepcopy(graph.graph))  # Inductor edits its graph.
+        eager = eager_twin(graph)  # Inductor edits the graph that it is given.
         try:
             compiled = _compat.compile_with_inductor(graph, examples, self._mode)
         except _compat.inductor_error() as error:

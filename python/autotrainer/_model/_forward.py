@@ -13,6 +13,8 @@ from autotrainer._model._modules import device_of
 
 Call = Callable[..., Any]
 
+_REPLACED = "_autotrainer_replaced"  # A fast call keeps the one that it stands in for here.
+
 
 def plain_call(model: nn.Module) -> Call:
     """Return the call that runs the model's hooks and its forward pass, with nothing around it."""
@@ -21,9 +23,8 @@ def plain_call(model: nn.Module) -> Call:
 
 
 @_compat.hidden_from_torchscript
-class _OurCall:
-    """A call of ours in the place of a model's own. A copy of the model gets none, since it would
-    run the original. torch sees to that only for classes that keep its `__getstate__`."""
+class _NotCopied:
+    """A call that a copy of the model does not get, since it would run the original."""
 
     def __init__(self, call: Call) -> None:
         self._call = call
@@ -35,23 +36,30 @@ class _OurCall:
         return type(None), ()
 
 
-class _FastCall(_OurCall):
-    def __init__(self, call: Call, replaced: Call | None) -> None:
-        super().__init__(call)
-        self.replaced = replaced
+def _put_in_place(model: nn.Module, function: Call) -> Call:
+    """Make a function the model's call. torch keeps it out of copies and of TorchScript, as it does
+    for `model.compile()`, unless the class has its own way of being copied."""
+    ways = "__getstate__", "__reduce__", "__reduce_ex__", "__deepcopy__"
+    is_plain = all(getattr(type(model), w, None) is getattr(nn.Module, w, None) for w in ways)
+    call = vars(model)[_compat.CALL_OVERRIDE] = function if is_plain else _NotCopied(function)
+    return call
 
 
 def users_own_call(model: nn.Module) -> Call | None:
     """Return the call that `model.compile()` has put in place, if any."""
     call = vars(model).get(_compat.CALL_OVERRIDE)
-    return call.replaced if isinstance(call, _FastCall) else call
+    return getattr(call, _REPLACED, call)
 
 
-def set_fast_call(model: nn.Module, call: Call | None) -> None:
+def set_fast_call(model: nn.Module, function: Call | None) -> None:
     """Make this the model's call, in the place of an earlier fast call. None only removes that."""
     replaced = users_own_call(model)
-    if call is not None or _compat.CALL_OVERRIDE in vars(model):
-        vars(model)[_compat.CALL_OVERRIDE] = replaced if call is None else _FastCall(call, replaced)
+    if function is not None:
+        setattr(_put_in_place(model, function), _REPLACED, replaced)
+    elif replaced is not None:
+        vars(model)[_compat.CALL_OVERRIDE] = replaced
+    else:
+        vars(model).pop(_compat.CALL_OVERRIDE, None)
 
 
 def around_forward(model: nn.Module, context: Callable[[], AbstractContextManager[Any]]) -> None:
@@ -62,7 +70,7 @@ def around_forward(model: nn.Module, context: Callable[[], AbstractContextManage
         with context():
             return inner(*args, **kwargs)
 
-    vars(model)[_compat.CALL_OVERRIDE] = _OurCall(call)
+    _put_in_place(model, call)
 
 
 def in_precision(inner: Call, precision: str, device_type: str) -> Call:
@@ -79,4 +87,4 @@ def run_in(model: nn.Module, precision: str) -> None:
     """Run every call of the model in this precision, with its outputs in fp32."""
     inner = vars(model).get(_compat.CALL_OVERRIDE) or plain_call(model)
     call = in_precision(inner, precision, device_of(model).type)
-    vars(model)[_compat.CALL_OVERRIDE] = _OurCall(call)
+    _put_in_place(model, call)

@@ -7,7 +7,7 @@ eagerly, and any backward pass but a plain one differentiates that repetition.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -44,8 +44,10 @@ class _Pass:
         self._args = list(args)
         for i in facts.changed:
             self._args[i] = args[i].clone()
-        kept = (t for i, t in enumerate(self._args) if i not in facts.statistics)
-        self._versions = [(t, _compat.version_of(t)) for t in kept if isinstance(t, Tensor)]
+        kept = (
+            i for i, t in enumerate(args) if isinstance(t, Tensor) and i not in facts.statistics
+        )
+        self._versions = {i: _compat.version_of(self._args[i]) for i in kept}
         self._repetition: tuple[Sequence[Any], list[Tensor]] | None = None
 
     def run(self, compiled: Graph, args: Sequence[Any]) -> list[Any]:
@@ -72,9 +74,13 @@ class _Pass:
         self._repetition = self._repetition or self._run_eagerly()
         return self._repetition
 
+    def _require_unchanged(self, positions: Iterable[int]) -> None:
+        for i in self._versions.keys() & positions:
+            if _compat.version_of(self._args[i]) != self._versions[i]:
+                raise RuntimeError(_CHANGED)
+
     def _run_eagerly(self) -> tuple[Sequence[Any], list[Tensor]]:
-        if any(_compat.version_of(tensor) != version for tensor, version in self._versions):
-            raise RuntimeError(_CHANGED)
+        self._require_unchanged(self._versions)
         args = self._args.copy()
         with ExitStack() as stack:
             stack.enter_context(torch.enable_grad())
@@ -97,6 +103,7 @@ class _Pass:
 
     def gradients(self, used: dict[int, Tensor]) -> Gradients:
         """Return the arguments' gradients, given those of the outputs that were used."""
+        self._require_unchanged(self.facts.saved)  # The compiled pass may have kept a copy.
         outputs, inputs = self._repetition or (self._edges, self._leaves)
         if self._args and (oddity := self._oddity(used)):
             self._give_up(oddity)
@@ -110,7 +117,7 @@ class _Pass:
             allow_unused=True,
         )
         if not _compat.backward_keeps_graph():
-            self._args, self._versions = [], []
+            self._args, self._versions = [], {}
         return found
 
     def source_gradients(self, position: int, gradient: Tensor) -> Gradients:

@@ -1,5 +1,6 @@
 """Learns, from one eager run on copies, what a graph does that its compiled form would hide."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -7,6 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import GraphModule
+from torch.utils.checkpoint import checkpoint
 
 from autotrainer._base import _compat
 
@@ -20,12 +23,43 @@ class GraphFacts:
     """Arguments and outputs are named by their positions."""
 
     trained: list[int]  # These arguments need gradients.
+    saved: list[int]  # Eager code keeps these for its backward pass.
     changed: list[int]  # The graph changes these in place.
     statistics: list[int]  # It changes these unknown to autograd, as batch norm does.
     generators: list[torch.Generator]  # It draws from these.
     autocasts: list[tuple[str, torch.dtype, bool]]
     sources: dict[int, list[int]]  # Each differentiable output is computed from these others.
     obstacle: str  # This says why the graph must run eagerly, or is empty.
+
+
+def eager_twin(graph: GraphModule) -> GraphModule:
+    """Return a copy of Dynamo's graph that runs as the model's own code does. Dynamo's operator for
+    checkpoints would recompute with other random numbers."""
+    twin = GraphModule(graph, copy.deepcopy(graph.graph))
+    for name, child in graph.named_children():
+        if isinstance(child, GraphModule):
+            setattr(twin, name, eager_twin(child))
+    for node in twin.graph.nodes:
+        if node.target is torch.ops.higher_order.tag_activation_checkpoint:
+            node.target = _recomputed
+    twin.recompile()
+    return twin
+
+
+def _recomputed(body: Graph, *args: Any, **options: Any) -> Any:
+    """Dynamo passes a block's buffers as arguments, which a checkpoint would not let it change."""
+    trained = [each for each in args if getattr(each, "requires_grad", False)]
+
+    def run(*given: Tensor) -> Sequence[Any]:
+        copies = dict(zip(map(id, trained), given, strict=True))
+        return body(*(copies.get(id(each), each) for each in args))
+
+    return checkpoint(run, *trained, **options)
+
+
+def _recomputes(graph: GraphModule) -> bool:
+    graphs = (each.graph for each in graph.modules() if isinstance(each, GraphModule))
+    return any(node.target is _recomputed for each in graphs for node in each.nodes)
 
 
 def read_states(generators: list[torch.Generator]) -> RandomStates:
@@ -84,16 +118,23 @@ def _obstacle(changes_trained: bool, outputs: list[Tensor], args: list[Tensor]) 
     return ""
 
 
-def _as_it_is(tensor: Tensor) -> Tensor:
-    return tensor.detach()
+class _RunAside:
+    """One run of a graph, after which the random generators are put back."""
 
+    def __init__(self, graph: Graph, args: Sequence[Any]) -> None:
+        saved: set[int] = set()
+        self.saved = saved  # The ids of the tensors that its backward pass would read.
 
-def _run_aside(graph: Graph, args: Sequence[Any], states: RandomStates) -> tuple[Any, ...]:
-    """Return a graph's results and the generators that it draws from, which are put back."""
-    # The hooks keep this run from those of any checkpointing around the model.
-    with random_states(states), torch.autograd.graph.saved_tensors_hooks(_as_it_is, _as_it_is):
-        results = graph(*args)
-        return results, [each for each, state in states if not torch.equal(each.get_state(), state)]
+        def save(tensor: Tensor) -> Tensor:
+            saved.add(id(_compat.base_of(tensor)))
+            return tensor.detach()
+
+        states = read_states(_generators_for(args))
+        # The hooks also keep this run from those of any checkpointing around the model.
+        hooks = torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor)
+        with random_states(states), hooks:
+            self.results = graph(*args)
+            self.drawn = [each for each, state in states if not each.get_state().equal(state)]
 
 
 def _differ(ours: Any, eager: Any) -> bool:
@@ -104,25 +145,28 @@ def _differ(ours: Any, eager: Any) -> bool:
     return bool((ours - eager).norm() > (3e-2 if is_coarse else 1e-4) * eager.norm())
 
 
-def study(graph: Graph, compiled: Graph, args: Sequence[Any]) -> GraphFacts:
+def study(graph: GraphModule, compiled: Graph, args: Sequence[Any]) -> GraphFacts:
     """Run the graph on copies of its arguments. The run leaves no trace."""
     given = {i: each for i, each in enumerate(args) if isinstance(each, Tensor)}
     copies = {i: t.detach().requires_grad_(t.requires_grad).clone() for i, t in given.items()}
-    states = read_states(_generators_for(args))
-    results, drawn = _run_aside(graph, [copies.get(i, a) for i, a in enumerate(args)], states)
+    run = _RunAside(graph, [copies.get(i, each) for i, each in enumerate(args)])
+    results, drawn = run.results, run.drawn
     outputs = {i: t for i, t in enumerate(results) if isinstance(t, Tensor) and t.requires_grad}
     trained = [i for i in given if given[i].requires_grad]
     changed = [i for i in copies if _compat.version_of(copies[i])]
     quiet = (i for i in given if i not in (*trained, *changed) and given[i].dim() == 1)
     statistics = [i for i in quiet if not torch.equal(copies[i], given[i])]
     obstacle = _obstacle(bool({*trained} & {*changed}), [*outputs.values()], [*copies.values()])
+    if (drawn or statistics or changed) and _recomputes(graph):
+        obstacle = "the model recomputes layers, and draws random numbers or keeps statistics"
     if drawn and not obstacle:  # The compiler may choose other layouts, which the draws follow.
         fresh = [a.clone() if i in (*changed, *statistics) else a for i, a in enumerate(args)]
-        if any(map(_differ, _run_aside(compiled, fresh, states)[0], results)):
+        if any(map(_differ, _RunAside(compiled, fresh).results, results)):
             obstacle = "the compiled model's random numbers fall on other elements"
     kinds = {"cpu", *(each.device.type for each in given.values())}
     return GraphFacts(
         trained=trained,
+        saved=[i for i in copies if id(copies[i]) in run.saved],
         changed=changed,
         statistics=statistics,
         generators=drawn,
