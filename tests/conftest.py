@@ -55,6 +55,17 @@ def no_compiler(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
 
 
+@pytest.fixture
+def search_among(monkeypatch):
+    """Returns a function that keeps searches short, by ruling out all techniques but those given."""
+
+    def keep(*keys):
+        others = set(_core.technique_keys()) - set(keys)
+        monkeypatch.setenv("AUTOTRAINER_WITHOUT", ",".join(others))
+
+    return keep
+
+
 @pytest.fixture(scope="session")
 def cpp_examples(tmp_path_factory):
     """Builds the C++ examples against the installed package, and returns the programs' folder."""

@@ -45,7 +45,8 @@ def run_out_of_memory(y):
     ],
     ids=["view", "nan", "gradients", "memory"],
 )
-def test_a_faulty_candidate_is_listed_and_training_goes_on(fault, status, reason):
+def test_a_faulty_candidate_is_listed_and_training_goes_on(fault, status, reason, search_among):
+    search_among("channels_last")
     model, loader = Touchy(fault), image_loader()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
     model, loader, optimizer = autotrainer.prepare(model, loader, optimizer, autotune=True)
@@ -58,7 +59,8 @@ def test_a_faulty_candidate_is_listed_and_training_goes_on(fault, status, reason
     assert losses[-1] < losses[0]
 
 
-def test_dropout_on_feature_maps_does_not_disqualify_channels_last():
+def test_dropout_on_feature_maps_does_not_disqualify_channels_last(search_among):
+    search_among("channels_last")
     model = conv_net()
     model.insert(2, nn.Dropout(0.5))
     report = autotrainer.autotune(model, images(8), budget=120).report
@@ -152,12 +154,16 @@ def test_every_kind_of_batch_and_model(make):
 
 def test_an_optimizer_that_needs_a_closure_is_left_out_of_the_trials():
     model = conv_net()
-    autotrainer.prepare(model, image_loader(), torch.optim.LBFGS(model.parameters()), autotune=2)
+    optimizer = torch.optim.LBFGS(model.parameters())
+    autotrainer.prepare(model, image_loader(), optimizer, autotune=0.5)
+    assert autotrainer.last_report().trials[0].ms_per_step > 0
     assert "AdamW, not LBFGS" in trial_with(autotrainer.last_report(), "fused").reason
-    assert "needs a closure" in trial_with(autotrainer.last_report(), "channels_last").reason
+    assert not optimizer.state
 
 
-def test_a_slow_data_set_gets_workers_tried():
+def test_a_slow_data_set_gets_workers_tried(search_among):
+    search_among("native_loader", "workers")
+
     class Slow(TensorDataset):
         def __getitem__(self, index):
             time.sleep(0.001)

@@ -108,7 +108,8 @@ def in_channels_last(action):
     ],
     ids=["error", "exit", "ctrl-c"],
 )
-def test_everything_is_put_back(on_call, raised, optimizer_type, monkeypatch, ctrl_c):
+def test_everything_is_put_back(on_call, raised, optimizer_type, monkeypatch, ctrl_c, search_among):
+    search_among("fused_optimizer", "channels_last")
     model, loader = Restless(), image_loader()
     optimizer = optimizer_type(model.parameters())
     plain_step(model, optimizer, *images(8))
@@ -133,7 +134,8 @@ def ctrl_c():
     signal.signal(signal.SIGINT, inherited)
 
 
-def test_ctrl_c_keeps_the_best_so_far_and_caches_nothing(monkeypatch, tmp_path, ctrl_c):
+def test_ctrl_c_keeps_the_best_so_far_and_caches_nothing(monkeypatch, tmp_path, ctrl_c, search_among):
+    search_among("fused_optimizer", "channels_last", "threads")
     interrupt = in_channels_last(lambda: signal.raise_signal(signal.SIGINT))
     monkeypatch.setattr(Restless, "on_call", staticmethod(interrupt))
     report = autotrainer.autotune(Restless(), images(8), budget=120).report

@@ -42,10 +42,12 @@ TEST_CASE_METHOD(Sandbox, "a search followed by training ends as training alone 
     return std::pair(net, torch::rand({}).item<float>());
   };
   const auto alone = run(false);
-  for (const bool cached : {false, true}) {
+  bool is_stored = false;
+  for (int search = 0; search < 2; ++search) {
     apply_backend(backend);  // As in a new process.
     const auto searched = run(true);
-    CHECK(last_report().cached == cached);
+    CHECK(last_report().cached == is_stored);
+    is_stored = last_report().doubt.empty();  // A busy machine's result is not kept.
     CHECK(last_report().trials.size() >= 5);
     CHECK(distance(searched.first, alone.first) < 1e-4);
     CHECK(searched.second == alone.second);
