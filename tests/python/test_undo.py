@@ -223,7 +223,7 @@ def test_a_searched_script_ends_with_the_state_of_a_stock_one(capsys, monkeypatc
     assert capsys.readouterr().err == ""
 
 
-SEEN, TEACHER = [], nn.BatchNorm1d(2)
+SEEN, TEACHER, AVERAGE = [], nn.BatchNorm1d(2), torch.zeros(2)
 
 
 def started(generator):
@@ -244,13 +244,14 @@ def started(generator):
         (lambda _: np.random.SeedSequence(0), lambda s: s.spawn(1), "have changed model.state,"),
         (lambda _: queue.Queue(), lambda s: s.put(1), "have changed model.state"),
         (lambda _: lambda: SEEN.append(1), lambda s: s(), "have changed the global SEEN,"),
+        (lambda _: lambda: AVERAGE.data.add_(1), lambda s: s(), "have changed the global AVERAGE,"),
         (lambda _: WEIGHT * 2, lambda s: s.add_(WEIGHT), "have changed model.state,"),
         (lambda path: np.memmap(path, "u1", "w+", shape=4), lambda s: s.fill(1), "model.state,"),
         (lambda _: [torch.empty(2**26)], lambda s: s[0][0].fill_(1), "changed model.state[0],"),
     ],
     ids=[
         *("file", "count", "iterator", "new generator", "generator", "cycle", "opaque", "foreign"),
-        *("queue", "global", "graph", "mapped", "huge"),
+        *("queue", "global", "global tensor", "graph", "mapped", "huge"),
     ],
 )
 def test_what_cannot_be_restored_is_named_once(make, change, words, tmp_path, capsys):

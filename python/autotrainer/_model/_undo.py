@@ -23,7 +23,7 @@ def _tensors_of(module: nn.Module) -> list[Tensor]:
 @contextmanager
 def data_kept(loader: object) -> Iterator[None]:
     """Put back what reading batches in the block changes in the loader's data set."""
-    state = SavedState([(Place(Scope.DATA, "data"), loader)])
+    state = SavedState([(Place(Scope.DATA, "data"), loader)], reports=False)
     try:
         yield
     finally:

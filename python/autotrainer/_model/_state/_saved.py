@@ -1,6 +1,8 @@
 """`SavedState`, which puts back the state behind some objects and names what it cannot."""
 
+import ctypes
 import mmap
+import zlib
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
@@ -35,6 +37,19 @@ def _can_copy(tensor: Tensor) -> bool:
     return is_plain and tensor.layout in (torch.strided, torch.sparse_coo)
 
 
+def _has_plain_memory(tensor: Tensor) -> bool:
+    is_dense = _can_copy(tensor) and not (tensor.is_sparse or tensor.is_quantized or tensor.is_meta)
+    return is_dense and tensor.is_contiguous() and tensor.nbytes <= tensor.untyped_storage().size()
+
+
+def _version_and_checksum(tensor: Tensor) -> tuple[int, int]:
+    """Read the memory by its address, since `numpy()` would make the tensor unresizable."""
+    checksum = 0
+    for part in map(Tensor.cpu, tensor.detach().reshape(-1).split(1 << 20)):
+        checksum = zlib.crc32(ctypes.string_at(part.data_ptr(), part.nbytes), checksum)
+    return _compat.version_of(tensor), checksum
+
+
 def _is_mapped(array: Any) -> bool:
     """Return whether an array's memory is a file's, or another process's too."""
     while (base := getattr(array, "base", None)) is not None:
@@ -53,14 +68,20 @@ def _listed(names: list[str]) -> str:
 
 
 class SavedState:
-    """All that can be reached from `roots`. The tensors in `own` are copied whatever their size."""
+    """All that can be reached from `roots`. The tensors in `own` are copied whatever their size.
+    A caller that never `reports` is spared the checksums."""
 
     def __init__(
-        self, roots: Iterable[tuple[Place, object]], own: Collection[Tensor] = (), modules: int = 0
+        self,
+        roots: Iterable[tuple[Place, object]],
+        own: Collection[Tensor] = (),
+        modules: int = 0,
+        *,
+        reports: bool = True,
     ) -> None:
         walk = Walk(roots, modules)
         self.generators, self._savers = walk.generators, walk.savers
-        self._copied = self._checked = 0
+        self._copied, self._left_to_check = 0, _MOST_CHECKED if reports else 0
         self._named: set[tuple[str, str]] = set()
         tensors: dict[Scope, list[Tensor]] = {Scope.TRIAL: list(own), Scope.DATA: []}
         own_ids = set(map(id, own))
@@ -81,6 +102,11 @@ class SavedState:
         self._copied += size
         return True
 
+    def _may_check(self, size: int) -> bool:
+        if fits := size <= self._left_to_check:
+            self._left_to_check -= size
+        return fits
+
     def _add_tensor(self, place: Place, tensor: Tensor, size: int, is_own: bool) -> bool:
         """Add what a tensor needs besides a copy, and return whether to copy it."""
         if tensor.is_inference():
@@ -96,14 +122,16 @@ class SavedState:
             is_shared = tensor.is_cpu and not tensor.is_sparse and tensor.is_shared()
             if not (is_shared and place.scope == Scope.DATA) and self._may_copy(place, size):
                 return True
-        self._savers.append((place, _savers.Value(lambda: _compat.version_of(tensor))))
+        is_summed = _has_plain_memory(tensor) and self._may_check(size)
+        # A change through `.data` or by another process does not count as a new version.
+        read = _version_and_checksum if is_summed else _compat.version_of
+        self._savers.append((place, _savers.Value(lambda: read(tensor))))
         return False
 
     def _add_array(self, place: Place, array: Any) -> None:
         if not _is_mapped(array) and self._may_copy(place, array.nbytes):
             self._savers.append((place, _savers.ArrayCopy(array)))
-        elif self._checked + array.nbytes <= _MOST_CHECKED:
-            self._checked += array.nbytes
+        elif self._may_check(array.nbytes):
             self._savers.append((place, _savers.watched_array(array)))
         else:
             self._savers.append((place, _savers.Saver()))
