@@ -134,7 +134,9 @@ def ctrl_c():
     signal.signal(signal.SIGINT, inherited)
 
 
-def test_ctrl_c_keeps_the_best_so_far_and_caches_nothing(monkeypatch, tmp_path, ctrl_c, search_among):
+def test_ctrl_c_keeps_the_best_so_far_and_caches_nothing(
+    monkeypatch, tmp_path, ctrl_c, search_among
+):
     search_among("fused_optimizer", "channels_last", "threads")
     interrupt = in_channels_last(lambda: signal.raise_signal(signal.SIGINT))
     monkeypatch.setattr(Restless, "on_call", staticmethod(interrupt))

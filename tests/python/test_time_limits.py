@@ -1,5 +1,6 @@
 """A time limit ends a trial between two steps, and never raises inside the user's code."""
 
+import multiprocessing
 import os
 import signal
 import time
@@ -88,7 +89,7 @@ def test_a_loader_trial_in_this_process_ends_between_steps(tmp_path, monkeypatch
 
 class Hanging(TensorDataset):
     def __getitem__(self, index):
-        time.sleep(999 if torch.utils.data.get_worker_info() else 0.001)
+        time.sleep(999 if multiprocessing.parent_process() else 0.001)
         return super().__getitem__(index)
 
 

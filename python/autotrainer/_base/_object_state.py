@@ -31,7 +31,7 @@ BOUND = (
     *(types.MethodType, types.BuiltinMethodType, types.MethodWrapperType),
     *(functools.partial, property, staticmethod, classmethod),
 )
-_CACHED_FUNCTION = type(functools.cache(len))
+CACHED_FUNCTION = type(functools.cache(len))
 
 
 class Uncopyable(Exception):
@@ -82,7 +82,7 @@ def kind_of(kind: type) -> Kind:
 def pickled_state(value: Any) -> list[Any]:
     """Return the parts from which pickle would rebuild an object whose attributes do not tell."""
     kind: Any = type(value)
-    if kind is _CACHED_FUNCTION:
+    if kind is CACHED_FUNCTION:
         is_own = not is_library(value.__module__)
         return [value.__wrapped__, value.cache_info() if is_own else None]
     if issubclass(kind, weakref.ref):

@@ -69,7 +69,7 @@ def attributes_of(value: object) -> dict[str, Any]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _names_in(code: types.CodeType) -> tuple[dict[str, None], dict[str, None]]:
+def names_in(code: types.CodeType) -> tuple[dict[str, None], dict[str, None]]:
     """Return the globals and imports that the code names, and then those with its attributes. They
     are kept apart so that `self.x` is not taken for the `x` of a script's loop."""
     endings = "GLOBAL", "GLOBALS", "NAME", "IMPORT_FROM"
@@ -77,8 +77,8 @@ def _names_in(code: types.CodeType) -> tuple[dict[str, None], dict[str, None]]:
     variables, names = dict.fromkeys(used), dict.fromkeys(code.co_names)
     for part in code.co_consts:
         if type(part) is types.CodeType:
-            variables |= _names_in(part)[0]
-            names |= _names_in(part)[1]
+            variables |= names_in(part)[0]
+            names |= names_in(part)[1]
     return variables, names
 
 
@@ -92,7 +92,7 @@ def _data_in(namespace: Mapping[str, Any]) -> dict[str, Any]:
 
 def _globals_of(function: types.FunctionType) -> dict[str, Any]:
     """Return the globals that a function names, also through the program's other modules."""
-    (variables, attributes), own = _names_in(function.__code__), function.__globals__
+    (variables, attributes), own = names_in(function.__code__), function.__globals__
     found = _data_in(own) if "globals" in variables or "eval" in variables else {}
     imported = {
         name: sys.modules[full]

@@ -1,8 +1,6 @@
 """Tells what kind of code an object comes from, which decides how far it is safe to undo."""
 
 import datetime
-import dis
-import functools
 import io
 import numbers
 import socket
@@ -72,10 +70,3 @@ def is_foreign(kind: type) -> bool:
     """Return whether compiled code keeps state for objects of this class."""
     compiled = [base for base in kind.__mro__ if hides_state(base)]
     return bool(compiled) and _STATELESS.isdisjoint(map(package_of, (kind, compiled[-1])))
-
-
-@functools.lru_cache(maxsize=4096)
-def globals_named_in(code: types.CodeType) -> frozenset[str]:
-    names = {step.argval for step in dis.get_instructions(code) if step.opname.endswith("_GLOBAL")}
-    inner = (globals_named_in(c) for c in code.co_consts if isinstance(c, types.CodeType))
-    return frozenset(names.union(*inner))

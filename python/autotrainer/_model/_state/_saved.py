@@ -45,7 +45,8 @@ def _has_plain_memory(tensor: Tensor) -> bool:
 def _version_and_checksum(tensor: Tensor) -> tuple[int, int]:
     """Read the memory by its address, since `numpy()` would make the tensor unresizable."""
     checksum = 0
-    for part in map(Tensor.cpu, tensor.detach().reshape(-1).split(1 << 20)):
+    parts = tensor.detach().reshape(-1).split(1 << 20) if _has_plain_memory(tensor) else ()
+    for part in map(Tensor.cpu, parts):
         checksum = zlib.crc32(ctypes.string_at(part.data_ptr(), part.nbytes), checksum)
     return _compat.version_of(tensor), checksum
 

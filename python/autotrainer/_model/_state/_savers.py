@@ -1,6 +1,5 @@
 """Savers: each remembers one object's contents, tells a change and, if it can, undoes it."""
 
-import functools
 import inspect
 import io
 import itertools
@@ -17,7 +16,6 @@ from typing import Any
 from autotrainer._base import _reach
 
 MISSING = object()  # The value of an attribute, a cell or a global that is not set.
-CachedFunction = type(functools.cache(len))
 _LONGEST_PICKLE = 64 << 20
 
 

@@ -22,8 +22,8 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from autotrainer._base import _compat
-from autotrainer._base._object_state import BOUND
-from autotrainer._base._reach import is_library, package_of, references_of
+from autotrainer._base._object_state import BOUND, CACHED_FUNCTION
+from autotrainer._base._reach import is_library, names_in, package_of, references_of
 from autotrainer._model._random import is_generator
 from autotrainer._model._state import _origins, _savers
 from autotrainer._model._state._savers import Saver
@@ -200,7 +200,7 @@ class Walk:
             self._save(place, _savers.of_file(value))
         elif _is_a(value, bytearray, array.array):
             self._save(place, _savers.of_bytes(value))
-        elif kind is _savers.CachedFunction:
+        elif kind is CACHED_FUNCTION:
             self._visit_cached(place, value)
         elif _is_a(value, nn.Module) or not _origins.is_machinery(kind):
             self._visit_object(place, value)
@@ -248,11 +248,12 @@ class Walk:
         self._take_attributes(place, vars(function))
         self._follow_items(place.at(".defaults"), function.__defaults__ or ())
         self._follow_fields(place, (function.__kwdefaults__ or {}).items())
-        self._watch_globals(function.__globals__, _origins.globals_named_in(function.__code__))
-        for name in _origins.globals_named_in(function.__code__):
-            module: Any = function.__globals__.get(name)
+        variables, attributes = names_in(function.__code__)
+        self._watch_globals(function.__globals__, variables)
+        for name in variables:
+            module: Any = function.__globals__.get(name, sys.modules.get(name))
             if _is_a(module, types.ModuleType) and not is_library(module.__name__):
-                self._watch_globals(vars(module), function.__code__.co_names)
+                self._watch_globals(vars(module), attributes)
 
     def _watch_globals(self, namespace: dict[str, Any], names: Iterable[str]) -> None:
         """Watch global variables. They belong to the whole program, not to the model."""
