@@ -21,7 +21,8 @@ void bind_weighing(py::module_& module) {
       .def_readonly("weight", &Contribution::weight)
       .def_readonly("is_sum", &Contribution::is_sum)
       .def_readonly("is_known", &Contribution::is_known)
-      .def_readonly("doubt", &Contribution::doubt);
+      .def_readonly("doubt", &Contribution::doubt)
+      .def_readonly("note", &Contribution::note);
   py::class_<TargetCounter>(module, "TargetCounter")
       .def(py::init())
       .def("count", &TargetCounter::count);

@@ -37,6 +37,17 @@ LOSSES = {
     "sum": lambda *pair: tokens(*pair, reduction="sum"),
     "own sum": lambda output, labels: 0.1 * (output[..., 0] - labels.sign()).square().sum(),
     "mask": masked,
+    "clamped mask": lambda output, labels: (
+        ((labels >= 0) * output[..., 0].square()).sum() / (labels >= 0).sum().clamp(min=1)
+    ),
+    "clamped sum": lambda output, labels: (
+        tokens(output, labels, reduction="sum") / (labels >= 0).sum().clamp(min=1)
+    ),
+    "clamped choice": lambda output, labels: (
+        torch.where(labels >= 0, output[..., 0], 0).sum() / (labels >= 0).sum().clamp(min=1)
+    ),
+    "mean of means": lambda output, labels: output[labels >= 0].square().mean(0).mean(),
+    "sum by rows": lambda output, labels: tokens(output, labels, reduction="sum") / len(labels),
     "selection": lambda output, labels: output[labels >= 0].square().mean(),
     "rows": lambda output, labels: F.mse_loss(output[..., 0], labels.sign().float()),
     "stacked": lambda *pair: torch.stack([tokens(*pair), 0.5 * masked(*pair)]).sum(),

@@ -178,6 +178,7 @@ class Contribution:
     is_sum: bool
     is_known: bool
     doubt: str
+    note: str
 
 class TargetCounter:
     def count(self, loss: Tensor, samples: float, /) -> Contribution: ...

@@ -13,7 +13,7 @@ import torch
 from autotrainer import _core
 from autotrainer._base._ranks import PathLike, process_group
 from autotrainer._loop._optimizers import stand_in
-from autotrainer._model._modules import start_training
+from autotrainer._model._modules import start_training, unwrap
 from autotrainer._model._random import seeded
 from autotrainer._parallel import _group
 from autotrainer._recipes import _pins
@@ -86,7 +86,7 @@ def tune_batch_size(
     the trainer's. The result is stored in `pin_path`, by default in the trainer's root folder, and
     is reused unless `retune`.
     """
-    package_of(module)
+    package_of(module := unwrap(module))
     holders = _holders(batch_arg, module, datamodule)
     path = _pin_path(trainer, pin_path, "batch_size_pin.yaml")
     devices = trainer.num_devices * trainer.num_nodes if num_devices is None else num_devices
@@ -140,7 +140,7 @@ def tune_learning_rate(
     The data comes from `datamodule`, or else from the module. The result is stored in `pin_path`,
     by default in the root folder of `trainer`, and is reused unless `retune`.
     """
-    package_of(module)
+    package_of(module := unwrap(module))
     holders = _holders(lr_attr, module)
 
     def find() -> _core.FoundRate:

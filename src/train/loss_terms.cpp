@@ -149,6 +149,83 @@ std::optional<double> divisor_at(const GraphEdge& edge) {
   return node->other_.unpack().item<double>();
 }
 
+template <typename Node>
+bool ignores_all(const Node* node) {
+  return node != nullptr &&
+         node->target_.unpack().eq(node->ignore_index.expect_int()).all().template item<bool>();
+}
+
+/// Returns the factor without a gradient that the values at the edge were multiplied by, if any.
+at::Tensor factor_at(const GraphEdge& edge) {
+  const auto* node = node_at<nodes::MulBackward0>(edge);
+  if (node == nullptr || operands_of(edge).size() != 1) {
+    return {};
+  }
+  return (node->next_edge(0).is_valid() ? node->other_ : node->self_).unpack();
+}
+
+/// Returns whether the values were multiplied by fractions that add up to 1. Their sum is a mean.
+bool is_normalized(const GraphEdge& edge) {
+  const auto shares = factor_at(edge);
+  return shares.defined() && shares.is_floating_point() && shares.numel() > 1 &&
+         shares.max().item<double>() < 1 && std::abs(shares.sum().item<double>() - 1) < 1e-3;
+}
+
+/// Returns whether the edge comes from a `Node` that reduces the first dimension, the samples'.
+template <typename Node>
+bool reduces_rows(const GraphEdge& edge) {
+  const auto* node = node_at<Node>(edge);
+  return node != nullptr && node->dim.list && std::ranges::count(*node->dim.list, 0) > 0;
+}
+
+/// Returns whether the values at the edge are all ignored or masked out, or there are none.
+bool holds_no_target(const GraphEdge& edge) {
+  if (const auto mask = factor_at(edge); mask.defined()) {
+    return !mask.any().item<bool>();
+  }
+  if (const auto* node = node_at<nodes::WhereBackward0>(edge);
+      node != nullptr && operands_of(edge).size() == 1) {
+    const auto condition = node->condition_.unpack();
+    return node->next_edge(0).is_valid() ? !condition.any().item<bool>()
+                                         : condition.all().item<bool>();
+  }
+  if (const auto* node = node_at<nodes::MaskedFillBackward0>(edge)) {
+    return node->mask_.unpack().all().item<bool>();
+  }
+  if (comes_from(edge, {"Sum", "Dot"})) {
+    return find_beneath(operands_of(edge).front(), holds_no_target).has_value();
+  }
+  return elements_at(edge) == 0 || ignores_all(node_at<nodes::NllLossBackward0>(edge)) ||
+         ignores_all(node_at<nodes::NllLoss2DBackward0>(edge));
+}
+
+/// Returns whether a divisor of 1 stands for no targets, as `mask.sum().clamp(min=1)` may. A plain
+/// number does not, since it may be the number of samples.
+bool is_clamped(const GraphEdge& division) {
+  const auto* node = node_at<nodes::DivBackward0>(division);
+  return node != nullptr && !node->other_.unpack().unsafeGetTensorImpl()->is_wrapped_number() &&
+         find_beneath(operands_of(division).front(), holds_no_target).has_value();
+}
+
+/// Returns whether the edge comes from the product of two values that both depend on the batch.
+bool is_product(const GraphEdge& edge) {
+  if (!comes_from(edge, {"Mul"})) {
+    return false;
+  }
+  const auto operands = operands_of(edge);
+  return operands.size() > 1 && std::ranges::none_of(operands, is_penalty);
+}
+
+/// Returns the term of a mean over the values at the edge.
+LossTerm mean_of(const GraphEdge& input) {
+  if (find_beneath(input, is_ratio) || find_beneath(input, reduces_rows<nodes::SumBackward1>)) {
+    return {.kind = TermKind::unknown};
+  }
+  const auto inner = find_beneath(input, reduces_rows<nodes::MeanBackward1>);
+  return {.kind = TermKind::mean,
+          .count = elements_at(inner ? operands_of(*inner).front() : input)};
+}
+
 class TermWalk {
  public:
   /// `divisor` is what the value at the edge is divided by on its way to the loss, if anything.
@@ -168,12 +245,13 @@ class TermWalk {
       add(*term, divisor);
     } else if (comes_from(edge, {"Div"})) {
       visit_division(edge, divisor);
-    } else if (is_arithmetic(edge) || keeps_values(edge) ||
+    } else if ((is_arithmetic(edge) && !is_product(edge)) || keeps_values(edge) ||
                comes_from(edge, {"_DDPSink", "BackwardHookFunction"})) {
       visit_operands(edge, divisor);
     } else if (is_penalty(edge)) {
       terms.push_back({.kind = TermKind::penalty});
-    } else if (comes_from(edge, {"Sum", "Mean"}) && shape_at(edge).empty()) {
+    } else if ((comes_from(edge, {"Sum", "Mean"}) || (divisor && comes_from(edge, {"Dot"}))) &&
+               shape_at(edge).empty()) {
       visit_reduction(edge, divisor);
     } else {
       terms.push_back({.kind = TermKind::unknown});
@@ -191,7 +269,8 @@ class TermWalk {
   void visit_division(const GraphEdge& edge, std::optional<double> divisor) {
     divisions.push_back(edge);
     if (const auto own = divisor_at(edge)) {
-      visit_operands(edge, divisor.value_or(1) * std::abs(*own));
+      const double count = *own == 1 && is_clamped(edge) ? 0 : std::abs(*own);
+      visit_operands(edge, divisor.value_or(1) * count);
     } else if (is_penalty(operands_of(edge).back())) {
       visit_operands(edge, divisor);
     } else {
@@ -206,10 +285,10 @@ class TermWalk {
     } else if (elements_at(input) == 1 && adopt(TermWalk(input, divisor))) {
       return;
     } else if (comes_from(edge, {"Mean"})) {
-      const auto kind = find_beneath(input, is_ratio) ? TermKind::unknown : TermKind::mean;
-      add({.kind = kind, .count = elements_at(input)}, divisor);
+      add(mean_of(input), divisor);
     } else {  // The sum of values that were divided may be a mean.
-      const bool is_unclear = !divisor && find_beneath(input, is_divided);
+      const bool is_unclear =
+          !divisor && (find_beneath(input, is_divided) || find_beneath(input, is_normalized));
       add({.kind = is_unclear ? TermKind::unknown : TermKind::sum}, divisor);
     }
   }
@@ -227,7 +306,7 @@ class TermWalk {
 
   void add(LossTerm term, std::optional<double> divisor) {
     if (term.kind == TermKind::sum && divisor) {
-      term = {.kind = TermKind::counted, .count = 1};
+      term = {.kind = TermKind::counted, .count = 1, .is_quotient = true};
     }
     term.count *= divisor.value_or(1);
     term.kind = std::isfinite(term.count) && term.count >= 0 ? term.kind : TermKind::unknown;

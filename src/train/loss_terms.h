@@ -23,7 +23,8 @@ struct LossTerm {
   };
 
   Kind kind;
-  double count = 0;  ///< What a mean was divided by.
+  double count = 0;          ///< What a mean was divided by.
+  bool is_quotient = false;  ///< Whether it is a sum, whose divisor is only taken for a count.
 };
 
 /// Returns the terms of a loss, before its backward pass.

@@ -49,10 +49,14 @@ MeanOverRanks mean_for_pass(const std::shared_ptr<Parallel>& parallel, bool is_l
   };
 }
 
-void name_doubt_once(const std::string& doubt) {
-  static std::atomic_flag is_named;
-  if (!doubt.empty() && !is_named.test_and_set()) {
-    log_of_rank(rank(), false).warn(doubt);
+void name_once(const Contribution& part) {
+  static std::atomic_flag is_doubt_named;
+  static std::atomic_flag is_note_named;
+  if (!part.doubt.empty() && !is_doubt_named.test_and_set()) {
+    log_of_rank(rank(), false).warn(part.doubt);
+  }
+  if (!part.note.empty() && !is_note_named.test_and_set()) {
+    log_of_rank(rank(), true).info(part.note);
   }
 }
 
@@ -71,7 +75,7 @@ at::Tensor add_parts(const std::function<at::Tensor(const Batch&)>& loss_on,
     const bool is_last = done == parts.size();
     const auto samples = part.data.dim() > 0 ? part.data.size(0) : 1;
     const auto counted = counter.count(value, static_cast<double>(samples));
-    name_doubt_once(counted.doubt);
+    name_once(counted);
     const auto factors =
         weighing.join(is_last && ends_in_a_repeat ? Contribution() : counted,
                       static_cast<double>(done) / static_cast<double>(parts.size()),

@@ -11,6 +11,23 @@
 #include "train/loss_terms.h"
 
 namespace autotrainer {
+namespace {
+
+std::string note_on(const std::vector<LossTerm>& terms, bool is_sum) {
+  if (is_sum) {
+    return "the loss is a sum, so a step adds up its batches and ranks";
+  }
+  // Label smoothing divides a sum too, beside a term that shows the real count.
+  const bool trusts_divisor = std::ranges::any_of(terms, &LossTerm::is_quotient) &&
+                              std::ranges::all_of(terms, [](const LossTerm& term) {
+                                return term.is_quotient || term.kind != LossTerm::Kind::counted;
+                              });
+  return trusts_divisor ? "the loss divides a sum by a number, so each batch and rank counts by "
+                          "that number. If it is a constant, multiply by its inverse instead"
+                        : "";
+}
+
+}  // namespace
 
 Weighing::Factors Weighing::add(double weight, double progress, const MeanOverRanks& mean) {
   if (!std::isfinite(weight) || weight < 0) {
@@ -62,10 +79,11 @@ Contribution TargetCounter::count(const at::Tensor& loss, double samples) {
   const auto leading = has(Kind::counted) ? Kind::counted : Kind::mean;
   Contribution found{.is_sum = !has_mean};
   std::vector<double> counts;
-  for (const auto& [kind, count] : terms) {
-    found.weight = std::max(found.weight, kind == leading ? count : 0);
-    counts.push_back(count);
+  for (const auto& term : terms) {
+    found.weight = std::max(found.weight, term.kind == leading ? term.count : 0);
+    counts.push_back(term.count);
   }
+  found.note = note_on(terms, found.is_sum);
   const bool is_mixed = has(Kind::unknown) || has(has_mean ? Kind::sum : Kind::penalty);
   if (!keeps_proportions(std::move(counts)) || is_mixed) {
     found.doubt =

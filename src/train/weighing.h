@@ -20,6 +20,7 @@ struct Contribution {
   bool is_sum = false;     ///< If so, it is added as it is, and has no weight.
   bool is_known = true;    ///< If not, the weight is the number of samples.
   std::string doubt = {};  ///< Why the step may differ from the joined batch's, or nothing.
+  std::string note = {};   ///< What is assumed of the loss that its user should know, or nothing.
 };
 
 /// Makes the gradients of a step those of a weighted mean, whose total is known only at its end.

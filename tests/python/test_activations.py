@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import dataclasses
 import itertools
 import random
 
@@ -124,6 +125,50 @@ class Shrinking(nn.Linear):
         return super().forward(x)
 
 
+RECORD = {"losses": []}
+
+
+def record(x):
+    RECORD["losses"].append(x.detach().mean())
+    return x * len(RECORD["losses"]) / 9
+
+
+class Recording(nn.Module):
+    def __init__(self):
+        super().__init__()
+        RECORD["losses"].clear()
+
+    def forward(self, x):
+        return record(x)
+
+
+class CountingInClass(nn.Module):
+    calls = 0
+
+    def __init__(self):
+        super().__init__()
+        CountingInClass.calls = 0
+
+    def forward(self, x):
+        type(self).calls += 1
+        return x * self.calls / 9
+
+
+@dataclasses.dataclass(slots=True)
+class Tally:
+    calls: int = 0
+
+
+class CountingInSlots(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tally = Tally()
+
+    def forward(self, x):
+        self.tally.calls += 1
+        return x * self.tally.calls / 9
+
+
 class Residual(nn.Module):
     def __init__(self, *layers):
         super().__init__()
@@ -144,7 +189,13 @@ LAYERS = {
     "averages": Averaging,
     "generators": Noisy,
 }
-UNREPEATABLE = {"holds a count": Ticking, "changes a parameter": lambda: Shrinking(8, 8)}
+UNREPEATABLE = {
+    "holds a count": Ticking,
+    "changes a parameter": lambda: Shrinking(8, 8),
+    "changes a global": Recording,
+    "changes a global, a class": CountingInClass,
+    "changes a global, a class or an object with slots": CountingInSlots,
+}
 
 
 def stack_of(layer, shape="blocks"):

@@ -73,11 +73,14 @@ def test_a_frozen_backbone_stays_in_eval_mode_and_the_rest_trains(run, is_loaded
     ],
     ids=["find_lr", "tune_batch_size"],
 )
-def test_probes_keep_the_backbone_in_eval_mode(probe):
-    model, modes = fine_tuned(is_loaded=True), set()
-    model.register_forward_hook(lambda m, *_: modes.add((m[0][1].training, m[1].training)))
+def test_probes_keep_the_backbone_in_eval_mode(probe, capsys):
+    model = fine_tuned(is_loaded=True)
+    # A probe undoes what a hook records, but not what it prints.
+    model.register_forward_hook(lambda m, *_: print("backbone", m[0][1].training, m[1].training))
     probe(model)
-    assert modes - {(False, False)} == {(False, True)}
+    printed = capsys.readouterr().out
+    assert "backbone False True" in printed
+    assert "backbone True" not in printed
 
 
 def test_a_config_run_keeps_the_users_modes(tmp_path):
@@ -308,6 +311,34 @@ def test_flat_batches_equal_nested_ones(run):
     assert_close(run(DataLoader(rows, 16)), run(DataLoader(nested, 16)))
 
 
+class Optional(Tabular):
+    def forward(self, numbers, categories=None):
+        if categories is None:
+            return self.rest(numbers)
+        return self.rest(numbers + self.table(categories).sum(1))
+
+
+class Variadic(Optional):
+    def forward(self, *inputs):
+        return super().forward(*inputs)
+
+
+@pytest.mark.parametrize("loss", [None, cross_entropy])
+@pytest.mark.parametrize("kind", [Optional, Variadic])
+def test_optional_arguments_are_filled_if_only_that_gives_a_loss(kind, loss, capsys):
+    def fitted(model, rows):
+        data = DataLoader(rows, 16)
+        return autotrainer.fit(model, data, data, loss=loss, epochs=2, **ONE_RECIPE)[0]
+
+    numbers, targets = loader().dataset.tensors
+    rows = list(zip(numbers, torch.arange(64).view(32, 2) % 5, targets, strict=True))
+    named = [dict(zip(("numbers", "categories", "target"), row, strict=True)) for row in rows]
+    assert_same_weights(fitted(kind(), rows), fitted(Optional(), named))
+    assert "read as (input, input, target)" in capsys.readouterr().out
+    fitted(kind(), [(x, y, number) for number, (x, _, y) in enumerate(rows)])
+    assert "read as (input, target, unused)" in capsys.readouterr().err
+
+
 def test_looking_at_the_model_does_not_count_as_a_step():
     class Counting(nn.Linear):
         def forward(self, x):
@@ -368,10 +399,11 @@ class Lit(lightning.LightningModule):
 
 
 def test_lightnings_rate_finder_goes_on_when_a_step_returns_none(tmp_path):
-    def rate(style):
+    def rate(style, wrap=lambda module: module):
         trainer = lightning.Trainer(default_root_dir=tmp_path / style, accelerator="cpu")
-        return autotrainer.lightning.tune_learning_rate(trainer, Lit(style)).learning_rate
+        return autotrainer.lightning.tune_learning_rate(trainer, wrap(Lit(style))).learning_rate
 
+    assert rate("compiled", torch.compile) == rate("plain")
     assert rate("skips") == rate("manual") == rate("plain") > 1e-3
     with pytest.raises(ValueError, match="no loss for 1000 batches in a row"):
         rate("never")

@@ -85,6 +85,10 @@ def test_a_config_run_weighs_by_what_the_loss_counts(tmp_path, capsys, loss, own
     [
         ("lambda out, y: out.sigmoid().sum() / out.exp().sum()", "no plain mean or sum"),
         ("lambda out, y: out.mean(0).square().mean(0).sum()", "no plain mean or sum"),
+        ("lambda out, y: out.mean() * out.exp().mean()", "no plain mean or sum"),
+        ("lambda out, y: out.square().sum(0).mean()", "no plain mean or sum"),
+        ("lambda out, y: (out[..., 0] * (torch.ones(y.shape) / y.numel())).sum()", "no plain mean"),
+        ("lambda out, y: out.square().sum() / 100", "If it is a constant"),
         ("lambda out, y: joining.tokens(out, y) + out.square().mean()", "count different things"),
     ],
 )
@@ -92,7 +96,7 @@ def test_a_loss_that_has_no_one_weight_is_named(tmp_path, capsys, loss, message)
     changes, code = joining.workload("mask", [1, 7])
     code += f"\n    loss = {loss}\n"
     trained(tmp_path, changes, code, batch_size=1, gradient_accumulation_steps=2)
-    assert capsys.readouterr().err.count(message) == 1
+    assert "".join(capsys.readouterr()).count(message) == 1
 
 
 def test_a_last_step_without_targets_does_not_end_the_run(tmp_path):

@@ -86,8 +86,8 @@ class Joiner:
             return self._counter.count(loss, labels)
         if found.doubt and self._is_news(found.doubt):
             make_log().warn(found.doubt)
-        if found.is_sum and self._is_news("sum"):
-            make_log().info("the loss is a sum, so a step adds up its batches and ranks")
+        if found.note and self._is_news(found.note):
+            make_log().info(found.note)
         return found
 
     def factors(

@@ -18,6 +18,13 @@ LossFn = Callable[..., Tensor]
 
 _TARGET_KEYS = ("labels", "label", "targets", "target", "y")
 
+# The classes and batch lengths of `pass_optional_inputs`. A class serves a model's copies too.
+_all_but_last: set[tuple[type, int]] = set()
+
+
+class _Arguments(tuple[Any, ...]):
+    """The inputs of a flat batch, which are passed one by one."""
+
 
 def _map_sequence(function: Callable[[Tensor], Any], value: Any) -> Any:
     items = [map_tensors(function, item) for item in value]
@@ -147,10 +154,29 @@ def _without_spare_keys(model: nn.Module, keywords: dict[Any, Any]) -> dict[Any,
 
 def flat_inputs(model: nn.Module, batch: Any) -> int:
     """Return how many leading items are inputs: 2 for `model(a, b)` and `(a, b, target)`, and 0 for
-    a usual batch. The order is a guess, good for timing a step but not for training."""
+    a usual batch. Nothing declares that order, so a run names it."""
+    if not (isinstance(batch, tuple | list) and batch and isinstance(batch[0], Tensor)):
+        return 0
+    if len(batch) > 2 and (type(unwrap(model)), len(batch)) in _all_but_last:
+        return len(batch) - 1
     count = inputs_needed(model)
-    is_flat = isinstance(batch, tuple | list) and 1 < count <= len(batch)
-    return count if is_flat and isinstance(batch[0], Tensor) else 0
+    return count if 1 < count <= len(batch) else 0
+
+
+def has_optional_inputs(model: nn.Module, batch: Any) -> bool:
+    """Return whether `forward` does not need all but the batch's last item, and yet takes them."""
+    if not isinstance(batch, tuple | list) or len(batch) - 1 <= max(1, inputs_needed(model)):
+        return False
+    parameters = _forward_parameters(model)
+    open_to_tensors = (p for p in parameters if p.default is p.empty or p.default is None)
+    kinds = [parameter.kind for parameter in open_to_tensors]
+    is_variadic = inspect.Parameter.VAR_POSITIONAL in kinds
+    return is_variadic or kinds.count(inspect.Parameter.POSITIONAL_OR_KEYWORD) >= len(batch) - 1
+
+
+def pass_optional_inputs(model: nn.Module, batch: Any, on: bool) -> None:
+    """Choose whether models of this class get all but the last item of batches of this length."""
+    (_all_but_last.add if on else _all_but_last.discard)((type(unwrap(model)), len(batch)))
 
 
 def call_model(model: nn.Module, inputs: Any, targets: Any) -> tuple[Any, Any]:
@@ -162,7 +188,9 @@ def call_model(model: nn.Module, inputs: Any, targets: Any) -> tuple[Any, Any]:
             if not _takes_target(model, key):
                 del keywords[key]
         return model(**_without_spare_keys(model, keywords)), targets
-    if isinstance(inputs, tuple | list) and inputs_needed(model) > 1:
+    if type(inputs) is _Arguments or (
+        isinstance(inputs, tuple | list) and inputs_needed(model) > 1
+    ):
         return model(*inputs), targets
     return model(inputs), targets
 
@@ -230,4 +258,4 @@ def compute_loss(output: Any, targets: Any, loss_fn: LossFn | None) -> Tensor:
 def split_for(model: nn.Module, batch: Any) -> tuple[Any, Any]:
     """Return a batch's (inputs, targets), with as many leading inputs as the model needs."""
     count = flat_inputs(model, batch)
-    return split_batch((tuple(batch[:count]), *batch[count:]) if count else batch)
+    return split_batch((_Arguments(batch[:count]), *batch[count:]) if count else batch)

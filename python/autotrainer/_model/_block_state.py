@@ -1,5 +1,6 @@
 """Finds the state that a block's forward pass may read and change, so that it can run again."""
 
+import argparse
 import copy
 import dis
 import functools
@@ -8,15 +9,15 @@ import random
 import sys
 import types
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from autotrainer._base import _compat
-from autotrainer._model._random import Generators, gpu_in_use
+from autotrainer._base import _compat, _reach
+from autotrainer._model._random import Generators, gpu_in_use, is_generator
 
 _MODULE_TABLES = frozenset(vars(nn.Module()))
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device})
@@ -32,6 +33,7 @@ class Habits(NamedTuple):
     mutates: bool  # It sets items, or calls a method that works in place.
     uses_data: bool  # It reaches for `.data`, through which a change goes unrecorded.
     generators: tuple[object, ...]  # Those that it finds in a global, a closure or the class.
+    variables: tuple[Callable[[], object], ...]  # Readers of all that it finds in those places.
 
 
 def _is_library(kind: type) -> bool:
@@ -41,19 +43,56 @@ def _is_library(kind: type) -> bool:
 
 def _is_users_object(value: object) -> bool:
     """Return whether the value is an object to look into. A library's may serve other threads."""
-    is_users = type(value) is types.SimpleNamespace or not _is_library(type(value))
-    return is_users and hasattr(value, "__dict__") and not isinstance(value, type)
+    is_users = type(value) in (types.SimpleNamespace, argparse.Namespace)
+    return (is_users or not _is_library(type(value))) and not isinstance(value, type)
 
 
-def _is_generator(value: object) -> bool:
-    is_numpys = str(type(value).__module__).startswith("numpy.random")
-    return is_numpys or isinstance(value, torch.Generator | random.Random)
+def _variables_of(function: types.FunctionType) -> Iterator[Callable[[], object]]:
+    """Yield a reader for each global and each variable of a closure that the function names."""
+    steps = dis.get_instructions(function)
+    for name in {step.argval for step in steps if step.opname.endswith("_GLOBAL")}:
+        yield functools.partial(function.__globals__.get, name)
+    for cell in function.__closure__ or ():
+        yield functools.partial(_value_in, cell)
 
 
-def _named_by(method: types.FunctionType) -> Iterator[object]:
-    yield from (method.__globals__.get(name) for name in method.__code__.co_names)
-    for cell in method.__closure__ or ():
-        yield cell.cell_contents if cell != types.CellType() else None
+def _value_in(cell: types.CellType) -> object:
+    try:
+        return cell.cell_contents
+    except ValueError:  # The variable is not assigned yet.
+        return None
+
+
+def _with_helpers(methods: list[types.FunctionType]) -> list[types.FunctionType]:
+    """Return the methods, and the functions of the program's own that they call."""
+    found = list(methods)
+    for function in found:
+        for value in (read() for read in _variables_of(function)):
+            if type(value) is types.FunctionType and value not in found and _is_own(value):
+                found.append(value)
+    return found
+
+
+def _is_own(code: Any) -> bool:
+    return not _reach.is_library(code.__module__)
+
+
+def _glance(value: Any, depth: int = 3) -> Iterator[object]:
+    """Yield the parts of a value that is not ours to wind back, by which a change is noticed."""
+    kind = type(value)
+    yield value if kind in _PLAIN else (id(value), value)  # Such pairs compare by identity.
+    if issubclass(kind, Tensor):
+        yield None if value.is_inference() else _compat.version_of(value)
+    elif issubclass(kind, getattr(sys.modules.get("numpy"), "ndarray", ())):
+        yield value.tobytes() if value.size <= _LARGE else None
+    elif issubclass(kind, _reach.COLLECTIONS):
+        yield len(value)
+        for item in _reach.items_of(value) if depth and len(value) <= _MOST_ITEMS else ():
+            yield from _glance(item, depth - 1)
+    elif depth and not issubclass(kind, _reach.CODE) and _is_users_object(value):
+        for name, item in _reach.attributes_of(value).items():
+            if name not in _MODULE_TABLES:
+                yield from _glance(item, depth - 1)
 
 
 def _run_by_forward(members: dict[str, Any]) -> list[types.FunctionType]:
@@ -70,17 +109,22 @@ def _run_by_forward(members: dict[str, Any]) -> list[types.FunctionType]:
 
 @functools.lru_cache(maxsize=256)
 def habits_of(kind: type) -> Habits:
-    members = {n: m for k in kind.__mro__[::-1] if not _is_library(k) for n, m in vars(k).items()}
-    methods = _run_by_forward(members)
+    classes = [each for each in kind.__mro__[::-1] if not _is_library(each)]
+    members = {name: member for each in classes for name, member in vars(each).items()}
+    methods = _with_helpers(_run_by_forward(members))
     names = {name for method in methods for name in method.__code__.co_names}
     steps = {step.opname for method in methods for step in dis.get_instructions(method)}
     in_place = any(name.endswith("_") and not name.startswith("_") for name in names)
-    near = *members.values(), *(value for method in methods for value in _named_by(method))
+    variables = [read for method in filter(_is_own, methods) for read in _variables_of(method)]
+    for each in filter(_is_own, classes):
+        variables += [functools.partial(vars(each).get, name) for name in names & {*vars(each)}]
+    named = (read() for method in methods for read in _variables_of(method))
     return Habits(
         assigns=not steps.isdisjoint({"STORE_ATTR", "STORE_GLOBAL"}),
         mutates=in_place or "STORE_SUBSCR" in steps,
         uses_data="data" in names,
-        generators=tuple(filter(_is_generator, near)),
+        generators=tuple(filter(is_generator, (*members.values(), *named))),
+        variables=tuple(variables),
     )
 
 
@@ -91,7 +135,7 @@ def may_have_state(block: nn.Module) -> bool:
     def is_suspect(module: nn.Module) -> bool:
         habits = habits_of(type(module))
         held = (value for name, value in vars(module).items() if name not in _MODULE_TABLES)
-        if habits.generators or any(_is_generator(v) or isinstance(v, Iterator) for v in held):
+        if habits.generators or any(is_generator(v) or isinstance(v, Iterator) for v in held):
             return True
         if isinstance(module, _compat.RunningNorm):
             return False
@@ -142,12 +186,18 @@ class BlockState:
         self._copies: dict[int, tuple[Any, Any]] = {}  # A tensor or array, and its earlier value.
         self._weights: list[tuple[Tensor, int, Tensor | None]] = []
         self._sources: list[object] = []
+        self._watched: list[Callable[[], object]] = []  # Readers of what cannot be wound back.
         self._obstacle = ""
         self._seen = set(map(id, inputs))
         for root in roots:
             self._visit(root, 4)
+        self._watched = list(dict.fromkeys(self._watched))
+        self._first_glance = self._glance()
         self._generators = Generators(self._sources, gpu_in_use())
         self._random_states = self._generators.read()
+
+    def _glance(self) -> list[object]:
+        return [part for read in self._watched for part in _glance(read())]
 
     def _visit(self, value: Any, reach: int) -> None:
         """Record a value. `reach` is how many more objects other than modules may be entered."""
@@ -163,14 +213,16 @@ class BlockState:
             self._visit_container(value, reach)
         elif isinstance(value, random.SystemRandom | Iterator):
             self._obstacle = f"it holds a {type(value).__name__}, which cannot be wound back"
-        elif _is_generator(value):
+        elif is_generator(value):
             self._sources.append(value)
         elif isinstance(value, getattr(sys.modules.get("numpy"), "ndarray", ())):
             self._copies[id(value)] = value, value.copy()
         elif isinstance(value, types.MethodType):
             self._visit(value.__self__ if isinstance(value.__self__, nn.Module) else None, reach)
         elif reach and _is_users_object(value):
-            self._visit(vars(value), reach - 1)
+            self._visit(getattr(value, "__dict__", None), reach - 1)
+            if _reach.slots_of(type(value)):
+                self._watched.append(lambda: value)
 
     def _visit_container(self, container: Any, reach: int) -> None:
         if not isinstance(container, tuple) and not _is_output(container):
@@ -183,6 +235,7 @@ class BlockState:
         self.modules.append(module)
         habits, attributes = habits_of(type(module)), vars(module)
         self._sources += habits.generators
+        self._watched += habits.variables
         self._containers.append((attributes, dict(attributes)))
         weights = list(module.parameters(recurse=False))
         for weight in filter(lambda weight: not _is_shard(weight), weights):
@@ -202,11 +255,13 @@ class BlockState:
             is_changed = value is not None and not torch.equal(weight, value)
             if is_changed or _compat.version_of(weight) != version:
                 return "it changes a parameter in its forward pass"
+        if self._glance() != self._first_glance:
+            return "it changes a global, a class or an object with slots in its forward pass"
         return self._obstacle
 
     def drop_constants(self) -> None:
         """Free the copies of what the forward pass has left alone, where they are large."""
-        self._weights = []
+        self._weights, self._first_glance = [], []
         for key, (value, before) in list(self._copies.items()):
             if isinstance(value, Tensor) and value.numel() > _LARGE and torch.equal(value, before):
                 del self._copies[key]

@@ -1,6 +1,7 @@
 """Inspects a model and its data before training: the loss, the data checks and the range test."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext, suppress
 from typing import Any
 
@@ -30,7 +31,9 @@ from autotrainer._model._batches import (
     call_model,
     compute_loss,
     flat_inputs,
+    has_optional_inputs,
     map_tensors,
+    pass_optional_inputs,
     split_for,
     tensors_in,
     to_device,
@@ -88,15 +91,28 @@ def name_modes(model: nn.Module, log: _core.Log) -> None:
         log.info(message)
 
 
+def choose_reading(model: nn.Module, batch: Any, try_loss: Callable[[], None]) -> None:
+    """Fill the optional arguments of `forward` from the batch, if only that gives a loss."""
+    if not has_optional_inputs(model, batch):
+        return
+    for fills in (False, True):
+        pass_optional_inputs(model, batch, fills)
+        try:
+            return try_loss()
+        except Exception:  # If both fail, the run reports the error of the usual reading.
+            pass_optional_inputs(model, batch, False)
+
+
 def name_reading(model: nn.Module, batch: Any, log: _core.Log) -> None:
     """Say how a batch of more than two items is read, since nothing declares their order."""
     if not isinstance(batch, tuple | list) or len(batch) < 3:
         return
     count = flat_inputs(model, batch) or 1
     roles = ["input"] * count + ["target"] + ["unused"] * len(batch)
-    log.info(
-        f"a batch is read as ({', '.join(roles[: len(batch)])}). For another order, yield "
-        "((input, ...), target)"
+    is_in_doubt = count < len(batch) - 1 and has_optional_inputs(model, batch)
+    (log.warn if is_in_doubt else log.info)(
+        f"a batch is read as ({', '.join(roles[: len(batch)])}). For another order, yield a "
+        "mapping with the names of forward's arguments and 'target'"
     )
 
 
@@ -118,16 +134,34 @@ class Trainable:
         self.device, self._is_finite = device_of(model), False
         batches = sample_batches(self.loader)
         self._example = batches[0]
-        parts = [parts_of(split_for(model, batch)) for batch in batches]
-        self._inputs = joined(inputs[0] for inputs, _ in parts if inputs)
-        self._targets = joined(targets for _, targets in parts)
         # The first pass of a lazy model makes its weights, which must stay.
         is_lazy = any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers())))
         with nullcontext() if is_lazy else Undo(model), seeded(0, model):
-            self.loss_fn, reason = choose_loss(model, batches[0], self._targets, loss)
+            choose_reading(model, self._example, functools.partial(self._try_loss, batches, loss))
+            reason = self._choose_loss(batches, loss)
         log.info(f"loss: {reason}")
         name_reading(model, self._example, log)
         name_modes(model, log)
+
+    def _choose_loss(self, batches: list[Any], loss: Any) -> str:
+        parts = [parts_of(split_for(self.model, batch)) for batch in batches]
+        self._inputs = joined(inputs[0] for inputs, _ in parts if inputs)
+        self._targets = joined(targets for _, targets in parts)
+        self.loss_fn, reason = choose_loss(self.model, batches[0], self._targets, loss)
+        return reason
+
+    def _example_loss(self) -> torch.Tensor:
+        """Return the loss of a batch, with a graph that ends at the model's output."""
+        model, batch = self.model, map_tensors(torch.clone, to_device(self._example, self.device))
+        with Undo(model, self.loss_fn), eval_mode(model):
+            with torch.no_grad():
+                output, targets = call_model(model, *split_for(model, batch))
+            with torch.enable_grad():
+                return compute_loss(output, targets, self.loss_fn)
+
+    def _try_loss(self, batches: list[Any], loss: Any) -> None:
+        self._choose_loss(batches, loss)
+        self._example_loss()
 
     def name_untrained(self, optimizer: Optimizer | None = None, advice: str = "") -> None:
         """Warn if the loss has a gradient for something that the optimizer will leave as it is.
@@ -136,14 +170,10 @@ class Trainable:
         if isinstance(loss_fn, InferredLoss):
             return
         trained = own_parameters(loss_fn, model) if optimizer is None else parameters_of(optimizer)
-        batch = map_tensors(torch.clone, to_device(self._example, self.device))
-        # A step will meet any error too, and report it.
-        with suppress(Exception), Undo(model, loss_fn), eval_mode(model):
-            with torch.no_grad():
-                output, targets = call_model(model, *split_for(model, batch))
-            with torch.enable_grad():
-                loss = compute_loss(output, targets, loss_fn)
-            if finding := native.check_trained(loss, [*model.parameters(), *trained]):
+        with suppress(Exception):  # A step will meet any error too, and report it.
+            if finding := native.check_trained(
+                self._example_loss(), [*model.parameters(), *trained]
+            ):
                 self.log.warn(finding + advice)
 
     def check_data(self, validation: Loader | None = None) -> None:

@@ -25,6 +25,7 @@ from autotrainer._model._batches import (
     named_inputs,
     predictions_in,
     split_batch,
+    split_for,
     target_key,
     tensors_in,
 )
@@ -146,7 +147,7 @@ def _initial_state(method: Callable[..., Any], axis: int, inputs: Tensor) -> lis
 def _plain_calls(model: nn.Module, example: Any) -> Iterator[Guess]:
     if count := flat_inputs(model, example):
         yield Guess(
-            lambda batch: call_model(model, *split_batch((tuple(batch[:count]), *batch[count:]))),
+            lambda batch: call_model(model, *split_for(model, batch)),
             f"give the model a batch's first {count} items",
         )
     else:
