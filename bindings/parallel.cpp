@@ -39,7 +39,6 @@ void bind_replica(py::module_& module) {
 
   py::class_<DriftCheck>(module, "DriftCheck")
       .def("is_due", &DriftCheck::is_due)
-      .def("averaged_passes", &DriftCheck::averaged_passes)
       .def("after_averaged_pass", &DriftCheck::after_averaged_pass)
       .def("after_local_pass", &DriftCheck::after_local_pass, WithoutGil())
       .def("keep_last", &DriftCheck::keep_last)
@@ -74,6 +73,7 @@ void bind_parallel(py::module_& module) {
 
   py::class_<BackwardWatch>(module, "BackwardWatch")
       .def(py::init<const std::vector<at::Tensor>&, BackwardWatch::Listener>())
+      .def("listen_to", &BackwardWatch::listen_to)
       .def("is_current", &BackwardWatch::is_current)
       .def("watches", &BackwardWatch::watches)
       .def("unknown_among", &BackwardWatch::unknown_among);

@@ -103,8 +103,8 @@ BackwardWatch::BackwardWatch(const std::vector<at::Tensor>& parameters, Listener
     if (entry.node) {
       entry.key = after_gradient(entry.node, [passes = passes_] { passes->note_gradient(true); });
     }
-    attach(parameter);
   }
+  listen_to(parameters);
 }
 
 BackwardWatch::~BackwardWatch() {
@@ -112,20 +112,32 @@ BackwardWatch::~BackwardWatch() {
     if (entry.node) {
       entry.node->del_post_hook(entry.key);
     }
-    if (torch::autograd::impl::get_autograd_meta(entry.parameter) != nullptr) {
-      std::erase_if(torch::autograd::impl::hooks(entry.parameter), Hook::of(passes_.get()));
+  }
+  for (const auto& parameter : hooked_) {
+    if (torch::autograd::impl::get_autograd_meta(parameter) != nullptr) {
+      std::erase_if(torch::autograd::impl::hooks(parameter), Hook::of(passes_.get()));
     }
   }
 }
 
-void BackwardWatch::attach(const at::Tensor& parameter) const {
+void BackwardWatch::listen_to(const std::vector<at::Tensor>& parameters) {
+  for (const auto& parameter : parameters) {
+    if (attach(parameter)) {
+      hooked_.push_back(parameter);
+    }
+  }
+}
+
+bool BackwardWatch::attach(const at::Tensor& parameter) const {
   namespace impl = torch::autograd::impl;
   const bool is_attached = impl::get_autograd_meta(parameter) != nullptr &&
                            std::ranges::any_of(impl::hooks(parameter), Hook::of(passes_.get()));
-  if (!is_attached && may_get_gradient(parameter)) {
-    impl::materialize_autograd_meta(parameter);
-    impl::add_hook(parameter, std::make_unique<Hook>(passes_));
+  if (is_attached || !may_get_gradient(parameter)) {
+    return false;
   }
+  impl::materialize_autograd_meta(parameter);
+  impl::add_hook(parameter, std::make_unique<Hook>(passes_));
+  return true;
 }
 
 bool BackwardWatch::is_current() const {

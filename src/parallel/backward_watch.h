@@ -25,6 +25,9 @@ class BackwardWatch {
   BackwardWatch& operator=(const BackwardWatch&) = delete;
   ~BackwardWatch();
 
+  /// Also reports passes over these parameters, which the other methods still count as unknown.
+  void listen_to(const std::vector<at::Tensor>& parameters);
+
   /// Returns whether no parameter has been cast, moved, resized, frozen or unfrozen. A cast there
   /// and back counts, since it gives the parameter a new gradient accumulator.
   bool is_current() const;
@@ -38,11 +41,12 @@ class BackwardWatch {
   class Hook;
   struct Entry;
 
-  /// Gives the parameter a Hook, unless it has one.
-  void attach(const at::Tensor& parameter) const;
+  /// Gives the parameter a Hook, unless it has one. Returns whether it got one.
+  bool attach(const at::Tensor& parameter) const;
 
   std::shared_ptr<Passes> passes_;
   std::vector<Entry> entries_;
+  std::vector<at::Tensor> hooked_;
 };
 
 }  // namespace autotrainer

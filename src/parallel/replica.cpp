@@ -48,7 +48,10 @@ double rounding_error_of(at::ScalarType type) {
 
 Checksums checksums_of(const NamedTensors& parameters) {
   const c10::InferenceMode unrecorded;
-  const c10::impl::ExcludeDispatchKeyGuard no_modes(c10::python_ks);
+  // The program may be inside a dispatch mode, or a transform of torch.func.
+  const c10::impl::ExcludeDispatchKeyGuard no_modes(
+      c10::python_ks | c10::DispatchKeySet({c10::DispatchKey::FuncTorchDynamicLayerFrontMode,
+                                            c10::DispatchKey::FuncTorchDynamicLayerBackMode}));
   auto weights = checksum_weights();
   Checksums checksums;
   for (const auto& [name, parameter] : parameters) {

@@ -23,7 +23,7 @@ using namespace std::chrono_literals;
 
 constexpr const char* kMayDiffer = "AUTOTRAINER_REPLICAS_MAY_DIFFER";
 constexpr const char* kDriftCauses =
-    "Likely causes: steps taken from torch.autograd.grad or under no_sync, whose gradients are not "
+    "Likely causes: steps taken from torch.autograd.grad or torch.func, or under no_sync, whose gradients are not "
     "averaged (call backward on the loss); weights that are initialized, loaded or edited after "
     "prepare, differently or on some ranks only; a learning rate, schedule or skipped step that "
     "depends on one rank's loss; noise in the update; an optimizer that steps inside backward; or "
@@ -268,7 +268,8 @@ void DriftCheck::report(const std::string& difference, bool may_throw) {
 }
 
 void DriftCheck::keep_last() {
-  if (std::exchange(kept_at_, passes()) == passes()) {
+  // A program in which no pass was seen may still be training, as with steps that need no gradient.
+  if (std::exchange(kept_at_, passes()) == passes() && passes() > 0) {
     return;
   }
   const auto now = has_thrown_ || replicas_may_differ() ? Checksums() : measure_();

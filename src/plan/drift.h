@@ -59,7 +59,6 @@ class DriftCheck {
 
   /// Returns whether the next averaged pass will compare the weights.
   bool is_due() const { return averaged_ + 1 == next_averaged_; }
-  std::int64_t averaged_passes() const { return averaged_; }
 
   /// Counts a pass whose gradients were averaged. Throws on every rank if the weights differ.
   void after_averaged_pass();
@@ -67,8 +66,8 @@ class DriftCheck {
   /// ranks' weights apart, unless the program has deferred the averaging on purpose.
   void after_local_pass(bool is_deferred);
 
-  /// Keeps the present checksums for `compare_last_weights`, unless no pass came since the last
-  /// call.
+  /// Keeps the present checksums for `compare_last_weights`, unless the passes had ended before
+  /// the last call.
   void keep_last();
   /// Makes a difference a warning, for a program that communicates in a way of its own.
   void tolerate() { tolerates_ = true; }

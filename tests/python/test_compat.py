@@ -312,8 +312,19 @@ def test_a_process_group():
         assert _compat.has_reduced(ddp)
         ddp(torch.ones(1)).backward(inputs=[ddp.module.bias])
         assert not _compat.has_reduced(ddp)
+        before = dict(vars(ddp))
+        ddp.join(divide_by_initial_world_size=False)
+        changed = {name for name, value in vars(ddp).items() if before.get(name) is not value}
+        assert changed == set(_compat.DDP_JOIN_STATE)
     finally:
         dist.destroy_process_group()
+
+
+def test_acting_as_a_worker(monkeypatch):
+    monkeypatch.setattr(torch.utils.data._utils.worker, "_worker_info", None)
+    _compat.act_as_worker(rows := [1], 7)
+    info = torch.utils.data.get_worker_info()
+    assert (info.id, info.num_workers, info.seed, info.dataset) == (0, 1, 7, rows)
 
 
 def test_a_modules_members(monkeypatch):

@@ -168,6 +168,20 @@ def test_a_job_that_ends_right_after_a_collective_does_not_abort(tmp_path, attem
     assert result.returncode == 0, result.stderr
 
 
+def test_a_fork_waits_for_a_native_thread_that_runs(tmp_path):
+    """Gloo's thread may hold a lock of Python's just after a collective."""
+    fork = """if True:
+        import os
+        from autotrainer._parallel import _group
+        answers = [False, True, True]
+        _group._is_a_native_thread_running = lambda: answers and answers.pop()
+        os.fork() or os._exit(0)
+        autotrainer.print0("left", answers)
+    """
+    result = autotrainer_command("run", "--nproc", 2, training(tmp_path, after=fork), check=True)
+    assert result.stdout.endswith("left []\n")
+
+
 def test_a_run_too_short_for_any_check_fails_at_its_end_if_the_ranks_drifted(tmp_path):
     code = """
         import torch, autotrainer

@@ -1,6 +1,7 @@
 """Each rank gets its share of what the user's loader draws."""
 
 import itertools
+import multiprocessing
 import random
 import threading
 
@@ -279,6 +280,26 @@ def test_looking_at_a_loader_uses_nothing_up(tmp_path):
         assert sorted(samples(epoch(lines))) == list(range(4 * WORLD))
 
 
+def test_looking_at_a_data_set_leaves_its_shared_memory_alone(capsys):
+    class Counted(Window):
+        def __getitem__(self, row):
+            with reads.get_lock():
+                reads.value += 1
+            seen.add_(1)
+            return super().__getitem__(row)
+
+    reads, seen = multiprocessing.Value("i"), torch.zeros(1).share_memory_()
+    assert len(prepared(Counted())) == len(Window())
+    assert (reads.value, seen.item()) == (0, 0)
+
+
+@pytest.mark.parametrize(("seed", "steps"), [(RANK, 60 // WORLD), (0, -(-60 // WORLD**2))])
+def test_a_shares_worth_of_draws_is_kept_if_its_generator_differs_by_rank(seed, steps):
+    generator = torch.Generator().manual_seed(seed)
+    sampler = data.WeightedRandomSampler([1] * 60, 60 // WORLD, generator=generator)
+    assert len(list(prepared(60, sampler=sampler))) == steps
+
+
 class Tagged(data.Dataset):
     """The same samples on every rank, with fields that differ."""
 
@@ -297,6 +318,13 @@ def test_what_only_seems_to_take_a_share_is_split(capsys):
     assert capsys.readouterr().err == ""
     assert len(prepared(24, 2, sampler=random.Random(RANK).sample(range(24), 24))) == 12 // WORLD
     assert ("repeats some samples and misses others" in capsys.readouterr().err) == (RANK == 0)
+
+
+def test_a_sampler_that_gives_each_rank_a_copy_of_one_share_is_kept():
+    """Repeated augmentation does so, when there are as many ranks as repeats."""
+    sampler = data.SequentialSampler(range(24 // WORLD))
+    sampler.num_replicas = WORLD
+    assert torch.cat(list(prepared(24, 2, sampler=sampler))).tolist() == list(sampler)
 
 
 def test_an_endless_sampler_may_take_its_share():
@@ -320,6 +348,9 @@ def test_uneven_shares_take_equal_steps_and_lose_nothing(part, capsys):
     assert {len(shard) for shard in shards} == {len(loader)}
     assert {row for shard in shards for batch in shard for row in batch} == set(range(25))
     assert ("repeats its first batches" in capsys.readouterr().err) == (RANK == 0)
+    if part == "sampler":
+        loader.sampler.count = 12
+        assert sorted(samples(epoch(loader))) == list(range(12))
 
 
 class Noisy(data.Dataset):
@@ -340,7 +371,21 @@ class NoisyShare(data.IterableDataset):
         return ((row, torch.rand(5, dtype=torch.float64)) for row in range(RANK, 12, WORLD))
 
 
+class NoisyRange(data.IterableDataset):
+    """Its worker is told which rows to read."""
+
+    def __iter__(self):
+        return ((row, torch.rand(5, dtype=torch.float64)) for row in self.rows)
+
+    @staticmethod
+    def start(_):
+        data.get_worker_info().dataset.rows = range(RANK, 12, WORLD)
+
+
 NOISY = {
+    "own stream by worker_init_fn": lambda: DataLoader(
+        NoisyRange(), 2, num_workers=1, worker_init_fn=NoisyRange.start
+    ),
     "plain": lambda: DataLoader(Noisy(), 2, num_workers=1),
     "a fixed seed": lambda: DataLoader(Noisy(), 2, num_workers=1, worker_init_fn=np.random.seed),
     "own class": lambda: Described(Noisy(), 2, num_workers=1, persistent_workers=True),
@@ -354,7 +399,7 @@ def test_workers_of_ranks_that_were_seeded_alike_draw_apart_and_reproducibly(kin
     def draws():
         seed_everything(0)
         loader = autotrainer.prepare(nn.Linear(1, 1), NOISY[kind]())[1]
-        return samples(epoch(batch[1] if kind == "own stream" else batch for batch in loader))
+        return samples(epoch(batch[1] if "stream" in kind else batch for batch in loader))
 
     first = draws()
     assert len(set(first)) == 12 * 5
@@ -378,12 +423,35 @@ def test_added_workers_of_ranks_that_were_seeded_alike_draw_apart_and_reproducib
     assert draws() == first
 
 
-def test_a_stream_that_shuffles_before_it_splits_keeps_its_shared_seed():
+def in_files(shuffle):
+    files = torch.arange(24).view(WORLD, -1).tolist()
+    shuffle(files)
+    return files[RANK]
+
+
+SHUFFLES = {
+    "rows": lambda: torch.randperm(24)[RANK::WORLD],
+    "files": lambda: in_files(random.shuffle),
+    "files by NumPy": lambda: in_files(np.random.shuffle),
+    "the worker's seed": lambda: in_files(random.Random(data.get_worker_info().seed).shuffle),
+}
+
+
+@pytest.mark.parametrize("kind", SHUFFLES)
+def test_a_stream_that_shuffles_before_it_splits_keeps_its_shared_seed(kind, capsys):
     class Shuffled(data.IterableDataset):
         def __iter__(self):
-            return iter(torch.randperm(24)[RANK::WORLD])
+            return iter(SHUFFLES[kind]())
 
     assert sorted(samples(epoch(prepared(Shuffled(), 2, num_workers=1)))) == list(range(24))
+    assert ("draw the same random numbers" in capsys.readouterr().out) == (RANK == 0)
+
+
+def test_a_stream_that_only_splits_draws_from_the_programs_generators():
+    loader = prepared(NoisyShare(), 2)
+    with torch.random.fork_rng():
+        expected = [noise.tolist() for _, noise in DataLoader(NoisyShare(), 2)]
+    assert [noise.tolist() for _, noise in loader] == expected
 
 
 @pytest.mark.parametrize("fsdp", [False, True])

@@ -93,6 +93,40 @@ def test_a_cast_is_followed_by_passes_that_go_around_the_wrapper(route):
     assert_same(model, reference)
 
 
+@pytest.mark.parametrize("change", ["double", "frozen"])
+def test_a_change_may_first_be_met_inside_no_sync(change):
+    model, reference = autotrainer.prepare(mlp()), mlp()
+    for net, deferred in ((model, model.no_sync), (reference, contextlib.nullcontext)):
+        CHANGES[change](net)
+        for step in range(3):
+            net.zero_grad()
+            with deferred():
+                loss_of(net, step, net is model).backward()
+            loss_of(net, step + 10, net is model).backward()
+            torch.optim.SGD(net.parameters(), 0.1).step()
+    assert_same(model, reference)
+
+
+@pytest.mark.parametrize("change", ["unfrozen", "a layer deep down", "a parameter"])
+@pytest.mark.parametrize("frozen", ["before prepare", "after"])
+def test_a_frozen_model_may_start_to_train_without_the_wrapper(frozen, change):
+    plain, reference = mlp().requires_grad_(frozen == "after"), mlp()
+    autotrainer.prepare(plain)
+    for net in (plain, reference):
+        net.requires_grad_(False)
+        torch.manual_seed(1)
+        CHANGES.get(change, nn.Module.requires_grad_)(net)
+        train(net, is_split=net is plain)
+    assert_same(plain, reference)
+
+
+def test_a_frozen_model_that_one_rank_may_be_inspecting_is_only_named(capsys):
+    model = autotrainer.prepare(mlp().requires_grad_(False)).eval().requires_grad_()
+    if RANK == 0:
+        train(model)
+    assert capsys.readouterr().err.count("gradients are not averaged") == (RANK == 0)
+
+
 def test_hooks_outlast_a_change_and_a_compiled_wrapper_follows_it():
     def counted(calls, bucket):
         calls.append("reduced")
@@ -251,7 +285,17 @@ def step_in_backward(model):
 def step_without_sync(model):
     with model.no_sync():
         train(model)
-    train(model, 1)
+    train(model, 2)  # After one pass the weights may yet be put back, as SAM puts them.
+
+
+def step_by_torch_func(model):
+    def loss(weights, step):
+        return loss_of(model, step, call=lambda x: torch.func.functional_call(model, weights, x))
+
+    for step in range(20):
+        weights = {name: weight.detach() for name, weight in model.named_parameters()}
+        for name, grad in torch.func.grad(loss)(weights, step).items():
+            weights[name] -= 0.1 * grad
 
 
 DRIFTS = {
@@ -262,6 +306,7 @@ DRIFTS = {
     "swapped weights": swap_two_weights,
     "in backward": step_in_backward,
     "no_sync": step_without_sync,
+    "torch.func": step_by_torch_func,
 }
 
 
@@ -345,6 +390,13 @@ def test_ranks_that_stay_alike_are_neither_held_up_nor_told(habit, capsys):
     habit(model)
     assert capsys.readouterr().err == ""
     torch.testing.assert_close(model[1].weight.data, all_gather(model[1].weight.data)[0])
+
+
+def test_a_change_may_first_be_met_inside_join():
+    model = autotrainer.prepare(mlp()).double()
+    with model.join():
+        train(model, 2 + RANK)
+    assert len(set(all_gather(model[1].weight.sum().item()))) == 1
 
 
 def test_the_weights_are_compared_rarely(monkeypatch):

@@ -25,6 +25,7 @@ COMPILED_CHILD = "_orig_mod"  # The name of the plain module in torch.compile's 
 HF_CHECKPOINT = "_gradient_checkpointing_func"  # A HuggingFace layer recomputes through this.
 MEMBER_TABLES = "_parameters", "_modules"  # A module keeps its parameters and children in these.
 CALLS_ON_CHILDREN = "_apply", "_load_from_state_dict"  # A module casts and loads a child by these.
+DDP_JOIN_STATE = "_join_config", "_divide_by_initial_world_size"  # DDP's `join` sets these.
 LOADER_ITERATOR = "_iterator"  # A DataLoader keeps its persistent workers here.
 SCHEDULER_MARK = "_wrapped_by_lr_sched"  # A scheduler sets this on its wrapper of `step`.
 STEP_CALLED = "_opt_called"  # That wrapper sets this on the optimizer.
@@ -203,6 +204,12 @@ def has_reduced(ddp: Any) -> bool:
 def ignored_by_ddp(model: nn.Module) -> set[str]:
     """Return the names of the parameters and buffers that each rank is to keep to itself."""
     return {name.lstrip(".") for name in getattr(model, "_ddp_params_and_buffers_to_ignore", ())}
+
+
+def act_as_worker(dataset: Any, seed: int) -> None:
+    """Make `get_worker_info` answer as it does in a loader's only worker."""
+    worker = torch.utils.data._utils.worker
+    worker._worker_info = worker.WorkerInfo(id=0, num_workers=1, seed=seed, dataset=dataset)
 
 
 def after_this_backward(work: Callable[[], None]) -> None:

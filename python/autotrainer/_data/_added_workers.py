@@ -7,16 +7,13 @@ that moment. Otherwise the program's process makes the batch, exactly as the sto
 
 import array
 import bisect
-import fcntl
 import functools
 import itertools
-import os
 import pickle
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from multiprocessing.reduction import ForkingPickler
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -40,6 +37,7 @@ from autotrainer._base._reach import (
 from autotrainer._data._fingerprint import Fingerprint, Memo, is_shared_safely, refuse_unshareable
 from autotrainer._data._indices import Order, stock_fetcher
 from autotrainer._model._random import BatchStreams, is_data_set, is_generator, notable_items
+from autotrainer._parallel._isolation import take_own_file_positions
 
 # Workers that have served this many batches have repaid their start.
 _BATCHES_TO_REPAY = 64
@@ -147,21 +145,8 @@ def _shares_memory(batch: Any, data: Fingerprint) -> bool:
     )
 
 
-def _take_own_file_positions() -> None:
-    """Reopen the files that are open for reading. A fork shares their positions with its parent,
-    and a library may hold one where no search finds it."""
-    for link in list(Path("/proc/self/fd").iterdir()):
-        with suppress(OSError):  # The listing's own descriptor is closed by now.
-            number = int(link.name)
-            if link.is_file() and fcntl.fcntl(number, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY:
-                own = os.open(link, os.O_RDONLY)
-                os.lseek(own, os.lseek(number, 0, os.SEEK_CUR), os.SEEK_SET)
-                os.dup2(own, number)
-                os.close(own)
-
-
 def _start_worker(first: Callable[[int], None] | None, worker: int) -> None:
-    _take_own_file_positions()
+    take_own_file_positions()
     _compat.forget_worker_info()
     if first is not None:
         first(worker)

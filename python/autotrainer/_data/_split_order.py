@@ -68,48 +68,50 @@ class EpochCounter:
             self._running -= 1
 
 
-class PaddedOrder:
-    """Wraps the order of a rank whose own share is shorter than another's. It repeats its first
-    batches, since every rank must take every step."""
+class _Wrapper:
+    """An order with the attributes of the sampler that it draws from."""
 
-    def __init__(self, source: Any, steps: int) -> None:
-        self.source, self._steps = source, steps
+    source: Any
 
     def __getattr__(self, name: str) -> Any:
         if name == "source" or name.startswith("__"):  # A copy being made has no `source` yet.
             raise AttributeError(name)
         return getattr(self.source, name)
 
+
+class PaddedOrder(_Wrapper):
+    """Wraps the order of a rank whose own share is shorter than another's. It repeats its first
+    batches, since every rank must take every step. Once the share has another length, the other
+    ranks' lengths are unknown, and it repeats nothing."""
+
+    def __init__(self, source: Any, missing: int) -> None:
+        self.source, self._missing = source, {len(source): missing}
+
     def __len__(self) -> int:
-        return max(self._steps, len(self.source))
+        return len(self.source) + self._missing.get(len(self.source), 0)
 
     def __iter__(self) -> Iterator[Any]:
-        batches = []
+        missing, first = self._missing.get(len(self.source), 0), list[Any]()
         for batch in self.source:
-            batches.append(copy.copy(batch))
+            first += [copy.copy(batch)] if len(first) < missing else []
             yield batch
-        yield from itertools.islice(itertools.cycle(batches), max(0, self._steps - len(batches)))
+        yield from itertools.islice(itertools.cycle(first), missing)
 
 
-class SplitOrder:
+class SplitOrder(_Wrapper):
     """Wraps a loader's batch sampler, or its sampler if it does not batch. Every rank draws the
     same whole epoch, and keeps its share of each round of one batch per rank."""
 
     def __init__(
         self, loader: DataLoader[Any], split: _core.DataSplit, seed: int, may_read_ahead: bool
     ) -> None:
-        self.source: Any = _compat.index_sampler(loader)
+        self.source = _compat.index_sampler(loader)
         self.epoch = 0
         self._rank, self._world, self._seed = split.rank, split.world, seed
         self._dataset = loader.dataset
         self._by_sample = loader.batch_size is not None  # A batch sampler's batches stay whole.
         self._drop_last = getattr(self.source, "drop_last", False) is True
         self._ahead = 64 if may_read_ahead else 1
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "source" or name.startswith("__"):  # A copy being made has no `source` yet.
-            raise AttributeError(name)
-        return getattr(self.source, name)
 
     @property
     def _split(self) -> _core.DataSplit:

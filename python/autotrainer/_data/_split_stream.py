@@ -65,7 +65,8 @@ class SplitStream:
         self._is_own = is_own
         if is_own:
             self._say_once(
-                f"{_OWN_STREAMS}. They draw the same random numbers, as they may shuffle before they split"
+                f"{_OWN_STREAMS}. They draw the same random numbers, as they may shuffle before "
+                "they split"
             )
         for batches in itertools.chain(first, rounds):
             if self._is_own:

@@ -21,6 +21,7 @@ from torch.utils.data import (
 from autotrainer import _core
 from autotrainer._base import _compat
 from autotrainer._base._ranks import world_size
+from autotrainer._data._added_workers import obstacle_to_copying
 from autotrainer._data._indices import has_stock_order, length_of
 from autotrainer._data._loader import Loader, PreparedLoader, derive
 from autotrainer._data._split_order import EpochCounter, PaddedOrder, SplitOrder, samplers_of
@@ -132,9 +133,12 @@ def _compare_order(loader: Loader) -> _Verdict:
     declared = _declared_splitter(loader)
     is_seen = world_size() > 1 and not _is_stream(loader)
     order = _Verdict(_draws.compare_orders(loader) if is_seen else None, _order_name(loader))
-    if declared is not None and not order.is_own and order.draws != _core.Draws.same:
-        return _Verdict(_core.Draws.shares, type(declared).__name__)
-    return order
+    if declared is None or order.is_own:
+        return order
+    # Under repeated augmentation, the ranks may all draw the same part of the data.
+    is_part = declared is loader.sampler and 0 < length_of(declared) < length_of(loader.dataset)
+    is_kept = is_part or order.draws != _core.Draws.same
+    return _Verdict(_core.Draws.shares, type(declared).__name__) if is_kept else order
 
 
 def _compare(loader: Loader) -> _Verdict:
@@ -144,7 +148,7 @@ def _compare(loader: Loader) -> _Verdict:
     contents = set(_group.all_gather(_contents(loader)))
     if len(contents) == 1 and all(contents):
         return order
-    draws, is_whole = _draws.compare_samples(loader.dataset)
+    draws, is_whole = _draws.compare_samples(loader)
     if draws is None and len(contents) > 1:
         draws = _core.Draws.unrelated
     if draws in (None, _core.Draws.same):
@@ -177,7 +181,7 @@ def _own_share(loader: Loader, log: _core.Log) -> PreparedLoader:
     steps = length_of(loader)
     most = _core.longest_share(_group.peers(), steps, log)
     is_short = steps < most and not _is_stream(loader)
-    order = PaddedOrder(_compat.index_sampler(loader), most) if is_short else None
+    order = PaddedOrder(_compat.index_sampler(loader), most - steps) if is_short else None
     split = _derived(loader, order=order)
     if isinstance(sampler := _declared_splitter(loader), DistributedSampler):
         split._epochs = EpochCounter(sampler)
@@ -186,11 +190,11 @@ def _own_share(loader: Loader, log: _core.Log) -> PreparedLoader:
 
 
 def _share_of_stream(loader: Loader) -> PreparedLoader:
-    # Workers read copies of the data set, so reading one more copy takes nothing from it.
-    is_copied = isinstance(loader.dataset, IterableDataset) and loader.num_workers > 0
-    is_own = not _group.count_ranks(not is_copied) and _draws.takes_share_without_chance(
-        loader.dataset
+    # If workers do or could read copies of the data set, one more copy takes nothing from it.
+    is_copied = isinstance(loader.dataset, IterableDataset) and (
+        loader.num_workers > 0 or not obstacle_to_copying(loader.dataset)
     )
+    is_own = not _group.count_ranks(not is_copied) and _draws.takes_share_without_chance(loader)
     split = _derived(loader)
     split._stream = SplitStream(_shared_seed(loader), bool(loader.drop_last), is_own)
     split._rank = _group.data_split().rank if is_own else 0

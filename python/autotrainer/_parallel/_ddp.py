@@ -16,10 +16,17 @@ from torch.optim import Optimizer
 
 from autotrainer import _core
 from autotrainer._base import _compat
+from autotrainer._base._log import make_log
 from autotrainer._base._native import native
 from autotrainer._model._modules import parameters_of
 from autotrainer._parallel import _group
-from autotrainer._parallel._replica import Replica, shared_buffers, shared_parameters
+from autotrainer._parallel._passes import PassWatch
+from autotrainer._parallel._replica import (
+    Replica,
+    require_same_tensors,
+    shared_buffers,
+    shared_parameters,
+)
 
 _OWNER = "_autotrainer_wrapper"
 # DDP has attributes of these names, but a program that sets one means its model's.
@@ -31,6 +38,7 @@ _CHAINING = (
 )
 
 _alive: "weakref.WeakSet[DataParallelModel]" = weakref.WeakSet()
+_frozen: "weakref.WeakKeyDictionary[nn.Module, PassWatch]" = weakref.WeakKeyDictionary()
 
 
 class _Owner:
@@ -150,6 +158,33 @@ for _name in {*dir(DistributedDataParallel)} - {*vars(DataParallelModel)}:
         setattr(DataParallelModel, _name, _handed_on(_name))
 
 
+def spread_once_trained(model: nn.Module) -> None:
+    """Watch a model that has nothing to train yet, and put it under DDP if that changes."""
+    reference: Any = weakref.ref(model)
+    _frozen[model] = PassWatch(
+        model, list(model.parameters()), lambda accumulates: _spread_late(reference(), accumulates)
+    )
+
+
+def stop_watching(model: nn.Module) -> None:
+    """End `spread_once_trained` for a model and its parts, which are being prepared again."""
+    for module in model.modules() if _frozen else ():
+        _frozen.pop(module, None)
+
+
+def _spread_late(model: nn.Module, accumulates: bool) -> None:
+    stop_watching(model)
+    if not (accumulates and model.training):  # One rank may be taking this pass alone.
+        make_log().warn(
+            "the model was wholly frozen in prepare, so its gradients are not averaged over the "
+            "ranks. To train it, call prepare again after unfreezing it"
+        )
+        return
+    make_log().info("the model has parameters to train now, so their gradients are averaged")
+    require_same_tensors(shared_parameters(model))
+    DataParallelModel(model, _core.Wrapping())._replica.average_gradients()
+
+
 def _wrappers_in(model: nn.Module) -> list[DistributedDataParallel]:
     children = (child for module in model.modules() for child in module.children())
     return [part for part in (model, *children) if isinstance(part, DistributedDataParallel)]
@@ -160,6 +195,7 @@ def alone(model: nn.Module) -> Iterator[None]:
     """Turn off all communication with the other ranks inside the block."""
     wrapper, names = wrapper_of(model), ("require_backward_grad_sync", "require_forward_param_sync")
     before = {name: getattr(wrapper, name) for name in names if wrapper in _wrappers_in(wrapper)}
+    was_frozen = _frozen.pop(model, None) is not None
 
     def switch(is_alone: bool) -> None:
         for name, value in before.items():
@@ -172,6 +208,8 @@ def alone(model: nn.Module) -> Iterator[None]:
         yield
     finally:
         switch(False)
+        if was_frozen:
+            spread_once_trained(model)
 
 
 def align(model: nn.Module) -> None:

@@ -23,7 +23,9 @@ _MOST_INDICES = 100_000  # Of all ranks together.
 _MOST_SAMPLES = 256
 _MOST_ITEMS = 16
 _READING_SECONDS = 1
+_SEEDS = 10  # Two seeds may well shuffle a few files alike.
 
+Samples = Callable[[], Iterable[Any]]
 Table = list[list[str]]  # A row for each sample, with a digest of each of its fields.
 
 
@@ -59,11 +61,11 @@ def _text(value: Any) -> str:
     return re.sub(r"0x[0-9a-f]+|\s", "", repr(value))  # Addresses differ by rank.
 
 
-def _indices(loader: DataLoader[Any], most: int) -> tuple[list[Any], int]:
+def _indices(loader: DataLoader[Any], most: int, seeds_own: bool) -> tuple[list[Any], int]:
     """Return an epoch's first indices, and how many it has in all, or 0 if that is unknown."""
     order = _spare(_compat.index_sampler(loader), {id(loader.dataset): loader.dataset})
     indices: list[Any] = []
-    with seeded(0, order, loader):
+    with seeded(0, loader), seeded(0, *[order] * seeds_own):
         for number, batch in enumerate(map(_plain, order), 1):
             is_batch = loader.batch_sampler is not None or isinstance(batch, list)
             indices += map(_plain, batch) if is_batch else [batch]
@@ -72,9 +74,10 @@ def _indices(loader: DataLoader[Any], most: int) -> tuple[list[Any], int]:
     return indices, len(indices)
 
 
-def _drawn_by(loader: DataLoader[Any]) -> _core.Drawn:
+def _drawn_by(loader: DataLoader[Any], seeds_own: bool) -> _core.Drawn:
     """Return what the sampler draws, as positions in the data set that is behind any Subsets."""
-    indices, total = _indices(loader, max(1000, _MOST_INDICES // _group.data_split().world))
+    most = max(1000, _MOST_INDICES // _group.data_split().world)
+    indices, total = _indices(loader, most, seeds_own)
     dataset: Any = loader.dataset
     while type(dataset) is Subset:
         rows = _plain(dataset.indices)
@@ -86,12 +89,18 @@ def _drawn_by(loader: DataLoader[Any]) -> _core.Drawn:
 def compare_orders(loader: DataLoader[Any]) -> _core.Draws | None:
     """Compare the indices that the ranks draw. Return None if a sampler cannot be drawn twice."""
     try:
-        drawn = _drawn_by(loader)
+        drawn = _drawn_by(loader, seeds_own=True)
     except Exception:  # An error of the sampler's own comes again in the user's loop.
         drawn = None
     if _group.count_ranks(drawn is None) or drawn is None:
         return None
-    return _core.compare_draws(_group.peers(), drawn)
+    draws, world = _core.compare_draws(_group.peers(), drawn), _group.data_split().world
+    is_one_share = drawn.total > 0 and abs(drawn.total * world - _length(loader.dataset)) < world
+    if draws != _core.Draws.same or _group.count_ranks(is_one_share) < world:
+        return draws
+    # It draws a share's worth, and may leave the choice to a generator that was seeded by rank.
+    own = _core.compare_draws(_group.peers(), _drawn_by(loader, seeds_own=False))
+    return draws if own == _core.Draws.unrelated else own
 
 
 def _fields(sample: Any) -> list[Any]:
@@ -113,9 +122,14 @@ def _digest(field: Any) -> str:
     return hashlib.blake2b(content, digest_size=8).hexdigest()
 
 
-def _table(dataset: Any, samples: Callable[[], Iterable[Any]], seed: int) -> Table:
+def _table(loader: DataLoader[Any], samples: Samples, seed: int) -> Table:
+    """Read samples as the loader's worker would, or as its own process if it has none."""
     table, deadline = [], time.monotonic() + _READING_SECONDS
-    with seeded(seed, dataset):
+    if loader.num_workers and not getattr(loader, "_adds_workers", False):
+        _compat.act_as_worker(loader.dataset, seed)
+        if loader.worker_init_fn is not None:
+            loader.worker_init_fn(0)
+    with seeded(seed, loader.dataset):
         for sample in itertools.islice(samples(), _MOST_SAMPLES):
             table.append(list(map(_digest, _fields(sample))))
             if len(table) >= 8 and time.monotonic() > deadline:
@@ -123,9 +137,9 @@ def _table(dataset: Any, samples: Callable[[], Iterable[Any]], seed: int) -> Tab
     return table
 
 
-def _tables(dataset: Any, samples: Callable[[], Iterable[Any]], seed: int) -> list[Table]:
+def _tables(loader: DataLoader[Any], samples: Samples, seed: int) -> list[Table]:
     """Return every rank's table, or none if a rank could not read its data."""
-    tables = _group.all_gather(in_isolation(lambda: _table(dataset, samples, seed)))
+    tables = _group.all_gather(in_isolation(lambda: _table(loader, samples, seed)))
     return tables if all(tables) else []
 
 
@@ -153,14 +167,14 @@ def _compare_tables(first: list[Table], second: list[Table], total: int) -> _cor
     return _core.compare_draws(_group.peers(), _core.Drawn(samples=names, total=total))
 
 
-def compare_samples(dataset: Any) -> tuple[_core.Draws | None, bool]:
+def compare_samples(loader: DataLoader[Any]) -> tuple[_core.Draws | None, bool]:
     """Compare samples from all over the ranks' data sets. Return None if they cannot be read, and
     with it whether all were."""
-    length = _length(dataset)
+    length = _length(loader.dataset)
     rows = range(0, length, max(1, -(-length // _MOST_SAMPLES)))
 
     def read() -> list[Table]:
-        return _tables(dataset, lambda: (dataset[row] for row in rows), 0)
+        return _tables(loader, lambda: (loader.dataset[row] for row in rows), 0)
 
     if not (first := read()):
         return None, False
@@ -170,9 +184,14 @@ def compare_samples(dataset: Any) -> tuple[_core.Draws | None, bool]:
     return _compare_tables(first, second, length) if (second := read()) else None, is_whole
 
 
-def takes_share_without_chance(stream: Any) -> bool:
+def takes_share_without_chance(loader: DataLoader[Any]) -> bool:
     """Return whether an IterableDataset gives each rank other samples, and the same ones under any
     seed. Only then may the ranks' seeds differ, since others shuffle alike before they split."""
-    first = _tables(stream, lambda: stream, 0)
-    second = [] if _agree(first) else _tables(stream, lambda: stream, 1)
-    return bool(second) and _compare_tables(first, second, 0) == _core.Draws.shares
+    stream: Any = loader.dataset
+    first = _tables(loader, lambda: stream, 0)
+
+    def is_kept_under(seed: int) -> bool:
+        again = _tables(loader, lambda: stream if seed == 1 else itertools.islice(stream, 8), seed)
+        return bool(again) and _compare_tables(first, again, 0) == _core.Draws.shares
+
+    return not _agree(first) and all(map(is_kept_under, range(1, _SEEDS)))

@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import os
 import sys
 import threading
 import time
@@ -35,11 +36,12 @@ def _is_a_native_thread_running() -> bool:
     return False
 
 
-def _let_gloo_finish() -> None:
-    """Wait for Gloo's threads, which need the GIL to free a finished collective's tensors. A thread
-    that asks for the GIL while Python shuts down aborts a job that had succeeded."""
+def _let_gloo_finish(pause: float) -> None:
+    """Wait for Gloo's threads, which ask for the GIL to free a finished collective's tensors. One
+    that does so while Python shuts down aborts a job that had succeeded. One that does so during
+    a fork holds a lock of Python's, for which the child would wait for ever."""
     for _ in range(50):
-        time.sleep(0.02)
+        time.sleep(pause)
         if not _is_a_native_thread_running():
             return
 
@@ -49,12 +51,17 @@ def _leave(ours: bool) -> None:
     # After an error the others may be inside a collective, for which NCCL would wait.
     if ours and process_group() and not hasattr(sys, "last_value"):
         dist.destroy_process_group()
-    _let_gloo_finish()
+    _let_gloo_finish(0.02)
 
 
 @functools.cache
 def _leave_at_exit(ours: bool) -> None:
     atexit.register(_leave, ours)
+
+
+@functools.cache
+def _wait_before_forks() -> None:
+    os.register_at_fork(before=functools.partial(_let_gloo_finish, 0.001))
 
 
 def _select_gpu(job: _core.Job) -> torch.device | None:
@@ -93,6 +100,7 @@ def join(*, gloo: bool = False) -> _core.Job:
         elif "nccl" in dist.get_backend_config():
             _select_gpu(job)
         _leave_at_exit(ours)
+        _wait_before_forks()
     return job
 
 

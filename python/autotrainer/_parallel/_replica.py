@@ -22,6 +22,7 @@ from autotrainer._base._log import make_log
 from autotrainer._base._native import native
 from autotrainer._model._modules import unwrap
 from autotrainer._parallel import _group
+from autotrainer._parallel._passes import PassWatch
 from autotrainer._parallel._streams import ProgramStreams
 
 Named = list[tuple[str, Tensor]]
@@ -72,18 +73,29 @@ def _compare_at_exit() -> None:
 
 
 class _Reducing(DistributedDataParallel):
-    """torch's DDP, which notes the options that a program sets after making it."""
+    """torch's DDP, which can start again with the options that a program has set since it was made.
+    It stays the same object, because an open `no_sync` or `join` block refers to it."""
 
-    def __init__(self, module: nn.Module, wrapping: _core.Wrapping) -> None:
+    _KEPT = ("require_backward_grad_sync", "has_uneven_inputs", _BUFFER_SYNC)
+
+    def __init__(self, module: nn.Module, static_graph: bool, find_unused: bool) -> None:
         options: dict[str, Any] = {_BUFFER_SYNC: False, "init_sync": False}
         super().__init__(
-            module,
-            static_graph=wrapping.static_graph,
-            find_unused_parameters=wrapping.find_unused_parameters,
-            **options,
+            module, static_graph=static_graph, find_unused_parameters=find_unused, **options
         )
         self.given_hooks: list[tuple[Any, Any]] = []
         self.has_uneven_inputs = False
+
+    def start_again(self) -> None:
+        names = {*self._KEPT, *_compat.DDP_JOIN_STATE} & {*vars(self)}
+        kept, hooks = {name: vars(self)[name] for name in names}, self.given_hooks
+        arguments = self.module, self.static_graph, self.find_unused_parameters
+        _compat.remove_reducer_hooks(self)
+        vars(self).clear()  # The reducer holds accumulators, which keep the parameters' old shapes.
+        _Reducing.__init__(self, *arguments)
+        vars(self).update(kept)
+        for state, hook in hooks:
+            self.register_comm_hook(state, hook)
 
     def register_comm_hook(self, state: object, hook: Any) -> None:
         super().register_comm_hook(state, hook)
@@ -100,7 +112,7 @@ class Replica:
     """A module under DDP. Its methods that communicate must be called on every rank."""
 
     def __init__(self, module: nn.Module, wrapping: _core.Wrapping) -> None:
-        self.module, self._wrapping = module, wrapping
+        self.module = module
         self.is_alone = False  # Whether our own trials are running, which are undone.
         self._list_members()
         _group.broadcast(self._parameters)
@@ -109,7 +121,8 @@ class Replica:
             link, lambda message: _group.broadcast([message]), shared_parameters(module)
         )
         self.check = self._native.check
-        self._build()
+        self.ddp = _Reducing(module, wrapping.static_graph, wrapping.find_unused_parameters)
+        self._start_watching()
         _replicas.add(self)
         _for_exit[:] = [(link, self._streams)]
         _compare_at_exit()
@@ -121,11 +134,10 @@ class Replica:
         self._members = [*self.module.modules(), *self.module.parameters()]
         self._identity = native.identity_of_members(self._holders, _compat.MEMBER_TABLES)
 
-    def _build(self) -> None:
-        self.ddp = _Reducing(self.module, self._wrapping)
+    def _start_watching(self) -> None:
         reference: Any = weakref.ref(self)
-        self._watch = native.BackwardWatch(
-            self._parameters, lambda accumulates: reference()._after_backward(accumulates)
+        self._watch = PassWatch(
+            self.module, self._parameters, lambda accumulates: reference()._after_backward(accumulates)
         )
         self._is_armed = False  # Whether the reducer expects the next backward pass.
         self._starts_step = True  # Whether the next forward pass follows no deferred one.
@@ -137,16 +149,16 @@ class Replica:
         require_same_tensors(named := shared_parameters(self.module))
         self._native.follow(named)
         _group.broadcast(self._watch.unknown_among(self._parameters))
-        hooks, syncs = self.ddp.given_hooks, self.ddp.require_backward_grad_sync
-        _compat.remove_reducer_hooks(self.ddp)
-        del self.ddp, self._watch  # These hold accumulators, which keep the parameters' old shapes.
-        self._build()
-        self.ddp.require_backward_grad_sync = syncs
-        for state, hook in hooks:
-            self.ddp.register_comm_hook(state, hook)
+        del self._watch  # It holds the old accumulators too.
+        self.ddp.start_again()
+        self._start_watching()
 
     def _has_same_members(self) -> bool:
         return native.identity_of_members(self._holders, _compat.MEMBER_TABLES) == self._identity
+
+    def _is_lent(self) -> bool:
+        """Return whether torch.func has lent the module other tensors for its parameters."""
+        return not all(isinstance(each, nn.Parameter) for each in self.module.parameters())
 
     def follow_changes(self) -> bool:
         """Rebuild the reducer if parameters were cast, moved, added, replaced, frozen or unfrozen.
@@ -154,10 +166,9 @@ class Replica:
         if self._has_same_members() and self._watch.is_current():
             return True
         parameters = [parameter for _, parameter in shared_parameters(self.module)]
-        # torch.func lends a module other tensors, and a GAN's critic is wholly frozen for a while.
-        is_lent = not all(isinstance(parameter, nn.Parameter) for parameter in parameters)
+        # A GAN's critic is wholly frozen for a while.
         is_frozen = not any(parameter.requires_grad for parameter in parameters)
-        if is_lent or is_frozen or any(map(nn.parameter.is_lazy, parameters)):
+        if self._is_lent() or is_frozen or any(map(nn.parameter.is_lazy, parameters)):
             return False
         self._list_members()
         if not (self._watch.watches(parameters) and self._watch.is_current()):
@@ -180,6 +191,8 @@ class Replica:
     def begin_pass(self) -> bool:
         """Get ready for a forward pass with gradients. Return whether DDP is to run it."""
         if not self.follow_changes():
+            if self._is_lent() and not self.is_alone:  # Its gradients may reach no parameter.
+                self.check.after_local_pass(not self.ddp.require_backward_grad_sync)
             return False
         self._is_armed = self.ddp.require_backward_grad_sync
         if not (self.is_alone or self.ddp.has_uneven_inputs):

@@ -6,11 +6,12 @@ import torch
 from torch import nn
 
 from autotrainer import _core
+from autotrainer._base._ranks import world_size
 from autotrainer._model import _activations
 from autotrainer._model._amp import autocast_in
 from autotrainer._model._forward import around_forward
-from autotrainer._model._modules import require_initialized, unwrap
-from autotrainer._parallel._ddp import DataParallelModel
+from autotrainer._model._modules import is_spread, require_initialized, unwrap
+from autotrainer._parallel._ddp import DataParallelModel, spread_once_trained
 from autotrainer._parallel._replica import require_same_tensors, shared_buffers, shared_parameters
 
 
@@ -40,4 +41,9 @@ def wrap(
         around_forward(unwrap(model), lambda: autocast_in("bf16", device.type))
     if wrapping.activation_offload:
         _activations.offload_activations(unwrap(model))
-    return DataParallelModel(model, wrapping) if wrapping.ddp else model
+    if wrapping.ddp:
+        return DataParallelModel(model, wrapping)
+    is_frozen = not any(parameter.requires_grad for parameter in model.parameters())
+    if world_size() > 1 and is_frozen and not is_spread(model):
+        spread_once_trained(model)
+    return model

@@ -30,7 +30,7 @@ from autotrainer._model._modules import (
 )
 from autotrainer._model._undo import data_kept
 from autotrainer._parallel import _group
-from autotrainer._parallel._ddp import wrapper_of
+from autotrainer._parallel._ddp import stop_watching, wrapper_of
 from autotrainer._parallel._wrapping import wrap
 from autotrainer._speed import _registry
 from autotrainer._speed._apply import apply_settings
@@ -144,6 +144,7 @@ class Setup:
         _core.validate(request)
         _core.forget_fallbacks()
         model = wrapper_of(model)
+        stop_watching(model)
         self._job = _group.join()
         self.log = make_log(verbose)
         self.device = native.training_device(list(model.named_parameters()), self._job)
