@@ -23,7 +23,8 @@ using namespace std::chrono_literals;
 
 constexpr const char* kMayDiffer = "AUTOTRAINER_REPLICAS_MAY_DIFFER";
 constexpr const char* kDriftCauses =
-    "Likely causes: steps taken from torch.autograd.grad or torch.func, or under no_sync, whose gradients are not "
+    "Likely causes: steps taken from torch.autograd.grad or torch.func, or under no_sync, whose "
+    "gradients are not "
     "averaged (call backward on the loss); weights that are initialized, loaded or edited after "
     "prepare, differently or on some ranks only; a learning rate, schedule or skipped step that "
     "depends on one rank's loss; noise in the update; an optimizer that steps inside backward; or "

@@ -14,6 +14,10 @@ from torch.utils.data import DataLoader
 from torchvision import transforms
 
 import autotrainer
+from autotrainer import _core
+from autotrainer._base._log import make_log
+from autotrainer._data._loader import derive, seeing_data_as
+from autotrainer._data._splitting import split_for_training
 from autotrainer._parallel._group import all_gather
 from pictures import cifar
 from support import seed_everything
@@ -406,7 +410,7 @@ def test_workers_of_ranks_that_were_seeded_alike_draw_apart_and_reproducibly(kin
     assert draws() == first
 
 
-def test_added_workers_of_ranks_that_were_seeded_alike_draw_apart_and_reproducibly(monkeypatch):
+def test_added_workers_of_ranks_that_were_seeded_alike_draw_apart_and_reproducibly():
     class Drawn(list):
         def __getitem__(self, _):
             draws = torch.rand((), dtype=torch.float64), random.random(), np.random.rand()
@@ -414,10 +418,12 @@ def test_added_workers_of_ranks_that_were_seeded_alike_draw_apart_and_reproducib
 
     def draws():
         seed_everything(0)
-        loader = autotrainer.prepare(nn.Linear(1, 1), DataLoader(Drawn(range(24)), 2))[1]
+        # prepare adds no workers to a rank that has one core.
+        plain = DataLoader(Drawn(range(24)), 2)
+        added = seeing_data_as(plain, derive(plain, _core.LoaderSettings(workers=1, prefetch=2)))
+        loader = split_for_training(added, make_log())
         return samples(epoch(loader)) + samples(epoch(loader))
 
-    monkeypatch.setenv("AUTOTRAINER_ONLY", "workers")
     first = draws()
     assert len(set(first)) == 2 * 24 * 3
     assert draws() == first

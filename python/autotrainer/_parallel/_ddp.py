@@ -2,7 +2,6 @@
 own, and the switches that our loops need on any DDP."""
 
 import copy
-import functools
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -116,7 +115,8 @@ class DataParallelModel(DistributedDataParallel):
         return len(self.module)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.module)
+        children: Iterator[Any] = iter(self.module)
+        return children
 
     def __getitem__(self, index: Any) -> Any:
         return self.module[index]
@@ -149,7 +149,7 @@ def _chained(name: str, wrapper: DataParallelModel, *args: Any, **kwargs: Any) -
 def _handed_on(name: str) -> Any:
     if name in _CHAINING:
         return lambda wrapper, *args, **kwargs: _chained(name, wrapper, *args, **kwargs)
-    return property(functools.partial(DataParallelModel.__getattr__, name=name))
+    return property(lambda wrapper: wrapper.__getattr__(name))
 
 
 # Inherited methods would hide the plain module's, which its class may have overridden.
@@ -247,7 +247,7 @@ def finish_reduction(wrapper: DistributedDataParallel) -> None:
     replica = wrapper._replica if isinstance(wrapper, DataParallelModel) else None
     used = {p: p.grad for p in wrapper.parameters() if p.grad is not None and p.requires_grad}
     if used and wrapper.find_unused_parameters:
-        # The reducer forgets which parameters were used only in a backward pass, so run one of zeros.
+        # Only a backward pass makes the reducer forget which were used, so this runs one of zeros.
         if replica:
             replica.expect_backward()
         with torch.enable_grad():

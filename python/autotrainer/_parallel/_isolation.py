@@ -67,7 +67,7 @@ def _unshare(start: int, size: int) -> None:
 
 
 def _shared_memory() -> Iterator[tuple[int, int]]:
-    """Yield the start and size of each writable mapping that the parent sees too, but a device's."""
+    """Yield the start and size of each writable shared mapping that is not a device's."""
     for line in Path("/proc/self/maps").read_bytes().splitlines():
         span, mode, *_ = line.split()
         is_device = b" /dev/" in line and b" /dev/shm/" not in line and b" /dev/zero" not in line
@@ -94,7 +94,7 @@ def _isolate(keep: int) -> None:
 
 
 def in_isolation(work: Callable[[], T]) -> T | None:
-    """Return the result of `work`, or None if it fails, takes long, or needs to write or connect."""
+    """Return the result of `work`, or None if it fails, takes long, writes or connects."""
     reading, writing = multiprocessing.connection.Pipe(duplex=False)
     with reading, writing:
         try:

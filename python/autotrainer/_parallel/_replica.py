@@ -137,7 +137,9 @@ class Replica:
     def _start_watching(self) -> None:
         reference: Any = weakref.ref(self)
         self._watch = PassWatch(
-            self.module, self._parameters, lambda accumulates: reference()._after_backward(accumulates)
+            self.module,
+            self._parameters,
+            lambda accumulates: reference()._after_backward(accumulates),
         )
         self._is_armed = False  # Whether the reducer expects the next backward pass.
         self._starts_step = True  # Whether the next forward pass follows no deferred one.
