@@ -10,6 +10,7 @@
 #include <charconv>
 #include <cmath>
 #include <numeric>
+#include <regex>
 #include <sstream>
 #include <tuple>
 #include <utility>
@@ -123,20 +124,6 @@ void refuse_tabs(const std::string& text, const std::string& file) {
   }
 }
 
-/// Returns the bytes with a line feed for each carriage return that ends a line by itself. YAML
-/// allows such lines, but yaml-cpp would take them all for one, which may be a comment.
-std::string with_line_feeds(std::string bytes) {
-  const bool has_zeros = bytes.find('\0') != std::string::npos;
-  for (auto i = bytes.find('\r'); i != std::string::npos; i = bytes.find('\r', i + 1)) {
-    const auto next = bytes.find_first_not_of('\0', i + 1);
-    const bool is_half_a_letter = has_zeros && bytes[i ^ 1U] != '\0';  // As in UTF-16's U+4E0D.
-    if (!is_half_a_letter && (next == std::string::npos || bytes[next] != '\n')) {
-      bytes[i] = '\n';
-    }
-  }
-  return bytes;
-}
-
 std::string read_yaml_bytes(const std::filesystem::path& path) {
   std::error_code error;
   const auto size = std::filesystem::file_size(path, error);
@@ -164,15 +151,40 @@ Entries parse_yaml(const std::string& text, const std::string& file) {
   return std::move(collector.entries);
 }
 
+/// Returns the text's entries, or none if it cannot be parsed.
+Entries entries_in(const std::string& text) {
+  try {
+    return parse_yaml(text, "");
+  } catch (const std::invalid_argument&) {
+    return {};
+  }
+}
+
+/// Returns the bytes with a line feed for each carriage return that stands alone. yaml-cpp ends no
+/// line there, and would take what follows for part of a comment. Such a byte may also belong to a
+/// letter, so the change is made only if it cannot have altered a key or a value.
+std::string with_line_feeds(const std::string& bytes, const std::string& file) {
+  auto fed = std::regex_replace(bytes, std::regex(R"(\r(?!\x00{0,3}\n))"), "\n");
+  const auto is_intact = [&](const std::string& text) {
+    return std::ranges::all_of(text, [](unsigned char byte) { return byte < 0x80; }) ||
+           contains(bytes, text);
+  };
+  const auto entries = parse_yaml(fed, file);
+  if (std::ranges::all_of(entries, [&](auto& entry) {
+        return is_intact(entry.first) && is_intact(entry.second.text);
+      })) {
+    return fed;
+  }
+  require(entries_in(bytes).size() == entries.size(),
+          file + " has lines that end in a carriage return alone. Save it with LF or CRLF.");
+  return bytes;
+}
+
 /// Returns whether the parser finds just these keys and values in the text.
 bool reads_as(const std::string& text, const Entries& wanted) {
-  try {
-    return std::ranges::equal(parse_yaml(text, ""), wanted, [](auto& found, auto& entry) {
-      return found.first == entry.first && found.second.text == entry.second.text;
-    });
-  } catch (const std::invalid_argument&) {
-    return false;
-  }
+  return std::ranges::equal(entries_in(text), wanted, [](auto& found, auto& entry) {
+    return found.first == entry.first && found.second.text == entry.second.text;
+  });
 }
 
 /// Returns the text with `value` in place of the key's old one, or on a new last line. It is a
@@ -292,13 +304,13 @@ bool YamlValue::truth(const std::string& key) const {
 }
 
 Entries read_yaml(const std::filesystem::path& path) {
-  return parse_yaml(with_line_feeds(read_yaml_bytes(path)), path.string());
+  return parse_yaml(with_line_feeds(read_yaml_bytes(path), path.string()), path.string());
 }
 
 std::optional<std::filesystem::path> set_in_yaml(const std::filesystem::path& path,
                                                  const std::string& key, const std::string& value) {
   const auto bytes = read_yaml_bytes(path);
-  const auto text = with_line_feeds(bytes);
+  const auto text = with_line_feeds(bytes, path.string());
   auto entries = parse_yaml(text, path.string());
   const auto edited = edited_in_place(text, entries, key, value);
   entries[key].text = value;

@@ -129,11 +129,22 @@ def test_flags_override_the_file_and_printing_trains_nothing(tmp_path, capsys):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
 def test_any_mixture_of_line_ends_is_read(tmp_path, encoding):
-    name = "caf\u00e9 \u4e0d \u010d\u4e0a"  # In UTF-16, these hold the bytes of CR and LF.
+    name = "caf\u00e9" if encoding.startswith("utf-8") else "cafe"
     lines = "# c", "training:", "  epochs: 2", "checkpointing:  # \u4e0d", f"  save_path: {name}"
     for ends in itertools.product(["\r", "\n", "\r\n"], repeat=len(lines)):
         config = read(tmp_path, "".join(map(str.__add__, lines, ends)).encode(encoding))
         assert (config["training"]["epochs"], config["checkpointing"]["save_path"]) == (2, name)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_a_letter_that_holds_a_line_ends_byte_is_never_changed(tmp_path, encoding):
+    name = "\u4e0d \u010d\u4e0a"
+    text = f"# c\ncheckpointing:\n  save_path: {name}\n"
+    for end in "\n", "\r\n":
+        config = read(tmp_path, text.replace("\n", end).encode(encoding))
+        assert config["checkpointing"]["save_path"] == name
+    with pytest.raises(ValueError, match=r"config.yaml has lines that end in a carriage return"):
+        read(tmp_path, text.replace("\n", "\r").encode(encoding))
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "mac-roman", "gbk"])

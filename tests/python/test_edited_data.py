@@ -8,7 +8,7 @@ import pytest
 import torch
 from scipy import sparse
 from sklearn import dummy
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset, WeightedRandomSampler
 
 import autotrainer
 from autotrainer import _core
@@ -84,6 +84,23 @@ def test_one_edit_anywhere_is_noticed_and_rounding_is_not(kind, count):
     _core.require_same(before, described(kind(rounded, y)), "file")
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{"shuffle": True, "drop_last": True}, {"sampler": WeightedRandomSampler([1.0] * 30, 30)}],
+    ids=["drop_last", "weighted"],
+)
+def test_samples_count_that_an_epoch_may_leave_out(options):
+    def described_with(y):
+        return {"data": _identity.of_data(DataLoader(Rows(x, y), 16, **options))}
+
+    x, y = table(30)
+    before = described_with(y)
+    _core.require_same(before, described_with(y.clone()), "file")
+    for edit in torch.eye(30, dtype=torch.int64):
+        with pytest.raises(ValueError, match="another data"):
+            _core.require_same(before, described_with(y + edit), "file")
+
+
 def test_labels_count_under_a_random_transform():
     x, y = table(1024)
     before = described(Noisy(Rows(x, y)))
@@ -100,7 +117,8 @@ def test_data_that_is_slow_to_read_says_so_and_its_listed_labels_still_count(mon
     clock = iter(range(0, 10**6, 100))
     monkeypatch.setattr(time, "monotonic", lambda: next(clock))
     _core.require_same(whole, described(dataset), "file")
-    assert "is identified by 2048 of its samples" in capsys.readouterr().out
+    # These are 31 batches of 64 and the last one, of 8.
+    assert "is identified by 1992 of its samples" in capsys.readouterr().out
     dataset.targets[4321] += 1
     with pytest.raises(ValueError, match="changed in tensor 0 of the data set's labels"):
         _core.require_same(whole, described(dataset), "file")

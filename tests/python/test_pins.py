@@ -257,6 +257,11 @@ head:
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
 def test_retuning_loses_nothing(tmp_path, encoding, end, capsys):
     (path := tmp_path / "pin.yaml").write_bytes(before := MINE.replace("\n", end).encode(encoding))
+    if end == "\r" and not encoding.startswith("utf-8"):
+        with pytest.raises(ValueError, match=r"pin.yaml has lines that end in a carriage return"):
+            pinned(8, 24, pin_path=path, retune=True)
+        assert path.read_bytes() == before
+        return
     assert pinned(50, 24, pin_path=path).device_batch == 12
     assert pinned(8, 24, pin_path=path, retune=True).device_batch == 8
     assert pinned(50, 24, pin_path=path).device_batch == 8

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch.utils.data import TensorDataset
+from torch.utils.data import RandomSampler, TensorDataset, WeightedRandomSampler
 
 from autotrainer import _core
 from autotrainer._base._log import make_log
@@ -63,6 +63,25 @@ def _of_labels(dataset: Any, rows: list[int] | None) -> list[str]:
     return _lines([torch.tensor(chosen)], "the data set's labels")
 
 
+def _rows_drawn_from(sampler: Any) -> Iterable[Any]:
+    """Return the rows that one of torch's random samplers may yield in some epoch."""
+    if type(sampler) is RandomSampler:
+        return range(len(sampler.data_source))
+    if type(sampler) is WeightedRandomSampler:
+        return list(sampler.weights.nonzero().flatten().tolist())
+    return []
+
+
+def _with_rows_left_out(loader: Loader, order: list[Any]) -> list[Any]:
+    """Add batches of the rows that drop_last or a sampler leaves to other epochs."""
+    if not (size := loader.batch_size) or not (rows := _rows_drawn_from(loader.sampler)):
+        return order
+    drawn = {row for batch in order for row in batch}
+    rows = [row for row in rows if row not in drawn]
+    rows += rows[-1:] * (-len(rows) % size)  # A collate function may need full batches.
+    return order + [rows[start : start + size] for start in range(0, len(rows), size)]
+
+
 def _of_samples(loader: Loader) -> list[str]:
     """Sum as many samples as the data checks read, and all of them if that is quick."""
     began = time.monotonic()
@@ -73,6 +92,7 @@ def _of_samples(loader: Loader) -> list[str]:
     seconds = time.monotonic() - began
     with seeded(0, loader):
         order = epoch_order(loader, _MOST_BATCHES)
+    order = order and _with_rows_left_out(loader, order)
     if not lines or (count == len(order) if order else read < _core.SAMPLES_ALWAYS_SUMMED):
         return lines
     if not _core.is_worth_summing(read, read * len(order or ()) // count, seconds, make_log()):

@@ -140,7 +140,7 @@ def fit(
     paths = {"save_path": save_path, "checkpoint": stored, "card": card or None}
     with (
         quiet_unless(verbose),
-        start_run(described, **paths, has_journal=study_storage is not None) as run,
+        start_run(described, study_storage, **paths) as run,
         reproducible(run.card.seed, train_loader, val_loader, test_loader),
     ):
         hooks = FitHooks(run.card, model, train_loader, val_loader, options)
