@@ -8,6 +8,7 @@
 #include "base/files.h"
 #include "base/text.h"
 #include "module.h"
+#include "python_writer.h"
 
 namespace autotrainer::bindings {
 namespace {
@@ -19,22 +20,6 @@ void translate_file_errors(std::exception_ptr thrown) {
     const auto name = py::module_::import("os").attr("fsdecode")(py::bytes(error.path1().string()));
     py::set_error(PyExc_OSError,
                   py::make_tuple(error.code().value(), error.code().message(), name));
-  }
-}
-
-/// Calls `write`, and raises an OSError that names `path` if the system refused a write. Python's
-/// files report a full disk without their name, and torch.save hides it behind an error of its own.
-void write_naming(const std::filesystem::path& path, const std::function<void()>& write) {
-  try {
-    write();
-  } catch (const py::error_already_set& error) {
-    const bool may_hide_it = error.matches(PyExc_RuntimeError);
-    const py::object cause = may_hide_it ? error.value().attr("__context__") : error.value();
-    if (!py::isinstance(cause, PyExc_OSError) || !py::isinstance<py::int_>(cause.attr("errno"))) {
-      throw;
-    }
-    throw std::filesystem::filesystem_error(
-        "cannot write", path, {cause.attr("errno").cast<int>(), std::generic_category()});
   }
 }
 
@@ -103,7 +88,7 @@ void bind_base(py::module_& module) {
   module.def("is_out_of_memory", is_out_of_memory);
   module.def("write_naming", write_naming);
   module.def("replace_file", [](const std::filesystem::path& path, const py::function& write) {
-    replace_file(path, [&](auto& temporary) { write_naming(path, [&] { write(temporary); }); });
+    replace_file(path, as_writer(write));
   });
   module.def("write_file", write_file);
 }

@@ -3,6 +3,7 @@
 // Lets the core's epoch loop drive a learner that is written in Python.
 
 #include "module.h"
+#include "python_writer.h"
 #include "run/hooks.h"
 
 namespace autotrainer::bindings {
@@ -25,7 +26,7 @@ class PythonLearner final : public RunLearner {
   }
   void keep_best() override { learner_.attr("keep_best")(); }
   Checkpoints::Write collect(const std::filesystem::path& shards) override {
-    return learner_.attr("collect")(shards).cast<Checkpoints::Write>();
+    return as_writer(learner_.attr("collect")(shards));
   }
   std::int64_t batches_per_epoch() override {
     return learner_.attr("batches_per_epoch")().cast<std::int64_t>();

@@ -47,7 +47,7 @@ class PythonHooks final : public RunHooks, public SearchHooks {
   Problem problem() override { return hooks_.attr("problem").cast<Problem>(); }
   std::string metric_name() override { return hooks_.attr("metric_name").cast<std::string>(); }
   Checkpoints::Write collect_initial_weights(const std::filesystem::path& shards) override {
-    return hooks_.attr("collect_initial_weights")(shards).cast<Checkpoints::Write>();
+    return as_writer(hooks_.attr("collect_initial_weights")(shards));
   }
   void load_initial_weights(const Saved& saved) override {
     hooks_.attr("load_initial_weights")(saved);

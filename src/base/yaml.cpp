@@ -37,6 +37,7 @@ class Collector final : public YAML::EventHandler {
   explicit Collector(std::string file) : file_(std::move(file)) {}
 
   Entries entries;
+  YAML::Mark last_scalar;
 
   void OnDocumentStart(const YAML::Mark& /*mark*/) override {}
   void OnDocumentEnd() override {}
@@ -77,6 +78,7 @@ class Collector final : public YAML::EventHandler {
 
   void OnScalar(const YAML::Mark& mark, const std::string& /*tag*/, YAML::anchor_t anchor,
                 const std::string& text) override {
+    last_scalar = mark;
     if (!is_whole_text(text)) {
       at(mark).refuse(fmt::format("{} has a letter that is not UTF-8. Save the file as UTF-8",
                                   first_line(dump(text))));
@@ -88,7 +90,7 @@ class Collector final : public YAML::EventHandler {
       anchors_[anchor] = text;
     }
     if (key_) {
-      entries.at(*key_).text = trim(text);
+      entries.at(*key_).text = text;
       entries.at(*key_).offset = mark.pos;
       key_.reset();
       return;
@@ -124,6 +126,17 @@ void refuse_tabs(const std::string& text, const std::string& file) {
   }
 }
 
+/// Returns whether a quote is never closed, and so swallows the rest of the file. The parser tells
+/// that only if the last line has no end, so one is added.
+bool has_open_quote(const std::string& text) {
+  try {
+    YAML::Load(text + "####");
+  } catch (const YAML::Exception& fault) {
+    return fault.msg == YAML::ErrorMsg::EOF_IN_SCALAR;
+  }
+  return false;
+}
+
 std::string read_yaml_bytes(const std::filesystem::path& path) {
   std::error_code error;
   const auto size = std::filesystem::file_size(path, error);
@@ -146,7 +159,12 @@ Entries parse_yaml(const std::string& text, const std::string& file) {
     }
     require(!parser, file + " goes on after its settings. Keep one YAML document.");
   } catch (const YAML::Exception& fault) {
-    collector.at(fault.mark).refuse(fault.msg + ". Check the indentation, colons and quotes");
+    auto why = fault.msg + ". Check the indentation, colons and quotes";
+    std::erase(why, '\0');  // The parser may quote one, at which the message would end.
+    collector.at(fault.mark).refuse(why);
+  }
+  if (has_open_quote(text)) {
+    collector.at(collector.last_scalar).refuse("a quote is opened here. Close it");
   }
   return std::move(collector.entries);
 }
@@ -304,7 +322,11 @@ bool YamlValue::truth(const std::string& key) const {
 }
 
 Entries read_yaml(const std::filesystem::path& path) {
-  return parse_yaml(with_line_feeds(read_yaml_bytes(path), path.string()), path.string());
+  auto entries = parse_yaml(with_line_feeds(read_yaml_bytes(path), path.string()), path.string());
+  for (auto& [key, value] : entries) {
+    value.text = trim(value.text);
+  }
+  return entries;
 }
 
 std::optional<std::filesystem::path> set_in_yaml(const std::filesystem::path& path,

@@ -33,9 +33,10 @@ class ConfigHooks final : public TrainableHooks {
     return identity;
   }
 
-  RunLearner& make_learner(const Recipe& /*recipe*/,
+  RunLearner& make_learner(const Recipe& recipe,
                            const std::optional<Settings>& /*settings*/) override {
     auto learning = monitored_learning({.grad_clip = config_.max_grad_norm});
+    learning.monitor->read_rate_from([lr = recipe.lr] { return lr; });
     learning.score = options_.validation ? learning.score : nullptr;
     learning.batches_per_step = config_.gradient_accumulation_steps;
     learning.sets_rate = learning.keeps_best = false;

@@ -79,11 +79,14 @@ def test_it_means_the_same_as_a_clean_one(tmp_path, text):
         ("memory:\n  pin_memory: maybe", "line 2: pin_memory is 'maybe'. Give true or false"),
         ("training:\n  epochs:\n    at_most: 3", "line 3: 'training.epochs.at_most' is no key"),
         ("training:\n  epochs: [3]", "line 2: a list has no meaning"),
+        ('checkpointing:\n  save_path: "a\ntraining:\n  epochs: 2\n', "line 2: a quote is opened"),
+        ("checkpointing:\r\n  save_path: 'a\r\n".encode("utf-16"), "line 2: a quote is opened"),
+        (bytes(64), "line 1: .*Check the indentation"),
         ("#" * 70_000, "is larger than 64 KiB"),
         ("a: {b: {c: {d: {e: 1}}}}", "more than 4 deep"),
         ("a: &x 1\n" + "".join(f"b{i}: *x\n" for i in range(33)), "at most 32 aliases"),
     ],
-    ids=lambda text: text[:30],
+    ids=lambda text: str(text)[:30],
 )
 def test_a_fault_gets_its_file_its_line_and_the_nearest_choice(tmp_path, text, message):
     with pytest.raises(ValueError, match=f"config.yaml.*{message}"):

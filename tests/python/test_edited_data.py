@@ -8,7 +8,14 @@ import pytest
 import torch
 from scipy import sparse
 from sklearn import dummy
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset, WeightedRandomSampler
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    Subset,
+    TensorDataset,
+    WeightedRandomSampler,
+)
 
 import autotrainer
 from autotrainer import _core

@@ -301,7 +301,7 @@ def test_our_own_loop_names_a_rate_to_try(capsys):
     loader = DataLoader(TensorDataset(X, X.sum(1, keepdim=True)), 32)
     with pytest.raises(RuntimeError, match=r"rate of 1e\+03 may be too high: try 1e\+02"):
         autotrainer.train(mlp(64, 1), loader, optimizer="sgd", lr=1000, loss_fn="mse")
-    assert "the learning rate from" in capsys.readouterr().err
+    assert "the learning rate from 1e+03 to 100" in capsys.readouterr().err
 
 
 def test_the_first_report_comes_as_the_warm_up_ends():

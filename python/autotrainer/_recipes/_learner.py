@@ -1,5 +1,6 @@
 """Trains a torch model for the core's epoch loop. src/run/hooks.h describes the methods."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -73,6 +74,8 @@ class Learner:
         self._loader, self._optimizer, self._loss_fn = loader, optimizer, loss_fn
         self._clip, self._strength = recipe.grad_clip or None, recipe.aug_strength
         self._rates = [float(group["lr"]) for group in optimizer.param_groups]
+        if self.monitor is not None:  # The user chooses the peak rate, and not the scheduled one.
+            self.monitor._native.read_rate_from(functools.partial(max, self._rates))
         self._seed = seed
         self._split = _group.data_split() if is_spread(model) else _core.DataSplit()
         self._generators = Generators([loader, *model.modules()], device_of(model))

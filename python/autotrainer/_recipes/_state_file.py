@@ -80,7 +80,7 @@ def writer_of(state: State, shards: Path) -> Callable[[Path], None]:
         with path.open("wb") as file:
             torch.save(state, file)
 
-    return lambda path: _core.write_naming(path, lambda: write(path))
+    return write
 
 
 def read(saved: _core.Saved) -> State:
