@@ -1,6 +1,7 @@
 """Models, data and loops that several tests use."""
 
 import os
+import resource
 import random
 import socket
 import subprocess
@@ -137,3 +138,17 @@ def free_port(count=1):
             for port in range(first, first + count):
                 socket.create_server(("127.0.0.1", port)).close()
             return first
+
+
+@contextmanager
+def room_for(size):
+    """Makes a write fail beyond `size` bytes of a file, as on a full disk."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    # An import within the block would cache half its bytecode, and break later runs.
+    before, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        sys.dont_write_bytecode = before

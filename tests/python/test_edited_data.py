@@ -1,4 +1,4 @@
-"""A resumed run refuses data that was edited anywhere, and takes data that only rounds otherwise."""
+"""A resumed run refuses data that was edited anywhere, and takes data that only rounds apart."""
 
 import time
 

@@ -6,7 +6,6 @@ import multiprocessing
 import os
 import pickle
 import random
-import resource
 import shutil
 import signal
 
@@ -18,7 +17,7 @@ import autotrainer
 from autotrainer import _core, preempt
 from autotrainer._base._log import make_log
 from courses import Tripwire, blobs, mlp, stoppable_fit
-from support import ROOT, assert_same_weights, autotrainer_command, python, run
+from support import ROOT, assert_same_weights, autotrainer_command, python, room_for, run
 
 SCRIPT = ROOT / "tests/courses.py"
 
@@ -156,13 +155,8 @@ def test_a_full_disk_leaves_the_old_checkpoint_whole(tmp_path):
     expected, _, passes = unbroken()
     stopped(path := tmp_path / "run.ckpt", passes - 25)
     files = {file: file.read_bytes() for file in tmp_path.glob("*run*")}
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (4096, limits[1]))
-    try:
-        with pytest.raises(OSError, match="File too large"):
-            stoppable_fit(path)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    with pytest.raises(OSError, match="File too large"), room_for(4096):
+        stoppable_fit(path)
     assert {file: file.read_bytes() for file in tmp_path.iterdir()} == files
     assert_same_weights(stoppable_fit(path)[0], expected)
 

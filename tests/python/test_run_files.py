@@ -1,8 +1,7 @@
-"""A run's files: two jobs on one of them, paths that collide, and writes that the system refuses."""
+"""A run's files: two jobs on one of them, paths that collide, and writes that fail."""
 
 import errno
 import os
-import resource
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -21,7 +20,7 @@ from autotrainer._cli._main import main
 from autotrainer._recipes import _state_file
 from configs import write_job
 from courses import Tripwire, blobs, mlp, stoppable_fit
-from support import ROOT, autotrainer_command, started
+from support import ROOT, autotrainer_command, room_for, started
 
 QUICK = {"trials": 1, "epochs_per_trial": 1, "verbose": False}
 TABLE = [[0], [1], [2], [3]], [0, 0, 1, 1]
@@ -190,16 +189,6 @@ def test_a_path_that_cannot_be_written_is_refused_before_any_work(tmp_path, name
     with pytest.raises(ValueError, match="No file can be written"):
         stoppable_fit(**{"checkpoint": None, name: tmp_path / path})
     assert Tripwire.passes == 0
-
-
-@contextmanager
-def room_for(size):
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 WRITERS = {
