@@ -180,6 +180,9 @@ void Accumulator::add_gradients(const at::Tensor& loss) {
 }
 
 void Accumulator::add(const at::Tensor& loss) {
+  if (pending_ == 0) {  // A first weight that was refused has begun no step.
+    weighing_.reset();
+  }
   check_weighing(false, weighing_ != nullptr);
   add_gradients(loss);
 }
