@@ -156,7 +156,8 @@ bool compare_endings(const Json& ours, const Json& theirs, int rank, const Log& 
       continue;
     }
     const auto difference = describe_drift(name, rank, "at the end of the program");
-    if (own["moved"] == true && other["moved"] == true) {
+    if (own["local"] == true && other["local"] == true &&
+        (own["moved"] == true || other["moved"] == true)) {
       log.error(drift_error(difference));
       return false;
     }
@@ -274,10 +275,12 @@ void DriftCheck::keep_last() {
     return;
   }
   const auto now = has_thrown_ || replicas_may_differ() ? Checksums() : measure_();
-  const bool moved = !tolerates_ && local_ > 0 && has_moved(unmoved_, now);
+  const bool local = !tolerates_ && local_ > 0;
   const std::scoped_lock lock(drift_records().mutex);
-  drift_records().last[id_] = {
-      {"sums", checksums_json(now)}, {"passes", passes()}, {"moved", moved}};
+  drift_records().last[id_] = {{"sums", checksums_json(now)},
+                               {"passes", passes()},
+                               {"local", local},
+                               {"moved", has_moved(unmoved_, now)}};
 }
 
 void DriftCheck::await_change() {
@@ -300,15 +303,15 @@ void compare_last_weights(const RankLink& link, const RandomStates& states) {
     return;
   }
   post_mail(link, "last", {{"models", ours}, {"generators", states}});
-  const bool moved =
-      std::any_of(ours.begin(), ours.end(), [](auto& own) { return own["moved"] == true; });
+  const bool has_cause =
+      std::any_of(ours.begin(), ours.end(), [](auto& own) { return own["local"] == true; });
   // Rank 0 holds the store, and may have left. So the others read only if they have cause to.
-  if (!moved && link.peers.rank > 0) {
+  if (!has_cause && link.peers.rank > 0) {
     return;
   }
   std::vector<Json> generators = {Json(states)};
   for (const auto& [rank, theirs] :
-       collect_mail(link, "last", moved ? kPatienceWithCause : kPatienceWithoutCause)) {
+       collect_mail(link, "last", has_cause ? kPatienceWithCause : kPatienceWithoutCause)) {
     generators.push_back(theirs["generators"]);
     if (!compare_endings(ours, theirs["models"], std::max(rank, link.peers.rank), link.log)) {
       ::on_exit(fail_at_exit, nullptr);
