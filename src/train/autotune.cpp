@@ -7,6 +7,19 @@
 #include "train/setup.h"
 
 namespace autotrainer {
+namespace {
+
+void name_frozen_values(const Settings& settings, const Log& log) {
+  if (settings.cuda_graph) {
+    log.warn(c10::str(
+        "the CUDA graph freezes host-side values in the forward pass and the loss. A change shows "
+        "within ",
+        GraphedStep::kLongestGap,
+        " steps, if it lasts; pass .allow_cudagraphs = false if yours change"));
+  }
+}
+
+}  // namespace
 
 Tuned::Tuned(const Model& model, Loss loss, const Optimizer& optimizer, Report report)
     : report_(std::move(report)),
@@ -39,6 +52,7 @@ Tuned autotune(const Model& model, const Batch& example, const Optimizer& optimi
   announce(setup.plan(), setup.log());
   auto report = setup.search(options.loss, example, nullptr,
                              {.budget = options.budget, .cache = options.cache});
+  name_frozen_values(report.config, setup.log());
   setup.spread(report.config);
   return {setup.model(), options.loss, setup.optimizer(), std::move(report)};
 }
@@ -47,6 +61,7 @@ Tuned quick_optimize(const Model& model, const Optimizer& optimizer, const Loss&
   Setup setup(model, optimizer, {.owns_step = true}, /*verbose=*/true);
   const auto plan = setup.plan();
   announce(plan, setup.log());
+  name_frozen_values(plan.settings, setup.log());
   setup.spread(plan.settings);
   return {setup.model(), loss, setup.optimizer(), {.config = plan.settings}};
 }

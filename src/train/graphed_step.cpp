@@ -4,13 +4,19 @@
 
 #include <torch/nn/module.h>
 
+#include <algorithm>
+
 #include "autotrainer/base/log.h"
 #include "base/text.h"
 #include "plan/technique.h"
 #include "speed/snapshot.h"
+#include "train/host_trace.h"
 
 namespace autotrainer {
 namespace {
+
+constexpr auto kHostValueChanges =
+    "a host-side value in its forward pass or loss changes, which a graph would freeze";
 
 bool same_kind(const at::Tensor& a, const at::Tensor& b) {
   return a.defined() == b.defined() &&
@@ -56,7 +62,7 @@ void GraphedStep::start_afresh(const Batch& batch) {
   value_.reset();
   update_.reset();
   facts_ = frozen_facts();
-  steps_ = 0;
+  steps_ = last_check_ = 0;
   batch_ = {.data = room_for(batch.data, model_.device()),
             .target = room_for(batch.target, model_.device())};
 }
@@ -75,14 +81,16 @@ at::Tensor GraphedStep::operator()(const Batch& batch) {
   }
   copy_into(batch_.data, batch.data);
   copy_into(batch_.target, batch.target);
-  if (update_ && steps_ >= kWarmUps) {
+  if (++steps_ - last_check_ >= std::clamp<std::int64_t>(last_check_, kFirstCheck, kLongestGap)) {
+    return checking_step();
+  }
+  if (update_ && steps_ > kWarmUps) {
     update_->tick();
     graph_->replay();
     ++uses_of("cuda_graph");
   } else {
     warm_up();
   }
-  steps_ = std::min(steps_, kWarmUps) + 1;
   return value_.clone();  // The next replay overwrites it.
 }
 
@@ -92,11 +100,33 @@ void GraphedStep::give_up(const std::string& reason) {
   Log().warn("the step runs without a CUDA graph: " + reason);
 }
 
+at::Tensor GraphedStep::traced_pass() {
+  at::Tensor value;
+  latest_trace_ =
+      host_trace_of([&] { value = compute_gradients(model_, loss_, batch_, optimizer_.scaler()); },
+                    model_.device());
+  return value;
+}
+
+at::Tensor GraphedStep::checking_step() {
+  auto value = traced_pass();
+  optimizer_.step();
+  optimizer_.zero_grad();
+  if (latest_trace_ != frozen_trace_) {
+    give_up(c10::str("a host-side value in its forward pass or loss has changed, and up to ",
+                     steps_ - std::max<std::int64_t>(last_check_, kWarmUps) - 1,
+                     " steps used the old one. To avoid that, pass .allow_cudagraphs = false, or "
+                     "keep the value in a buffer that is changed in place"));
+  }
+  last_check_ = steps_;
+  return value;
+}
+
 void GraphedStep::warm_up() {
   const Snapshot host_random_numbers({});
   std::string_view update_obstacle;
   graph_->warm_up([&] {
-    value_ = compute_gradients(model_, loss_, batch_, optimizer_.scaler());
+    value_ = traced_pass();
     update_obstacle = FusedUpdate::obstacle_to_step(optimizer_.get());
     if (update_obstacle.empty()) {
       auto& update = update_.emplace(optimizer_.get());
@@ -111,12 +141,15 @@ void GraphedStep::warm_up() {
     give_up(std::string(update_obstacle));
   } else if (host_random_numbers.drew_random_numbers()) {
     give_up("it draws random numbers on the host, which a graph would freeze");
+  } else if (steps_ == kWarmUps && latest_trace_ != frozen_trace_) {  // Step 1 may fill caches.
+    give_up(kHostValueChanges);
   }
+  frozen_trace_ = latest_trace_;
 }
 
 void GraphedStep::capture(const FusedUpdate& update) try {
   graph_->capture([this, &update] {
-    value_ = compute_gradients(model_, loss_, batch_, optimizer_.scaler());
+    value_ = traced_pass();
     gradients_.clear();
     for (const auto& parameter : model_.parameters()) {
       gradients_.push_back(parameter.grad());
@@ -124,6 +157,9 @@ void GraphedStep::capture(const FusedUpdate& update) try {
     update.launch();
     optimizer_.zero_grad();
   });
+  if (latest_trace_ != frozen_trace_) {
+    give_up(kHostValueChanges);
+  }
 } catch (const c10::Error& error) {
   give_up(first_line(error.msg()));
 }

@@ -15,10 +15,14 @@ namespace autotrainer {
 
 /// A step that runs forward, backward and a fused update as one graph. The first steps run
 /// normally, as warm-up, and so does any batch of another shape. A change that the graph would miss
-/// causes a new capture.
+/// causes a new capture. Now and then a step runs normally too, to see whether a host-side value of
+/// the forward pass or the loss has changed. That ends the graph for good.
 class GraphedStep {
  public:
   static constexpr int kWarmUps = 3;
+  /// The gap between such checks doubles from the first of these, up to the second.
+  static constexpr int kFirstCheck = 64;
+  static constexpr int kLongestGap = 1024;
 
   using MakeGraph = std::function<std::unique_ptr<Graph>()>;
 
@@ -36,6 +40,9 @@ class GraphedStep {
   std::vector<std::uintptr_t> frozen_facts() const;
   void start_afresh(const Batch& batch);
   void give_up(const std::string& reason);
+  /// Computes the gradients on `batch_`, returns the loss, and sets `latest_trace_`.
+  at::Tensor traced_pass();
+  at::Tensor checking_step();
   void warm_up();
   void capture(const FusedUpdate& update);
 
@@ -49,7 +56,10 @@ class GraphedStep {
   std::unique_ptr<Graph> graph_;
   std::vector<std::uintptr_t> facts_;
   std::string obstacle_;
-  int steps_ = 0;
+  std::int64_t steps_ = 0;
+  std::int64_t last_check_ = 0;
+  std::size_t frozen_trace_ = 0;
+  std::size_t latest_trace_ = 0;
   std::optional<FusedUpdate> update_;
   Batch batch_;
   at::Tensor value_;

@@ -30,7 +30,8 @@ Candidates offer(const SearchContext& context) {
     .summary = "Replays the whole step as one CUDA graph, after autotune(). C++ only.",
     .serves = Serves::step,
     .exactness = Exactness::rounding,
-    .guard = "Other shapes run without it, and other options or modes have it captured again.",
+    .guard = "Other shapes run without it, other options or modes have it captured again, and "
+             "a host-side value that changes ends it.",
     .order = 130,
     .excludes = {"fp16"},  // The host runs its loss scaler.
     .offer = offer,

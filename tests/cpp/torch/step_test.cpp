@@ -2,6 +2,7 @@
 
 #include "fixtures.h"
 #include "train/graphed_step.h"
+#include "train/host_trace.h"
 
 using namespace autotrainer;
 namespace optim = torch::optim;
@@ -142,6 +143,56 @@ TEST_CASE_METHOD(Sandbox, "a step that draws random numbers on the host is never
   }
   CHECK(replays == 0);
   CHECK_THAT(step.obstacle(), has("random numbers on the host"));
+}
+
+TEST_CASE_METHOD(Sandbox, "a host-side value that changes ends the graph, and nothing else does") {
+  static constexpr int kSteps = (2 * GraphedStep::kFirstCheck) + 5;
+  const auto [changes_at, expected_replays, reason] = GENERATE(table<int, int, std::string>({
+      {2, 0, "which a graph would freeze"},
+      {70, (2 * GraphedStep::kFirstCheck) - GraphedStep::kWarmUps - 2, "up to 63 steps"},
+      {kSteps, kSteps - GraphedStep::kWarmUps - 2, ""},
+  }));
+  int replays = 0;
+  std::string obstacle;
+  const auto run = [&, changes_at = changes_at](bool graphed) {
+    auto net = conv_net();
+    optim::SGD optimizer(net->parameters(), optim::SGDOptions(0.01).momentum(0.5));
+    double temperature = 1;
+    const Loss loss = [&](const at::Tensor& output, const at::Tensor& target) {
+      return at::cross_entropy_loss(output / temperature, target);
+    };
+    GraphedStep step(net, loss, optimizer, [&] { return std::make_unique<RecordedWork>(replays); });
+    for (int i = 0; i < kSteps; ++i) {
+      temperature = i < changes_at ? 1 : 1 + 1e-9;
+      graphed ? step(images(4)) : train_step(net, loss, images(4), optimizer);
+    }
+    obstacle += step.obstacle();
+    return net;
+  };
+  CHECK(distance(run(true), run(false)) < 1e-3);
+  CHECK(replays == expected_replays);
+  CHECK(obstacle.empty() == reason.empty());
+  CHECK_THAT(obstacle, has(reason));
+}
+
+TEST_CASE_METHOD(Sandbox, "a host trace follows what a graph freezes, and not what it reads") {
+  const auto input = torch::ones({4});
+  auto scale = torch::ones({4});
+  std::vector<std::int64_t> shape{2, 2};
+  bool rectifies = false;
+  const auto trace = [&](c10::Device device = at::kCPU) {
+    return host_trace_of([&] { (rectifies ? input.relu() : input).mul(scale).view(shape).sum(); },
+                         device);
+  };
+  const auto first = trace();
+  const auto seen_from_a_gpu = trace(at::kCUDA);
+  scale.fill_(2);
+  CHECK(trace() == first);
+  CHECK(trace(at::kCUDA) != seen_from_a_gpu);  // There, the scale is a value on the host.
+  SECTION("another tensor") { scale = scale.clone(); }
+  SECTION("another number") { shape = {1, 4}; }
+  SECTION("another branch") { rectifies = true; }
+  CHECK(trace() != first);
 }
 
 TEST_CASE_METHOD(Sandbox, "mode guards give each submodule its own flag back") {
