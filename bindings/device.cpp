@@ -23,11 +23,13 @@ void bind_kernels(py::module_& module) {
         }
         return kernels_for(settings, is_trial);
       }))
-      .def("use_everywhere", use_kernels_everywhere)
       .def("run",
            [](KernelSet kernels, py::handle call, const py::tuple& args, const py::dict& kwargs) {
              const KernelScope scope(kernels);
-             return call(*args, **kwargs);
+             // pybind11's own call would copy the arguments, at every step.
+             auto* result = PyObject_Call(call.ptr(), args.ptr(), kwargs.ptr());
+             return result != nullptr ? py::reinterpret_steal<py::object>(result)
+                                      : throw py::error_already_set();
            });
 }
 

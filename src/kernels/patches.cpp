@@ -7,8 +7,30 @@
 #include <c10/util/strides.h>
 
 #include <algorithm>
+#include <atomic>
+#include <bit>
+#include <cmath>
+#include <span>
+
+#include "kernels/relayout.h"
 
 namespace autotrainer {
+namespace {
+
+/// The compiler vectorizes this: only an exponent of all ones carries into the sign's place.
+bool are_all_finite(std::span<const float> values) {
+  constexpr std::uint32_t kExponent = 0x7f800000;
+  constexpr std::uint32_t kExponentsOne = 0x00800000;
+  std::uint32_t carries = 0;
+  for (const float value : values) {
+    carries |= (std::bit_cast<std::uint32_t>(value) & kExponent) + kExponentsOne;
+  }
+  return carries >> 31 == 0;
+}
+
+}  // namespace
+
+bool has_finite_sum(const at::Tensor& tensor) { return std::isfinite(tensor.sum().item<float>()); }
 
 std::int64_t Axis::outputs() const {
   const auto slack = size + (2 * padding) - (dilation * (kernel - 1)) - 1;
@@ -52,7 +74,7 @@ Patches::Patches(const Axis& height, const Axis& width, bool channels_innermost)
 template <typename Visit>
 void Patches::for_each_tap(std::int64_t images, std::int64_t channels, Visit visit) const {
   const auto entries = std::ssize(sources_);
-  for (std::int64_t image = 0; image < images; ++image) {
+  for_each_in_parallel(images, floats_for_image(channels), [&](std::int64_t image) {
     for (std::int64_t entry = 0; entry < entries; ++entry) {
       if (const auto pixel = sources_[entry]; pixel >= 0) {
         const auto tap = entry % taps();
@@ -61,12 +83,12 @@ void Patches::for_each_tap(std::int64_t images, std::int64_t channels, Visit vis
               ((image * height_.size * width_.size) + pixel) * channels);
       }
     }
-  }
+  });
 }
 
 at::Tensor Patches::unfold(const at::Tensor& input) const {
   const auto channels = input.size(1);
-  const auto pixels = input.permute({0, 2, 3, 1}).contiguous();
+  const auto pixels = pixel_by_pixel(input);
   auto rows = at::zeros({input.size(0) * height_.outputs() * width_.outputs(), channels * taps()},
                         input.options());
   const auto* from = pixels.const_data_ptr<float>();
@@ -98,9 +120,26 @@ at::Tensor Patches::live_part(const at::Tensor& weight) const {
   return weight.narrow(2, rows_.first, rows_.count).narrow(3, columns_.first, columns_.count);
 }
 
-at::Tensor Patches::filters(const at::Tensor& weight) const {
+at::Tensor Patches::filters(const at::Tensor& weight, bool checks) const {
+  checks = checks && leaves_out_taps();
   const auto live = live_part(weight);
-  return (channels_innermost_ ? live.permute({0, 2, 3, 1}) : live).reshape({weight.size(0), -1});
+  const auto as_matrix = [&](const at::Tensor& all) {
+    return (channels_innermost_ ? all.permute({0, 2, 3, 1}) : all).reshape({weight.size(0), -1});
+  };
+  if (!channels_innermost_ || !weight.is_contiguous() || height_.kernel * width_.kernel == 1) {
+    return checks && !has_finite_sum(weight) ? at::Tensor() : as_matrix(live);
+  }
+  // The live taps lie in every cache line of such weights, so the check shares their one pass.
+  const auto gathered = at::empty(live.sizes(), weight.options(), at::MemoryFormat::ChannelsLast);
+  const std::span values(weight.const_data_ptr<float>(), weight.numel());
+  const auto length = weight.numel() / weight.size(0);
+  std::atomic<bool> is_finite = true;
+  copy_by_channel(gathered, live, [&](std::int64_t filter) {
+    if (checks && !are_all_finite(values.subspan(filter * length, length))) {
+      is_finite = false;
+    }
+  });
+  return is_finite ? as_matrix(gathered) : at::Tensor();
 }
 
 at::Tensor Patches::as_weight(const at::Tensor& filters, at::IntArrayRef sizes,
@@ -114,18 +153,12 @@ at::Tensor Patches::as_weight(const at::Tensor& filters, at::IntArrayRef sizes,
                ? live.as_strided(sizes, c10::contiguous_strides(sizes))
                : live.as_strided(sizes, c10::get_channels_last_strides_2d(sizes));
   }
-  auto weight = at::empty(sizes, filters.options(), format).zero_();
-  if (format == at::MemoryFormat::ChannelsLast || !leaves_out_taps()) {
-    live_part(weight).copy_(live);
-    return weight;
-  }
-  // One copy of all taps would have an inner loop of two or three elements, which is far slower.
-  for (std::int64_t tap = 0; tap < taps(); ++tap) {
-    const auto of_tap = [&](const at::Tensor& all) {
-      return all.select(3, tap % columns_.count).select(2, tap / columns_.count);
-    };
-    of_tap(live_part(weight)).copy_(of_tap(live));
-  }
+  auto weight = at::empty(sizes, filters.options(), format);
+  auto* values = weight.data_ptr<float>();
+  const auto length = weight.numel() / sizes[0];
+  copy_by_channel(live_part(weight), live, [&](std::int64_t filter) {
+    std::fill_n(values + (filter * length), leaves_out_taps() ? length : 0, 0.0F);
+  });
   return weight;
 }
 

@@ -10,6 +10,9 @@
 
 namespace autotrainer {
 
+/// Returns false for NaN and infinity, and also if the sum overflows.
+bool has_finite_sum(const at::Tensor& tensor);
+
 /// One spatial dimension of a convolution.
 struct Axis {
   std::int64_t size;
@@ -28,8 +31,8 @@ struct Axis {
 /// image, and a column for each channel of each filter tap that ever touches the image.
 class Patches {
  public:
-  /// Orders the columns by the weights' own layout, so that the weights often need no copy. If
-  /// taps are left out they need one anyway, and the channels go innermost, which is faster.
+  /// The columns have the channels or the taps innermost. The first is faster to unfold, and the
+  /// second needs no copy of contiguous weights. If taps are left out they need one anyway.
   Patches(const Axis& height, const Axis& width, bool channels_innermost);
 
   std::array<std::int64_t, 4> output_sizes(std::int64_t images, std::int64_t channels) const {
@@ -39,15 +42,15 @@ class Patches {
   std::int64_t floats_for_image(std::int64_t channels) const {
     return channels * std::ssize(sources_);
   }
-  bool leaves_out_taps() const { return taps() < height_.kernel * width_.kernel; }
 
   at::Tensor unfold(const at::Tensor& input) const;
   /// Adds each row's values back to the pixels that they stand for. This is the transpose of
   /// `unfold`.
   at::Tensor fold(const at::Tensor& rows, at::IntArrayRef input_sizes) const;
 
-  /// Returns the weights as a matrix with a row for each output channel.
-  at::Tensor filters(const at::Tensor& weight) const;
+  /// Returns the weights as a matrix with a row for each output channel. With `checks`, it is
+  /// undefined if taps are left out and a weight is NaN or infinite.
+  at::Tensor filters(const at::Tensor& weight, bool checks) const;
   /// Inverts `filters`. Taps that were left out are zero.
   at::Tensor as_weight(const at::Tensor& filters, at::IntArrayRef sizes,
                        at::MemoryFormat format) const;
@@ -64,8 +67,10 @@ class Patches {
   static Taps live_taps(const Axis& axis);
   at::Tensor live_part(const at::Tensor& weight) const;
   std::int64_t taps() const { return rows_.count * columns_.count; }
+  bool leaves_out_taps() const { return taps() < height_.kernel * width_.kernel; }
 
   /// Calls `visit(row offset, step between channels, pixel offset)` for each tap on the image.
+  /// Each image is visited by one thread.
   template <typename Visit>
   void for_each_tap(std::int64_t images, std::int64_t channels, Visit visit) const;
 

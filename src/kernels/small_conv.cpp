@@ -6,10 +6,10 @@
 
 #include <algorithm>
 #include <atomic>
-#include <cmath>
 #include <optional>
 
 #include "kernels/patches.h"
+#include "kernels/relayout.h"
 
 namespace autotrainer {
 namespace {
@@ -28,9 +28,6 @@ constexpr Declined kNotFinite{"a convolution met NaN or infinity"};
 
 /// Whether a forward pass has met such a weight. Until then no backward pass searches for one.
 std::atomic<bool> has_met_bad_weight = false;
-
-/// Returns false for NaN and infinity, and also if the sum overflows.
-bool is_finite(const Tensor& tensor) { return std::isfinite(tensor.sum().item<float>()); }
 
 bool is_image(const Tensor& tensor) {
   return tensor.defined() && tensor.dim() == 4 && tensor.numel() > 0;
@@ -64,7 +61,9 @@ std::optional<Patches> patches_for(const Tensor& input, const Tensor& weight,
       weight.numel() / weight.size(0) > kMostFloatsForImage / pixels) {
     return std::nullopt;
   }
-  return Patches(axis(0), axis(1), /*channels_innermost=*/!weight.is_contiguous());
+  // The patches or the weights must be reordered, and the smaller matrix is the cheaper.
+  const bool has_more_patches = input.size(0) * pixels >= weight.size(0);
+  return Patches(axis(0), axis(1), !weight.is_contiguous() || has_more_patches);
 }
 
 bool suggests_channels_last(const Tensor& tensor) {
@@ -113,17 +112,17 @@ void for_each_part(const Patches& patches, const Tensor& input, Visit visit) {
 }
 
 ConvGradients conv_gradients(const Patches& patches, const Tensor& grad_output, const Tensor& input,
-                             const Tensor& weight, std::array<bool, 3> wanted) {
+                             const Tensor& weight, const Tensor& filters,
+                             std::array<bool, 3> wanted) {
   const auto format = result_format(input, weight);
-  const auto grad = grad_output.permute({0, 2, 3, 1}).contiguous();
-  const auto filters = wanted[0] ? patches.filters(weight) : Tensor();
+  const auto grad = pixel_by_pixel(grad_output);
   const auto grad_input = wanted[0] ? at::empty(input.sizes(), input.options(), format) : Tensor();
   Tensor grad_filters;
   for_each_part(patches, input, [&](const auto& part_of) {
     const auto rows = part_of(grad).view({-1, weight.size(0)});
     if (wanted[0]) {
       const auto part = part_of(grad_input);
-      part.copy_(patches.fold(rows.mm(filters), part.sizes()));
+      copy_by_channel(part, patches.fold(rows.mm(filters), part.sizes()));
     }
     if (wanted[1]) {
       const auto unfolded = patches.unfold(part_of(input));
@@ -148,19 +147,19 @@ Attempt<Tensor> small_conv(const Tensor& input, const Tensor& weight, const Tens
     return Declined{reason};
   }
   // A bad value in any tap that is computed shows in the output, which is far smaller.
-  if (patches->leaves_out_taps() && !is_finite(weight)) {
+  const auto filters = patches->filters(weight, /*checks=*/true);
+  if (!filters.defined()) {
     has_met_bad_weight = true;
     return kNotFinite;
   }
-  const auto filters = patches->filters(weight).t();
   const auto output = at::empty(patches->output_sizes(input.size(0), weight.size(0)),
                                 input.options(), result_format(input, weight));
   for_each_part(*patches, input, [&](const auto& part_of) {
     const auto rows = patches->unfold(part_of(input));
-    part_of(output).copy_(
-        patches->as_output(bias.defined() ? at::addmm(bias, rows, filters) : rows.mm(filters)));
+    const auto product = bias.defined() ? at::addmm(bias, rows, filters.t()) : rows.mm(filters.t());
+    copy_by_channel(part_of(output), patches->as_output(product));
   });
-  return is_finite(output) ? Attempt<Tensor>(output) : kNotFinite;
+  return has_finite_sum(output) ? Attempt<Tensor>(output) : kNotFinite;
 }
 
 Attempt<ConvGradients> small_conv_backward(const Tensor& grad_output, const Tensor& input,
@@ -174,12 +173,13 @@ Attempt<ConvGradients> small_conv_backward(const Tensor& grad_output, const Tens
   if (const auto reason = operand_obstacle(input, weight, grad_output); !reason.empty()) {
     return Declined{reason};
   }
-  if (!is_finite(grad_output) || (wanted[1] && !is_finite(input)) ||
-      (has_met_bad_weight && !is_finite(weight))) {
+  const auto filters = wanted[0] ? patches->filters(weight, has_met_bad_weight) : Tensor();
+  if (filters.defined() != wanted[0] || !has_finite_sum(grad_output) ||
+      (wanted[1] && !has_finite_sum(input))) {
     return kNotFinite;
   }
-  auto gradients = conv_gradients(*patches, grad_output, input, weight, wanted);
-  if (wanted[0] && !is_finite(std::get<0>(gradients))) {
+  auto gradients = conv_gradients(*patches, grad_output, input, weight, filters, wanted);
+  if (wanted[0] && !has_finite_sum(std::get<0>(gradients))) {
     return kNotFinite;
   }
   return gradients;

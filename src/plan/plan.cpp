@@ -209,7 +209,7 @@ class Planner {
     if (gpu.capability >= kAmpere && !plan_.settings.tf32 && !traits_.tf32_set_by_user &&
         allows("tf32")) {
       plan_.settings.tf32 = true;
-      choose("TF32", "the GPU has TF32 tensor cores");
+      choose("TF32", "the GPU has TF32 tensor cores; torch's flag holds for the whole process");
     }
   }
 

@@ -12,7 +12,6 @@
 #include <pthread.h>
 #include <torch/csrc/autograd/function.h>
 
-#include <atomic>
 #include <deque>
 #include <map>
 #include <mutex>
@@ -74,7 +73,6 @@ class NodeSpans {
 };
 
 thread_local NodeSpan open_span;
-std::atomic<std::uint64_t> kernels_everywhere = 0;
 
 /// Returns whether hooks handle saved tensors, as they do in both passes of a checkpointed region.
 bool has_saved_tensor_hooks() {
@@ -114,12 +112,8 @@ KernelScope::KernelScope(KernelSet kernels) : outer_(open_span.kernels) {
 
 KernelScope::~KernelScope() { begin_span(outer_); }
 
-void use_kernels_everywhere(KernelSet kernels) { kernels_everywhere = kernels.bits; }
-
 KernelSet kernels_in_force(bool has_node) {
-  auto kernels = open_span.kernels.empty() ? kernels_of_current_node(has_node) : open_span.kernels;
-  kernels.bits |= kernels_everywhere;
-  return kernels;
+  return open_span.kernels.empty() ? kernels_of_current_node(has_node) : open_span.kernels;
 }
 
 }  // namespace autotrainer

@@ -29,9 +29,6 @@ class KernelScope {
   KernelSet outer_;
 };
 
-/// Lets these kernels serve every call in the process, in the place of the last such set.
-void use_kernels_everywhere(KernelSet kernels);
-
 /// Returns the kernels for the operator that this thread is running. `has_node` says whether
 /// autograd has just made a node for that operator.
 KernelSet kernels_in_force(bool has_node);

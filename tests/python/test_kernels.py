@@ -190,18 +190,6 @@ def test_a_checkpoint_around_two_models_recomputes_the_other_with_stock(reentran
     assert served.calls == 3 * 2
 
 
-def test_kernels_can_serve_the_whole_process():
-    native.Kernels(["small_conv"], False).use_everywhere()
-    try:
-        with Served() as served:
-            net()(batch()).sum().backward()
-    finally:
-        native.Kernels([], False).use_everywhere()
-    with Served() as afterwards:
-        net()(batch())
-    assert (served.calls, afterwards.calls) == (4, 0)
-
-
 def test_switching_under_threads_and_the_untouched_dispatcher(tmp_path):
     code = """
         import threading
@@ -264,7 +252,16 @@ def test_a_trace_and_an_onnx_file_are_stocks(traced, capsys):
     model = prepared if traced == "the prepared model" else net()
     assert_same(trace(model, batch())(batch(2)), net()(batch(2)))
     assert exported(model) == expected
-    assert capsys.readouterr().err.count("the model is being traced") == (model is prepared)
+    said = capsys.readouterr().err
+    for key in ("small_conv", "fast_dropout"):
+        assert said.count(f"{key} {GIVES_WAY}: the model is being traced") == (model is prepared)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_trace_that_the_forward_pass_makes_is_stocks(capsys):
+    traced = scoped(trace, net(), batch(), check_trace=False)
+    assert_same(traced(batch(2)), net()(batch(2)))
+    assert capsys.readouterr().err.count("the model is being traced") == 1
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
@@ -376,8 +373,10 @@ def graph_nodes(model):
 
 @pytest.mark.parametrize("observe", [under_a_mode, counted_flops, profiled, graph_nodes])
 def test_observers_see_stocks_operators_while_the_kernels_run(observe):
-    with Served() as served:
-        assert observe(with_kernels(net(nn.Dropout()))) == observe(net(nn.Dropout()))
+    expected = observe(net(nn.Dropout()))
+    assert observe(with_kernels(net(nn.Dropout()))) == expected
+    with Served() as served:  # A mode around the model's call switches all techniques off.
+        assert scoped(observe, net(nn.Dropout())) == expected
     assert served.calls >= 2
 
 
@@ -430,8 +429,10 @@ def in_anomaly_mode(model):
     ],
 )
 def test_transforms_give_stocks_results_while_the_kernels_run(transform):
-    with Served() as served:
-        assert_close(transform(with_kernels(net(nn.Dropout()))), transform(net(nn.Dropout())))
+    expected = transform(net(nn.Dropout()))
+    assert_close(transform(with_kernels(net(nn.Dropout()))), expected)
+    with Served() as served:  # A transform around the model's call switches all techniques off.
+        assert_close(scoped(transform, net(nn.Dropout())), expected)
     assert served.calls >= 2
 
 
@@ -525,6 +526,108 @@ def test_a_large_batch_is_served_in_parts():
     with Served() as served:
         assert_close(outcome(scoped, both_passes, *case), outcome(both_passes, *case), atol=2e-3)
     assert served.calls == 2
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize(
+    ("side", "filters", "stride"), [(8, 16, 2), (4, 16, 1), (2, 160, 1), (2, 160, 2), (1, 160, 1)]
+)
+def test_contiguous_weights_are_served_in_either_layout_on_threads(side, filters, stride, layout):
+    x = torch.randn(32, 128, side, side).contiguous(memory_format=layout)
+    geometry = [stride] * 2, [1, 1], [1, 1], False, [0, 0], 1
+    case = x, torch.randn(filters, 128, 3, 3) / 32, None, geometry
+    torch.set_num_threads(3)
+    with Served() as served:
+        ours = outcome(scoped, both_passes, *case)
+    assert_close(ours, outcome(both_passes, *case), atol=1e-3, check_stride=True)
+    assert served.calls == 2
+
+
+def test_resnet_is_served_together_with_channels_last(capsys):
+    stock = pytest.importorskip("torchvision").models.resnet18(num_classes=10).eval()
+    model, x = copy.deepcopy(stock), torch.randn(20, 3, 32, 32)
+    force(model, small_conv=True, channels_last=True)
+    model(x)  # The first call only watches the layouts.
+    with Served() as served, Served("channels_last") as relaid:
+        ours = gradients(model, model(x).square().mean())
+    assert (served.calls, relaid.calls, capsys.readouterr().err) == (15 * 2, 1, "")
+    assert_close(ours, gradients(stock, stock(x).square().mean()), atol=1e-2, check_stride=True)
+
+
+def edits_the_weights_unseen(model):
+    loss = model(batch()).square().sum()
+    model[2].weight.data.mul_(2)
+    return gradients(model, loss)
+
+
+def goes_backward_twice(model):
+    loss = model(batch()).square().sum()
+    loss.backward(retain_graph=True)
+    loss.backward()
+    return [parameter.grad for parameter in model.parameters()]
+
+
+def offloads_what_is_saved(model):
+    with torch.autograd.graph.save_on_cpu():
+        loss = model(batch()).square().sum()
+    return gradients(model, loss)
+
+
+def rectifies_in_place(model):
+    return gradients(model, model(batch()).relu_().sum())
+
+
+def freezes_the_weights(model):
+    x = batch().requires_grad_()
+    return torch.autograd.grad(model.requires_grad_(False)(x).square().sum(), x)
+
+
+def trains_only_a_bias(model):
+    bias = model.requires_grad_(False)[2].bias.requires_grad_()
+    return torch.autograd.grad(model(batch()).square().sum(), bias)
+
+
+def normalizes_a_weight(model):
+    nn.utils.parametrizations.spectral_norm(model[0])
+    return gradients(model, model(batch()).square().sum())
+
+
+def pads_by_reflection(model):
+    model[0] = nn.Conv2d(8, 8, 3, padding=1, padding_mode="reflect")
+    return gradients(model, model(batch()).square().sum())
+
+
+def changes_the_defaults(model):
+    x = batch()
+    torch.set_default_dtype(torch.float64)
+    try:
+        with torch.device("meta"):
+            return gradients(model, model(x).square().sum())
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def takes_a_jacobian(model):
+    return torch.autograd.functional.jacobian(model, batch()[:1], vectorize=True)
+
+
+def shares_a_lazy_copy(model):
+    x = torch._lazy_clone(batch())
+    return gradients(model, model(x).square().sum()), torch._C._is_cow_tensor(x)
+
+
+@pytest.mark.parametrize(
+    "habit",
+    [
+        *(edits_the_weights_unseen, goes_backward_twice, offloads_what_is_saved),
+        *(rectifies_in_place, freezes_the_weights, trains_only_a_bias, normalizes_a_weight),
+        *(pads_by_reflection, changes_the_defaults, takes_a_jacobian, shares_a_lazy_copy),
+    ],
+)
+def test_both_passes_give_stocks_gradients_whatever_the_script_does(habit):
+    with Served() as served:
+        assert_close(habit(with_kernels(net(nn.Dropout()))), habit(net(nn.Dropout())))
+    assert served.calls >= 3
 
 
 def allocations(function, *args):
@@ -720,6 +823,25 @@ def test_the_profiler_sees_the_pools_allocations_as_stocks(idle_blocks):
     with Served("memory_pool") as served:
         assert allocations(allocate) == expected == [400_004] * 3 + [-400_004] * 3
     assert served.calls == idle_blocks
+
+
+def test_a_block_is_not_reused_while_anything_holds_it():
+    force(net(), memory_pool=True)
+    grown, shared = torch.full([100_000], 1.0), torch.full([100_000], 2.0).share_memory_()
+    grown.resize_(200_000)
+    held = [
+        grown[:100_000],
+        shared,
+        torch.from_numpy(torch.full([100_000], 3.0).numpy()),
+        torch.from_dlpack(torch.full([100_000], 4.0)),
+        torch._lazy_clone(torch.full([100_000], 5.0)),
+        torch.full([100_000], 6.0).to_mkldnn(),
+    ]
+    with Served("memory_pool") as served:
+        for _ in range(2):
+            [torch.zeros(100_000) for _ in range(10)]
+    assert served.calls >= 10
+    assert [each.to_dense().unique().item() for each in held] == [1, 2, 3, 4, 5, 6]
 
 
 def test_the_pool_fails_with_stocks_error():

@@ -25,7 +25,7 @@ void enable(bool on) {
 [[maybe_unused]] const auto& registered = register_switch(
     {
         .key = "tf32",
-        .summary = "Multiplies fp32 matrices on a GPU's tensor cores.",
+        .summary = "Multiplies fp32 matrices on a GPU's tensor cores, in the whole process.",
         .serves = Serves::operators,
         .exactness = Exactness::lower_precision,
         .order = 80,

@@ -133,16 +133,16 @@ TEST_CASE_METHOD(Sandbox, "kernels and the pool can be switched while another th
   std::atomic<int> wrong = 0;
   std::thread worker([&] {
     for (; rounds < 200; ++rounds) {
+      const KernelScope scope(kernels_with("small_conv", rounds % 3 > 0));
       wrong += torch::allclose(torch::conv2d(input, weight), expected, 1e-4, 1e-4) ? 0 : 1;
     }
   });
   for (bool on = true; rounds < 200; on = rounds % 2 == 0) {
-    use_kernels_everywhere(kernels_with("small_conv", on));
+    const KernelScope scope(kernels_with("small_conv", on));
     enable_memory_pool(on);
     std::this_thread::yield();
   }
   worker.join();
-  use_kernels_everywhere({});
   CHECK(wrong == 0);
   CHECK(uses_of("small_conv") > before);
 }

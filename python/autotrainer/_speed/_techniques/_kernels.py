@@ -6,25 +6,20 @@ from typing import Any
 
 import torch
 
-from autotrainer._base import _compat
-from autotrainer._base._log import fall_back, warn_here
+from autotrainer._base._log import warn_here
 from autotrainer._base._native import native
 from autotrainer._model._forward import Call
-from autotrainer._speed._registry import Target, register
+from autotrainer._speed._registry import Target, give_way, register
 
 _KEYS = tuple(native.replaced_operators())
-
-
-def _name_users_compile(keys: tuple[str, ...]) -> None:
-    for key in keys:
-        fall_back(key, "the script's own torch.compile or export has traced the model's call")
 
 
 def _in_scope(kernels: native.Kernels, keys: tuple[str, ...], inner: Call) -> Call:
     def call(*args: Any, **kwargs: Any) -> Any:
         # A graph holds only operators, so one that is traced from outside cannot enter the scope.
         if torch.compiler.is_dynamo_compiling():
-            _name_users_compile(keys)
+            for key in keys:
+                give_way(key, "the script's own torch.compile has traced the model's call")
             return inner(*args, **kwargs)
         return kernels.run(inner, args, kwargs)
 
@@ -36,9 +31,10 @@ def _install(key: str, target: Target) -> None:
     if key == keys[0]:
         kernels = native.Kernels(keys, target.is_trial)
         target.wrappers.append(functools.partial(_in_scope, kernels, keys))
+    else:  # The first one's scope serves this technique too, which is still named if it gives way.
+        target.wrappers.append(lambda inner: inner)
 
 
-_compat.run_while_compiling(_name_users_compile)
 native.set_kernel_warner(warn_here)
 for _key in _KEYS:
     register(_key, functools.partial(_install, _key))
