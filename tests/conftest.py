@@ -57,7 +57,7 @@ def no_compiler(monkeypatch):
 
 @pytest.fixture
 def search_among(monkeypatch):
-    """Returns a function that keeps searches short, by ruling out all techniques but those given."""
+    """Returns a function that keeps searches short, by ruling out all but the given techniques."""
 
     def keep(*keys):
         others = set(_core.technique_keys()) - set(keys)

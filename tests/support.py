@@ -1,8 +1,8 @@
 """Models, data and loops that several tests use."""
 
 import os
-import resource
 import random
+import resource
 import socket
 import subprocess
 import sys

@@ -20,7 +20,9 @@ void for_each_in_parallel(std::int64_t count, std::int64_t floats_for_each, Inde
   }
   // at::parallel_for is compiled into its caller, and would need torch's own OpenMP in our build.
   const auto indices = at::arange(count, at::TensorOptions(at::kCPU).dtype(at::kLong));
-  const auto run = [&](char** data, const std::int64_t* strides, std::int64_t size) {
+  // The indices have one dimension, so the iterator's second one has a single row.
+  const auto run = [&](char** data, const std::int64_t* strides, std::int64_t size,
+                       std::int64_t /*rows*/) {
     for (std::int64_t i = 0; i < size; ++i) {
       work(c10::load<std::int64_t>(data[0] + (i * strides[0])));
     }

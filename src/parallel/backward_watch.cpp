@@ -136,7 +136,8 @@ bool BackwardWatch::attach(const at::Tensor& parameter) const {
     return false;
   }
   impl::materialize_autograd_meta(parameter);
-  impl::add_hook(parameter, std::make_unique<Hook>(passes_));
+  // torch's `add_hook` would refuse a parameter on which the program has a hook already.
+  impl::hooks(parameter).push_back(std::make_unique<Hook>(passes_));
   return true;
 }
 

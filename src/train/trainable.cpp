@@ -11,6 +11,7 @@
 #include "autotrainer/train/step.h"
 #include "base/errors.h"
 #include "base/text.h"
+#include "data/data_sums.h"
 #include "recipe/metric_names.h"
 #include "speed/snapshot.h"
 #include "train/loss_terms.h"
@@ -42,14 +43,14 @@ Batch sample_of(const Loader& loader, std::int64_t rows) {
   return {.data = at::cat(data), .target = targets[0].defined() ? at::cat(targets) : at::Tensor()};
 }
 
-/// Describes the data by its size and some rows. Randomly transformed values are left out, as
-/// another release may draw them differently.
-std::string describe(const Loader& loader) {
+/// Describes the data by its size, some rows and the sums of all. Randomly transformed values are
+/// left out, as another release may draw them differently.
+std::string describe(const Loader& loader, const Log& log) {
   constexpr std::int64_t kRows = 64;
   const auto [data, target] = sample_of(loader, kRows);
   return c10::str(loader.samples(), " samples of shape ", data[0].sizes(), "\nvalues ",
                   loader.with({}).is_random() ? "that vary" : digest(describe_values(data)),
-                  "\ntargets ", digest(describe_values(target)));
+                  "\ntargets ", digest(describe_values(target)), sum_lines_of(loader, log));
 }
 
 std::string describe(const Model& model) {
@@ -139,8 +140,8 @@ void Trainable::name_untrained(std::vector<at::Tensor> known) const {
 Identity Trainable::identity() const {
   return {{"language", "C++"},
           {"model", describe(model_)},
-          {"training data set", describe(training_)},
-          {"validation data set", describe(validation_)},
+          {"training data set", describe(training_, log_)},
+          {"validation data set", describe(validation_, log_)},
           {"loss", std::string(objective_ ? name_of(objective_->kind) : "a function")},
           {"metric", name_of_metric(options_.metric)},
           {"seed", std::to_string(options_.seed)},

@@ -156,10 +156,10 @@ def differentiates_one_output_by_another(script):
 def scales_the_gradient_of_an_output(script):
     script.use(WithFeatures())
     script.prepare()
-    x, y = script.batch()
-    scores, features = script.model(x)
-    features.register_hook(lambda gradient: gradient * -0.5)
-    (loss_of(scores, y) + features.square().mean()).backward()
+    for x, y in script.batches():
+        scores, features = script.model(x)
+        features.register_hook(lambda gradient: gradient * -0.5)
+        (loss_of(scores, y) + features.square().mean()).backward()
 
 
 class TwoHeads(Net):
@@ -185,9 +185,9 @@ def leaves_a_head_unused(script):
 def runs_a_backward_pass_for_each_head(script):
     script.use(TwoHeads())
     script.prepare()
-    x, y = script.batch()
-    for output in script.model(x):
-        loss_of(output, y).backward()
+    for x, y in script.batches():
+        for output in script.model(x):
+            loss_of(output, y).backward()
 
 
 class WithTokens(Net):

@@ -123,10 +123,11 @@ def steps_between_a_forward_and_its_backward(script):
 @habit(MODEL, raises=RuntimeError)
 def overwrites_its_input_before_the_backward(script):
     script.start()
-    x, _ = samples()
-    output = script.model(x)
-    x.zero_()
-    output.sum().backward()
+    for _ in range(2):  # Autocast saves a copy, so in lower precision the second round raises.
+        x, _ = samples()
+        output = script.model(x)
+        x.zero_()
+        output.sum().backward()
 
 
 @habit(MODEL, on_ranks=True)

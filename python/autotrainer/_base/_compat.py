@@ -231,6 +231,10 @@ def run_while_compiling(function: _Callable) -> _Callable:
     return function
 
 
+def is_jit_tracing() -> bool:
+    return not torch.compiler.is_compiling() and torch._C._is_tracing()
+
+
 def is_traced() -> bool:
     """Return whether a tracer, an exporter, a dispatch mode or a function transform is at work."""
     if torch.compiler.is_compiling():
@@ -251,6 +255,11 @@ def has_saved_tensor_hooks() -> bool:
 def backward_keeps_graph() -> bool:
     """Return whether the backward pass that is running has `retain_graph`."""
     return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
+def number_of_node(node: Any) -> int:
+    """Return a number that grows with each autograd node that a thread makes."""
+    return int(node._sequence_nr())
 
 
 def is_gradient_watched(tensor: Tensor) -> bool:

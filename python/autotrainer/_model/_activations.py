@@ -53,7 +53,7 @@ def _checkpointed(
     modules: list[nn.Module], call: Callable[..., Any], args: Any, kwargs: Any
 ) -> Any:
     """Run `call`, which runs `modules`, and keep only its arguments for the backward pass."""
-    if not torch.is_grad_enabled() or torch.jit.is_tracing():
+    if not torch.is_grad_enabled() or _compat.is_jit_tracing():
         return call(*args, **kwargs)
     if torch.compiler.is_compiling():
         return _compiled(modules, call, args, kwargs)

@@ -4,8 +4,17 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from autotrainer._base._native import native
+from autotrainer._model._batches import map_tensors, tensors_in
+from autotrainer._model._output_paths import (
+    Gradients,
+    Sources,
+    gradients_of_sources,
+    sources_of,
+    with_paths,
+)
 
 _TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -16,9 +25,39 @@ def autocast_in(precision: str, device_type: str) -> AbstractContextManager[Any]
     return torch.autocast(device_type, dtype=_TYPES[precision])
 
 
-def widened(tensor: torch.Tensor) -> torch.Tensor:
+def is_lowered(tensor: Tensor) -> bool:
+    return tensor.dtype in _TYPES.values()
+
+
+def widened(tensor: Tensor) -> Tensor:
     """Return an fp16 or bf16 tensor in fp32, and any other tensor as it is."""
-    return tensor.float() if tensor.dtype in _TYPES.values() else tensor
+    return tensor.float() if is_lowered(tensor) else tensor
+
+
+def _sources_among_replaced(outputs: dict[int, Tensor]) -> Sources:
+    """Return the paths that widening would cut: those to lowered outputs, and to what uses them."""
+    computed = {key: each for key, each in outputs.items() if each.grad_fn is not None}
+    lowered = {key for key, each in computed.items() if is_lowered(each)}
+    sources = sources_of(computed) if lowered and len(computed) > 1 else {}
+    replaced = {key for key, own in sources.items() if lowered & {key, *own}}
+    paths = {key: [s for s in own if s in replaced] for key, own in sources.items()}
+    used = {source for own in paths.values() for source in own}
+    return {key: own for key, own in paths.items() if own or key in used}
+
+
+def all_widened(value: Any) -> Any:
+    """Return a model's outputs in fp32, with the paths that their gradients take between them."""
+    if torch.compiler.is_compiling():
+        return map_tensors(widened, value)
+    outputs = {id(each): each for each in tensors_in(value)}
+    wide = {key: widened(each) for key, each in outputs.items()}
+    sources = _sources_among_replaced(outputs)
+
+    def find(key: int, gradient: Tensor) -> Gradients:
+        return gradients_of_sources(outputs[key], [outputs[s] for s in sources[key]], gradient)
+
+    wide |= with_paths(wide, sources, find)
+    return map_tensors(lambda each: wide.get(id(each), each), value)
 
 
 def autocast_context() -> AbstractContextManager[Any]:

@@ -107,8 +107,13 @@ def _run_by_forward(members: dict[str, Any]) -> list[types.FunctionType]:
     return list(methods.values())
 
 
+def habits_of(module: nn.Module) -> Habits:
+    kind: type = type(module)
+    return _habits_of_class(kind)
+
+
 @functools.lru_cache(maxsize=256)
-def habits_of(kind: type) -> Habits:
+def _habits_of_class(kind: type) -> Habits:
     classes = [each for each in kind.__mro__[::-1] if not _is_library(each)]
     members = {name: member for each in classes for name, member in vars(each).items()}
     methods = _with_helpers(_run_by_forward(members))
@@ -133,7 +138,7 @@ def may_have_state(block: nn.Module) -> bool:
     count, since the compiler knows what it changes."""
 
     def is_suspect(module: nn.Module) -> bool:
-        habits = habits_of(type(module))
+        habits = habits_of(module)
         held = (value for name, value in vars(module).items() if name not in _MODULE_TABLES)
         if habits.generators or any(is_generator(v) or isinstance(v, Iterator) for v in held):
             return True
@@ -216,7 +221,7 @@ class BlockState:
         elif is_generator(value):
             self._sources.append(value)
         elif isinstance(value, getattr(sys.modules.get("numpy"), "ndarray", ())):
-            self._copies[id(value)] = value, value.copy()
+            self._copies[id(value)] = value, copy.copy(value)
         elif isinstance(value, types.MethodType):
             self._visit(value.__self__ if isinstance(value.__self__, nn.Module) else None, reach)
         elif reach and _is_users_object(value):
@@ -233,7 +238,7 @@ class BlockState:
 
     def _visit_module(self, module: nn.Module, reach: int) -> None:
         self.modules.append(module)
-        habits, attributes = habits_of(type(module)), vars(module)
+        habits, attributes = habits_of(module), vars(module)
         self._sources += habits.generators
         self._watched += habits.variables
         self._containers.append((attributes, dict(attributes)))

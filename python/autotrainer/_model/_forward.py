@@ -7,8 +7,7 @@ from typing import Any
 from torch import nn
 
 from autotrainer._base import _compat
-from autotrainer._model._amp import autocast_in, widened
-from autotrainer._model._batches import map_tensors
+from autotrainer._model._amp import all_widened, autocast_in
 from autotrainer._model._modules import device_of
 
 Call = Callable[..., Any]
@@ -78,7 +77,7 @@ def in_precision(inner: Call, precision: str, device_type: str) -> Call:
 
     def call(*args: Any, **kwargs: Any) -> Any:
         with autocast_in(precision, device_type):
-            return map_tensors(widened, inner(*args, **kwargs))
+            return all_widened(inner(*args, **kwargs))
 
     return call
 

@@ -42,6 +42,10 @@ class ModuleWatch:
             self._look()
         return self._structure
 
+    def attributes(self) -> list[dict[str, Any]]:
+        """Return the attributes of each module, as of the last look at the structure."""
+        return self._attributes
+
     def has_hooks(self) -> bool:
         """Return whether the script has put hooks on any module."""
         self.structure()

@@ -1,5 +1,6 @@
 """Inspects a model and its data before training: the loss, the data checks and the range test."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext, suppress
@@ -97,10 +98,11 @@ def choose_reading(model: nn.Module, batch: Any, try_loss: Callable[[], None]) -
         return
     for fills in (False, True):
         pass_optional_inputs(model, batch, fills)
-        try:
-            return try_loss()
-        except Exception:  # If both fail, the run reports the error of the usual reading.
-            pass_optional_inputs(model, batch, False)
+        with contextlib.suppress(Exception):
+            try_loss()
+            return
+    # Both have failed, so the run will report the error of the usual reading.
+    pass_optional_inputs(model, batch, False)
 
 
 def name_reading(model: nn.Module, batch: Any, log: _core.Log) -> None:

@@ -76,7 +76,7 @@ def conversions(model: nn.Module, example: Any) -> Iterator[Guess]:
     """Yield what a loop may do to a batch before it calls the model."""
     yield Guess(lambda batch: batch)
     weights = (p.dtype for p in model.parameters() if p.is_floating_point())
-    cast = functools.partial(_cast, dtype := next(weights, torch.float32))
+    cast = functools.partial(_cast, next(weights, torch.float32))
     converted = cast(example)
     pairs = zip(tensors_in(converted), tensors_in(example), strict=True)
     types = dict.fromkeys(str(new.dtype) for new, old in pairs if new is not old)

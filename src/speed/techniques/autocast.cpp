@@ -20,7 +20,8 @@ StepHooks hooks_for(Precision precision) {
 }
 
 constexpr const char* kGuard =
-    "A Python model has fp32 weights and no hooks, and is called outside any other autocast.";
+    "A Python model has fp32 weights and no hooks, is called outside any other autocast, and its "
+    "inputs and weights stay unchanged until the backward pass.";
 
 Candidates offer_bf16(const SearchContext& context) {
   const auto hardware = context.gpu != nullptr

@@ -99,6 +99,21 @@ TEST_CASE_METHOD(Sandbox, "channels_last that breaks the model later is put back
   CHECK(net->conv->weight.is_contiguous());
 }
 
+TEST_CASE_METHOD(Sandbox, "a call that channels_last breaks counts once, with the plain masks") {
+  const auto batch = images(4);
+  const auto run = [&](bool channels_last) {
+    torch::manual_seed(0);
+    torch::nn::Sequential net(torch::nn::Conv2d(3, 3, 1), torch::nn::BatchNorm2d(3),
+                              torch::nn::Dropout(0.5), std::make_shared<Viewing>());
+    auto output = Model(net).with({.channels_last = channels_last}).forward(batch.data);
+    return std::pair(net, output);
+  };
+  const auto [net, output] = run(true);
+  const auto [plain_net, expected] = run(false);
+  CHECK(output.allclose(expected, 1e-5, 1e-6));
+  CHECK(distance(net, plain_net) < 1e-6);
+}
+
 TEST_CASE_METHOD(Sandbox, "prepare goes on unmeasured if its step does not fit the batch") {
   auto net = conv_net();
   optim::SGD sgd(net->parameters(), 0.1);

@@ -84,6 +84,27 @@ TEST_CASE_METHOD(Sandbox, "what a fused optimizer saves, a plain one resumes") {
   CHECK(distance(run(true), run(false)) < 1e-5);
 }
 
+TEST_CASE_METHOD(Sandbox, "state that another head left is refused as by the plain optimizer") {
+  const auto [saved, classes] = GENERATE(table<int, int>({{10, 11}, {10, 1000}, {100, 10}}));
+  const int kind = GENERATE(0, 1, 2);
+  const torch::nn::Linear head(4, saved);
+  const auto plain = make_optimizer(kind, head->parameters());
+  const auto fused = Optimizer(*plain).with({.fused_optimizer = true});
+  const auto step = [&](int count) {
+    for (auto& parameter : head->parameters()) {
+      auto sizes = parameter.sizes().vec();
+      sizes[0] = count;
+      parameter.set_data(torch::ones(sizes));
+      parameter.mutable_grad() = torch::ones(sizes);
+    }
+    fused.step();
+  };
+  const auto before = uses_of("fused_optimizer").load();
+  step(saved);
+  CHECK_THROWS_WITH(step(classes), has("must match the size of tensor"));
+  CHECK(uses_of("fused_optimizer") == before + 1);
+}
+
 TEST_CASE_METHOD(Sandbox, "accumulation with an enabled scaler equals the big batch") {
   const auto inputs = torch::randn({12, 4});
   const auto targets = torch::randn({12, 1});

@@ -6,7 +6,6 @@ ask for is not known during the forward pass. So each pass keeps what is needed 
 eagerly, and any backward pass but a plain one differentiates that repetition.
 """
 
-import functools
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -17,8 +16,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from autotrainer._base import _compat
 from autotrainer._model._compiling._graph_facts import Graph, GraphFacts, random_states, read_states
-
-Gradients = Sequence[Tensor | None]
+from autotrainer._model._output_paths import Gradients, gradients_of_sources, with_paths
 
 _CHANGED = (
     "one of the variables needed for gradient computation has been modified by an inplace "
@@ -125,18 +123,7 @@ class _Pass:
         self._give_up("the script asks for the gradient of an activation")
         outputs, _ = self._repeat()
         sources = [outputs[i] for i in self.facts.sources[position]]
-        with ExitStack() as stack:
-            for source in sources:
-                block = functools.partial(_without, source.output_nr)
-                stack.enter_context(source.grad_fn.register_prehook(block))
-            keeps = {"retain_graph": True, "create_graph": torch.is_grad_enabled()}
-            return torch.autograd.grad(
-                outputs[position], sources, gradient, allow_unused=True, **keeps
-            )
-
-
-def _without(number: int, gradients: Gradients) -> tuple[Tensor | None, ...]:
-    return tuple(None if i == number else each for i, each in enumerate(gradients))
+        return gradients_of_sources(outputs[position], sources, gradient)
 
 
 class _WholeGraph(torch.autograd.Function):
@@ -159,29 +146,6 @@ class _WholeGraph(torch.autograd.Function):
         )
 
 
-class _FromSources(torch.autograd.Function):
-    """Joins an output to the outputs that it is computed from.
-
-    The whole graph's backward pass covers those paths already. So where the script watches a
-    source, the gradient that is sent through it is also sent around it with the opposite sign.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, call: _Pass, position: int, output: Tensor, *paths: Tensor) -> Tensor:
-        ctx.set_materialize_grads(False)
-        ctx.call, ctx.position, ctx.sources = call, position, paths[: len(paths) // 2]
-        return output.detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> Any:
-        through: Gradients = [None] * len(ctx.call.facts.sources[ctx.position])
-        if gradient is not None and any(map(_compat.is_gradient_watched, ctx.sources)):
-            through = ctx.call.source_gradients(ctx.position, gradient)
-        if not _compat.backward_keeps_graph():
-            ctx.sources = ()
-        return None, None, gradient, *through, *(None if g is None else -g for g in through)
-
-
 def run_guarded(
     compiled: Graph,
     eager: Graph,
@@ -196,9 +160,6 @@ def run_guarded(
         return outputs
     joined = _WholeGraph.apply(call, outputs, *(args[i] for i in facts.trained))
     whole = dict(zip(facts.sources, joined, strict=True))
-    for position, sources in facts.sources.items():
-        paths = [*(outputs[i] for i in sources), *(whole[i] for i in sources)]
-        outputs[position] = whole[position]
-        if len(whole) > 1:  # A source needs a node too, so that its hooks miss what goes around it.
-            outputs[position] = _FromSources.apply(call, position, whole[position], *paths)
-    return outputs
+    if len(whole) > 1:
+        whole = with_paths(whole, facts.sources, call.source_gradients)
+    return [whole.get(position, output) for position, output in enumerate(outputs)]

@@ -12,9 +12,9 @@ from torch.fx import GraphModule
 from torch.utils.checkpoint import checkpoint
 
 from autotrainer._base import _compat
+from autotrainer._model._output_paths import Sources, sources_of
 
 Graph = Callable[..., Sequence[Any]]
-Edge = tuple[Any, int]  # An autograd node, and the number of one of its forward results.
 RandomStates = list[tuple[torch.Generator, Tensor]]
 
 
@@ -28,7 +28,7 @@ class GraphFacts:
     statistics: list[int]  # It changes these unknown to autograd, as batch norm does.
     generators: list[torch.Generator]  # It draws from these.
     autocasts: list[tuple[str, torch.dtype, bool]]
-    sources: dict[int, list[int]]  # Each differentiable output is computed from these others.
+    sources: Sources  # It has a key for each differentiable output.
     obstacle: str  # This says why the graph must run eagerly, or is empty.
 
 
@@ -83,28 +83,6 @@ def _generators_for(args: Sequence[Any]) -> list[torch.Generator]:
     gpus = {each.device.index for each in args if isinstance(each, Tensor) and each.is_cuda}
     given = [each for each in args if isinstance(each, torch.Generator)]
     return [torch.default_generator, *(torch.cuda.default_generators[i] for i in gpus), *given]
-
-
-def _edge_of(tensor: Tensor) -> Edge:
-    edge = torch.autograd.graph.get_gradient_edge(tensor)
-    return edge.node, edge.output_nr
-
-
-def _edges_behind(output: Tensor) -> set[Edge]:
-    found: set[Edge] = set()
-    nodes = [_edge_of(output)[0]]
-    while nodes:
-        fresh = {edge for edge in nodes.pop().next_functions if edge[0] is not None} - found
-        found |= fresh
-        nodes += [node for node, _ in fresh]
-    return found
-
-
-def _sources_of(outputs: dict[int, Tensor]) -> dict[int, list[int]]:
-    """Return the outputs that each is computed from, with each output after its own sources."""
-    behind = {i: _edges_behind(output) for i, output in outputs.items()}
-    sources = {i: [j for j in outputs if _edge_of(outputs[j]) in behind[i]] for i in outputs}
-    return dict(sorted(sources.items(), key=lambda item: len(item[1])))
 
 
 def _obstacle(changes_trained: bool, outputs: list[Tensor], args: list[Tensor]) -> str:
@@ -171,6 +149,6 @@ def study(graph: GraphModule, compiled: Graph, args: Sequence[Any]) -> GraphFact
         statistics=statistics,
         generators=drawn,
         autocasts=[(k, torch.get_autocast_dtype(k), torch.is_autocast_enabled(k)) for k in kinds],
-        sources=_sources_of(outputs),
+        sources=sources_of(outputs),
         obstacle=obstacle,
     )
