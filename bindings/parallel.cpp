@@ -40,6 +40,8 @@ void bind_replica(py::module_& module) {
   py::class_<DriftCheck>(module, "DriftCheck")
       .def("is_due", &DriftCheck::is_due)
       .def("after_averaged_pass", &DriftCheck::after_averaged_pass)
+      .def("has_suspicion", &DriftCheck::has_suspicion)
+      .def("after_step", &DriftCheck::after_step)
       .def("after_local_pass", &DriftCheck::after_local_pass, WithoutGil())
       .def("keep_last", &DriftCheck::keep_last)
       .def("tolerate", &DriftCheck::tolerate)

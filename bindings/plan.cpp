@@ -148,6 +148,8 @@ void bind_spreading(py::module_& module) {
   module.def("longest_share", longest_share);
   module.def("describe_unsharded", describe_unsharded);
   module.attr("SHARDED_BRANCHES") = kShardedBranches;
+  module.attr("OWN_STATISTICS") = kOwnStatistics;
+  module.attr("UNEVEN_LAST_STEP") = kUnevenLastStep;
   module.attr("MEASURE_FIRST") = kMeasureFirst;
 }
 

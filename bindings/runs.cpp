@@ -33,6 +33,7 @@ void bind_config(py::module_& module) {
       .def_readonly("save_optimizer_state", &Config::save_optimizer_state)
       .def_readonly("gradient_checkpointing", &Config::gradient_checkpointing)
       .def_readonly("activation_offload", &Config::activation_offload)
+      .def("name_accumulated_norms", name_accumulated_norms)
       .def_property_readonly("changes_gradients", changes_gradients)
       .def("loader_settings", configured_loader)
       .def("deepspeed_json", deepspeed_json)

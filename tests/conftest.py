@@ -28,7 +28,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 def pytest_collection_modifyitems(items):
     """Moves the long files to the front, so that no job is left idle at the end."""
-    long = "test_ranks.py", "test_resume.py", "test_tune_loader.py", "test_surface.py"
+    long = [f"test_{name}.py" for name in ("habits", "ranks", "resume", "tune_loader", "surface")]
     items.sort(key=lambda item: (not item.get_closest_marker("slurm"), item.path.name not in long))
 
 

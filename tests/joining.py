@@ -95,6 +95,15 @@ WORKLOAD = """
         optimizer.step()
         return value.item()
 
+    def weighing_step(model, optimizer, batch, device):
+        own = (batch[1] >= 0).sum()
+        torch.distributed.all_reduce(joined := own.clone())
+        value = loss(model(batch[0]), batch[1]) * own * torch.distributed.get_world_size() / joined
+        optimizer.zero_grad()
+        value.backward()
+        optimizer.step()
+        return value.item()
+
     def sentences():
         return TensorDataset(*joining.sentences({counts}))
 """

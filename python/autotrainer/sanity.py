@@ -8,7 +8,7 @@ from torch.utils.data import TensorDataset
 from autotrainer._base._native import native
 from autotrainer._data._indices import NotNative, as_rows, unwrap_subsets
 from autotrainer._data._loader import Loader, require_loader
-from autotrainer._data._sampling import joined, parts_of, sample_batches
+from autotrainer._data._sampling import joined, parts_of, sample_batches, without_repeats
 
 __all__ = ["overlap", "report"]
 
@@ -64,7 +64,7 @@ def overlap(train_loader: Loader, val_loader: Loader, sample: int = 512) -> list
         return findings
     dataset = train_loader.dataset
     is_small = isinstance(dataset, TensorDataset) and dataset.tensors[0].numel() < 2**25
-    training = _hashes(_inputs(train_loader, sample * (200 if is_small else 1)))
+    training = _hashes(_inputs(without_repeats(train_loader), sample * (200 if is_small else 1)))
     held_out = _inputs(val_loader, sample)
     columns = [column for column in map(joined, zip(*held_out, strict=False)) if column is not None]
     return native.check_overlap(training, _hashes(held_out), native.chance_of_equal_rows(columns))

@@ -123,6 +123,21 @@ bool is_leak(double shared, double held_out, double repeated, double trained, do
          kSure;
 }
 
+/// Returns whether the share of held-out rows that are also training rows is beyond the error of
+/// its Good-Turing estimate, which is large if the training rows cover most of a few possible
+/// values.
+bool exceeds_coverage(double share, const std::unordered_map<std::uint64_t, int>& seen,
+                      double trained) {
+  constexpr double kDeviations = 4;
+  const auto occurring = [&](int times) {
+    return static_cast<double>(
+        std::ranges::count_if(seen, [&](auto& entry) { return entry.second == times; }));
+  };
+  const double once = occurring(1);
+  const double deviation = std::sqrt(once + (2 * occurring(2)) - (once * once / trained)) / trained;
+  return share - (1 - (once / trained)) > kDeviations * deviation;
+}
+
 }  // namespace
 
 Findings check_data(const at::Tensor& inputs, const at::Tensor& targets, std::string_view loss) {
@@ -179,8 +194,11 @@ Findings check_overlap(const std::vector<std::uint64_t>& training,
   const auto shared =
       std::ranges::count_if(validation, [&](auto row) { return seen.contains(row); });
   Findings findings;
-  if (is_leak(static_cast<double>(shared), static_cast<double>(validation.size()),
-              static_cast<double>(repeated), static_cast<double>(training.size()), chance)) {
+  const auto held_out = static_cast<double>(validation.size());
+  const auto trained = static_cast<double>(training.size());
+  if (is_leak(static_cast<double>(shared), held_out, static_cast<double>(repeated), trained,
+              chance) &&
+      exceeds_coverage(static_cast<double>(shared) / held_out, seen, trained)) {
     add(findings, "train/validation overlap: ", shared, " of ", validation.size(),
         " validation samples that were looked at are also training samples, so scores will be too "
         "good. Split the data again");

@@ -6,6 +6,7 @@
 #include <filesystem>
 #include <fstream>
 #include <iterator>
+#include <map>
 #include <set>
 #include <sstream>
 #include <string>
@@ -36,7 +37,7 @@ bool have_ranks_met(const std::vector<pid_t>& workers, int port) {
   constexpr std::size_t kInode = 9;
   const auto suffix = fmt::format(":{:04X}", port);
   bool is_readable = false;
-  std::set<std::string> listening;
+  std::map<std::string, std::set<std::string>> sockets_by_state;
   for (const auto* path : {"/proc/net/tcp", "/proc/net/tcp6"}) {
     std::ifstream table(path);
     for (std::string line; std::getline(table, line);) {
@@ -46,13 +47,16 @@ bool have_ranks_met(const std::vector<pid_t>& workers, int port) {
       if (cells.size() > kInode && cells[kLocalAddress].ends_with(suffix)) {
         return true;
       }
-      if (cells.size() > kInode && cells[kState] == "0A") {
-        listening.insert(fmt::format("socket:[{}]", cells[kInode]));
+      if (cells.size() > kInode) {
+        sockets_by_state[cells[kState]].insert(fmt::format("socket:[{}]", cells[kInode]));
       }
     }
   }
-  return !is_readable ||
-         std::ranges::all_of(workers, [&](pid_t id) { return holds_any_socket(id, listening); });
+  const auto& listening = sockets_by_state["0A"];
+  const auto& connected = sockets_by_state["01"];
+  return !is_readable || std::ranges::all_of(workers, [&](pid_t id) {
+    return holds_any_socket(id, listening) && holds_any_socket(id, connected);
+  });
 }
 
 }  // namespace autotrainer

@@ -9,7 +9,8 @@
 namespace autotrainer {
 
 /// Returns whether the job's port is or has just been in use, or every worker listens on a TCP port
-/// of its own, as Gloo, NCCL and TensorFlow do. Returns true where /proc cannot tell.
+/// of its own and has a connection, as with Gloo, NCCL and TensorFlow. Returns true where /proc
+/// cannot tell.
 bool have_ranks_met(const std::vector<pid_t>& workers, int port);
 
 }  // namespace autotrainer

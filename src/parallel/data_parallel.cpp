@@ -166,6 +166,8 @@ void DataParallel::after_averaging() {
   replica_->check().after_averaged_pass();
 }
 
+void DataParallel::after_step() { replica_->check().after_step(); }
+
 bool DataParallel::is_finished() const {
   try {
     reducer_->check_finalized();

@@ -34,6 +34,7 @@ class DataParallel final : public Parallel {
 
   at::Tensor forward(const Pass& pass) override;
   void finish_reduction() override;
+  void after_step() override;
 
  private:
   void make_reducer();

@@ -41,6 +41,8 @@ class Parallel {
   bool defers_reduction() const { return deferred_; }
   /// Averages any gradients whose reduction was deferred, so that they can be used.
   virtual void finish_reduction() {}
+  /// Hears that the optimizer has stepped.
+  virtual void after_step() {}
 
   /// Returns whether each rank holds only a shard of each parameter and gradient.
   virtual bool is_sharded() const { return false; }
@@ -49,7 +51,7 @@ class Parallel {
   virtual void broadcast_buffers();
 
   const Group& group() const { return group_; }
-  /// Sets the log that hears of random generators that the ranks share.
+  /// Sets the log that hears where the ranks differ from one process.
   void log_to(Log log) { log_ = std::move(log); }
 
  protected:
@@ -57,6 +59,7 @@ class Parallel {
   void require_same_module() const;
   /// Says, the first time, whether the ranks draw the same random numbers. All ranks must call it.
   void name_shared_generators();
+  const Log& log() const { return log_; }
   const torch::nn::Module& module() const { return *module_; }
   /// Returns each parameter once, even if it is registered under several names.
   NamedTensors distinct_parameters() const;

@@ -54,7 +54,10 @@ class Sharded::Passes : public std::enable_shared_from_this<Passes> {
       std::ranges::copy(units_[unit].wholes(), std::back_inserter(wholes));
       unit_of_.resize(wholes.size(), unit);
     }
-    watch_.emplace(wholes, [this](const auto& positions) { before_use(positions); });
+    watch_.emplace(wholes, [this](const auto& positions, bool writes) {
+      has_seen_write_ = has_seen_write_ || writes;
+      before_use(positions);
+    });
   }
 
   at::Tensor forward(const Pass& pass) {
@@ -78,6 +81,8 @@ class Sharded::Passes : public std::enable_shared_from_this<Passes> {
     require_same_history();  // A backward pass may never follow.
     return output;
   }
+
+  bool has_seen_write() const { return has_seen_write_; }
 
   void close() {
     resident_.clear();
@@ -207,6 +212,7 @@ class Sharded::Passes : public std::enable_shared_from_this<Passes> {
   std::vector<std::ptrdiff_t> awaited_;  ///< The number of gradients that each unit still lacks.
   std::string history_;                  ///< A digest of the collectives since the last comparison.
   std::exception_ptr error_;
+  bool has_seen_write_ = false;
   std::optional<UseWatch> watch_;
 };
 
@@ -238,7 +244,14 @@ at::Tensor Sharded::forward(const Pass& pass) {
     }
     name_shared_generators();
   }
-  return passes_->forward(pass);
+  const bool is_known = passes_->has_seen_write();
+  auto output = passes_->forward(pass);
+  if (!is_known && passes_->has_seen_write()) {
+    log().warn(
+        "forward changes a sharded weight in place, and that change is lost when the weight is "
+        "released. Make it after the optimizer's step inside a GatheredState, or leave out fsdp");
+  }
+  return output;
 }
 
 void Sharded::unshard(const at::Tensor& parameter, at::Tensor& companion) const {

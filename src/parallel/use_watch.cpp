@@ -8,7 +8,9 @@
 
 #include <map>
 #include <mutex>
+#include <set>
 #include <span>
+#include <string_view>
 #include <unordered_map>
 
 namespace autotrainer {
@@ -47,15 +49,27 @@ void find_uses(std::span<const c10::IValue> arguments, Uses& uses) {
   }
 }
 
+/// Returns whether an operator changes the values of its first argument.
+bool writes_in_place(std::string_view name) {
+  static const std::set<std::string_view> keep_values = {
+      "aten::as_strided_", "aten::detach_", "aten::requires_grad_", "aten::resize_",   "aten::set_",
+      "aten::squeeze_",    "aten::t_",      "aten::transpose_",     "aten::unsqueeze_"};
+  return name.ends_with('_') && !name.ends_with("__") && !keep_values.contains(name);
+}
+
 std::unique_ptr<at::ObserverContext> before_operator(const at::RecordFunction& call) {
   Uses uses;
+  Uses writes;
   {
     const std::scoped_lock lock(registry().mutex);
     find_uses(call.inputs(), uses);
+    if (!uses.empty() && writes_in_place(call.name())) {
+      find_uses(call.inputs().slice(0, 1), writes);
+    }
   }
   for (const auto& [listener, positions] : uses) {
     const at::DisableRecordFunctionGuard unwatched;
-    (*listener)(positions);
+    (*listener)(positions, writes.contains(listener));
   }
   return nullptr;
 }

@@ -13,8 +13,9 @@ namespace autotrainer {
 class UseWatch {
  public:
   /// A callback that gets the positions of the tensors that an operator is about to read, directly
-  /// or through a view. Its own operators are not watched, and it must not throw.
-  using Listener = std::function<void(const std::vector<std::size_t>&)>;
+  /// or through a view, and whether it changes one in place. Its own operators are not watched, and
+  /// it must not throw.
+  using Listener = std::function<void(const std::vector<std::size_t>&, bool)>;
 
   UseWatch(const std::vector<at::Tensor>& tensors, Listener listener);
   UseWatch(const UseWatch&) = delete;

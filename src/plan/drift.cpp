@@ -24,9 +24,9 @@ using namespace std::chrono_literals;
 constexpr const char* kMayDiffer = "AUTOTRAINER_REPLICAS_MAY_DIFFER";
 constexpr const char* kDriftCauses =
     "Likely causes: steps taken from torch.autograd.grad or torch.func, or under no_sync, whose "
-    "gradients are not "
-    "averaged (call backward on the loss); weights that are initialized, loaded or edited after "
-    "prepare, differently or on some ranks only; a learning rate, schedule or skipped step that "
+    "gradients are not averaged (call backward on the loss); weights that are initialized, loaded "
+    "or edited after prepare, differently or on some ranks only; a learning rate, schedule or "
+    "skipped step that "
     "depends on one rank's loss; noise in the update; an optimizer that steps inside backward; or "
     "a layer that edits its weights, such as Embedding with max_norm.";
 constexpr std::int64_t kWidestCheckGap = 400;
@@ -194,7 +194,14 @@ void DriftCheck::after_averaged_pass() {
   }
 }
 
+void DriftCheck::after_step() {
+  if (has_suspicion_ && step_start_.empty()) {
+    step_start_ = measure_();
+  }
+}
+
 void DriftCheck::compare_together() {
+  const bool confirms = std::exchange(has_suspicion_, false);
   const auto now = checksums_json(measure_());
   const auto start = std::exchange(step_start_, {});
   // Equal weights, the usual case, take one short message.
@@ -209,18 +216,24 @@ void DriftCheck::compare_together() {
     for (int rank = 1; rank < link_.peers.size; ++rank) {
       const auto other = Json::parse(texts[rank]);
       const auto name = first_unequal(first[1], other[1], averaged_, trained);
-      if (!name.empty() && !first_unequal(first[0], other[0], averaged_, trained).empty()) {
+      if (name.empty() || first_unequal(first[0], other[0], averaged_, trained).empty()) {
+        continue;
+      }
+      if (confirms) {
         const auto when = fmt::format("at averaged backward pass {}", averaged_);
         report(describe_drift(trained ? name : "the frozen " + name, rank, when), trained);
-        return;
+      } else {
+        has_suspicion_ = true;
+        next_averaged_ = averaged_ + 1;
       }
+      return;
     }
   }
 }
 
 void DriftCheck::after_local_pass(bool is_deferred) {
   ++all_local_;
-  if (++local_ == 1 && is_due()) {
+  if (++local_ == 1 && is_due() && step_start_.empty()) {
     step_start_ = measure_();
   }
   // The mark never falls, so a program that accumulates pays for this only in its first step.

@@ -60,8 +60,13 @@ class DriftCheck {
   /// Returns whether the next averaged pass will compare the weights.
   bool is_due() const { return averaged_ + 1 == next_averaged_; }
 
-  /// Counts a pass whose gradients were averaged. Throws on every rank if the weights differ.
+  /// Counts a pass whose gradients were averaged. Throws on every rank if the weights differ in two
+  /// such passes in a row, and between them.
   void after_averaged_pass();
+  /// Returns whether the last pass found a difference, which the next must confirm.
+  bool has_suspicion() const { return has_suspicion_; }
+  /// Notes that an optimizer has stepped. Weights that were perturbed for a pass are back by then.
+  void after_step();
   /// Counts a pass whose gradients stayed on this rank. Throws if such passes keep moving the
   /// ranks' weights apart, unless the program has deferred the averaging on purpose.
   void after_local_pass(bool is_deferred);
@@ -91,11 +96,12 @@ class DriftCheck {
   std::int64_t all_local_ = 0;
   std::int64_t kept_at_ = -1;
   std::int64_t changes_ = 0;
-  /// The checksums at the first pass of the step that is due. Methods such as SAM move each rank's
-  /// weights within a step, and then back.
+  /// The earliest checksums of the step that is due. Methods such as SAM and weight noise move each
+  /// rank's weights within a step, and then back.
   Checksums step_start_;
   /// The first checksums since the last averaged pass, which show whether local steps were taken.
   Checksums unmoved_;
+  bool has_suspicion_ = false;
   bool tolerates_ = false;
   bool was_answered_ = false;
   bool has_warned_ = false;

@@ -23,6 +23,14 @@ inline constexpr const char* kShardedBranches =
     "The ranks have used different parameters of a sharded model, which would mix up their weights "
     "and gradients. Take the same branches on every rank, or use DDP with find_unused_parameters.";
 
+inline constexpr const char* kOwnStatistics =
+    "batch norm uses each rank's own statistics, as under stock DDP, so a step differs from that "
+    "of one process";
+
+inline constexpr const char* kUnevenLastStep =
+    "an epoch's last step does not divide among the ranks. In a loop of your own their batches "
+    "count alike, and a rank with none repeats another's; drop_last leaves that step out";
+
 /// Returns the error for a parameter that a model got after it was sharded.
 std::string describe_unsharded(const std::string& name);
 

@@ -53,8 +53,13 @@ struct DescriptionLines {
 
 /// Returns the first difference between two descriptions, or an empty string.
 std::string first_difference(const DescriptionLines& before, const DescriptionLines& after) {
-  if (before.exact != after.exact) {
-    const auto [was, is] = std::ranges::mismatch(before.exact, after.exact);
+  // Release 0.1.0 wrote no sums, and saw values vary with a generator that it could not find.
+  const auto agree = [&](const std::string& was, const std::string& is) {
+    return was == is || (before.sums.empty() && was.starts_with("values that vary in") &&
+                         is.starts_with("values "));
+  };
+  if (!std::ranges::equal(before.exact, after.exact, agree)) {
+    const auto [was, is] = std::ranges::mismatch(before.exact, after.exact, agree);
     return fmt::format("it has '{}' where this run has '{}'", was == before.exact.end() ? "" : *was,
                        is == after.exact.end() ? "" : *is);
   }

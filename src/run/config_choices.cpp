@@ -13,6 +13,14 @@ bool changes_gradients(const TrainConfig& config) {
          config.precision != Precision::fp32 || config.strategy == Strategy::deepspeed;
 }
 
+void name_accumulated_norms(const TrainConfig& config, const Log& log) {
+  if (config.gradient_accumulation_steps > 1) {
+    log.warn(
+        "batch norm sees one batch at a time, so an accumulated step differs from that of one "
+        "large batch");
+  }
+}
+
 LoaderSettings configured_loader(const TrainConfig& config, LoaderSettings chosen, bool on_gpu) {
   if (config.num_workers) {
     chosen.workers = *config.num_workers;

@@ -123,7 +123,9 @@ fs::path cache_folder(const Environment& environment) {
 
 Report search_cached(Subject& subject, const SearchSpace& space, const SearchOptions& options,
                      const Log& log, Clock clock) {
-  log.info("autotune: trial steps are undone, except for what they print, send or write to files");
+  log.info(
+      "autotune: trial steps are undone, except for what they print, send, write to files or keep "
+      "in a library's globals");
   const auto path = entry_path(space, options);
   auto report = options.cache == Cache::use ? load(path, space, log) : std::nullopt;
   if (report) {

@@ -7,9 +7,11 @@
 #include "autotrainer/train/ranks.h"
 #include "base/errors.h"
 #include "device/accelerator.h"
+#include "run/config_choices.h"
 #include "run/run.h"
 #include "run/run_files.h"
 #include "search/prepare_record.h"
+#include "train/modes.h"
 #include "train/setup.h"
 #include "train/trainable_hooks.h"
 
@@ -89,6 +91,9 @@ Position train(const Model& model, const Loader& training, const Optimizer& opti
   const Trainable trainable(model, training, options.validation.value_or(training),
                             {.loss = options.loss, .seed = options.seed, .sanity = false}, log,
                             optimizer.parameters());
+  if (has_batch_norm(model)) {
+    name_accumulated_norms(chosen, log);
+  }
   ConfigHooks hooks(trainable, optimizer, chosen, options);
   return run.train_from_config(hooks, optimizer.param_groups().front().options().get_lr(), peers);
 }

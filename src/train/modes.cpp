@@ -7,6 +7,8 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "base/text.h"
+
 namespace autotrainer {
 
 std::vector<std::shared_ptr<torch::nn::Module>> kept_in_eval(const Model& model) {
@@ -22,6 +24,15 @@ std::vector<std::shared_ptr<torch::nn::Module>> kept_in_eval(const Model& model)
     return module->is_training() || !(model.is_training() || frozen.contains(module.get()));
   });
   return kept;
+}
+
+bool has_batch_norm(const Model& model) {
+  const auto kept = kept_in_eval(model);
+  return std::ranges::any_of(model.ptr()->modules(), [&](auto& module) {
+    const bool is_fixed =
+        std::ranges::find(kept, module) != kept.end() && !module->buffers().empty();
+    return contains(module->name(), "BatchNorm") && !is_fixed;
+  });
 }
 
 void start_training(const Model& model) {

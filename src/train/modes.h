@@ -14,6 +14,9 @@ namespace autotrainer {
 /// in evaluation mode was only loaded or validated, and only its frozen parts stay.
 std::vector<std::shared_ptr<torch::nn::Module>> kept_in_eval(const Model& model);
 
+/// Returns whether training normalizes any layer by the statistics of its batch.
+bool has_batch_norm(const Model& model);
+
 /// Puts the model in training mode, but for the submodules that `kept_in_eval` returns.
 void start_training(const Model& model);
 

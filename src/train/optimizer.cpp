@@ -21,6 +21,9 @@ void Optimizer::step() const {
   } else {
     optimizer_->step();
   }
+  if (parallel_) {
+    parallel_->after_step();
+  }
 }
 
 void Optimizer::zero_grad() const { optimizer_->zero_grad(/*set_to_none=*/true); }

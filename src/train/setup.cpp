@@ -23,6 +23,7 @@
 #include "search/prepare_record.h"
 #include "speed/inspect.h"
 #include "system/interrupt.h"
+#include "train/modes.h"
 #include "train/optimizer_state.h"
 #include "train/step_subject.h"
 
@@ -173,6 +174,9 @@ Loader Setup::add_loader(const Loader& loader) {
                           : std::to_string(options.shard_seed);
     options.shard_seed = std::stoull(peers.all_gather(seed).front());
     options.shard = {.rank = group_.rank(), .world = group_.size()};
+    if (!options.drop_last && loader.samples() % group_.size() != 0) {
+      log_.info(kUnevenLastStep);
+    }
   }
   traits_.loader = LoaderTraits{};
   traits_.batch_size = options.batch_size;
@@ -190,6 +194,9 @@ void Setup::spread(const Settings& settings) {
   }
   if (const auto outside = check_outside_parameters(count_outside_parameters(model_, optimizer_))) {
     log_.tell(*outside);
+  }
+  if (has_batch_norm(model_)) {
+    log_.info(kOwnStatistics);
   }
   std::shared_ptr<Parallel> parallel;
   if (wrapping.strategy == Strategy::fsdp) {

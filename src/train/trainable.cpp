@@ -64,15 +64,6 @@ std::string describe(const Model& model) {
   return text.str();
 }
 
-bool has_batch_norm(const Model& model) {
-  const auto kept = kept_in_eval(model);
-  return std::ranges::any_of(model.ptr()->modules(), [&](auto& module) {
-    const bool is_fixed =
-        std::ranges::find(kept, module) != kept.end() && !module->buffers().empty();
-    return contains(module->name(), "BatchNorm") && !is_fixed;
-  });
-}
-
 }  // namespace
 
 std::string name_of_metric(Metric metric) {

@@ -78,7 +78,8 @@ def checkpoints_its_blocks(script):
 @habit(MODEL)
 def checkpoints_a_batch_norm(script):
     def features(model, x):
-        return model.body(checkpoint(model.stem, x, use_reentrant=False)).flatten(1)
+        maps = model.body(checkpoint(model.stem, x, use_reentrant=False))
+        return model.dropout(maps).flatten(1)
 
     trains_with(script, features)
 

@@ -269,7 +269,7 @@ def copies_a_model_that_pickles_itself(script):
     script.start()
     target = copy.deepcopy(script.model).eval()
     script.train()
-    return target(samples()[0])
+    return target(samples()[0]), list(torch.jit.script(script.model).state_dict())
 
 
 @habit(MODEL)

@@ -308,7 +308,9 @@ def steps_inside_the_backward_pass(script):
 @habit(MODEL)
 def finishes_with_lbfgs(script):
     script.use(Net(per_sample=True))
+    script.model.dropout.p = 0.2
     script.start()
+    script.model.dropout.p = 0  # L-BFGS needs the same loss each time.
     optimizer, (x, y) = torch.optim.LBFGS(script.model.parameters(), 0.1, 2), script.batch()
 
     def closure():

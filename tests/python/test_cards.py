@@ -60,9 +60,9 @@ def test_the_measured_settings_are_taken_from_the_card(tmp_path, monkeypatch):
         return type("Report", (), {"config": settings})
 
     model, train, val = noisy_task()
-    monkeypatch.setattr(_setup.Setup, "search", search)  # No real one is sure to choose these.
+    monkeypatch.setattr(_setup.Setup, "search_loop", search)  # No real one is sure to choose these.
     autotrainer.fit(model, train, val, autotune=True, card=tmp_path / "card", **QUICK)
-    monkeypatch.setattr(_setup.Setup, "search", None)
+    monkeypatch.setattr(_setup.Setup, "search_loop", None)
     threads = torch.get_num_threads()
     assert autotrainer.replay(tmp_path / "card", model, train, val).exact
     assert torch.get_num_threads() == threads

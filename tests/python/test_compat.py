@@ -23,7 +23,8 @@ PACKAGE = ROOT / "python/autotrainer"
 NOT_TORCHS = {
     *("_storage", "_trial_id", "_suggest", "_trainer", "_data_source", "_hp_mapping"),
     *("_fingerprint", "_exit", "_fields", "_getframe", "_freq"),
-    *("_abc_", "_data", "_wrapper"),
+    *("_abc_", "_data", "_wrapper", "_GLOBAL"),
+    *("_abc", "_contextvars", "_frozen_importlib", "_random", "_thread"),
 }
 
 
@@ -117,7 +118,7 @@ def test_the_global_hooks_are_found():
 def test_a_scripted_modules_attributes():
     model = torch.jit._script.script(nn.Sequential(nn.BatchNorm1d(2)).eval())
     assert "0" not in _compat.scripted_attributes(model)
-    attributes = _compat.scripted_attributes(model.get_submodule("0"))
+    attributes = _compat.scripted_attributes(next(model.children()))
     assert (attributes["training"], attributes["running_var"].tolist()) == (False, [1, 1])
 
 
@@ -239,14 +240,14 @@ def test_the_tables_of_hooks():
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_torchscript_passes_over_a_hidden_class():
-    @_compat.hidden_from_torchscript
+def test_torchscript_passes_over_a_hidden_call():
     class Doubling:
         def __call__(self, *args):
             return 2 * args[0]
 
     model = nn.Identity()
     vars(model)[_compat.CALL_OVERRIDE] = Doubling()
+    _compat.hide_call_from_torchscript(model)
     assert (model(torch.ones(1)), torch.jit._script.script(model)(torch.ones(1))) == (2, 1)
 
 
@@ -264,6 +265,18 @@ def test_tracers_and_transforms_are_noticed(record):
     seen = []
     record(lambda x: seen.append(_compat.is_traced()) or x + 1, torch.ones(1))
     assert (seen, _compat.is_traced()) == ([True], False)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_tracer_of_torchscript_is_told_from_others():
+    seen = [_compat.is_jit_tracing()]
+    torch.jit.trace(lambda x: seen.append(_compat.is_jit_tracing()) or x + 1, torch.ones(1))
+    assert seen[:2] == [False, True]
+
+
+def test_later_nodes_have_higher_numbers():
+    first = torch.ones(1, requires_grad=True).exp()
+    assert _compat.number_of_node(first.grad_fn) < _compat.number_of_node(first.sin().grad_fn)
 
 
 def test_what_a_backward_pass_asks_for():

@@ -8,6 +8,8 @@ from torch import nn
 from torch._dynamo.utils import counters
 
 import autotrainer
+from autotrainer._base import _compat
+from autotrainer._model._compiled import CompiledCall
 from support import assert_same_weights, force, plain_step, trial_with
 
 
@@ -86,7 +88,11 @@ def test_the_callers_own_error_is_not_blamed_on_the_compiler(capsys):
     assert "torch.compile failed" not in capsys.readouterr().err
 
 
-def test_a_search_measures_the_compiled_step_with_the_same_dropout():
+def test_a_search_measures_the_compiled_step_and_then_stops_the_compiler(monkeypatch):
+    events, stop, step = [], _compat.stop_compile_workers, CompiledCall.__call__
+    monkeypatch.setattr(_compat, "stop_compile_workers", lambda: events.append("stop") or stop())
+    monkeypatch.setattr(CompiledCall, "__call__", lambda *all: events.append("step") or step(*all))
     trial = trial_with(autotrainer.autotune(Pooled(), tokens(8, 5), budget=300).report, "compile")
+    assert "step stop step" in " ".join(events)  # The timings that follow have the cores alone.
     assert trial.status in ("faster", "not faster", "unconfirmed")
     assert trial.compile_seconds > 0

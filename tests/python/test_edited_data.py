@@ -19,8 +19,40 @@ from torch.utils.data import (
 
 import autotrainer
 from autotrainer import _core
+from autotrainer._model._random import Generators
 from autotrainer._recipes import _identity
 from courses import Noisy, blobs, mlp
+
+SCRIPTS_RNG = np.random.default_rng(0)
+
+
+class Jittered(TensorDataset):
+    def __getitem__(self, index):
+        return self.tensors[0][index] + SCRIPTS_RNG.random(), self.tensors[1][index]
+
+
+class Shuffled(IterableDataset):
+    def __iter__(self):
+        return (torch.tensor([float(row)]) for row in SCRIPTS_RNG.permutation(200))
+
+
+class OwnOrder(list):
+    def __iter__(self):
+        return iter(np.random.permutation(200).tolist())
+
+
+def test_a_global_generator_does_not_keep_a_checkpoint_of_0_1_0_from_resuming():
+    rows = torch.arange(200.0)
+    loader = DataLoader(Jittered(rows, rows), 8, sampler=OwnOrder(range(200)))
+    stored = "200 samples in 25 batches\nvalues that vary in tensor 0\nvalues DIGEST in tensor 1"
+    _core.require_same({"data": stored}, {"data": _identity.of_data(loader)}, "run.ckpt")
+    stored = "0 samples in 0 batches\nvalues that vary in tensor 0"
+    now = _identity.of_data(DataLoader(Shuffled(), 8))
+    _core.require_same({"data": stored}, {"data": now}, "run.ckpt")
+    states = Generators([]).save()  # That release did not find the script's own generator.
+    expected = np.random.random()
+    Generators([loader]).load(states)
+    assert np.random.random() == expected
 
 
 class Rows(Dataset):

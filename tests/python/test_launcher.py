@@ -153,13 +153,20 @@ def test_a_preemption_is_no_failure_unless_a_rank_fails_to_save(second, status):
     assert ("rank 1 of 2 failed" in result.stderr) == ("fail" in result.stderr) == (status == 3)
 
 
-@pytest.mark.parametrize("listens", [False, True])
-def test_workers_that_never_meet_are_named(tmp_path, listens):
-    """A group that the script makes by itself shows as listening sockets."""
-    listen = "import socket, time; server = socket.create_server(('127.0.0.1', 0)); time.sleep(3)"
-    code = listen if listens else "print('trained')"
-    result = autotrainer_command("run", "--nproc", 2, script(tmp_path, code), check=True)
-    assert ("2 ranks never joined a process group" in result.stderr) != listens
+LONERS = {
+    "plain": "print('trained')",
+    "with a dashboard": "import socket; board = socket.create_server(('127.0.0.1', 0))",
+}
+OWN_GROUP = """import os, torch
+rank = int(os.environ['RANK'])
+torch.distributed.init_process_group('gloo', f'file://{__file__}.store', rank=rank, world_size=2)"""
+
+
+@pytest.mark.parametrize("code", [*LONERS.values(), OWN_GROUP], ids=[*LONERS, "own group"])
+def test_workers_that_never_meet_are_named(tmp_path, code):
+    path = script(tmp_path, f"{code}\nimport time; time.sleep(3)")
+    result = autotrainer_command("run", "--nproc", 2, path, check=True)
+    assert ("2 ranks never joined a process group" in result.stderr) == (code != OWN_GROUP)
 
 
 def test_the_third_ctrl_c_kills(tmp_path):

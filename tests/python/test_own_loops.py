@@ -202,7 +202,7 @@ def test_a_resumed_fit_goes_on_with_the_losss_state(tmp_path, monkeypatch):
     assert resumed[1].steps == 8
 
 
-def test_a_checkpoint_from_before_losses_were_trained_resumes(tmp_path, monkeypatch):
+def test_a_checkpoint_without_the_losss_state_resumes(tmp_path, monkeypatch):
     def as_before(saved, read=_state_file.read):
         state = {key: part for key, part in read(saved).items() if "loss" not in key}
         state["optimizer"] = {k: v for k, v in state["optimizer"].items() if k[0] != "#"}

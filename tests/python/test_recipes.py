@@ -259,6 +259,8 @@ def test_overlap_is_found_by_content_and_by_index_whatever_verbose_is(capsys):
     autotrainer.tune(mlp(), train, val, trials=1, epochs_per_trial=1, verbose=False)
     output = capsys.readouterr()
     assert (output.out, "data check: train/validation overlap" in output.err) == ("", True)
+    oversampled = DataLoader(train.dataset, 64, sampler=[*range(len(train.dataset))] * 2)
+    assert sanity.overlap(oversampled, val)
     parts = (DataLoader(Subset(train.dataset, rows)) for rows in (range(2000), range(1999, 3000)))
     assert "1 of 1001" in sanity.overlap(*parts)[0]
 
@@ -377,7 +379,7 @@ def test_a_stream_that_cannot_start_again_is_named_once_and_stays_open(capsys):
 
 def test_checks_on_a_one_shot_sampler_leave_no_worker_running():
     before = set(multiprocessing.active_children())
-    order = ([0, 1, 2] for _ in range(10**4))
-    loader = DataLoader(blobs()[0].dataset, batch_sampler=order, num_workers=1)
-    assert sanity.overlap(loader, DataLoader(blobs()[0].dataset, 3), sample=3)
+    order = ([row, row + 1, row + 2] for row in range(0, 1800, 3))
+    loader = DataLoader(blobs(4000)[0].dataset, batch_sampler=order, num_workers=1)
+    assert sanity.overlap(loader, DataLoader(blobs(4000)[0].dataset, 3), sample=3)
     assert set(multiprocessing.active_children()) <= before

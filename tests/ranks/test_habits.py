@@ -5,6 +5,7 @@ import pytest
 
 import autotrainer
 from autotrainer import _core
+from autotrainer._data._batch_source import BatchSource
 from autotrainer._model._undo import Undo
 from autotrainer._parallel._group import all_gather
 from habits.catalogue import OPTIMIZERS, Script, all_habits
@@ -29,6 +30,9 @@ def weights_after(habit, optimizer, folder, is_stock):
 @pytest.mark.parametrize("key", ["", *KEYS])
 def test_two_ranks_end_as_one_process(key, tmp_path, monkeypatch):
     monkeypatch.setenv("AUTOTRAINER_ONLY", key)
+    if key == "workers":  # A rank that has one core would be given none.
+        prepared, one = BatchSource.prepared, _core.LoaderSettings(workers=1, prefetch=2)
+        monkeypatch.setattr(BatchSource, "prepared", lambda self, _, on: prepared(self, one, on))
     serves = TECHNIQUES[key]["serves"] if key else None
     uses = _core.uses_of(key) if key else -1
     for name, habit in HABITS.items():

@@ -54,6 +54,15 @@ def test_a_config_run(shared_path, strategy, loss, own_step, steps):
     assert_joined(result, joining.expected(loss, counts, 3, max_norm))
 
 
+@pytest.mark.parametrize("max_norm", [0, 0.3])
+def test_a_step_that_weighs_the_ranks_itself_is_not_weighed_again(shared_path, max_norm):
+    counts = [max(1, count) for count in COUNTS[: 2 * WORLD]]
+    changes, code = joining.workload("ignored tokens", counts)
+    job = f"{changes}, train_step=weighing_step", code
+    result = trained_on_ranks(shared_path, *job, batch_size=2, max_grad_norm=max_norm)
+    assert_joined(result, joining.expected("ignored tokens", counts, 3, max_norm))
+
+
 def test_train_with_a_loss_that_has_parameters():
     counts, recipe = [max(1, count) for count in COUNTS[: 2 * WORLD + 1]], _core.standard_recipe()
     data, pairs = TensorDataset(*sentences(counts)), [(tagger(), Tempered()) for _ in range(2)]

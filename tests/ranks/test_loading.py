@@ -297,6 +297,26 @@ def test_looking_at_a_data_set_leaves_its_shared_memory_alone(capsys):
     assert (reads.value, seen.item()) == (0, 0)
 
 
+def test_a_data_set_that_cannot_be_compared_is_named(tmp_path, capsys):
+    class Caching(data.Dataset):
+        def __len__(self):
+            return 12
+
+        def __getitem__(self, row):
+            (tmp_path / str(row)).write_text("cached")
+            return row
+
+    assert sorted(samples(epoch(prepared(Caching())))) == list(range(12))
+    assert ("could not be compared" in capsys.readouterr().err) == (RANK == 0)
+
+
+@pytest.mark.parametrize(("rows", "layer"), [(12, nn.Identity()), (13, nn.BatchNorm1d(1))])
+def test_what_differs_from_one_process_is_named(rows, layer, capsys):
+    autotrainer.prepare(nn.Sequential(nn.Linear(1, 1), layer), DataLoader(torch.arange(rows), 2))
+    said, is_named = capsys.readouterr().out, rows == 13 and RANK == 0
+    assert ("does not divide among" in said, "own statistics" in said) == (is_named, is_named)
+
+
 @pytest.mark.parametrize(("seed", "steps"), [(RANK, 60 // WORLD), (0, -(-60 // WORLD**2))])
 def test_a_shares_worth_of_draws_is_kept_if_its_generator_differs_by_rank(seed, steps):
     generator = torch.Generator().manual_seed(seed)

@@ -30,7 +30,7 @@ def weights_of(model):
 
 
 @pytest.mark.parametrize("fsdp", [False, True], ids=["ddp", "fsdp"])
-def test_the_ranks_share_one_report_and_then_train_as_without_it(fsdp):
+def test_the_ranks_share_one_report_and_then_train_as_without_it(fsdp, monkeypatch):
     def trained(**options):
         model = conv_net()
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
@@ -46,8 +46,10 @@ def test_the_ranks_share_one_report_and_then_train_as_without_it(fsdp):
     torch.testing.assert_close(trained(autotune=6), plain, rtol=0, atol=1e-4)
     assert is_same_everywhere(autotrainer.last_report().to_json())
     native.apply_backend(backend)
-    trained(autotune=6)  # Only rank 0's cache has it.
-    assert autotrainer.last_report().cached
+    monkeypatch.setenv("AUTOTRAINER_WITHOUT", "all")  # Noisy timings would not be cached.
+    for is_cached in (False, True):  # Only rank 0's cache has it.
+        trained(autotune=1)
+        assert autotrainer.last_report().cached == is_cached
 
 
 def test_a_technique_that_python_registers_is_tried_on_every_rank():

@@ -11,7 +11,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.nn.functional import mse_loss
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import parametrizations, prune
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
 import autotrainer
 from autotrainer._parallel import _group
@@ -185,6 +185,14 @@ def test_every_name_is_that_of_one_process(make):
     assert not model.training
 
 
+def test_parts_are_also_found_by_their_names_under_stock_ddp():
+    model = autotrainer.prepare(plain := mlp(nn.BatchNorm1d(5)))
+    for prefix in ("", "module."):
+        assert model.get_submodule(f"{prefix}1") is plain[1]
+        assert model.get_parameter(f"{prefix}1.weight") is plain[1].weight
+        assert model.get_buffer(f"{prefix}1.running_mean") is plain[1].running_mean
+
+
 def test_attributes_are_the_plain_modules():
     model = autotrainer.prepare(plain := Custom()).train()
     model._step, model.device = 3, "mine"
@@ -285,7 +293,7 @@ def step_in_backward(model):
 def step_without_sync(model):
     with model.no_sync():
         train(model)
-    train(model, 2)  # After one pass the weights may yet be put back, as SAM puts them.
+    train(model)  # At first the weights may yet be put back, as SAM puts them.
 
 
 def step_by_torch_func(model):
@@ -302,7 +310,7 @@ DRIFTS = {
     "autograd.grad": lambda model: [step_by_hand(model, step) for step in range(20)],
     "around the wrapper": lambda model: [step_by_hand(model.module, step) for step in range(20)],
     "late": lambda model: (train(model, 30), [step_by_hand(model, step) for step in range(20)]),
-    "rates": lambda model: train(model, 2, lr=0.1 + 0.001 * RANK),
+    "rates": lambda model: train(model, lr=0.1 + 0.001 * RANK),
     "swapped weights": swap_two_weights,
     "in backward": step_in_backward,
     "no_sync": step_without_sync,
@@ -362,6 +370,34 @@ def sharpness_aware(model):
         model.zero_grad()
 
 
+def weight_noise(model):
+    optimizer, weight = torch.optim.SGD(model.parameters(), 0.1), model[1].weight
+    for step in range(8):
+        clean = weight.detach().clone()
+        weight.data += 0.1 * RANK
+        loss_of(model, step).backward()
+        weight.data.copy_(clean)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def a_module_that_one_rank_adds(model):
+    def add(*_):
+        model[0][0].extra = nn.L1Loss()
+
+    if RANK == 0:
+        model[0].register_forward_hook(add)
+    train(model)
+
+
+def a_change_before_inference(model):
+    model[1].bias.requires_grad_(False)
+    with torch.inference_mode():
+        batches = DataLoader(TensorDataset(torch.ones(4, 3), torch.ones(4, 2)), 2)
+        autotrainer.evaluate(model, batches, loss_fn=mse_loss)
+    train(model)
+
+
 def rounding_apart(model):
     model[0][0].weight.data *= 1 + RANK * 2**-23
     train(model, 8)
@@ -380,6 +416,9 @@ def averaged_by_hand(model):
         uneven_accumulation,
         uneven_inputs,
         sharpness_aware,
+        weight_noise,
+        a_module_that_one_rank_adds,
+        a_change_before_inference,
         rounding_apart,
         averaged_by_hand,
     ],

@@ -57,10 +57,10 @@ def compiled_child(model: nn.Module) -> nn.Module | None:
     return model._modules.get(COMPILED_CHILD) if COMPILED_CHILD in model._modules else None
 
 
-def hidden_from_torchscript(kind: _Callable) -> _Callable:
-    """Keep TorchScript from compiling a class when a module holds an instance of it."""
-    torch._jit_internal.ignore(kind)
-    return kind
+def hide_call_from_torchscript(model: nn.Module) -> None:
+    """Keep TorchScript from reading the model's call, which it takes only as a function."""
+    hidden = {*getattr(model, "__jit_ignored_attributes__", ()), CALL_OVERRIDE}
+    vars(model)["__jit_ignored_attributes__"] = sorted(hidden)
 
 
 def has_forward_hooks(transform: object) -> bool:

@@ -98,7 +98,7 @@ def describe_workers(loader: DataLoader[Any]) -> str:
         f"workers: they start anew in each epoch, and read up to {ahead} batches ahead. Changes to "
         "the data set apply at once, to files after those batches, and to an installed library's "
         "globals in the next epoch. Random augmentation draws other numbers, which follow from "
-        "your seeds"
+        "your seeds; later shuffles and dropout masks then differ too"
     )
     with suppress(Exception):  # The first pass names what cannot be compared.
         batches, name = Fingerprint(_roots_of(loader), [], 0, Memo()).lag

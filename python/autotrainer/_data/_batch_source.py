@@ -172,4 +172,9 @@ class BatchSource:
                 make_log().info(f"native loader: {describe_native(loader, device)}")
         elif loader._adds_workers:
             make_log().info(describe_workers(loader))
+        elif loader.num_workers != self.loader.num_workers:
+            make_log().info(
+                f"workers: {loader.num_workers} instead of {self.loader.num_workers}, so random "
+                "augmentation draws other numbers, which follow from your seeds"
+            )
         return loader

@@ -152,7 +152,8 @@ class ImageData:
 
     method = (
         "images are decoded and transformed natively, on threads that read about two batches "
-        "ahead; random transforms draw other numbers from the same distributions"
+        "ahead; random transforms draw other numbers from the same distributions, so later "
+        "shuffles and dropout masks differ too; a resized tensor may differ by 2 levels of 255"
     )
 
     def __init__(self, loader: DataLoader[Any]) -> None:

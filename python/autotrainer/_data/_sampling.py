@@ -9,7 +9,8 @@ from torch import Tensor
 
 from autotrainer._base._native import native
 from autotrainer._data._batch_source import epoch_order, fetching
-from autotrainer._data._loader import Loader, why_not_native
+from autotrainer._data._indices import as_rows
+from autotrainer._data._loader import Loader, derive, why_not_native
 from autotrainer._data._one_shot import partial_pass
 from autotrainer._model._batches import split_batch, target_key, tensors_in
 from autotrainer._model._random import seeded
@@ -58,6 +59,15 @@ def sample_batches(loader: Loader, rows: int | None = None, seed: int = 0) -> li
         count = min(count, len(order))
         spread = [order[i * (len(order) - 1) // (count - 1)] for i in range(1, count)]
         return [first, *_fetch(loader, spread)]
+
+
+def without_repeats(loader: Loader) -> Loader:
+    """Return a loader that yields each row once, if this one's sampler draws some again."""
+    with seeded(0, loader):
+        order = epoch_order(loader, _MOST_BATCHES) if loader.batch_size else None
+    rows = as_rows(list(itertools.chain.from_iterable(order or ()))) or []
+    distinct = list(dict.fromkeys(rows))
+    return derive(loader, sampler=distinct, drop_last=False) if distinct != rows else loader
 
 
 def joined(tensors: Iterable[Tensor | None]) -> Tensor | None:

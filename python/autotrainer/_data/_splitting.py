@@ -36,6 +36,7 @@ class _Verdict(NamedTuple):
     draws: _core.Draws | None  # None if they can be seen only by iterating over the loader.
     part: str = ""
     is_known: bool = True
+    was_read: bool = True
 
     @property
     def is_own(self) -> bool:
@@ -152,7 +153,7 @@ def _compare(loader: Loader) -> _Verdict:
     if draws is None and len(contents) > 1:
         draws = _core.Draws.unrelated
     if draws in (None, _core.Draws.same):
-        return order
+        return order._replace(was_read=draws is not None)
     return _Verdict(draws, type(loader.dataset).__name__, is_whole)
 
 
@@ -201,8 +202,11 @@ def _share_of_stream(loader: Loader) -> PreparedLoader:
     return split
 
 
-def _share_of_order(loader: Loader) -> PreparedLoader:
+def _share_of_order(loader: Loader, log: _core.Log) -> PreparedLoader:
     _core.require_same_length(_group.peers(), length_of(loader))
+    dealt = loader if loader.batch_size is None else loader.sampler
+    if not loader.drop_last and length_of(dealt) % world_size():
+        log.info(_core.UNEVEN_LAST_STEP)
     split = _derived(loader, order=(order := _split_order(loader)))
     split._epochs, split._rank = EpochCounter(order), _group.data_split().rank
     return split
@@ -214,9 +218,15 @@ def split_for_training(loader: Loader, log: _core.Log) -> Loader:
     if verdict.draws is None:
         split = _share_of_stream(loader)
     else:
-        split = _own_share(loader, log) if verdict.is_own else _share_of_order(loader)
+        split = _own_share(loader, log) if verdict.is_own else _share_of_order(loader, log)
         if verdict.draws != _core.Draws.same:
             log.tell(_core.describe_draws(verdict.draws, verdict.part, verdict.is_known))
+        elif not verdict.was_read:
+            log.warn(
+                "the ranks' samples could not be compared, so the data is taken to be the same on "
+                "all, and is split. If the data set takes its own share, leave its loader out of "
+                "prepare"
+            )
     if isinstance(loader, PreparedLoader):
         loader._begun = None  # The split loader has taken over the begun epoch.
     split._whole = loader

@@ -21,7 +21,6 @@ def plain_call(model: nn.Module) -> Call:
     return call
 
 
-@_compat.hidden_from_torchscript
 class _NotCopied:
     """A call that a copy of the model does not get, since it would run the original."""
 
@@ -40,6 +39,8 @@ def _put_in_place(model: nn.Module, function: Call) -> Call:
     for `model.compile()`, unless the class has its own way of being copied."""
     ways = "__getstate__", "__reduce__", "__reduce_ex__", "__deepcopy__"
     is_plain = all(getattr(type(model), w, None) is getattr(nn.Module, w, None) for w in ways)
+    if not is_plain:
+        _compat.hide_call_from_torchscript(model)
     call = vars(model)[_compat.CALL_OVERRIDE] = function if is_plain else _NotCopied(function)
     return call
 

@@ -9,6 +9,7 @@ import random
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -86,11 +87,34 @@ def is_data_set(kind: type) -> bool:
     return issubclass(kind, Dataset)
 
 
-def _generators_of(holders: Iterable[object], beside: object = None) -> list[_Generator]:
+def _own_generators(holders: Iterable[object], beside: object) -> list[object]:
     """Return the generators that the holders keep, such as those of a loader's transforms."""
-    held = reachable(holders, _parts_of, is_data_set, beside)
-    own = (v for v in held if v is torch.default_generator or not is_global_generator(v))
-    return list(filter(None, map(_generator_of, own)))
+    held = filter(is_generator, reachable(holders, _parts_of, is_data_set, beside))
+    return [each for each in held if not is_global_generator(each)]
+
+
+def _plain_parts(value: Any) -> Iterable[object]:
+    kind, most_items = type(value), 64
+    if issubclass(kind, list | tuple | dict):
+        return items_of(value) if len(value) <= most_items else ()
+    has_attributes = kind.__dictoffset__ and not issubclass(kind, Tensor | type | ModuleType)
+    return object.__getattribute__(value, "__dict__").values() if has_attributes else ()
+
+
+def _near_generators(holders: Iterable[object], beside: object) -> list[object]:
+    """Return the generators within six attributes or items of the holders. Checkpoints depend on
+    just these, in just this order."""
+    found: dict[int, object] = {id(beside): None}
+    level = list(holders)
+    for _ in range(7):
+        fresh = {id(value): value for value in level if id(value) not in found}
+        level = [part for value in fresh.values() for part in _plain_parts(value)]
+        found |= fresh
+    return list(filter(is_generator, found.values()))
+
+
+def _accessors(generators: Iterable[object]) -> list[_Generator]:
+    return list(filter(None, map(_generator_of, generators)))
 
 
 def _comparable(state: Any) -> bytes:
@@ -111,13 +135,20 @@ class Generators:
     def __init__(
         self, holders: Iterable[object], device: torch.device | None = None, beside: object = None
     ) -> None:
-        self._generators = _generators_of([torch.default_generator, *holders], beside)
+        holders = [torch.default_generator, *holders]
+        near = {id(each): each for each in _near_generators(holders, beside)}
+        self._generators = _accessors(near.values())
         self._generators.append(_Generator(random.getstate, random.setstate, random.seed))
         if numpy := sys.modules.get("numpy.random"):
             self._generators.append(_legacy_numpy_generator(numpy))
         if device is not None and device.type == "cuda":
             torch.cuda.init()
-            self._generators += _generators_of([torch.cuda.default_generators[device.index]])
+            self._generators += _accessors([torch.cuda.default_generators[device.index]])
+        # Files of release 0.1.0 know only those so far, whose numbers decide their seeds.
+        self._first_known = len(self._generators)
+        self._generators += _accessors(
+            each for each in _own_generators(holders, beside) if id(each) not in near
+        )
 
     def read(self) -> list[Any]:
         return [generator.read() for generator in self._generators]
@@ -150,8 +181,9 @@ class Generators:
 
     def load(self, states: list[Tensor | str]) -> None:
         """Restore saved states, unless their number shows another device or script."""
-        if len(states) == len(self._generators):
-            self.write([_as_tuples(json.loads(s)) if isinstance(s, str) else s for s in states])
+        if len(states) in (self._first_known, len(self._generators)):
+            read = [_as_tuples(json.loads(s)) if isinstance(s, str) else s for s in states]
+            self.write(read + self.read()[len(read) :])
 
 
 class BatchStreams:
@@ -204,9 +236,9 @@ def seeded(seed: int, *holders: object) -> Iterator[None]:
 def seed_behind(sampler: object, dataset: object) -> int:
     """Return a seed that follows from the user's. It comes from the sampler's random generators, or
     else is drawn from torch's, as a single process draws its order, so that two loaders differ."""
-    states = b"".join(
-        _comparable(generator.read()) for generator in _generators_of([sampler], dataset)
-    )
+    near = _near_generators([sampler], dataset)
+    generators = _accessors(near or _own_generators([sampler], dataset))
+    states = b"".join(_comparable(generator.read()) for generator in generators)
     if states:
         return random.Random(states).getrandbits(64)
     return int(torch.empty((), dtype=torch.int64, device="cpu").random_())

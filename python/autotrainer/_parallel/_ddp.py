@@ -96,13 +96,19 @@ class DataParallelModel(DistributedDataParallel):
         if vars(self).pop(name, None) is None:
             delattr(self.module, name)
 
-    def get_submodule(self, target: str) -> nn.Module:
-        """Return the plain module's submodule, also by the name that it has under stock DDP."""
-        has_prefix = target.partition(".")[0] == "module" and not hasattr(self.module, "module")
-        found: nn.Module = self.module.get_submodule(
-            target[len("module.") :] if has_prefix else target
-        )
-        return found
+    def _part_by_any_name(self, getter: str, name: str) -> Any:
+        """Return a part of the plain module, also by the name that it has under stock DDP."""
+        has_prefix = name.partition(".")[0] == "module" and not hasattr(self.module, "module")
+        return getattr(self.module, getter)(name[len("module.") :] if has_prefix else name)
+
+    def get_submodule(self, target: str) -> Any:
+        return self._part_by_any_name("get_submodule", target)
+
+    def get_parameter(self, target: str) -> Any:
+        return self._part_by_any_name("get_parameter", target)
+
+    def get_buffer(self, target: str) -> Any:
+        return self._part_by_any_name("get_buffer", target)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         self._replica.check.keep_last()  # One rank may load other weights once training is over.

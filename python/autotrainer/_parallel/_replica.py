@@ -10,11 +10,14 @@ import inspect
 import sys
 import weakref
 from collections.abc import Iterable
+from contextlib import ExitStack
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from autotrainer import _core
 from autotrainer._base import _compat
@@ -38,6 +41,10 @@ _for_exit: list[tuple[native.RankLink, ProgramStreams]] = []
 def _shared(model: nn.Module, tensors: Iterable[tuple[str, Tensor]]) -> Named:
     ignored = _compat.ignored_by_ddp(unwrap(model))
     return [(name, tensor) for name, tensor in tensors if name not in ignored]
+
+
+def _without_names(named: Named) -> list[Tensor]:
+    return [tensor for _, tensor in named]
 
 
 def shared_parameters(model: nn.Module) -> Named:
@@ -70,6 +77,11 @@ def _compare_last_weights() -> None:
 @functools.cache
 def _compare_at_exit() -> None:
     atexit.register(_compare_last_weights)
+
+
+def _note_step(reference: "weakref.ref[Replica]", *_: object) -> None:
+    if replica := reference():
+        replica.check.after_step()
 
 
 class _Reducing(DistributedDataParallel):
@@ -114,6 +126,8 @@ class Replica:
     def __init__(self, module: nn.Module, wrapping: _core.Wrapping) -> None:
         self.module = module
         self.is_alone = False  # Whether our own trials are running, which are undone.
+        self._step_hook = ExitStack()  # It listens to optimizers while the weights seem to differ.
+        weakref.finalize(self, self._step_hook.close)
         self._list_members()
         _group.broadcast(self._parameters)
         link, self._streams = _group.link(), ProgramStreams(make_log())
@@ -128,7 +142,7 @@ class Replica:
         _compare_at_exit()
 
     def _list_members(self) -> None:
-        self._parameters = [parameter for _, parameter in shared_parameters(self.module)]
+        self._parameters = _without_names(shared_parameters(self.module))
         self._holders = [vars(module) for module in self.module.modules()]
         # The members are kept alive, so that no new one can take the address of an old one.
         self._members = [*self.module.modules(), *self.module.parameters()]
@@ -167,14 +181,15 @@ class Replica:
         Return whether it can serve them."""
         if self._has_same_members() and self._watch.is_current():
             return True
-        parameters = [parameter for _, parameter in shared_parameters(self.module)]
+        parameters = _without_names(shared_parameters(self.module))
         # A GAN's critic is wholly frozen for a while.
         is_frozen = not any(parameter.requires_grad for parameter in parameters)
         if self._is_lent() or is_frozen or any(map(nn.parameter.is_lazy, parameters)):
             return False
         self._list_members()
         if not (self._watch.watches(parameters) and self._watch.is_current()):
-            self._rebuild()
+            with torch.inference_mode(False):  # The reducer's tensors outlast an evaluation.
+                self._rebuild()
         return True
 
     def align_buffers(self) -> None:
@@ -220,7 +235,10 @@ class Replica:
         if not _compat.has_reduced(self.ddp):  # Another pass may bring the other gradients.
             return
         self._is_armed = False
-        if self._has_same_members():
+        # One rank alone may add a module that has no parameters, so that must send nothing.
+        if self._has_same_members() or self._watch.watches(
+            _without_names(shared_parameters(self.module))
+        ):
             self._after_averaging()
         else:  # The forward pass has made parameters, which the reducer did not know.
             self.average_gradients()
@@ -245,4 +263,8 @@ class Replica:
             self.align_buffers()
             if self.ddp.given_hooks:  # One such hook leaves the ranks apart on purpose.
                 self.check.tolerate()
+        self._step_hook.close()
         self.check.after_averaged_pass()
+        if self.check.has_suspicion():
+            note = _compat.outside_compiler(functools.partial(_note_step, weakref.ref(self)))
+            self._step_hook.enter_context(register_optimizer_step_post_hook(note))

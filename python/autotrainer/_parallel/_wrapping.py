@@ -10,7 +10,7 @@ from autotrainer._base._ranks import world_size
 from autotrainer._model import _activations
 from autotrainer._model._amp import autocast_in
 from autotrainer._model._forward import around_forward
-from autotrainer._model._modules import is_spread, require_initialized, unwrap
+from autotrainer._model._modules import has_batch_norm, is_spread, require_initialized, unwrap
 from autotrainer._parallel._ddp import DataParallelModel, spread_once_trained
 from autotrainer._parallel._replica import require_same_tensors, shared_buffers, shared_parameters
 
@@ -32,6 +32,8 @@ def wrap(
     if wrapping.ddp or wrapping.fsdp:
         require_initialized(model)
         require_same_tensors(shared_parameters(model) + shared_buffers(model))
+        if has_batch_norm(model) and not any(type(m) is nn.SyncBatchNorm for m in model.modules()):
+            log.info(_core.OWN_STATISTICS)
     if wrapping.fsdp:
         from autotrainer._parallel import _fsdp  # This import takes a second.
 

@@ -1,6 +1,7 @@
 """Takes over the backward call of a workload's own step, in the calling thread only."""
 
 import sys
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -23,20 +24,31 @@ _NO_CALL = (
 _OWN_SCALER = "train_step has a GradScaler of its own. Remove it, and set precision.mode to fp16."
 
 
+def _is_called_by_the_step() -> bool:
+    """Return whether the call that the mode is handling comes from other code than ours."""
+    if torch.compiler.is_compiling():
+        return True
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(2)))
+    packages = (str(frame.f_globals.get("__name__")).partition(".")[0] for frame in frames)
+    return next(package for package in packages if package != "torch") != "autotrainer"
+
+
 class BackwardMode(torch.overrides.TorchFunctionMode):
     """Hands the loss to `take_over` when the step calls backward. Enter it once for each batch.
 
     If it `is_strict`, it refuses a second call, and a GradScaler of the step's own, whose scaled
-    gradients would be clipped.
+    gradients would be clipped. `on_sum` hears of the step's own `all_reduce` before its backward.
     """
 
-    def __init__(self, take_over: TakeOver, is_strict: bool) -> None:
-        self._is_strict = is_strict
+    def __init__(self, take_over: TakeOver, is_strict: bool, on_sum: Callable[[], None]) -> None:
+        self._is_strict, self._on_sum = is_strict, on_sum
         self._take_over, self._calls, self._is_first_batch = take_over, 0, True
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.backward or func is torch.autograd.backward:
             return self._backward(args[0], lambda loss: func(loss, *args[1:], **(kwargs or {})))
+        if func is torch.distributed.all_reduce and not self._calls and _is_called_by_the_step():
+            self._on_sum()
         multiplies = self._is_strict and func is Tensor.mul and not torch.compiler.is_compiling()
         if multiplies and sys._getframe(1).f_globals is vars(torch.amp.grad_scaler):
             raise ValueError(_OWN_SCALER)

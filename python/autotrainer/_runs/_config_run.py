@@ -69,11 +69,8 @@ class ConfigHooks(RunHooks):
             )
         if self.instance.workload.train_step and _group.peers().size > 1:
             self.log.info("train_step's loss is weighted by each rank's share of the targets")
-        if self.config.gradient_accumulation_steps > 1 and has_batch_norm(self.model):
-            self.log.warn(
-                "batch norm sees one batch at a time, so an accumulated step differs from that of "
-                "one large batch"
-            )
+        if has_batch_norm(self.model):
+            self.config.name_accumulated_norms(self.log)
 
     @functools.cached_property
     def identity(self) -> dict[str, str]:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from autotrainer import _core
+from autotrainer._base._log import make_log
 from autotrainer._base._native import native
 from autotrainer._data._sampling import rows_in
 from autotrainer._loop._joining import Joiner, share_of
@@ -85,6 +86,15 @@ class Updates(Accumulator):
             factors = self.joiner.factors(loss, self._batch, self._is_repeat, *place)
             self._earlier, self._share = factors.earlier, factors.loss
         return native.weighted(loss, self._share)
+
+    def leave_weights_to_the_step(self) -> None:
+        """Stop weighing by targets, since a step that sums over the ranks may do that itself."""
+        if self._counts and self.joiner.ranks > 1:
+            self._counts = False
+            make_log().info(
+                "train_step calls all_reduce before backward, so it is taken to weigh the ranks "
+                "itself, and its batches count by their rows and not by their targets"
+            )
 
     def weigh_ranks(self, loss: Tensor, backward: Callable[[Tensor], None]) -> None:
         """Run one of a step's backward passes, with nothing changed but each rank's weight."""

@@ -30,7 +30,8 @@ class WorkloadLearner(Learner):
         super().__init__(*parts, _core.Recipe(), card.seed, joiner=updates.joiner)
         self._instance, self._updates, self._config = instance, updates, card.config
         is_strict = card.config.changes_gradients
-        self._backward = BackwardMode(updates.add if is_strict else updates.weigh_ranks, is_strict)
+        take_over = updates.add if is_strict else updates.weigh_ranks
+        self._backward = BackwardMode(take_over, is_strict, updates.leave_weights_to_the_step)
         self.batches_per_step = card.config.gradient_accumulation_steps
         self._saves_optimizer = card.config.save_optimizer_state
 

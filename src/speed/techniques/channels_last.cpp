@@ -2,6 +2,8 @@
 // model's weights take that layout, and the activations follow. The Python file of the same name
 // changes the activations alone.
 
+#include <ATen/core/grad_mode.h>
+
 #include <memory>
 
 #include "autotrainer/base/log.h"
@@ -37,9 +39,11 @@ class GuardedForward {
     if (state_->is_off) {
       return inner_(input);
     }
-    // Most models that cannot run show it at once, so only the first call pays for a snapshot.
+    // Most models that cannot run show it at once, so only the first calls with and without
+    // gradients pay for a snapshot.
+    auto& has_run = at::GradMode::is_enabled() ? state_->has_trained : state_->has_evaluated;
     std::optional<Snapshot> before;
-    if (model_.falls_back && !state_->has_run.exchange(true)) {
+    if (model_.falls_back && !has_run.exchange(true)) {
       auto tensors = model_.buffers();
       tensors.push_back(input.new_empty({0}));  // This brings in the generator of its device.
       before.emplace(tensors);
@@ -67,7 +71,8 @@ class GuardedForward {
 
  private:
   struct State {
-    std::atomic<bool> has_run = false;
+    std::atomic<bool> has_trained = false;
+    std::atomic<bool> has_evaluated = false;
     std::atomic<bool> is_off = false;
   };
 

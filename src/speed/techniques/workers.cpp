@@ -37,7 +37,8 @@ Candidates offer(const SearchContext& context) {
 // NOLINTNEXTLINE(bugprone-throwing-static-initialization)
 [[maybe_unused]] const auto& registered = register_technique({
     .key = "workers",
-    .summary = "Fetches a DataLoader's batches in worker processes. Python only.",
+    .summary = "Fetches a DataLoader's batches in worker processes, where random augmentation "
+               "draws other numbers. Python only.",
     .serves = Serves::loader,
     .exactness = Exactness::bit_for_bit,
     .guard = "A worker's batch is used only if its copy of the data set equals the program's.",

@@ -335,6 +335,19 @@ TEST_CASE_METHOD(Sandbox, "a sharded model may keep a second output, but not tak
   CHECK_THROWS_WITH(model(torch::ones({1, 3})), has("3.weight was added or replaced"));
 }
 
+TEST_CASE_METHOD(Sandbox, "what a sharded weight cannot do is reported", "[ranks]") {
+  Run run(1);
+  run.spread({.fsdp = true});
+  std::string said;
+  run.model.parallel()->log_to(log_into(said, /*verbose=*/false));
+  run.train();
+  CHECK(said.empty());
+  run.net->after_block = [&] { run.net->shift.variable_data().clamp_(-1, 1); };
+  const auto loss = run.model(run.loader.example(4).data).sum();
+  CHECK_THAT(said, has("changes a sharded weight in place"));
+  CHECK_THROWS((loss + run.net->table.square().sum()).backward());
+}
+
 TEST_CASE_METHOD(Sandbox, "few of a sharded model's weights are in memory at once", "[ranks]") {
   Run run(1);
   run.spread({.fsdp = true});

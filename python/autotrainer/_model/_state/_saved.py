@@ -127,6 +127,8 @@ class SavedState:
         # A change through `.data` or by another process does not count as a new version.
         read = _version_and_checksum if is_summed else _compat.version_of
         self._savers.append((place, _savers.Value(lambda: read(tensor))))
+        if not is_summed and _can_copy(tensor) and not tensor.is_meta:
+            self._savers.append((place, _savers.Saver()))
         return False
 
     def _add_array(self, place: Place, array: Any) -> None:
