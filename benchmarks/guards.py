@@ -1,16 +1,20 @@
-"""What the guards cost in a step of the small MLP, with the techniques that win for it. It fails at
+"""What the guards add to a step of the small MLP, with the techniques that win for it. It fails at
 1% or more.
 
-Each guard is timed where it runs, with the caches as cold as a real step leaves them.
+Short turns with and without the guards alternate. Without them, each is replaced by a built-in that
+gives the usual answer at once.
 """
 
+import itertools
+import operator
 import os
 import statistics
 import sys
 import time
-from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -20,65 +24,62 @@ import autotrainer
 from autotrainer import _core
 from autotrainer._base import _compat
 from autotrainer._base._native import native
-from autotrainer._data import _native_loader
-from autotrainer._speed import _fused_step
+from ratios import ratios
 from workloads import WORKLOADS
 
 TECHNIQUES = "native_loader", "fused_optimizer"
-GUARDS = [
-    (_native_loader, "as_rows"),
-    (_native_loader, "innermost"),
-    (_native_loader, "_columns_of"),
-    (_compat, "class_has_own_step"),
-    (_compat, "is_profiling"),
-    (_compat, "has_step_hooks"),
-    (_fused_step, "_group_obstacle"),
-    (_fused_step, "_collect"),
-    (native.PendingStep, "obstacle"),
+STAND_INS: list[tuple[object, str, Callable[..., Any]]] = [
+    (native, "is_list_of_ints", bool),
+    (native, "is_as_marked", operator.is_not),
+    (torch.compiler, "is_dynamo_compiling", bool),
+    (_compat, "is_profiling", bool),
+    (native.PendingStep, "obstacle", operator.not_),
 ]
-EPOCHS, MOST = 40, 0.01
+ROUNDS, STEPS, MOST = 1500, 8, 0.01
 
 
-def timed(guard: Callable[..., Any], times: list[int]) -> Callable[..., Any]:
-    def run(*args: Any) -> Any:
-        began = time.perf_counter_ns()
-        result = guard(*args)
-        times.append(time.perf_counter_ns() - began)
-        return result
+class Training:
+    def __init__(self) -> None:
+        workload = WORKLOADS["mlp"]
+        model = workload.make_model()
+        loader = DataLoader(workload.make_dataset(0), workload.batch_size, shuffle=True)
+        optimizer = torch.optim.AdamW(model.parameters(), 1e-5)
+        self.model, self.loader, self.optimizer = autotrainer.prepare(model, loader, optimizer)
 
-    return run
+    def step(self, batches: Iterator[Any]) -> float:
+        began = time.perf_counter()
+        inputs, targets = next(batches)
+        self.optimizer.zero_grad()
+        nn.functional.cross_entropy(self.model(inputs), targets).backward()
+        self.optimizer.step()
+        return time.perf_counter() - began
 
+    def turn(self, batches: Iterator[Any], is_guarded: bool) -> float:
+        with ExitStack() as stack:
+            for stand_in in [] if is_guarded else STAND_INS:
+                stack.enter_context(patch.object(*stand_in))
+            return statistics.median(self.step(batches) for _ in range(STEPS))
 
-def step_times() -> list[int]:
-    workload = WORKLOADS["mlp"]
-    model = workload.make_model()
-    loader = DataLoader(workload.make_dataset(0), workload.batch_size, shuffle=True)
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-5)
-    model, loader, optimizer = autotrainer.prepare(model, loader, optimizer)
-    times, last = [], time.perf_counter_ns()
-    for _ in range(EPOCHS):
-        for inputs, targets in loader:
-            optimizer.zero_grad()
-            nn.functional.cross_entropy(model(inputs), targets).backward()
-            optimizer.step()
-            times.append(time.perf_counter_ns() - last)
-            last += times[-1]
-    return times
+    def rounds(self) -> Iterator[tuple[float, float]]:
+        """Yield the times of a step with and without the guards."""
+        orders = itertools.cycle([(True, False), (False, True)])
+        while True:
+            self.step(batches := iter(self.loader))  # The guards' first look sets a pass up.
+            for order in itertools.islice(orders, (len(self.loader) - 1) // (2 * STEPS)):
+                times = {is_guarded: self.turn(batches, is_guarded) for is_guarded in order}
+                yield times[True], times[False]
 
 
 def main() -> bool:
     os.environ["AUTOTRAINER_ONLY"] = ",".join(TECHNIQUES)
-    times: dict[str, list[int]] = defaultdict(list)
-    for owner, name in GUARDS:
-        setattr(owner, name, timed(getattr(owner, name), times[name]))
-    steps = step_times()
-    assert all(map(_core.uses_of, TECHNIQUES)), "A technique did not run."
-    assert all(len(each) >= len(steps) for each in times.values()), "A guard missed a step."
-    costs = {name: statistics.median(each) for name, each in times.items()}
-    for name, cost in costs.items():
-        print(f"  {name:<20} {cost / 1000:.1f} us")
-    share = sum(costs.values()) / (statistics.median(steps) - sum(costs.values()))
-    print(f"guards: {share:.2%} of a step of {statistics.median(steps) / 1e6:.2f} ms")
+    guarded, bare = map(list, zip(*itertools.islice(Training().rounds(), ROUNDS), strict=True))
+    assert _core.uses_of("native_loader") > 0
+    assert _core.uses_of("fused_optimizer") > 2 * ROUNDS * STEPS
+    shares = sorted(ratio - 1 for ratio in ratios(guarded, bare))
+    reach = round(0.98 * ROUNDS**0.5)  # These ranks bound the median with 95% confidence.
+    low, share, high = (shares[ROUNDS // 2 + offset] for offset in (-reach, 0, reach))
+    step = 1000 * statistics.median(bare)
+    print(f"guards: {share:.2%} ({low:.2%} to {high:.2%}) of a step of {step:.2f} ms")
     return share < MOST
 
 

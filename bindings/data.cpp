@@ -1,7 +1,5 @@
 // Exposes batch gathering, augmentation and the data checks to Python.
 
-#include <algorithm>
-
 #include "autotrainer/data/augment.h"
 #include "autotrainer/data/checks.h"
 #include "autotrainer/data/gather.h"
@@ -14,14 +12,6 @@ void bind_data(py::module_& module) {
   py::class_<Gather>(module, "Gather")
       .def(py::init<std::vector<at::Tensor>, std::vector<Indices>, bool>())
       .def("__call__", &Gather::operator(), py::call_guard<py::gil_scoped_release>());
-  module.def("is_list_of_ints", [](const py::handle& value) {
-    if (!PyList_CheckExact(value.ptr())) {
-      return false;
-    }
-    const auto items = py::reinterpret_borrow<py::list>(value);
-    return std::all_of(items.begin(), items.end(),
-                       [](py::handle item) { return PyLong_CheckExact(item.ptr()); });
-  });
   module.def("augment_batch", augment_batch, py::call_guard<py::gil_scoped_release>());
   module.def("check_data", [](const std::optional<at::Tensor>& inputs,
                               const std::optional<at::Tensor>& targets, std::string_view loss) {

@@ -43,8 +43,20 @@ class PendingStep {
     });
   }
 
-  std::string_view obstacle() {
-    return has_subclass_ ? "a tensor is of a subclass" : guard_.obstacle();
+  /// `is_capturing()` says whether a CUDA graph is being captured.
+  std::string_view obstacle(py::handle is_capturing) const {
+    UpdateGuard guard;
+    for (const auto& entry : entries_) {
+      guard.add(entry.parameter, entry.gradient, entry.state);
+      if (counts_steps_) {
+        guard.add_step_count(entry.steps);
+      }
+    }
+    const auto is_on_gpu = [](const Entry& entry) { return entry.parameter.is_cuda(); };
+    if (std::ranges::any_of(entries_, is_on_gpu) && is_capturing().cast<bool>()) {
+      return "the script captures the step in a CUDA graph";
+    }
+    return has_subclass_ ? "a tensor is of a subclass" : guard.obstacle();
   }
 
   /// Counts the step, and returns the calls that make it.
@@ -117,7 +129,10 @@ class PendingStep {
     const auto& whole = THPVariable_Unpack(parameter.ptr());
     Entry entry{.group = groups_ - 1,
                 .parameter = memory_of(parameter, parameter),
-                .gradient = memory_of(py::cast(whole.grad()), parameter)};
+                .gradient = whole.grad()};
+    if (entry.gradient.key_set().has(c10::DispatchKey::Python)) {
+      entry.gradient = memory_of(py::cast(entry.gradient), parameter);
+    }
     changed_.push_back(whole);
     for (const auto& name : names) {
       const auto value = state_of(parameter, name);
@@ -133,9 +148,7 @@ class PendingStep {
         return false;
       }
       entry.steps = THPVariable_Unpack(value.ptr());
-      guard_.add_step_count(entry.steps);
     }
-    guard_.add(entry.parameter, entry.gradient, entry.state);
     entries_.push_back(std::move(entry));
     return true;
   }
@@ -144,7 +157,6 @@ class PendingStep {
   bool counts_steps_;
   py::function local_;
   py::str step_name_ = "step";
-  UpdateGuard guard_;
   std::size_t groups_ = 0;
   bool has_subclass_ = false;
   std::vector<Entry> entries_;

@@ -8,6 +8,7 @@ PYBIND11_MODULE(_torch, module) {
   pybind11::module_::import("autotrainer._core");
   bindings::bind_device(module);
   bindings::bind_fused_step(module);
+  bindings::bind_marks(module);
   bindings::bind_data(module);
   bindings::bind_image(module);
   bindings::bind_parallel(module);

@@ -14,10 +14,11 @@ namespace {
 /// Returns whether a tensor's values are simply those in its memory. That leaves out sparse,
 /// lazily negated, fake and inference tensors, subclasses, and any kind that torch may add.
 bool is_plain_memory(const at::Tensor& tensor) {
+  constexpr c10::DispatchKeySet kOnCpu(c10::DispatchKey::CPU);
+  constexpr c10::DispatchKeySet kOnGpu(c10::DispatchKey::CUDA);
   const auto keys = tensor.key_set() - c10::autograd_dispatch_keyset_with_ADInplaceOrView -
                     c10::autocast_dispatch_keyset;
-  return !tensor.is_inference() && (keys == c10::DispatchKeySet(c10::DispatchKey::CPU) ||
-                                    keys == c10::DispatchKeySet(c10::DispatchKey::CUDA));
+  return !tensor.is_inference() && (keys == kOnCpu || keys == kOnGpu);
 }
 
 bool fits_parameter(const at::Tensor& parameter, const at::Tensor& other) {
@@ -63,7 +64,8 @@ void UpdateGuard::add(const at::Tensor& parameter, const at::Tensor& gradient,
   if (!obstacle_.empty() || parameter.numel() == 0) {
     return;
   }
-  addresses_.insert(addresses_.end(), {parameter.const_data_ptr(), gradient.const_data_ptr()});
+  addresses_.push_back(parameter.const_data_ptr());
+  addresses_.push_back(gradient.const_data_ptr());
   for (const auto& each : state) {
     addresses_.push_back(each.const_data_ptr());
   }

@@ -4,9 +4,9 @@
 // anything that the plain update would refuse, convert or broadcast must stay away from them.
 
 #include <ATen/core/Tensor.h>
+#include <c10/util/SmallVector.h>
 
 #include <string_view>
-#include <vector>
 
 #pragma GCC visibility push(default)
 namespace autotrainer {
@@ -24,7 +24,7 @@ class UpdateGuard {
 
  private:
   std::string_view obstacle_;
-  std::vector<const void*> addresses_;
+  c10::SmallVector<const void*, 64> addresses_;
 };
 
 /// Returns the gradient, or a copy of it if its elements lie in another order than the parameter's.

@@ -16,6 +16,7 @@ from torch.optim.optimizer import (
 from torch.utils.data import DataLoader
 
 from autotrainer._base import _compat
+from autotrainer._base._native import native
 from support import ROOT
 
 PACKAGE = ROOT / "python/autotrainer"
@@ -180,9 +181,10 @@ def test_an_optimizers_hooks_and_scheduler():
     optimizer = torch.optim.SGD(nn.Linear(1, 1).parameters())
     own = optimizer.register_step_pre_hook, optimizer.register_step_post_hook
     for register in (*own, register_optimizer_step_pre_hook, register_optimizer_step_post_hook):
-        assert not _compat.has_step_hooks(optimizer)
+        assert not any(_compat.step_hook_tables(optimizer))
         with register(print):
-            assert _compat.has_step_hooks(optimizer)
+            assert any(_compat.step_hook_tables(optimizer))
+    assert set(_compat.STEP_HOOK_TABLES) < set(vars(optimizer))
     optimizer.register_state_dict_post_hook(repr)
     optimizer.register_step_pre_hook(lambda *_: None)
     tables = [table for name, table in vars(optimizer).items() if _compat.is_hook_table(name)]
@@ -298,6 +300,36 @@ def test_tensors_that_no_other_python_object_holds():
     tensors = {key: torch.ones(1, requires_grad=True) * 2 for key in range(3)}
     _kept, _graph = tensors[0], tensors[1].sin()
     assert _compat.keys_held_nowhere_else(tensors) == [1, 2]
+
+
+def test_a_mark_notices_each_kind_of_change():
+    class Base:
+        pass
+
+    class Owner(Base):
+        def method(self):
+            pass
+
+    def holds_after(change):
+        owner, options, tensor = Owner(), {"lr": 0.1, "flag": None}, torch.ones(1)
+        owner.items = [1, 2]
+        owner.method()  # A class gets its version at a lookup.
+        mark = native.mark_of(owner, ("items", "absent"), [owner.items, options, tensor])
+        change(owner, options, tensor)
+        return native.is_as_marked(owner, mark)
+
+    assert holds_after(lambda owner, options, _: (options.update(lr=0.2), vars(owner).update(x=1)))
+    for change in (
+        lambda owner, *_: owner.items.append(3),
+        lambda owner, *_: owner.items.pop(),
+        lambda owner, *_: setattr(owner, "items", [1, 2]),
+        lambda owner, *_: setattr(owner, "absent", None),
+        lambda *_: setattr(Base, "other", 1),
+        lambda _, options, __: options.update(lr=-0.1),
+        lambda _, options, __: options.update(flag=True),
+        lambda _, __, tensor: tensor.requires_grad_(),
+    ):
+        assert not holds_after(change)
 
 
 def test_the_profiler_and_the_scaler():

@@ -28,6 +28,7 @@ CALLS_ON_CHILDREN = "_apply", "_load_from_state_dict"  # A module casts and load
 DDP_JOIN_STATE = "_join_config", "_divide_by_initial_world_size"  # DDP's `join` sets these.
 LOADER_ITERATOR = "_iterator"  # A DataLoader keeps its persistent workers here.
 SCHEDULER_MARK = "_wrapped_by_lr_sched"  # A scheduler sets this on its wrapper of `step`.
+STEP_HOOK_TABLES = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
 STEP_CALLED = "_opt_called"  # That wrapper sets this on the optimizer.
 # The private names that the index of a distributed checkpoint refers to, by their modules.
 INDEX_NAMES = {
@@ -37,6 +38,7 @@ INDEX_NAMES = {
 }
 
 fused_adam, fused_adamw = torch._fused_adam_, torch._fused_adamw_
+is_profiling = functools.partial(getattr, torch.autograd.profiler, "_is_profiler_enabled")
 fused_sgd: Callable[..., None] = torch._fused_sgd_
 fused_adagrad: Callable[..., None] = torch._fused_adagrad_
 
@@ -141,10 +143,10 @@ def stop_workers(loader: Any) -> None:
         loader._iterator._shutdown_workers()
 
 
-def has_step_hooks(optimizer: Optimizer) -> bool:
-    """Return whether any hook runs around this optimizer's step, global ones included."""
-    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
+def step_hook_tables(optimizer: Optimizer) -> list[Any]:
+    """Return the tables of the hooks around this optimizer's step, global ones included."""
+    own = [getattr(optimizer, name) for name in STEP_HOOK_TABLES]
+    return [*own, _global_optimizer_pre_hooks, _global_optimizer_post_hooks]
 
 
 def class_has_own_step(optimizer: Optimizer) -> bool:
@@ -177,10 +179,6 @@ def make_adam_state(optimizer: Any, group: dict[str, Any]) -> None:
 def is_hook_table(attribute: str) -> bool:
     """Return whether an optimizer's attribute of this name holds hooks."""
     return attribute.startswith("_optimizer_") and attribute.endswith("_hooks")
-
-
-def is_profiling() -> bool:
-    return torch._C._autograd._profiler_enabled()
 
 
 def scale_on_device(scaler: Any) -> Any:

@@ -87,19 +87,24 @@ def as_rows(indices: Any) -> list[int] | None:
     return list(map(int, values)) if all(map(_is_integer, checked)) else None
 
 
+def rows_behind(subset: Any, rows: list[int]) -> list[int]:
+    """Return the rows of a Subset's data set that its own `rows` stand for now."""
+    indices = subset.indices
+    if type(indices) is Tensor and indices.dim() == 1 and indices.dtype != torch.uint8:
+        picked = native.Gather([indices], [], False)(rows)[0].tolist()
+    elif type(indices) is getattr(sys.modules.get("numpy"), "ndarray", None):
+        picked = indices[rows]
+    else:
+        picked = [indices[row] for row in rows]
+    if (inner := as_rows(picked)) is None:
+        raise NotNative("a Subset's indices are not plain integers")
+    return inner
+
+
 def innermost(dataset: Any, rows: list[int]) -> tuple[Any, list[int]]:
     """Return the data set inside any Subsets, and the rows of it that `rows` stand for now."""
     while behaves_as(dataset, Subset):
-        indices = dataset.indices
-        if type(indices) is Tensor and indices.dim() == 1 and indices.dtype != torch.uint8:
-            picked = native.Gather([indices], [], False)(rows)[0].tolist()
-        elif type(indices) is getattr(sys.modules.get("numpy"), "ndarray", None):
-            picked = indices[rows]
-        else:
-            picked = [indices[row] for row in rows]
-        if (inner := as_rows(picked)) is None:
-            raise NotNative("a Subset's indices are not plain integers")
-        dataset, rows = dataset.dataset, inner
+        dataset, rows = dataset.dataset, rows_behind(dataset, rows)
     return dataset, rows
 
 

@@ -1,12 +1,12 @@
 """Serves a loader natively: gathers tensors or hands over to the image pipeline, and uploads."""
 
-import operator
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import starmap
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, TensorDataset, default_collate
+from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
 from autotrainer._base import _compat
 from autotrainer._base._log import fall_back
@@ -17,11 +17,13 @@ from autotrainer._data._indices import (
     as_rows,
     behaves_as,
     has_stock_order,
-    innermost,
+    rows_behind,
     stock_fetcher,
     unwrap_subsets,
 )
 from autotrainer._model._batches import map_tensors, tensors_in
+
+_FETCHING = "dataset", "tensors", "__getitems__"  # These attributes decide where samples come from.
 
 
 def _columns_of(dataset: Any) -> Sequence[Tensor]:
@@ -71,8 +73,9 @@ class _Fetcher:
     def __init__(self, loader: DataLoader[Any], pins: bool) -> None:
         self._dataset, self._pins = loader.dataset, pins
         self._stock = stock_fetcher(loader, pins)
-        self._columns: Sequence[Tensor] = ()
-        self._gather: native.Gather | None = None
+        self._innermost = self._dataset
+        self._subsets: list[tuple[Any, tuple[Any, ...]]] = []  # Each comes with its mark.
+        self._mark: tuple[Any, ...] = ()
 
     def __call__(self, indices: Any) -> Any:
         try:
@@ -81,18 +84,28 @@ class _Fetcher:
             fall_back("native_loader", str(cause))
         return self._stock(indices)
 
-    def _gathered(self, indices: Any) -> Any:
-        if not (rows := as_rows(indices)):
-            raise NotNative("the sampler's indices are not plain integers")
-        dataset, rows = innermost(self._dataset, rows)
+    def _look(self) -> None:
+        """Find the tensors behind any Subsets, and mark all that would lead to others."""
+        self._mark, self._subsets, dataset = (), [], self._dataset
+        while behaves_as(dataset, Subset):
+            # A `dataset` that is a property may give another at any time, so no mark holds.
+            mark = native.mark_of(dataset, _FETCHING, []) if "dataset" in vars(dataset) else ()
+            self._subsets.append((dataset, mark))
+            dataset = dataset.dataset
         columns = _columns_of(dataset)
-        is_same = columns is self._columns or (
-            len(columns) == len(self._columns) and all(map(operator.is_, columns, self._columns))
-        )
-        if self._gather is None or not is_same:
-            self._gather, self._columns = _gather_for(columns, self._pins), tuple(columns)
+        self._gather, self._innermost = _gather_for(columns, self._pins), dataset
+        self._mark = native.mark_of(dataset, _FETCHING, [columns, *columns])
+
+    def _gathered(self, indices: Any) -> Any:
+        if not (rows := indices if native.is_list_of_ints(indices) else as_rows(indices)):
+            raise NotNative("the sampler's indices are not plain integers")
+        has_other_subsets = self._subsets and not all(starmap(native.is_as_marked, self._subsets))
+        if has_other_subsets or not native.is_as_marked(self._innermost, self._mark):
+            self._look()
+        for subset, _ in self._subsets:
+            rows = rows_behind(subset, rows)
         batch = self._gather(rows)
-        return batch[0] if type(dataset) is Tensor else batch
+        return batch[0] if type(self._innermost) is Tensor else batch
 
 
 def native_source(loader: DataLoader[Any]) -> TensorData | ImageData:

@@ -25,6 +25,7 @@ from autotrainer._speed._registry import count_use, give_way
 
 Group = dict[str, Any]
 
+_is_capturing = torch.cuda.is_current_stream_capturing
 _LARGEST = 1e30  # Near fp32's limit the plain update raises, and the kernels overflow.
 
 
@@ -93,13 +94,26 @@ def _refuses(kernel: Kernel, reason: str) -> bool:
     return bool(reason)
 
 
+class _Options:
+    """What an optimizer's class, hooks and options mean for the kernel, while `mark` holds."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel = kernel
+        self.mark: tuple[Any, ...] = ()
+
+    def read(self, optimizer: Optimizer) -> None:
+        groups, hooks = optimizer.param_groups, _compat.step_hook_tables(optimizer)
+        self.has_own_step, self.has_hooks = _compat.class_has_own_step(optimizer), any(hooks)
+        reasons = (_group_obstacle(group, self._kernel) for group in groups)
+        self.obstacle = next(filter(None, reasons), "") if self.has_own_step else ""
+        fractions = [group.get(self._kernel.fractions or "") for group in groups]
+        names = "param_groups", *_compat.STEP_HOOK_TABLES
+        self.mark = native.mark_of(optimizer, names, [groups, *groups, *hooks, *fractions])
+
+
 def _try_update(optimizer: Optimizer, kernel: Kernel) -> bool:
     """Update every parameter group and return True, or update none and return False."""
     groups = optimizer.param_groups
-    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-        return not _refuses(kernel, "the script captures the step in a CUDA graph")
-    if any(_refuses(kernel, _group_obstacle(group, kernel)) for group in groups):
-        return False
     pending = _collect(optimizer, kernel)
     if pending is None and kernel.make_state:
         # The optimizer's own step raises the same error, once it has updated the earlier groups.
@@ -107,7 +121,7 @@ def _try_update(optimizer: Optimizer, kernel: Kernel) -> bool:
             for group in groups:
                 kernel.make_state(optimizer, group)
         pending = _collect(optimizer, kernel)
-    if pending is None or _refuses(kernel, pending.obstacle()):
+    if pending is None or _refuses(kernel, pending.obstacle(_is_capturing)):
         return False
     for call in pending.begin():
         kernel.launch(groups[call.group], call)
@@ -118,29 +132,38 @@ def _try_update(optimizer: Optimizer, kernel: Kernel) -> bool:
 def _guarded_step(kernel: Kernel) -> Callable[..., Any]:
     """Return a function that does what the class's `step` does, hooks and closure included."""
 
-    def update(optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> Any:
+    options = _Options(kernel)
+
+    def update(optimizer: Optimizer) -> None:
+        with torch.no_grad():
+            is_done = not _refuses(kernel, options.obstacle) and _try_update(optimizer, kernel)
+        if not is_done:
+            _compat.step_without_hooks(optimizer)
+
+    def after_closure(optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        with torch.no_grad():
-            is_done = _try_update(optimizer, kernel)
-        if not is_done:
-            _compat.step_without_hooks(optimizer)
+        if not native.is_as_marked(optimizer, options.mark):  # Hooks and closures may change it.
+            options.read(optimizer)
+        update(optimizer)
         return loss
 
-    with_hooks = Optimizer.profile_hook_step(update)
+    with_hooks = Optimizer.profile_hook_step(after_closure)
 
     def step(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_dynamo_compiling():
             give_way(kernel.key, "the script compiles the optimizer's step")
-        elif not _compat.class_has_own_step(optimizer):
+            return type(optimizer).step(optimizer, *args, **kwargs)
+        if not native.is_as_marked(optimizer, options.mark):
+            options.read(optimizer)
+        if not options.has_own_step:
             give_way(kernel.key, "the optimizer's step has been replaced")
-        elif _compat.is_profiling() or _compat.has_step_hooks(optimizer):
+            return type(optimizer).step(optimizer, *args, **kwargs)
+        if args or kwargs or options.has_hooks or _compat.is_profiling():
             return with_hooks(optimizer, *args, **kwargs)
-        else:
-            return update(optimizer, *args, **kwargs)
-        return type(optimizer).step(optimizer, *args, **kwargs)
+        return update(optimizer)
 
     return step
 
