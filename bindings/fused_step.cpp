@@ -38,6 +38,7 @@ class PendingStep {
   /// Adds a group's parameters. Returns false if one that has a gradient lacks some of its state.
   bool add_group(const py::list& parameters, const py::tuple& names) {
     ++groups_;
+    // NOLINTNEXTLINE(modernize-use-ranges): pybind11's iterators do not meet the concepts.
     return std::all_of(parameters.begin(), parameters.end(), [&](py::handle parameter) {
       return !parameter.cast<at::Tensor>().grad().defined() || add(parameter, names);
     });

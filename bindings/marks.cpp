@@ -107,8 +107,14 @@ void bind_marks(py::module_& module) {
   module.def("mark_of", mark_of);
   // These run at every step, and pybind11's dispatch would take longer than they do.
   static std::array<PyMethodDef, 3> functions = {{
-      {"is_as_marked", call_is_as_marked, METH_VARARGS, nullptr},
-      {"is_list_of_ints", call_is_list_of_ints, METH_O, nullptr},
+      {.ml_name = "is_as_marked",
+       .ml_meth = call_is_as_marked,
+       .ml_flags = METH_VARARGS,
+       .ml_doc = nullptr},
+      {.ml_name = "is_list_of_ints",
+       .ml_meth = call_is_list_of_ints,
+       .ml_flags = METH_O,
+       .ml_doc = nullptr},
       {},
   }};
   if (PyModule_AddFunctions(module.ptr(), functions.data()) != 0) {

@@ -45,7 +45,7 @@ DataParallel::DataParallel(std::shared_ptr<torch::nn::Module> module, Group grou
     : Parallel(std::move(module), std::move(group)), options_(options) {
   require(options.bucket_bytes > 0, "bucket_bytes must be positive.");
   this->group().broadcast(this->module().parameters());
-  replica_.emplace(
+  replica_ = std::make_unique<Replica>(
       link_of(this->group()), [this](const at::Tensor& bytes) { this->group().broadcast({bytes}); },
       distinct_parameters());
   make_reducer();
@@ -75,7 +75,8 @@ void DataParallel::make_reducer() {
       trained_, buckets, group().handle(), sparse, options_.bucket_bytes,
       options_.find_unused_parameters, /*gradient_as_bucket_view=*/false, names, first,
       /*skip_all_reduce_unused_params=*/false, /*use_python_reducer=*/false);
-  watch_.emplace(module().parameters(), [this](bool accumulates) { after_backward(accumulates); });
+  watch_ = std::make_unique<BackwardWatch>(
+      module().parameters(), [this](bool accumulates) { after_backward(accumulates); });
   armed_ = false;
   agree_on_buffers();
   replica_->share_buffers(buffers_, /*all=*/true);

@@ -3,7 +3,7 @@
 // Declares distributed data-parallel training (DDP) for LibTorch modules.
 
 #include <cstdint>
-#include <optional>
+#include <memory>
 
 #include "parallel/backward_watch.h"
 #include "parallel/parallel.h"
@@ -50,9 +50,9 @@ class DataParallel final : public Parallel {
   DataParallelOptions options_;
   std::vector<at::Tensor> trained_;
   NamedTensors buffers_;
-  std::optional<Replica> replica_;
+  std::unique_ptr<Replica> replica_;
   std::shared_ptr<c10d::Reducer> reducer_;
-  std::optional<BackwardWatch> watch_;
+  std::unique_ptr<BackwardWatch> watch_;
   bool armed_ = false;  ///< Whether the reducer expects the next backward pass.
   bool unreduced_ = false;
   bool starts_step_ = true;  ///< Whether the next forward pass follows no deferred one.

@@ -316,8 +316,10 @@ void compare_last_weights(const RankLink& link, const RandomStates& states) {
     return;
   }
   post_mail(link, "last", {{"models", ours}, {"generators", states}});
-  const bool has_cause =
-      std::any_of(ours.begin(), ours.end(), [](auto& own) { return own["local"] == true; });
+  bool has_cause = false;
+  for (const auto& own : ours) {
+    has_cause = has_cause || own["local"].get<bool>();
+  }
   // Rank 0 holds the store, and may have left. So the others read only if they have cause to.
   if (!has_cause && link.peers.rank > 0) {
     return;

@@ -46,7 +46,7 @@ bool is_within(const fs::path& inner, const fs::path& outer) {
   }
   const auto whole = resolved(inner);
   const auto start = resolved(outer);
-  return std::mismatch(start.begin(), start.end(), whole.begin(), whole.end()).first == start.end();
+  return std::ranges::mismatch(start, whole).in1 == start.end();
 }
 
 void require_apart(const NamedPath& output, const NamedPath& other) {

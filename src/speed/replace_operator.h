@@ -61,7 +61,8 @@ class ReplacedOperator<Operator, Result(Args...)> {
     return *all;
   }
 
-  static Attempt<Result> attempt(const Offer& offer, const OperatorCall& call, Args... args) {
+  static Attempt<Result> attempt(const Offer& offer, const OperatorCall& call,
+                                 const Args&... args) {
     if (const auto reason = call.obstacle(offer.owner.technique->exactness); !reason.empty()) {
       return Declined{reason};
     }
@@ -69,6 +70,7 @@ class ReplacedOperator<Operator, Result(Args...)> {
     return offer.kernel(c10::unpackSymInt<Args>(args)...);
   }
 
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): the dispatcher sets the signature.
   static Result dispatch(c10::DispatchKeySet keys, Args... args) {
     keys = keys &
            c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);

@@ -7,6 +7,7 @@ import types
 
 import torch
 from torch import nn
+from torch.jit._script import script as to_script
 from torch.nn.utils import parameters_to_vector, parametrizations, prune, vector_to_parameters
 from torch.optim.swa_utils import AveragedModel, update_bn
 
@@ -269,7 +270,12 @@ def copies_a_model_that_pickles_itself(script):
     script.start()
     target = copy.deepcopy(script.model).eval()
     script.train()
-    return target(samples()[0]), list(torch.jit.script(script.model).state_dict())
+    x, _ = samples()
+    scripted, compiled = (
+        to_script(script.model),
+        torch.compile(script.model, backend="eager"),
+    )
+    return target(x), scripted(x), compiled(x), scripted.forward.code
 
 
 @habit(MODEL)

@@ -242,18 +242,6 @@ def test_the_tables_of_hooks():
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_torchscript_passes_over_a_hidden_call():
-    class Doubling:
-        def __call__(self, *args):
-            return 2 * args[0]
-
-    model = nn.Identity()
-    vars(model)[_compat.CALL_OVERRIDE] = Doubling()
-    _compat.hide_call_from_torchscript(model)
-    assert (model(torch.ones(1)), torch.jit._script.script(model)(torch.ones(1))) == (2, 1)
-
-
-@pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     "record",
     [
@@ -272,7 +260,7 @@ def test_tracers_and_transforms_are_noticed(record):
 @pytest.mark.filterwarnings("ignore")
 def test_the_tracer_of_torchscript_is_told_from_others():
     seen = [_compat.is_jit_tracing()]
-    torch.jit.trace(lambda x: seen.append(_compat.is_jit_tracing()) or x + 1, torch.ones(1))
+    torch.jit._trace.trace(lambda x: seen.append(_compat.is_jit_tracing()) or x + 1, torch.ones(1))
     assert seen[:2] == [False, True]
 
 

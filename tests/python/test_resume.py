@@ -76,7 +76,8 @@ def test_persistent_workers_resume_too(tmp_path):
 def test_three_kills_end_with_the_same_bits_and_trials(tmp_path):
     expected, trials, _ = unbroken()
     chance = random.Random(0)
-    for at in (chance.randrange(1, 30), chance.randrange(150, 200), None):
+    # The kills come in a trial, in the range test, and in the final training.
+    for at in (chance.randrange(1, 30), chance.randrange(40, 120), None):
         assert python(SCRIPT, tmp_path, "SIGKILL", at or final_pass(tmp_path)).returncode == -9
     python(SCRIPT, tmp_path, check=True)
     result = torch.load(tmp_path / "result.pt")

@@ -17,6 +17,7 @@ WORLD = autotrainer.world_size()
 HABITS = {name: habit for name, habit in all_habits().items() if habit.on_ranks}
 # Not every processor runs bf16. Dropout is off here, as each rank draws masks for its own samples.
 KEYS = [key for key in TECHNIQUES if key not in {*NEEDS_A_GPU, "bf16", "fast_dropout", "threads"}]
+STOCK = {}  # This holds the ending of each habit and optimizer in stock PyTorch.
 
 pytestmark = pytest.mark.skipif(WORLD != 2, reason="The habits' batches are split in two.")
 
@@ -39,7 +40,9 @@ def test_two_ranks_end_as_one_process(key, tmp_path, monkeypatch):
         if serves and serves not in habit.touches:
             continue
         for optimizer in list(OPTIMIZERS)[: None if serves == "optimizer" else 1]:
-            stock, ours = (weights_after(habit, optimizer, tmp_path, s) for s in (True, False))
+            if (name, optimizer) not in STOCK:
+                STOCK[name, optimizer] = weights_after(habit, optimizer, tmp_path, True)
+            stock, ours = STOCK[name, optimizer], weights_after(habit, optimizer, tmp_path, False)
             faults = list(differences(ours, stock, TOLERANCES["rounding"]))
             assert all_gather(faults) == [[], []], name
             assert not isinstance(stock, Raised), stock.where

@@ -63,16 +63,18 @@ def test_a_technique_that_python_registers_is_tried_on_every_rank():
 
 
 @pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.Adagrad])
-def test_an_optimizer_whose_kernel_takes_no_shards_trains_plainly(kind, monkeypatch, capsys):
+def test_a_fused_update_of_shards_equals_the_plain_one(kind, monkeypatch):
     def trained(only):
         monkeypatch.setenv("AUTOTRAINER_ONLY", only)
         model = conv_net()
         model, optimizer = autotrainer.prepare(model, kind(model.parameters(), 0.1), fsdp=True)
         plain_step(model, optimizer, *images(4))
-        return weights_of(model)
+        return autotrainer.state_dict(model)
 
-    assert trained("fused_optimizer,fused_adagrad") == trained("")
-    assert ("is not fused" in capsys.readouterr().err) == (RANK == 0)
+    key = "fused_optimizer" if kind is torch.optim.SGD else "fused_adagrad"
+    uses = _core.uses_of(key)
+    torch.testing.assert_close(trained(key), trained(""))
+    assert _core.uses_of(key) == uses + 1
 
 
 def test_a_candidate_that_fails_on_one_rank_wins_on_none():

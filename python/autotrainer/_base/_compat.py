@@ -59,12 +59,6 @@ def compiled_child(model: nn.Module) -> nn.Module | None:
     return model._modules.get(COMPILED_CHILD) if COMPILED_CHILD in model._modules else None
 
 
-def hide_call_from_torchscript(model: nn.Module) -> None:
-    """Keep TorchScript from reading the model's call, which it takes only as a function."""
-    hidden = {*getattr(model, "__jit_ignored_attributes__", ()), CALL_OVERRIDE}
-    vars(model)["__jit_ignored_attributes__"] = sorted(hidden)
-
-
 def has_forward_hooks(transform: object) -> bool:
     return isinstance(transform, nn.Module) and bool(
         transform._forward_hooks or transform._forward_pre_hooks

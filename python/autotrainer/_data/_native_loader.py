@@ -71,9 +71,10 @@ class _Fetcher:
     """Makes each batch from the data set as it is at that moment."""
 
     def __init__(self, loader: DataLoader[Any], pins: bool) -> None:
-        self._dataset, self._pins = loader.dataset, pins
+        self._dataset: Any = loader.dataset
+        self._pins = pins
         self._stock = stock_fetcher(loader, pins)
-        self._innermost = self._dataset
+        self._innermost: object = self._dataset
         self._subsets: list[tuple[Any, tuple[Any, ...]]] = []  # Each comes with its mark.
         self._mark: tuple[Any, ...] = ()
 

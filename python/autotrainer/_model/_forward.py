@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from types import FunctionType
 from typing import Any
 
+import torch
 from torch import nn
 
 from autotrainer._base import _compat
@@ -30,8 +32,13 @@ class _NotCopied:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._call(*args, **kwargs)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce_ex__(self, _protocol: object) -> tuple[Any, ...]:
         return type(None), ()
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """TorchScript passes over a function that it cannot compile, and fails on other objects."""
+        return type(self) if torch.compiler.is_compiling() else FunctionType
 
 
 def _put_in_place(model: nn.Module, function: Call) -> Call:
@@ -39,8 +46,6 @@ def _put_in_place(model: nn.Module, function: Call) -> Call:
     for `model.compile()`, unless the class has its own way of being copied."""
     ways = "__getstate__", "__reduce__", "__reduce_ex__", "__deepcopy__"
     is_plain = all(getattr(type(model), w, None) is getattr(nn.Module, w, None) for w in ways)
-    if not is_plain:
-        _compat.hide_call_from_torchscript(model)
     call = vars(model)[_compat.CALL_OVERRIDE] = function if is_plain else _NotCopied(function)
     return call
 
