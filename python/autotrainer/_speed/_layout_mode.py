@@ -156,8 +156,11 @@ class LayoutMode(TorchFunctionMode):
         is_plain = id(image) in self._relaid or _is_plain(image)
         if not (is_plain and _is_plain(weight) and image.dim() == weight.dim() == 4):
             return "the script has chosen the layout of its images or weights"
-        # The weights are rearranged at each call, which the activations must repay.
-        if image.size(2) * image.size(3) < 2 or (image.is_cpu and image.numel() < weight.numel()):
+        # The weights are rearranged at each call, which the activations must repay. Those of one
+        # pixel are the same in both layouts.
+        is_free = id(image) in self._relaid and weight.shape[2:] == (1, 1)
+        is_dear = image.is_cpu and image.numel() < weight.numel() and not is_free
+        if image.size(2) * image.size(3) < 2 or is_dear:
             return "its feature maps are smaller than its weights"
         return ""
 
