@@ -44,7 +44,8 @@ class OwnOrder(list):
 def test_a_global_generator_does_not_keep_a_checkpoint_of_0_1_0_from_resuming():
     rows = torch.arange(200.0)
     loader = DataLoader(Jittered(rows, rows), 8, sampler=OwnOrder(range(200)))
-    stored = "200 samples in 25 batches\nvalues that vary in tensor 0\nvalues DIGEST in tensor 1"
+    stored = "200 samples in 25 batches\nvalues that vary in tensor 0\n"
+    stored += "values f1a85455f4a95f35 in tensor 1"
     _core.require_same({"data": stored}, {"data": _identity.of_data(loader)}, "run.ckpt")
     stored = "0 samples in 0 batches\nvalues that vary in tensor 0"
     now = _identity.of_data(DataLoader(Shuffled(), 8))
