@@ -338,6 +338,7 @@ TEST_CASE_METHOD(Sandbox, "a sharded model may keep a second output, but not tak
 TEST_CASE_METHOD(Sandbox, "what a sharded weight cannot do is reported", "[ranks]") {
   Run run(1);
   run.spread({.fsdp = true});
+  const ScopedVariable loud("AUTOTRAINER_LOG_LEVEL", "warning");
   std::string said;
   run.model.parallel()->log_to(log_into(said, /*verbose=*/false));
   run.train();
