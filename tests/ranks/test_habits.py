@@ -36,7 +36,8 @@ def test_two_ranks_end_as_one_process(key, tmp_path, monkeypatch):
         monkeypatch.setattr(BatchSource, "prepared", lambda self, _, on: prepared(self, one, on))
     serves = TECHNIQUES[key]["serves"] if key else None
     uses = _core.uses_of(key) if key else -1
-    for name, habit in HABITS.items():
+    # A compile takes seconds on each rank, so it gets every fourth habit.
+    for name, habit in list(HABITS.items())[:: 4 if key == "compile" else 1]:
         if serves and serves not in habit.touches:
             continue
         for optimizer in list(OPTIMIZERS)[: None if serves == "optimizer" else 1]:

@@ -1,6 +1,7 @@
 // The technique "fast_dropout": torch's `bernoulli_` operator calls our kernel, which draws the
 // same masks with vector instructions.
 
+#include <ATen/core/Tensor.h>
 #include <ATen/ops/bernoulli_ops.h>
 
 #include "kernels/bernoulli.h"
