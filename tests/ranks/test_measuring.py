@@ -1,5 +1,6 @@
 """All ranks end a search with the same choice."""
 
+import itertools
 import signal
 
 import pytest
@@ -101,11 +102,10 @@ def test_a_step_that_one_rank_cannot_run_fails_on_all():
 
 def test_ctrl_c_on_one_rank_ends_the_search_on_all():
     def interrupt(*_):
-        calls.append(None)
-        if RANK == 1 and len(calls) == 5:
+        if next(calls) == 5 and RANK == 1:
             signal.raise_signal(signal.SIGINT)
 
-    model, calls = conv_net(), []
+    model, calls = conv_net(), itertools.count(1)  # A list would be put back after each trial.
     model.register_forward_pre_hook(interrupt)
     assert autotrainer.autotune(model, images(4), budget=60).report.interrupted
 
