@@ -7,6 +7,7 @@
 #include <cmath>
 #include <set>
 
+#include "autotrainer/plan/technique_filter.h"
 #include "base/errors.h"
 #include "base/format.h"
 #include "base/text.h"
@@ -142,11 +143,12 @@ class LoaderSearch {
   }
 
   void try_native() {
-    if (!skips("native loader", traits_.loader.native_obstacle) &&
+    if (!skips("native loader", filter_.obstacle_to("native_loader")) &&
+        !skips("native loader", traits_.loader.native_obstacle) &&
         !skips("native loader", too_little_wait(kWorthHiding))) {
       auto knobs = leader().knobs;
       knobs.loader.native = true;
-      knobs.loader.pin_memory = knobs.loader.non_blocking = on_gpu();
+      knobs.loader.pin_memory = knobs.loader.non_blocking = on_gpu() && filter_.allows("pin_memory");
       attempt(knobs);
     }
   }
@@ -169,6 +171,10 @@ class LoaderSearch {
                   room_in_queues(plain), steps > 0 ? steps : kMostWorkers, kMostWorkers}));
   }
 
+  std::string thread_obstacle() const {
+    return traits_.threads_set_by_user ? "OMP_NUM_THREADS is set" : filter_.obstacle_to("threads");
+  }
+
   Knobs with_workers(int count) const {
     auto knobs = leader().knobs;
     knobs.loader.native = false;
@@ -177,7 +183,7 @@ class LoaderSearch {
         room_in_queues(knobs) >= std::int64_t{count} * kPrefetch ? kPrefetch : 1;
     knobs.loader.persistent = traits_.loader.can_persist;
     // Compute threads that share a core stall all the others.
-    if (!on_gpu() && !traits_.threads_set_by_user) {
+    if (!on_gpu() && thread_obstacle().empty()) {
       const int free = share_.cores - static_cast<int>(std::lround(count * cores_per_worker()));
       knobs.threads = std::clamp(free, 1, traits_.threads);
     }
@@ -188,7 +194,8 @@ class LoaderSearch {
   /// the wait remains, or fewer after a trial that was not faster.
   void try_workers() {
     const int most = most_workers();
-    if (skips("workers", leader().knobs.loader.native && most <= share_.cores
+    if (skips("workers", filter_.obstacle_to("workers")) ||
+        skips("workers", leader().knobs.loader.native && most <= share_.cores
                              ? "the native loader has a thread for each core"
                              : "") ||
         skips("workers", too_little_wait(kInputBound)) ||
@@ -213,6 +220,7 @@ class LoaderSearch {
 
   void try_pinning() {
     if (!skips("pin_memory, non_blocking", on_gpu() ? "" : "there is no GPU to copy to") &&
+        !skips("pin_memory, non_blocking", filter_.obstacle_to("pin_memory")) &&
         traits_.loader.pinnable) {
       auto knobs = leader().knobs;
       knobs.loader.pin_memory = knobs.loader.non_blocking = true;
@@ -262,13 +270,15 @@ class LoaderSearch {
   /// Tries the memory pool. Without it, page faults depend on how batches happen to lie in the
   /// heap, and can cost a third of the time.
   void try_memory_pool() {
-    auto knobs = leader().knobs;
-    knobs.memory_pool = !on_gpu();
-    attempt(knobs);
+    if (!on_gpu() && !skips("memory pool", filter_.obstacle_to("memory_pool"))) {
+      auto knobs = leader().knobs;
+      knobs.memory_pool = true;
+      attempt(knobs);
+    }
   }
 
   void try_threads() {
-    if (skips("threads", traits_.threads_set_by_user ? "OMP_NUM_THREADS is set" : "")) {
+    if (skips("threads", thread_obstacle())) {
       return;
     }
     std::set<int, std::greater<>> counts = {1};
@@ -320,6 +330,7 @@ class LoaderSearch {
   const Share& share_;
   const LoaderSearchOptions& options_;
   const Log& log_;
+  TechniqueFilter filter_ = TechniqueFilter::read();
   WorkloadTraits traits_;
   LoaderReport report_;
   Standings standings_;

@@ -113,6 +113,21 @@ TEST_CASE("a compute-bound job spends no trial on workers, and keeps its baselin
   CHECK_THAT(report.to_text(), has("compute-bound") && has("not tried: workers (only 4.8%"));
 }
 
+TEST_CASE("AUTOTRAINER_WITHOUT rules techniques out of the loader's search") {
+  Modelled job;
+  job.facts.loader.native_obstacle = "";
+  REQUIRE(job.search().best().knobs.loader.native);
+  {
+    const ScopedVariable without("AUTOTRAINER_WITHOUT", "native_loader,threads,memory_pool");
+    CHECK(job.search().best().knobs.label() ==
+          "workers=7, prefetch=2, persistent, threads=16, batch=32");
+  }
+  const ScopedVariable without("AUTOTRAINER_WITHOUT", "all");
+  const auto report = job.search();
+  CHECK(report.trials.empty());
+  CHECK_THAT(report.to_text(), has("workers (AUTOTRAINER_WITHOUT rules it out"));
+}
+
 TEST_CASE("workers that start slowly lose on a short epoch, and win on a long one") {
   Modelled job;
   job.worker_start = 2;
