@@ -145,6 +145,38 @@ def test_a_loaders_sampler_and_workers():
     assert not any(worker.is_alive() for worker in batches._workers)
 
 
+def test_the_death_of_a_worker_that_was_taken_over_raises_only_in_next():
+    batches = iter(DataLoader(range(64), num_workers=1, timeout=1))
+    (worker,) = _compat.take_over_workers(batches)
+    worker.kill()
+    worker.join()
+    with pytest.raises((RuntimeError, OSError, EOFError)):
+        list(batches)
+
+
+def test_the_number_of_the_next_node():
+    number = _compat.number_of_next_node()
+    assert _compat.number_of_node(torch.ones(1, requires_grad=True).sin().grad_fn) == number
+    assert _compat.number_of_next_node() == number + 1
+
+
+def test_the_module_that_is_called():
+    def call():
+        return _compat.calling_module()
+
+    model = nn.Identity()
+    vars(model)[_compat.CALL_OVERRIDE] = call
+    assert model() is model
+
+
+def test_compiling_leaves_the_checks_of_distributions_on(monkeypatch):
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
+    importlib.import_module("torch._dynamo.eval_frame").TorchPatcher.patch.cache_clear()
+    assert _compat.compile_with(lambda x: x + 1, lambda graph, _: graph)(torch.ones(1)) == 2
+    with pytest.raises(ValueError, match="probs"):
+        torch.distributions.Bernoulli(1.5)
+
+
 def test_a_loaders_way_of_making_a_batch(monkeypatch):
     class Pinnable:
         def pin_memory(self):

@@ -137,6 +137,15 @@ def stop_workers(loader: Any) -> None:
         loader._iterator._shutdown_workers()
 
 
+def take_over_workers(batches: Any) -> list[Any]:
+    """Return the processes behind a DataLoader's iterator. From now on the death of one raises
+    only in `next`, and not from a signal handler in whatever code is running."""
+    if batches._worker_pids_set:
+        torch.utils.data._utils.signal_handling._remove_worker_pids(id(batches))
+        batches._worker_pids_set = False
+    return list(batches._workers)
+
+
 def step_hook_tables(optimizer: Optimizer) -> list[Any]:
     """Return the tables of the hooks around this optimizer's step, global ones included."""
     own = [getattr(optimizer, name) for name in STEP_HOOK_TABLES]
@@ -254,6 +263,10 @@ def number_of_node(node: Any) -> int:
     return int(node._sequence_nr())
 
 
+def number_of_next_node() -> int:
+    return int(torch._C._autograd._get_sequence_nr())
+
+
 def is_gradient_watched(tensor: Tensor) -> bool:
     """Return whether the running backward pass could show this tensor's gradient to the script."""
     has_chosen_inputs = not torch.autograd._is_checkpoint_valid()
@@ -277,6 +290,19 @@ def keys_held_nowhere_else(tensors: dict[int, Tensor]) -> list[int]:
     """Return the keys of those tensors to which no other Python object refers."""
     unheld = _references_of_unheld()
     return [key for key in tensors if _references(tensors, key) in unheld]
+
+
+def calling_module() -> object:
+    """Return the module whose call has entered the caller as its `CALL_OVERRIDE`."""
+    return sys._getframe(2).f_locals.get("self")
+
+
+def compile_with(function: Callable[..., Any], backend: Callable[..., Any]) -> Callable[..., Any]:
+    """Do as `torch.compile`, which would also stop all distributions from checking arguments."""
+    checks = torch.distributions.Distribution._validate_args
+    compiled = torch.compile(function, backend=backend)
+    torch.distributions.Distribution.set_default_validate_args(checks)
+    return compiled
 
 
 def was_compiled(function: object) -> bool:

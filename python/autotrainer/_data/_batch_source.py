@@ -4,6 +4,7 @@ import copy
 import functools
 import itertools
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from autotrainer._data._added_workers import counts_epochs, describe_workers, ob
 from autotrainer._data._indices import has_stock_order
 from autotrainer._data._loader import (
     Loader,
+    Resume,
     derive,
     describe_native,
     is_foreign,
@@ -23,28 +25,13 @@ from autotrainer._data._loader import (
     settings_of,
     why_not_native,
 )
+from autotrainer._data._one_shot import BegunEpoch
 from autotrainer._model._batches import tensors_in
 from autotrainer._model._random import Generators
+from autotrainer._model._undo import data_kept
 
 _NO_BATCH = "The loader yields no batch to measure on. Give it more samples, or drop_last=False."
 _ONE_SHOT = "its sampler cannot be copied for measuring"
-
-
-class _BegunEpoch:
-    """An epoch whose first batch was read early. Iterating yields it again, so none is lost."""
-
-    def __init__(self, loader: Loader) -> None:
-        self._generators = Generators([loader])
-        self._before = self._generators.read()
-        with self._generators.kept():
-            self._rest = iter(loader)
-            self.first = list(itertools.islice(self._rest, 1))
-            self._after = self._generators.read()
-
-    def __iter__(self) -> Iterator[Any]:
-        if self._generators.are_at(self._before):  # Act as if the epoch began only now.
-            self._generators.write(self._after)
-        return itertools.chain(self.first, self._rest)
 
 
 def with_spare_sampler(loader: Loader) -> Loader:
@@ -64,13 +51,15 @@ def epoch_order(loader: Loader, most_batches: int) -> list[Any] | None:
     """Return an epoch's first batches of indices, or None if they cannot be drawn twice."""
     if is_foreign(loader) or isinstance(loader.dataset, IterableDataset):
         return None
+    is_custom = not has_stock_order(loader)
     try:
         sampler = _compat.index_sampler(loader)
-        if not has_stock_order(loader):  # A custom sampler may count epochs.
+        if is_custom:  # It may count epochs.
             sampler = copy.deepcopy(sampler, {id(loader.dataset): loader.dataset})
     except Exception:  # The sampler is a Python generator, or holds a file or a lock.
         return None
-    with Generators([loader]).kept():
+    # The copy shares the data set, its class and its closures with the original.
+    with Generators([loader]).kept(), data_kept(sampler) if is_custom else nullcontext():
         return [copy.copy(indices) for indices in itertools.islice(sampler, most_batches)]
 
 
@@ -86,7 +75,7 @@ class BatchSource:
 
     def __init__(self, loader: Loader) -> None:
         self.loader = loader
-        self.begun: _BegunEpoch | None = None
+        self.begun: Resume | None = None
 
     @functools.cached_property
     def _order(self) -> list[Any] | None:
@@ -109,10 +98,10 @@ class BatchSource:
             return list(fetching(self.loader, order[:1]))
 
     def _take_first(self) -> list[Any]:
-        epoch = _BegunEpoch(self.loader)
+        epoch = BegunEpoch(self.loader)
         # A loader with `set_epoch` can start again, and must do so after that call.
         if not any(hasattr(part, "set_epoch") for part in self._parts()):
-            self.begun = epoch
+            self.begun = epoch.resume
         return epoch.first
 
     def _parts(self) -> tuple[object, ...]:

@@ -3,7 +3,7 @@
 import copy
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -28,6 +28,8 @@ from autotrainer._model._batches import to_device
 from autotrainer._parallel._streams import start_pass
 
 Loader = DataLoader[Any]
+# Returns the epoch that was begun to get an example, or None if a new one must begin instead.
+Resume = Callable[[], Iterator[Any] | None]
 
 
 class _Pass(itertools.chain):  # type: ignore[type-arg]
@@ -52,8 +54,7 @@ class PreparedLoader(DataLoader[Any]):
     _device: torch.device | None = None
     # A loader of the user's own class, whose batches are only passed on.
     _foreign: Loader | None = None
-    # The rest of an epoch that was begun to get an example, and cannot be restarted.
-    _begun: Iterable[Any] | None = None
+    _begun: Resume | None = None
     # How far the original's workers read ahead, and whether they outlive an epoch.
     _ahead = 0
     _seeds_once = False
@@ -105,8 +106,8 @@ class PreparedLoader(DataLoader[Any]):
 
     def _stock_batches(self) -> Iterator[Any]:
         begun, self._begun = self._begun, None
-        if begun is not None:
-            return iter(begun)
+        if begun is not None and (resumed := begun()) is not None:
+            return resumed
         if self._foreign is not None:
             return start_pass(self._foreign, self._rank, self._foreign.__iter__)
         if self.pin_memory:
@@ -187,7 +188,7 @@ def derive(
     device: torch.device | None = None,
     *,
     order: Any = None,
-    begun: Iterable[Any] | None = None,
+    begun: Resume | None = None,
     **batching: Any,
 ) -> PreparedLoader:
     """Return a loader of the same data that yields on `device`, and leave `loader` as it is.

@@ -20,15 +20,25 @@ def _tensors_of(module: nn.Module) -> list[Tensor]:
     return [*module.parameters(recurse=False), *module.buffers(recurse=False), *plain]
 
 
+class SavedData(SavedState):
+    """The state of a loader's data set, or of a sampler. With `streams`, a stream's is included."""
+
+    def __init__(self, source: object, *, streams: bool = False) -> None:
+        super().__init__([(Place(Scope.DATA, "data"), source)], reports=False, streams=streams)
+
+    def put_back(self) -> None:
+        self.restore_data()
+        self.restore()  # A data set may use a module, whose state this is.
+
+
 @contextmanager
-def data_kept(loader: object) -> Iterator[None]:
-    """Put back what reading batches in the block changes in the loader's data set."""
-    state = SavedState([(Place(Scope.DATA, "data"), loader)], reports=False)
+def data_kept(source: object) -> Iterator[None]:
+    """Put back what the block changes in a loader's data set, or behind a sampler."""
+    state = SavedData(source)
     try:
         yield
     finally:
-        state.restore_data()
-        state.restore()  # A data set may use a module, whose state this is.
+        state.put_back()
 
 
 class Undo:

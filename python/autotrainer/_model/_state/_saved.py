@@ -79,8 +79,10 @@ class SavedState:
         modules: int = 0,
         *,
         reports: bool = True,
+        streams: bool = False,
     ) -> None:
-        walk = Walk(roots, modules)
+        walk = Walk(roots, modules, streams)
+        self._versions = [(tensor, _compat.version_of(tensor)) for _, tensor in walk.tensors]
         self.generators, self._savers = walk.generators, walk.savers
         self._copied, self._left_to_check = 0, _MOST_CHECKED if reports else 0
         self._named: set[tuple[str, str]] = set()
@@ -169,6 +171,15 @@ class SavedState:
             elif verdict is None and (place.scope != Scope.LIBRARY or saver is CUT_SHORT):
                 is_models = place.scope == Scope.TRIAL or saver.is_iterator
                 yield _UNKNOWN if is_models else _UNCHECKED, str(place)
+
+    def is_restored(self) -> bool:
+        """Return whether nothing is left that `report` would warn of."""
+        return all(finding not in (_CHANGED, _UNKNOWN) for finding, _ in self._unsettled())
+
+    def has_changed(self) -> bool:
+        """Return whether anything is known to have changed since it was saved."""
+        is_edited = any(_compat.version_of(tensor) != old for tensor, old in self._versions)
+        return is_edited or any(finding in (_CHANGED, _CACHED) for finding, _ in self._unsettled())
 
     def report(self) -> None:
         """Name, once each, what is not as it was and what could not be checked."""

@@ -110,11 +110,12 @@ class Walk:
     """The state behind some objects: savers, and the tensors, arrays and random generators, which
     the caller saves. Nearer objects come first, so a large graph cannot crowd them out."""
 
-    def __init__(self, roots: Iterable[tuple[Place, object]], modules: int) -> None:
+    def __init__(self, roots: Iterable[tuple[Place, object]], modules: int, streams: bool) -> None:
         self.savers: list[tuple[Place, Saver]] = []
         self.tensors: list[tuple[Place, Tensor]] = []
         self.arrays: list[tuple[Place, Any]] = []
         self.generators: list[object] = []
+        self._enters_streams = streams
         self._room = _MOST_OBJECTS + _OBJECTS_OF_A_MODULE * modules
         self._seen: dict[object, object] = {}  # The values keep their ids from being reused.
         self._queues: list[deque[tuple[Place, object]]] = [deque() for _ in Scope]
@@ -178,8 +179,8 @@ class Walk:
         numpy, kind = sys.modules.get("numpy"), type(value)
         if kind in (dict, list, tuple):  # A data set's records make these by far the most common.
             self._visit_contents(place, value)
-        elif _is_a(value, types.ModuleType, IterableDataset):
-            pass  # A stream's position cannot be put back, and its reader says what is lost.
+        elif _is_a(value, types.ModuleType) or self._is_left_to_its_reader(value):
+            pass
         elif is_generator(value):
             self.generators.append(value)
         elif (draws := sys.modules.get("numpy.random")) and _is_a(value, draws.BitGenerator):
@@ -204,6 +205,10 @@ class Walk:
             self._visit_cached(place, value)
         elif _is_a(value, nn.Module) or not _origins.is_machinery(kind):
             self._visit_object(place, value)
+
+    def _is_left_to_its_reader(self, value: object) -> bool:
+        """A pass over a stream may still be under way, so only its reader can roll it back."""
+        return not self._enters_streams and _is_a(value, IterableDataset)
 
     def _visit_tensor(self, place: Place, tensor: Tensor) -> None:
         if not nn.parameter.is_lazy(tensor):
