@@ -92,6 +92,11 @@ def test_a_modules_calls():
     assert _compat.CALL_OVERRIDE not in model.__getstate__()
 
 
+def test_a_modules_buffers():
+    model = nn.BatchNorm1d(2)
+    assert vars(model)[_compat.BUFFER_TABLE]["running_var"] is model.running_var
+
+
 def test_a_views_base():
     tensor = torch.ones(4)
     assert _compat.base_of(tensor) is _compat.base_of(tensor[1:]) is tensor

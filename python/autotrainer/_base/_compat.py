@@ -24,6 +24,7 @@ CALL_OVERRIDE = "_compiled_call_impl"  # It replaces that method, and is not cop
 COMPILED_CHILD = "_orig_mod"  # The name of the plain module in torch.compile's wrapper.
 HF_CHECKPOINT = "_gradient_checkpointing_func"  # A HuggingFace layer recomputes through this.
 MEMBER_TABLES = "_parameters", "_modules"  # A module keeps its parameters and children in these.
+BUFFER_TABLE = "_buffers"
 CALLS_ON_CHILDREN = "_apply", "_load_from_state_dict"  # A module casts and loads a child by these.
 DDP_JOIN_STATE = "_join_config", "_divide_by_initial_world_size"  # DDP's `join` sets these.
 LOADER_ITERATOR = "_iterator"  # A DataLoader keeps its persistent workers here.
