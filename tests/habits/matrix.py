@@ -129,6 +129,7 @@ def warm_up(compiles):
         config.cpp.simdlen = 1  # Code without vector instructions compiles in half the time.
         with torch.no_grad():
             torch.compile(torch.sin)(torch.ones(2))
+        torch.distributions.Distribution.set_default_validate_args(True)  # Compiling turns it off.
 
 
 def count_cells(habit_pattern, key):

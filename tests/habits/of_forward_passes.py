@@ -5,6 +5,8 @@ import random
 import numpy as np
 import torch
 from torch import nn
+from torch.distributions import Independent, Normal
+from torch.jit._script import script as to_script
 from torch.utils.checkpoint import checkpoint
 
 from habits.catalogue import MODEL, Net, habit, loss_of, samples
@@ -104,6 +106,19 @@ def calls_a_compiled_function(script):
     trains_with(script, features)
 
 
+@habit(MODEL)
+def calls_a_scripted_function(script):
+    def swish(x):
+        return x * torch.sigmoid(x)
+
+    activation = to_script(swish)
+
+    def features(model, x):
+        return model.dropout(activation(model.body(model.stem(x)))).view(len(x), -1)
+
+    trains_with(script, features)
+
+
 class Reversed(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -135,6 +150,78 @@ def keeps_an_activation_for_the_script(script):
     script.model.kept.retain_grad()
     (loss + script.model.kept.view(-1).square().mean()).backward()
     return script.model.kept.grad
+
+
+class WithCodebook(Net):
+    """It updates one buffer through `.data` and replaces another, as a VQ-VAE does."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("codes", torch.ones(2, 5))
+        self.register_buffer("usage", torch.zeros(5))
+
+    def forward(self, x):
+        scores = super().forward(x) * self.codes.sum(0)
+        self.codes.data.mul_(0.9).add_(scores.detach()[:2], alpha=0.1)
+        self.usage = scores.detach().mean(0)
+        return scores
+
+
+@habit(MODEL)
+def keeps_a_moving_codebook(script):
+    script.use(WithCodebook())
+    script.start()
+    loss_of(script.model(samples()[0]), samples()[1]).backward(retain_graph=True)
+
+
+class WithQueue(Net):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("queue", torch.ones(5))
+
+    def forward(self, x):
+        return super().forward(x) * self.queue.clone().detach()
+
+
+@habit(MODEL)
+def updates_a_queue_before_the_backward_pass(script):
+    script.use(WithQueue())
+    script.prepare()
+    for (x, y), keeps in zip(script.batches(), (False, True), strict=True):
+        loss = loss_of(script.model(x), y)
+        script.model.queue.add_(1)
+        loss.backward(retain_graph=keeps)
+
+
+class Policy(Net):
+    def forward(self, x):
+        mean = super().forward(x)
+        self.state = mean.detach(), 0
+        return Independent(Normal(mean, 1.0), 1)
+
+
+@habit(MODEL)
+def returns_a_distribution_and_keeps_a_state(script):
+    script.use(Policy())
+    script.prepare()
+    for x, _ in script.batches():
+        actions = script.model(x)
+        actions.log_prob(torch.ones(5)).mean().backward()
+    return actions.mean, script.model.state
+
+
+class Deciding(Net):
+    def forward(self, x):
+        scores = super().forward(x)
+        return scores if self.training else scores.numpy()
+
+
+@habit(MODEL)
+def returns_an_array_in_evaluation(script):
+    script.use(Deciding())
+    script.start()
+    with torch.no_grad():
+        return [script.model.eval()(x) for x, _ in script.batches()]
 
 
 class WithFeatures(Net):

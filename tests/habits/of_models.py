@@ -367,3 +367,39 @@ def meets_a_nan(script):
     x[0, 0, 0, 0] = float("nan")
     script.backward(x, y)
     script.optimizer.step()
+
+
+@habit(MODEL)
+def only_ever_calls_forward(script):
+    script.prepare()
+    for x, y in script.batches():
+        loss_of(script.model.forward(x), y).backward()
+        script.update()
+
+
+@habit(MODEL)
+def draws_a_class_activation_map(script):
+    script.start()
+    maps = []
+    script.model.stem.register_forward_hook(lambda _module, _inputs, output: maps.append(output))
+    score = script.model(script.batch()[0])[:, 0].sum()
+    (gradient,) = torch.autograd.grad(score, maps)
+    return gradient.view(len(gradient), -1)
+
+
+@habit(MODEL)
+def copies_the_model_after_a_parametrization(script):
+    script.model.gain = nn.Parameter(torch.ones(2))
+    script.start()
+    nn.utils.parametrize.register_parametrization(script.model, "gain", nn.Softplus())
+    teacher = copy.deepcopy(script.model).eval()
+    nn.init.zeros_(script.model.head.weight)
+    return teacher(script.batch()[0])
+
+
+@habit(MODEL)
+def is_replicated_as_by_data_parallel(script):
+    script.start()
+    replica = script.model._replicate_for_data_parallel()
+    replica.head = nn.Identity()
+    return replica(script.batch()[0])

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import dataclasses
 import json
 import pickle
 import time
@@ -12,6 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import autotrainer
+from autotrainer._speed._cache_key import workload_key
 from support import assert_same_weights, conv_net, image_loader, images, plain_step, trial_with
 
 pytestmark = pytest.mark.usefixtures("no_compiler")
@@ -114,6 +116,12 @@ def test_the_cache_key_covers_the_workload(tmp_path):
     assert not cached(loss_fn=lambda output, _: output.sum())
     assert not cached(loss_fn=lambda output, _: output.mean())
     assert cached(loss_fn=lambda output, _: output.sum())
+
+
+def test_the_cache_key_covers_the_tensors_of_a_dataclass():
+    batch = dataclasses.make_dataclass("Batch", ["x"])
+    keys = [workload_key(nn.Identity(), None, None, batch(torch.ones(n)), None) for n in (1, 1, 2)]
+    assert keys[0] == keys[1] != keys[2]
 
 
 def test_a_corrupt_cache_is_measured_again(tmp_path, capsys):

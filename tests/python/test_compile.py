@@ -1,6 +1,8 @@
 """Tests models under torch.compile. The compiler is the real one, so the models are tiny."""
 
 import copy
+import gc
+import weakref
 
 import pytest
 import torch
@@ -96,3 +98,18 @@ def test_a_search_measures_the_compiled_step_and_then_stops_the_compiler(monkeyp
     assert "step stop step" in " ".join(events)  # The timings that follow have the cores alone.
     assert trial.status in ("faster", "not faster", "unconfirmed")
     assert trial.compile_seconds > 0
+
+
+def test_a_compiled_model_is_freed_and_distributions_still_check_their_arguments(monkeypatch):
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
+    torch._dynamo.eval_frame.TorchPatcher.patch.cache_clear()
+    model = Pooled()
+    force(model, compile="default")
+    before = graphs()
+    model(tokens(8, 5)[0]).sum().backward()
+    weight = weakref.ref(model.head.weight)
+    del model
+    gc.collect()
+    assert (graphs() - before, weight()) == (1, None)
+    with pytest.raises(ValueError, match="scale"):
+        torch.distributions.Normal(0.0, -1.0)

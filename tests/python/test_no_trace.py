@@ -248,6 +248,70 @@ def test_no_loader_is_moved_on_and_no_sample_is_lost(make):
     assert batches(1) == batches(False)
 
 
+class Cursor(IterableDataset):
+    """Keeps its place and its order on itself."""
+
+    def __init__(self):
+        self.order, self.place, self.scale = list(range(8)), 0, torch.ones(())
+
+    def __iter__(self):
+        random.shuffle(self.order)
+        while self.place < len(self.order):
+            self.place += 1
+            yield torch.ones(4) * self.order[self.place - 1] * self.scale, 0
+
+
+class CursorByEpoch(Cursor):
+    def set_epoch(self, epoch):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("kind", "change", "restarts"),
+    [
+        (Cursor, lambda _: None, False),
+        (Cursor, lambda stream: setattr(stream, "order", list(range(12))), True),
+        (Cursor, lambda stream: stream.scale.mul_(2), True),
+        (Cursor, lambda _: seed_everything() or torch.rand(1), True),
+        (CursorByEpoch, lambda stream: stream.set_epoch(0), False),
+    ],
+    ids=["nothing", "an attribute", "a tensor", "the seed", "set_epoch"],
+)
+def test_a_stream_follows_a_change_after_prepare(kind, change, restarts, capsys, search_among):
+    def batches(budget):
+        seed_everything()
+        _, loader = autotrainer.prepare(nn.Linear(4, 2), DataLoader(kind(), 2), autotune=budget)
+        assert loader.dataset.place == 0
+        change(loader.dataset)
+        return [x.tolist() for x, _ in loader], next_random_numbers()
+
+    search_among()
+    assert batches(1) == batches(False)
+    assert ("the stream starts again" in capsys.readouterr().out) == restarts
+
+
+def test_a_change_to_a_stream_that_cannot_start_again_is_named(capsys, search_among):
+    search_among()
+    _, loader = autotrainer.prepare(nn.Linear(4, 2), DataLoader(Stream(), 2), autotune=1)
+    loader.dataset.level = 2
+    assert sum(len(x) for x, _ in loader) == 6
+    assert "may miss the change" in capsys.readouterr().err
+
+
+def test_what_a_sampler_changes_outside_itself_is_undone(search_among):
+    dataset, passes = Augmenting(), []
+
+    class Announcing(CountingSampler):
+        def __iter__(self):
+            dataset.epoch = self.epoch
+            passes.append(self.epoch)
+            return super().__iter__()
+
+    search_among()
+    autotrainer.prepare(nn.Linear(4, 2), DataLoader(dataset, 2, sampler=Announcing()), autotune=1)
+    assert (passes, vars(dataset).get("epoch")) == ([], None)
+
+
 def test_the_batch_finder_stops_at_real_out_of_memory():
     model, tried = conv_net(dropout=0.3), []
 

@@ -1,8 +1,10 @@
 """Calls a model through torch.compile, with few recompiles and a way back to eager."""
 
+import contextlib
 import itertools
 import operator
 import types
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -45,6 +47,37 @@ def _is_shorter(rows: Rows, full: Rows) -> bool:
 def _summary(error: BaseException) -> str:
     cause = getattr(error, "inner_exception", error)
     return _core.first_line(f"{type(cause).__name__}: {cause}")
+
+
+def _backend_for(owner: "CompiledCall") -> Callable[..., Graph]:
+    """Return a back end for Dynamo, which keeps it and its graphs for ever. So `owner` is a weak
+    proxy, or the model would never be freed."""
+
+    def give_up(reason: str) -> None:
+        with contextlib.suppress(ReferenceError):  # A backward pass can outlive the model.
+            owner.give_up(reason)
+
+    def backend(graph: torch.fx.GraphModule, examples: list[Any]) -> Graph:
+        eager = eager_twin(graph)  # Inductor edits the graph that it is given.
+        compiled = owner.compile_graph(graph, examples)
+        return eager if compiled is None else _guarded(compiled, eager, give_up)
+
+    return backend
+
+
+def _guarded(compiled: Graph, eager: torch.fx.GraphModule, give_up: Callable[[str], None]) -> Graph:
+    known: list[GraphFacts] = []
+
+    def run(*args: Any) -> Sequence[Any]:
+        if not known:
+            known.append(study(eager, compiled, args))
+        if known[0].obstacle:
+            fall_back("compile", known[0].obstacle)
+            return eager(*args)  # type: ignore[no-any-return]
+        _core.count_use("compile")
+        return run_guarded(compiled, eager, known[0], args, give_up)
+
+    return run
 
 
 class CompiledCall:
@@ -91,36 +124,23 @@ class CompiledCall:
             if known is structure or known == structure:
                 return compiled
         if len(self._compiled) == self._MOST_STRUCTURES:
-            self._give_up("the model's modules keep changing")
+            self.give_up("the model's modules keep changing")
             return None
         # Dynamo keeps the graphs of each back end apart, so each structure gets its own.
-        backend = lambda graph, examples: self._compile_graph(graph, examples)  # noqa: E731
+        backend = _backend_for(weakref.proxy(self))
         self._compiled.append(
-            (structure, torch.compile(_own_function(self._model), backend=backend))
+            (structure, _compat.compile_with(_own_function(self._model), backend))
         )
         return self._compiled[-1][1]
 
-    def _compile_graph(self, graph: torch.fx.GraphModule, examples: list[Any]) -> Graph:
-        eager = eager_twin(graph)  # Inductor edits the graph that it is given.
+    def compile_graph(self, graph: torch.fx.GraphModule, examples: list[Any]) -> Graph | None:
         try:
-            compiled = _compat.compile_with_inductor(graph, examples, self._mode)
+            return _compat.compile_with_inductor(graph, examples, self._mode)  # type: ignore[no-any-return]
         except _compat.inductor_error() as error:
             self._fail(_summary(error))
-            return eager
-        known: list[GraphFacts] = []
+            return None
 
-        def run(*args: Any) -> Sequence[Any]:
-            if not known:
-                known.append(study(eager, compiled, args))
-            if known[0].obstacle:
-                fall_back("compile", known[0].obstacle)
-                return eager(*args)  # type: ignore[no-any-return]
-            _core.count_use("compile")
-            return run_guarded(compiled, eager, known[0], args, self._give_up)
-
-        return run
-
-    def _give_up(self, reason: str) -> None:
+    def give_up(self, reason: str) -> None:
         self._has_given_up = True
         fall_back("compile", reason)
 

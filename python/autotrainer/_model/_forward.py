@@ -23,14 +23,21 @@ def plain_call(model: nn.Module) -> Call:
     return call
 
 
-class _NotCopied:
-    """A call that a copy of the model does not get, since it would run the original."""
+class _OwnCall:
+    """The call of one model. A copy of that model does not run it, since it runs the original."""
 
-    def __init__(self, call: Call) -> None:
-        self._call = call
+    def __init__(self, model: nn.Module, call: Call) -> None:
+        self._model, self._call = model, call
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # A replica of DataParallel gets the original's attributes without any way to object.
+        caller = self._model if torch.compiler.is_compiling() else _compat.calling_module()
+        if caller is not self._model and isinstance(caller, nn.Module) and self._is_held_by(caller):
+            return plain_call(caller)(*args, **kwargs)
         return self._call(*args, **kwargs)
+
+    def _is_held_by(self, module: nn.Module) -> bool:
+        return vars(module).get(_compat.CALL_OVERRIDE) is self
 
     def __reduce_ex__(self, _protocol: object) -> tuple[Any, ...]:
         return type(None), ()
@@ -42,11 +49,7 @@ class _NotCopied:
 
 
 def _put_in_place(model: nn.Module, function: Call) -> Call:
-    """Make a function the model's call. torch keeps it out of copies and of TorchScript, as it does
-    for `model.compile()`, unless the class has its own way of being copied."""
-    ways = "__getstate__", "__reduce__", "__reduce_ex__", "__deepcopy__"
-    is_plain = all(getattr(type(model), w, None) is getattr(nn.Module, w, None) for w in ways)
-    call = vars(model)[_compat.CALL_OVERRIDE] = function if is_plain else _NotCopied(function)
+    call = vars(model)[_compat.CALL_OVERRIDE] = _OwnCall(model, function)
     return call
 
 

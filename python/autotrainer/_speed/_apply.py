@@ -2,9 +2,11 @@
 
 import importlib
 import pkgutil
+import weakref
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+from torch.nn import Parameter
 from torch.optim import Optimizer
 
 from autotrainer import _core
@@ -14,6 +16,8 @@ from autotrainer._base._native import native
 from autotrainer._model._compiled import CompiledCall
 from autotrainer._model._forward import Call, plain_call, set_fast_call, users_own_call
 from autotrainer._speed import _registry, _techniques
+
+_BYPASSED = "it serves model(x), and the script trains through forward or a part of the model"
 
 for _module in pkgutil.iter_modules(_techniques.__path__):
     importlib.import_module(f"{_techniques.__name__}.{_module.name}")
@@ -40,7 +44,30 @@ def apply_settings(
     call = target.call or stock
     for wrap in target.wrappers:
         call = wrap(call)
+    if in_call and not trial:
+        call = _named_if_bypassed(model, call, in_call)
     set_fast_call(model, _unless_traced(call, stock, in_call) if in_call else None)
+
+
+def _named_if_bypassed(model: nn.Module, fast: Call, keys: list[str]) -> Call:
+    """Return `fast`, and warn if the model's first gradient comes before any such call."""
+    weight = next((p for p in model.parameters() if p.requires_grad and type(p) is Parameter), None)
+    if weight is None:
+        return fast
+    watched, is_due = id(weight), [True]
+
+    def check(parameter: Tensor) -> None:
+        if id(parameter) == watched:  # A copy of the model may have this hook too.
+            handle.remove()
+            for key in keys if is_due[0] and installed() else ():
+                _registry.give_way(key, _BYPASSED)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        is_due[0] = False
+        return fast(*args, **kwargs)
+
+    handle, installed = weight.register_post_accumulate_grad_hook(check), weakref.ref(call)
+    return call
 
 
 def _unless_traced(fast: Call, stock: Call, keys: list[str]) -> Call:

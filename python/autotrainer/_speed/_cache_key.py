@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from autotrainer._data._loader import Loader
+from autotrainer._model._batches import tensors_in
 
 
 def _code(code: CodeType) -> str:
@@ -53,7 +54,7 @@ def _batch(value: Any) -> str:
         return "{" + ",".join(f"{key}:{_batch(item)}" for key, item in value.items()) + "}"
     if isinstance(value, tuple | list):
         return "[" + ",".join(map(_batch, value)) + "]"
-    return _name(value)
+    return _name(value) + "".join(map(_batch, tensors_in(value)))
 
 
 def _optimizer(optimizer: Optimizer | None) -> str:

@@ -84,6 +84,11 @@ def _restore(tensor: Tensor) -> None:
             tensor.data = tensor.detach().clone(memory_format=torch.contiguous_format)
 
 
+@torch.utils.hooks.unserializable_hook
+def _plain_gradient(gradient: Tensor | None) -> Tensor | None:
+    return None if gradient is None else gradient.contiguous()
+
+
 def _is_idle_dropout(function: Any, kwargs: dict[str, Any]) -> bool:
     return function is functional.dropout and not (kwargs["training"] and kwargs["p"])
 
@@ -97,18 +102,36 @@ class LayoutMode(TorchFunctionMode):
         self._relaid: dict[int, Tensor] = {}  # These are the activations that stock has as plain.
         self._needs_gradients = torch.is_grad_enabled()
         self.has_served = False
-        self.was_traced = False  # The model has called a compiled function.
+        self._used: set[int] = set()  # These will get their gradients in channels_last.
+        self._next_node = _compat.number_of_next_node()
+        # This says whether the model has called a compiled or scripted function, or an extension.
+        self.has_unseen_code = False
         self.reason = ""  # This says why a convolution kept the plain layout.
 
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)  # type: ignore[no-untyped-call]
+        self._note_unseen_operators()
         self._forget_unreachable()
-        while self._relaid:
-            _restore(self._relaid.popitem()[1])
+        for tensor in list(self._relaid.values()):
+            self._release(tensor)
+
+    def _note_unseen_operators(self) -> None:
+        """An operator that bypasses the mode still makes an autograd node. So does a custom
+        function, whose own operators then come with gradients off."""
+        has_new_node = _compat.number_of_next_node() != self._next_node
+        self.has_unseen_code |= has_new_node and torch.is_grad_enabled()
+
+    def _release(self, tensor: Tensor) -> None:
+        """Give an activation, and later its gradient, the plain layout."""
+        if self._relaid.pop(id(tensor), None) is not None:
+            _restore(tensor)
+            if id(tensor) in self._used and tensor.requires_grad and tensor.dim() == 4:
+                tensor.register_hook(_plain_gradient)  # type: ignore[no-untyped-call]
 
     def _forget_unreachable(self) -> None:
         for key in _compat.keys_held_nowhere_else(self._relaid):
             del self._relaid[key]
+            self._used.discard(key)
 
     def __torch_function__(
         self,
@@ -119,21 +142,32 @@ class LayoutMode(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if torch.compiler.is_compiling():
-            self.was_traced = True
+            self.has_unseen_code = True
             return function(*args, **kwargs)
+        self._note_unseen_operators()
+        try:
+            return self._run(function, args, kwargs)
+        finally:
+            self._next_node = _compat.number_of_next_node()
+
+    def _run(
+        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         if function in _QUESTIONS or self._only_watches:
             return function(*args, **kwargs)
         if function in _CONVOLUTIONS and self._suits_convolution(*args[:2]):
             image, weight, *rest = args
             relaid = image if id(image) in self._relaid else _in_channels_last(image)
+            self._used.update({id(image)} & self._relaid.keys())
             self.has_served = True
             return self._kept(function(relaid, _with_plain_gradient(weight), *rest, **kwargs))
         operands = list(_tensors_in((args, kwargs))) if self._relaid else []
         if relaid_operands := [each for each in operands if id(each) in self._relaid]:
             if self._is_blind(function, operands, kwargs):
+                self._used.update(map(id, relaid_operands))
                 return self._kept(function(*args, **kwargs))
             for each in relaid_operands:
-                _restore(self._relaid.pop(id(each), each))
+                self._release(each)
         return function(*args, **kwargs)
 
     def _kept(self, output: Any) -> Any:

@@ -31,6 +31,14 @@ def _leaf(tensor: Tensor) -> Tensor:
     return tensor.detach().requires_grad_()
 
 
+def _copy_with_strides(tensor: Tensor) -> Tensor:
+    """Compiled code relies on the strides, which `clone` changes for slices and broadcasts."""
+    if tensor.is_contiguous():
+        return tensor.clone()
+    reach = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.as_strided((reach + 1,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
+
+
 class _Pass:
     """One forward pass through a graph."""
 
@@ -40,11 +48,9 @@ class _Pass:
         self.facts, self._eager, self._give_up = facts, eager, give_up
         self._states = read_states(facts.generators)
         self._args = list(args)
-        for i in facts.changed:
-            self._args[i] = args[i].clone()
-        kept = (
-            i for i, t in enumerate(args) if isinstance(t, Tensor) and i not in facts.statistics
-        )
+        for i in (*facts.changed, *facts.statistics, *facts.detached):
+            self._args[i] = _copy_with_strides(args[i])
+        kept = (i for i, each in enumerate(args) if isinstance(each, Tensor))
         self._versions = {i: _compat.version_of(self._args[i]) for i in kept}
         self._repetition: tuple[Sequence[Any], list[Tensor]] | None = None
 
@@ -55,6 +61,9 @@ class _Pass:
             inner[i] = _leaf(args[i])
         for i in self.facts.statistics:  # Eager code leaves their version counters alone.
             inner[i] = args[i].data
+        # The compiled pass may keep these, and the script is free to change the originals.
+        for i in self.facts.detached:
+            inner[i] = self._args[i]
         try:
             outputs = list(compiled(*inner))
         except RuntimeError:

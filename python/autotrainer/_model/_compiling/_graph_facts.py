@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
+from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from autotrainer._base import _compat
@@ -16,6 +17,8 @@ from autotrainer._model._output_paths import Sources, sources_of
 
 Graph = Callable[..., Sequence[Any]]
 RandomStates = list[tuple[torch.Generator, Tensor]]
+
+_NORMS = functional.batch_norm, functional.instance_norm, torch.batch_norm, torch.instance_norm
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class GraphFacts:
     saved: list[int]  # Eager code keeps these for its backward pass.
     changed: list[int]  # The graph changes these in place.
     statistics: list[int]  # It changes these unknown to autograd, as batch norm does.
+    detached: list[int]  # Eager code is done with these once its forward pass has ended.
     generators: list[torch.Generator]  # It draws from these.
     autocasts: list[tuple[str, torch.dtype, bool]]
     sources: Sources  # It has a key for each differentiable output.
@@ -60,6 +64,11 @@ def _recomputed(body: Graph, *args: Any, **options: Any) -> Any:
 def _recomputes(graph: GraphModule) -> bool:
     graphs = (each.graph for each in graph.modules() if isinstance(each, GraphModule))
     return any(node.target is _recomputed for each in graphs for node in each.nodes)
+
+
+def _serves_only_norms(graph: GraphModule, position: int) -> bool:
+    argument = graph.graph.find_nodes(op="placeholder")[position]
+    return all(user.target in _NORMS for user in argument.users)
 
 
 def read_states(generators: list[torch.Generator]) -> RandomStates:
@@ -123,6 +132,20 @@ def _differ(ours: Any, eager: Any) -> bool:
     return bool((ours - eager).norm() > (3e-2 if is_coarse else 1e-4) * eager.norm())
 
 
+def _is_equal(copy: Tensor, original: Tensor) -> bool:
+    if original.layout != torch.strided or torch.equal(copy, original):
+        return True
+    return torch.allclose(copy, original, rtol=0, atol=0, equal_nan=True)
+
+
+def _only_read(args: dict[int, Tensor], written: set[int]) -> list[int]:
+    """Return the plain arguments without gradients whose memory the graph does not change."""
+    dense = {i: t for i, t in args.items() if type(t) is Tensor and t.layout == torch.strided}
+    memory = {i: each.untyped_storage().data_ptr() for i, each in dense.items()}
+    changing = {memory.get(i) for i in written}
+    return [i for i, t in dense.items() if memory[i] not in changing and not t.requires_grad]
+
+
 def study(graph: GraphModule, compiled: Graph, args: Sequence[Any]) -> GraphFacts:
     """Run the graph on copies of its arguments. The run leaves no trace."""
     given = {i: each for i, each in enumerate(args) if isinstance(each, Tensor)}
@@ -132,21 +155,25 @@ def study(graph: GraphModule, compiled: Graph, args: Sequence[Any]) -> GraphFact
     outputs = {i: t for i, t in enumerate(results) if isinstance(t, Tensor) and t.requires_grad}
     trained = [i for i in given if given[i].requires_grad]
     changed = [i for i in copies if _compat.version_of(copies[i])]
-    quiet = (i for i in given if i not in (*trained, *changed) and given[i].dim() == 1)
-    statistics = [i for i in quiet if not torch.equal(copies[i], given[i])]
-    obstacle = _obstacle(bool({*trained} & {*changed}), [*outputs.values()], [*copies.values()])
-    if (drawn or statistics or changed) and _recomputes(graph):
+    statistics = [i for i in given if i not in changed and not _is_equal(copies[i], given[i])]
+    written = {*changed, *statistics}
+    obstacle = _obstacle(not written.isdisjoint(trained), [*outputs.values()], [*copies.values()])
+    if not all(_serves_only_norms(graph, i) for i in statistics):
+        obstacle = "the model changes a tensor through .data, which a compiled pass may read late"
+    if (drawn or written) and _recomputes(graph):
         obstacle = "the model recomputes layers, and draws random numbers or keeps statistics"
     if drawn and not obstacle:  # The compiler may choose other layouts, which the draws follow.
-        fresh = [a.clone() if i in (*changed, *statistics) else a for i, a in enumerate(args)]
+        fresh = [a.clone() if i in written else a for i, a in enumerate(args)]
         if any(map(_differ, _RunAside(compiled, fresh).results, results)):
             obstacle = "the compiled model's random numbers fall on other elements"
+    kept = {*run.saved, *(id(_compat.base_of(t)) for t in results if isinstance(t, Tensor))}
     kinds = {"cpu", *(each.device.type for each in given.values())}
     return GraphFacts(
         trained=trained,
         saved=[i for i in copies if id(copies[i]) in run.saved],
         changed=changed,
         statistics=statistics,
+        detached=[i for i in _only_read(given, written) if id(copies[i]) not in kept],
         generators=drawn,
         autocasts=[(k, torch.get_autocast_dtype(k), torch.is_autocast_enabled(k)) for k in kinds],
         sources=sources_of(outputs),

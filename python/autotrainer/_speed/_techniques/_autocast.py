@@ -1,14 +1,19 @@
 """The techniques "bf16" and "fp16": a model runs under autocast, and its outputs are in fp32."""
 
+import operator
 import weakref
+from collections.abc import Iterable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributions import Distribution
 from torch.optim import Optimizer
 
 from autotrainer._base import _compat
 from autotrainer._base._log import make_log
+from autotrainer._base._reach import is_library
 from autotrainer._model._amp import is_lowered
 from autotrainer._model._batches import tensors_in
 from autotrainer._model._forward import Call, in_precision
@@ -17,6 +22,33 @@ from autotrainer._model._modules import device_of
 from autotrainer._speed._registry import Target, count_use, give_way, register
 
 _EDITED = "an input or a weight was changed in place between a forward pass and its backward pass"
+_FAILS_IN_EVALUATION = "the model's evaluation mode fails in that precision"
+
+Table = dict[str, Any]
+
+
+def _newly_lowered(tables: list[Table], before: list[Table]) -> Iterator[tuple[Table, str]]:
+    """Yield the entries that have been set to something with lowered tensors."""
+    for table, old in zip(tables, before, strict=True):
+        if len(table) != len(old) or not all(map(operator.is_, table.values(), old.values())):
+            new = (name for name, value in table.items() if value is not old.get(name))
+            yield from ((table, n) for n in new if any(map(is_lowered, tensors_in(table[n]))))
+
+
+def _attributes_in(value: Any, seen: set[int]) -> Iterator[Table]:
+    """Yield the attributes of the distributions and the script's own objects in an output."""
+    kind = type(value)
+    if isinstance(value, Tensor | nn.Module) or id(value) in seen:
+        return
+    seen.add(id(value))
+    parts: Iterable[Any] = ()
+    if isinstance(value, tuple | list | dict):
+        parts = value.values() if isinstance(value, dict) else value
+    elif isinstance(value, Distribution | SimpleNamespace) or not is_library(kind.__module__):
+        yield (table := getattr(value, "__dict__", {}))
+        parts = table.values()
+    for part in parts:
+        yield from _attributes_in(part, seen)
 
 
 def _obstacle(model: nn.Module, _optimizer: Optimizer | None, _device: torch.device) -> str:
@@ -30,9 +62,9 @@ class _InLowerPrecision:
         self._precision, self._inner, self._watch = precision, inner, ModuleWatch(model)
         self._device_type = device_of(model).type
         self._lowered = in_precision(inner, precision, self._device_type)
-        self._lowered_with_kept = in_precision(self._with_kept, precision, self._device_type)
         self._weights: list[Tensor] = [p for p in model.parameters() if p.dtype == torch.float32]
-        self._has_seen_an_edit = False
+        self._model = model
+        self._has_seen_an_edit = self._fails_in_evaluation = False
 
     def _obstacle(self) -> str:
         if torch.is_autocast_enabled(self._device_type):
@@ -41,6 +73,8 @@ class _InLowerPrecision:
             return "the model has been cast to another type"
         if self._has_seen_an_edit:
             return _EDITED
+        if self._fails_in_evaluation and not self._model.training:
+            return _FAILS_IN_EVALUATION
         return HOOKED if self._watch.has_hooks() else ""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -50,27 +84,38 @@ class _InLowerPrecision:
         count_use(self._precision)
         if torch.compiler.is_compiling():
             return self._lowered(*args, **kwargs)
-        output, kept = self._lowered_with_kept(*args, **kwargs)
-        for (position, name), tensor in kept.items():
-            self._watch.attributes()[position][name] = tensor
-        self._watch_for_edits(tensors_in((args, kwargs)), output)
+        try:
+            output = self._lowered_call(args, kwargs)
+        except (RuntimeError, TypeError) as error:
+            # No trial has run the branches for evaluation, and repeating those changes no state.
+            if self._model.training or isinstance(error, torch.OutOfMemoryError):
+                raise
+        else:
+            self._watch_for_edits(tensors_in((args, kwargs)), output)
+            return output
+        output = self._inner(*args, **kwargs)  # If the fault is the caller's, this raises it.
+        self._fails_in_evaluation = True
+        give_way(self._precision, _FAILS_IN_EVALUATION)
         return output
 
-    def _lowered_attributes(self) -> dict[tuple[int, str], Tensor]:
-        return {
-            (position, name): value
-            for position, attributes in enumerate(self._watch.attributes())
-            if Tensor in map(type, attributes.values())
-            for name, value in attributes.items()
-            if type(value) is Tensor and is_lowered(value)
-        }
+    def _lowered_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Return the output. That, and the activations that modules keep, are in fp32."""
+        tables = self._watch.attributes()
+        tables = [*tables, *filter(None, map(operator.itemgetter(_compat.BUFFER_TABLE), tables))]
+        before = list(map(dict.copy, tables))
+        kept: list[tuple[Table, str]] = []
 
-    def _with_kept(self, *args: Any, **kwargs: Any) -> tuple[Any, dict[tuple[int, str], Tensor]]:
-        """Return the output, and the activations that modules keep, which the script may read."""
-        before = self._lowered_attributes()
-        output = self._inner(*args, **kwargs)
-        after = self._lowered_attributes()
-        return output, {key: each for key, each in after.items() if before.get(key) is not each}
+        def with_kept() -> tuple[Any, list[Any]]:
+            output = self._inner(*args, **kwargs)
+            kept.extend(_newly_lowered(tables, before))
+            for table in _attributes_in(output, set()):
+                kept.extend(_newly_lowered([table], [{}]))
+            return output, [table[name] for table, name in kept]
+
+        output, values = in_precision(with_kept, self._precision, self._device_type)()
+        for (table, name), value in zip(kept, values, strict=True):
+            table[name] = value
+        return output
 
     def _watch_for_edits(self, inputs: list[Tensor], output: Any) -> None:
         """Autocast saves copies, so autograd cannot raise when an operand is changed too early."""
@@ -95,7 +140,7 @@ def _install(target: Target) -> None:
         masks = "" if device_of(target.model).type == "cpu" else ", dropout can give other masks"
         make_log().info(
             f"the model computes in {precision}, so results differ beyond rounding{masks}, and "
-            f"tensors that it stores in lists or globals are in {precision}; amp=False rules it out"
+            f"tensors in its lists, globals or caches are in {precision}; amp=False rules it out"
         )
     target.wrappers.append(lambda inner: _InLowerPrecision(target.model, precision, inner))
 

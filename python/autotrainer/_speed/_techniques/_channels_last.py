@@ -13,6 +13,7 @@ from autotrainer._speed._layout_mode import LayoutMode
 from autotrainer._speed._registry import Target, count_use, give_way, register
 
 _UNSEEN = "scripted or compiled code would get activations in another layout"
+_UNTRAINED = "no call with gradients has shown yet which code the model runs"
 
 
 def _obstacle(model: nn.Module, _optimizer: Optimizer | None, _device: torch.device) -> str:
@@ -27,8 +28,9 @@ class _InChannelsLast:
         self._model, self._inner, self._watch = model, inner, ModuleWatch(model)
         self._has_encoder = any(isinstance(m, nn.TransformerEncoder) for m in model.modules())
         self._calls_compiled_code = False
-        # Only a call can show that it enters compiled functions, so the first one just watches.
-        self._is_trial = self._has_looked = target.is_trial
+        self._is_trial = target.is_trial
+        # Only a call with gradients can show that it enters such code, so the first just watches.
+        self._has_looked = target.is_trial
 
     def _obstacle(self) -> str:
         if torch.compiler.is_compiling():
@@ -43,14 +45,14 @@ class _InChannelsLast:
             return self._inner(*args, **kwargs)
         with LayoutMode(only_watches=not self._has_looked) as mode:
             output = self._inner(*args, **kwargs)
-        self._has_looked = True
-        self._calls_compiled_code |= mode.was_traced
-        if mode.was_traced and self._is_trial:
+        self._has_looked |= torch.is_grad_enabled()
+        self._calls_compiled_code |= mode.has_unseen_code
+        if mode.has_unseen_code and self._is_trial:
             raise RuntimeError(_UNSEEN)
         if mode.has_served:
             count_use("channels_last")
-        elif mode.reason:
-            give_way("channels_last", mode.reason)
+        elif reason := mode.reason or ("" if self._has_looked else _UNTRAINED):
+            give_way("channels_last", reason)
         return output
 
 
