@@ -226,70 +226,101 @@ LossTerm mean_of(const GraphEdge& input) {
           .count = elements_at(inner ? operands_of(*inner).front() : input)};
 }
 
+/// Returns the number that one value was multiplied by, or no value for another operator.
+std::optional<double> multiplier_at(const GraphEdge& edge) {
+  if (const auto* node = node_at<nodes::MulBackward1>(edge)) {
+    return node->other.toDouble();
+  }
+  const auto factor = factor_at(edge);
+  return factor.defined() && factor.numel() == 1 ? std::optional(factor.item<double>())
+                                                 : std::nullopt;
+}
+
+/// Returns whether the value follows, within a few operators, from one row of a tensor.
+bool starts_from_one_row(const GraphEdge& edge, int depth = 6) {
+  const auto* select = node_at<nodes::SelectBackward0>(edge);
+  const auto* unbind = node_at<nodes::UnbindBackward0>(edge);
+  if ((select != nullptr && select->dim == 0) || (unbind != nullptr && unbind->dim == 0)) {
+    return true;
+  }
+  const auto operands = operands_of(edge);
+  return depth > 0 && !operands.empty() && starts_from_one_row(operands.front(), depth - 1);
+}
+
+/// What happens to a value on its way to the loss.
+struct Scaling {
+  std::optional<double> divisor = {};
+  std::optional<double> factor = {};
+  bool is_in_mean = false;  ///< Whether it is one of some numbers that are stacked and averaged.
+};
+
 class TermWalk {
  public:
-  /// `divisor` is what the value at the edge is divided by on its way to the loss, if anything.
-  explicit TermWalk(const GraphEdge& edge, std::optional<double> divisor = {}) {
-    visit(edge, divisor);
-  }
+  explicit TermWalk(const GraphEdge& edge, Scaling scaling = {}) { visit(edge, scaling); }
 
   std::vector<LossTerm> terms;
   std::vector<GraphEdge> divisions;
 
  private:
-  void visit(const GraphEdge& edge, std::optional<double> divisor) {
+  void visit(const GraphEdge& edge, Scaling scaling) {
     if (!seen_.insert(edge.function.get()).second) {
       return;
     }
     if (const auto term = stock_term(edge)) {
-      add(*term, divisor);
+      add(*term, edge, scaling);
     } else if (comes_from(edge, {"Div"})) {
-      visit_division(edge, divisor);
+      visit_division(edge, scaling);
     } else if ((is_arithmetic(edge) && !is_product(edge)) || keeps_values(edge) ||
                comes_from(edge, {"_DDPSink", "BackwardHookFunction"})) {
-      visit_operands(edge, divisor);
+      if (const auto multiplier = multiplier_at(edge)) {
+        scaling.factor = scaling.factor.value_or(1) * *multiplier;
+      }
+      visit_operands(edge, scaling);
     } else if (is_penalty(edge)) {
       terms.push_back({.kind = TermKind::penalty});
-    } else if ((comes_from(edge, {"Sum", "Mean"}) || (divisor && comes_from(edge, {"Dot"}))) &&
+    } else if ((comes_from(edge, {"Sum", "Mean"}) ||
+                (scaling.divisor && comes_from(edge, {"Dot"}))) &&
                shape_at(edge).empty()) {
-      visit_reduction(edge, divisor);
+      visit_reduction(edge, scaling);
     } else {
       terms.push_back({.kind = TermKind::unknown});
     }
   }
 
-  void visit_operands(const GraphEdge& edge, std::optional<double> divisor) {
+  void visit_operands(const GraphEdge& edge, Scaling scaling) {
     for (const auto& operand : operands_of(edge)) {
       if (elements_at(operand) == 1) {
-        visit(operand, divisor);
+        visit(operand, scaling);
       }
     }
   }
 
-  void visit_division(const GraphEdge& edge, std::optional<double> divisor) {
+  void visit_division(const GraphEdge& edge, Scaling scaling) {
     divisions.push_back(edge);
     if (const auto own = divisor_at(edge)) {
       const double count = *own == 1 && is_clamped(edge) ? 0 : std::abs(*own);
-      visit_operands(edge, divisor.value_or(1) * count);
+      scaling.divisor = scaling.divisor.value_or(1) * count;
+      visit_operands(edge, scaling);
     } else if (is_penalty(operands_of(edge).back())) {
-      visit_operands(edge, divisor);
+      visit_operands(edge, scaling);
     } else {
       terms.push_back({.kind = TermKind::unknown});
     }
   }
 
-  void visit_reduction(const GraphEdge& edge, std::optional<double> divisor) {
+  void visit_reduction(const GraphEdge& edge, Scaling scaling) {
     const auto input = operands_of(edge).front();
     if (const auto stack = find_beneath(input, is_stack_of_numbers)) {
-      visit_operands(*stack, divisor);
-    } else if (elements_at(input) == 1 && adopt(TermWalk(input, divisor))) {
+      scaling.is_in_mean |= comes_from(edge, {"Mean"});
+      visit_operands(*stack, scaling);
+    } else if (elements_at(input) == 1 && adopt(TermWalk(input, scaling))) {
       return;
     } else if (comes_from(edge, {"Mean"})) {
-      add(mean_of(input), divisor);
+      add(mean_of(input), edge, scaling);
     } else {  // The sum of values that were divided may be a mean.
-      const bool is_unclear =
-          !divisor && (find_beneath(input, is_divided) || find_beneath(input, is_normalized));
-      add({.kind = is_unclear ? TermKind::unknown : TermKind::sum}, divisor);
+      const bool is_unclear = !scaling.divisor && (find_beneath(input, is_divided) ||
+                                                   find_beneath(input, is_normalized));
+      add({.kind = is_unclear ? TermKind::unknown : TermKind::sum}, edge, scaling);
     }
   }
 
@@ -304,12 +335,15 @@ class TermWalk {
     return true;
   }
 
-  void add(LossTerm term, std::optional<double> divisor) {
-    if (term.kind == TermKind::sum && divisor) {
+  void add(LossTerm term, const GraphEdge& edge, Scaling scaling) {
+    if (term.kind == TermKind::sum && scaling.divisor) {
       term = {.kind = TermKind::counted, .count = 1, .is_quotient = true};
     }
-    term.count *= divisor.value_or(1);
+    term.count *= scaling.divisor.value_or(1);
     term.kind = std::isfinite(term.count) && term.count >= 0 ? term.kind : TermKind::unknown;
+    term.factor = scaling.factor;
+    const bool is_averaged = scaling.is_in_mean || scaling.divisor;
+    term.is_of_one_row = is_averaged && !term.is_quotient && starts_from_one_row(edge);
     terms.push_back(term);
   }
 

@@ -6,6 +6,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -25,6 +26,9 @@ struct LossTerm {
   Kind kind;
   double count = 0;          ///< What a mean was divided by.
   bool is_quotient = false;  ///< Whether it is a sum, whose divisor is only taken for a count.
+  std::optional<double> factor = {};  ///< What it was multiplied by, if anything.
+  /// Whether it reduces one row of a tensor, and is then averaged with other terms.
+  bool is_of_one_row = false;
 };
 
 /// Returns the terms of a loss, before its backward pass.

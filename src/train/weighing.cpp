@@ -8,8 +8,6 @@
 #include <cmath>
 #include <utility>
 
-#include "train/loss_terms.h"
-
 namespace autotrainer {
 namespace {
 
@@ -25,6 +23,14 @@ std::string note_on(const std::vector<LossTerm>& terms, bool is_sum) {
   return trusts_divisor ? "the loss divides a sum by a number, so each batch and rank counts by "
                           "that number. If it is a constant, multiply by its inverse instead"
                         : "";
+}
+
+bool is_near(double a, double b) { return std::abs(a - b) <= 1e-6 * std::abs(b); }
+
+/// Returns whether the loss is the mean of one term for each sample, as a loop over them makes it.
+bool has_a_term_for_each(const std::vector<LossTerm>& terms, double samples) {
+  return static_cast<double>(terms.size()) == samples &&
+         std::ranges::all_of(terms, &LossTerm::is_of_one_row);
 }
 
 }  // namespace
@@ -66,6 +72,9 @@ void check_weighing(bool has_weight, bool earlier_had_weight) {
 Contribution TargetCounter::count(const at::Tensor& loss, double samples) {
   using Kind = LossTerm::Kind;
   const auto terms = terms_of(loss);
+  if (has_a_term_for_each(terms, samples)) {
+    return {.weight = samples};
+  }
   const auto has = [&](Kind kind) { return std::ranges::count(terms, kind, &LossTerm::kind) > 0; };
   const bool has_mean = has(Kind::counted) || has(Kind::mean);
   if (!has_mean && (has(Kind::unknown) || !has(Kind::sum))) {
@@ -74,6 +83,9 @@ Contribution TargetCounter::count(const at::Tensor& loss, double samples) {
             .doubt =
                 "the loss is no plain mean or sum, so each batch and rank counts by its samples, "
                 "and a step may differ from that of one large batch"};
+  }
+  if (!has_mean && !has(Kind::penalty)) {
+    return count_sum(terms, samples);
   }
   // Counted targets come first, as their number varies where the size of a tensor may not.
   const auto leading = has(Kind::counted) ? Kind::counted : Kind::mean;
@@ -89,6 +101,29 @@ Contribution TargetCounter::count(const at::Tensor& loss, double samples) {
     found.doubt =
         "the loss has terms that count different things, and a batch has only one weight, so a "
         "step may differ from that of one large batch";
+  }
+  return found;
+}
+
+/// A sum that is multiplied by the inverse of a count is really a mean. The first loss decides, so
+/// that all batches are treated alike.
+Contribution TargetCounter::count_sum(const std::vector<LossTerm>& terms, double samples) {
+  const double factor = terms.front().factor.value_or(1);
+  const bool is_by_samples = terms.front().factor.has_value() && is_near(factor * samples, 1);
+  if (!first_sum_) {
+    first_sum_ = {.factor = factor, .is_by_samples = is_by_samples};
+  }
+  Contribution found{.is_sum = true, .note = note_on(terms, true)};
+  if (first_sum_->is_by_samples) {
+    found = {.weight = samples,
+             .note =
+                 "the loss multiplies a sum by 1 / samples, so each batch and rank counts by "
+                 "its samples"};
+  }
+  if (first_sum_->is_by_samples ? !is_near(factor * samples, 1) : factor != first_sum_->factor) {
+    found.doubt =
+        "the loss multiplies a sum by a number that may be the inverse of a count, so a step may "
+        "differ from that of one large batch. If it is, divide by the count instead";
   }
   return found;
 }

@@ -5,8 +5,11 @@
 #include <ATen/core/Tensor.h>
 
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
+
+#include "train/loss_terms.h"
 
 #pragma GCC visibility push(default)
 namespace autotrainer {
@@ -56,9 +59,16 @@ class TargetCounter {
   Contribution count(const at::Tensor& loss, double samples);
 
  private:
+  struct FirstSum {
+    double factor;
+    bool is_by_samples;
+  };
+
+  Contribution count_sum(const std::vector<LossTerm>& terms, double samples);
   bool keeps_proportions(std::vector<double> counts);
 
   std::vector<double> proportions_;  ///< Those of the last loss's terms.
+  std::optional<FirstSum> first_sum_;
 };
 
 /// Multiplies the gradients of these parameters in place.

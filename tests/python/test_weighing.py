@@ -89,6 +89,7 @@ def test_a_config_run_weighs_by_what_the_loss_counts(tmp_path, capsys, loss, own
         ("lambda out, y: out.square().sum(0).mean()", "no plain mean or sum"),
         ("lambda out, y: (out[..., 0] * (torch.ones(y.shape) / y.numel())).sum()", "no plain mean"),
         ("lambda out, y: out.square().sum() / 100", "If it is a constant"),
+        ("lambda out, y: out.square().sum() * (1 / (y >= 0).sum())", "divide by the count"),
         ("lambda out, y: joining.tokens(out, y) + out.square().mean()", "count different things"),
     ],
 )
@@ -97,6 +98,23 @@ def test_a_loss_that_has_no_one_weight_is_named(tmp_path, capsys, loss, message)
     code += f"\n    loss = {loss}\n"
     trained(tmp_path, changes, code, batch_size=1, gradient_accumulation_steps=2)
     assert "".join(capsys.readouterr()).count(message) == 1
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        "torch.stack([joining.tokens(out[i], y[i]) for i in range(len(y))]).mean()",
+        "sum(map(joining.tokens, out, y)) / len(y)",
+        "out[y >= 0].square().sum() * (1 / len(y))",
+        "sum(joining.tokens(out[:, t], y[:, t].clamp(min=0)) for t in range(2)) / 2",
+    ],
+)
+def test_a_mean_over_sequences_counts_its_samples(tmp_path, capsys, loss):
+    changes, code = joining.workload("mask", [1, 7, 2, 3, 6])
+    code += f"\n    loss = lambda out, y: {loss}\n"
+    parts = trained(tmp_path / "parts", changes, code, batch_size=2, gradient_accumulation_steps=3)
+    assert_close(parts, trained(tmp_path, changes, code, batch_size=5), 1e-5)
+    assert "may differ" not in capsys.readouterr().err
 
 
 def test_a_last_step_without_targets_does_not_end_the_run(tmp_path):
