@@ -1,11 +1,12 @@
 """The native loaders see the data set as the stock loader does, at every batch."""
 
+import functools
 import itertools
 
 import numpy as np
 import pytest
 import torch
-from PIL import UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 from torch.utils.data import DataLoader, Subset, TensorDataset
 from torchvision import datasets
 from torchvision import transforms as v1
@@ -106,6 +107,17 @@ def test_a_folder_that_is_relabelled_and_reordered_within_an_epoch(tmp_path, mon
 
     root = write_photos(tmp_path)
     compare(lambda: datasets.ImageFolder(root, cropped()), change, monkeypatch)
+
+
+@pytest.mark.parametrize(("module", "name"), [(datasets.folder, "pil_loader"), (Image, "open")])
+def test_a_patched_reader_of_files_is_used(module, name, tmp_path, monkeypatch, capsys):
+    def change(_, patch):
+        read = getattr(module, name)
+        patch.setattr(module, name, functools.wraps(read)(lambda file: read(file).rotate(180)))
+
+    root = write_photos(tmp_path)
+    compare(lambda: datasets.ImageFolder(root, cropped()), change, monkeypatch)
+    assert f"{name} has been replaced" in capsys.readouterr().err
 
 
 def test_transforms_that_stay_the_same_are_read_once_an_epoch(monkeypatch):

@@ -96,6 +96,10 @@ def _check_decoder(dataset: Any) -> None:
     folder = sys.modules["torchvision.datasets.folder"]
     if dataset.loader not in (folder.default_loader, folder.pil_loader):
         raise NotNative("the data set reads its files with a loader of its own")
+    for module, name in (folder, "default_loader"), (folder, "pil_loader"), (folder.Image, "open"):
+        # `functools.wraps` copies a function's names, but its globals tell where it was written.
+        if getattr(getattr(module, name), "__globals__", None) is not vars(module):
+            raise NotNative(f"{module.__name__}.{name} has been replaced")
     if sys.modules["torchvision"].get_image_backend() != "PIL":
         raise NotNative("torchvision's image back end is not Pillow")
 
