@@ -1,17 +1,27 @@
 """Workers that we add see the data set as a loader without workers does."""
 
 import collections
+import contextlib
 import functools
 import importlib
+import io
 import itertools
+import logging
 import mmap
 import multiprocessing
 import os
 import random
+import select
+import signal
 import sqlite3
+import subprocess
 import sys
 import threading
+import time
 import types
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -23,9 +33,11 @@ from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, default
 
 import autotrainer
 from autotrainer import _core
+from autotrainer._data import _added_workers
 from autotrainer._data._batch_source import BatchSource
+from autotrainer._data._workers import _batch_maker, _large_tables
 from autotrainer._model._random import Generators
-from support import next_random_numbers, seed_everything
+from support import next_random_numbers, seed_everything, started
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
@@ -562,3 +574,287 @@ def test_the_users_own_workers_stay_as_they_were():
         return seen
 
     assert compare(script) == 2
+
+
+def test_workers_that_hang_are_given_up_for_good(monkeypatch, capsys):
+    def script(wrap):
+        loader = wrap(DataLoader(Rows(lambda _, i: logging.threads.submit(abs, i).result()), 4))
+        return listed(loader), forks.clear(), listed(loader)
+
+    forks, fork, others = [], os.fork, set(multiprocessing.active_children())
+    monkeypatch.setattr(os, "fork", lambda: forks.append(1) or fork())
+    monkeypatch.setattr(_added_workers, "_LEAST_PATIENCE", 0.2)
+    with ThreadPoolExecutor(1) as threads:  # A library's globals are not searched.
+        monkeypatch.setattr(logging, "threads", threads, raising=False)
+        assert compare(script) == 0
+    assert capsys.readouterr().err.count("no batch came from them") == 1
+    assert not forks
+    assert set(multiprocessing.active_children()) <= others
+
+
+@contextlib.contextmanager
+def handling(number, handler):
+    previous = signal.signal(number, handler)
+    try:
+        yield
+    finally:
+        signal.signal(number, previous)
+
+
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1", "SIGINT"])
+def test_a_signal_to_the_whole_job_runs_the_handler_in_the_program_alone(name, tmp_path, capsys):
+    def script(wrap):
+        seen = []
+        for step, batch in enumerate(wrap(DataLoader(Rows(), 2))):
+            if step == 2:
+                for worker in set(multiprocessing.active_children()) - others:
+                    os.kill(worker.pid, number)
+                    worker.join(60)
+                signal.raise_signal(number)
+            seen.append(batch.tolist())
+        return seen
+
+    number, others = getattr(signal, name), set(multiprocessing.active_children())
+    with handling(number, lambda *_: (tmp_path / f"saved by {os.getpid()}").touch()):
+        assert compare(script) >= 8
+    assert [path.name for path in tmp_path.glob("saved*")] == [f"saved by {os.getpid()}"]
+    assert "ended, by a signal" in capsys.readouterr().err
+
+
+def test_an_error_from_the_scripts_handler_is_not_taken_for_the_workers():
+    def read(self, index):
+        if index == 12:
+            os.read(self.gate, 1)
+            time.sleep(0.2)
+            os.kill(self.program, signal.SIGUSR1)
+            time.sleep(0.2)
+        return index
+
+    def stop(*_):
+        raise TimeoutError("preempted")
+
+    gate, opener = os.pipe()
+    batches = iter(with_workers(DataLoader(Rows(read, gate=gate, program=os.getpid()), 4)))
+    with handling(signal.SIGUSR1, stop):
+        assert len(listed(itertools.islice(batches, 3))) == 3
+        with pytest.raises(TimeoutError, match="preempted"):
+            os.write(opener, b".") and next(batches)
+    os.close(gate)
+    os.close(opener)
+
+
+HANGING_PROGRAM = """
+import os, signal, sys, time, torch, autotrainer
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+def collate(rows):
+    if rows[0]:
+        os.write(1, b"hangs\\n")
+        time.sleep(600)
+loader = torch.utils.data.DataLoader(range(2), collate_fn=collate)
+batches = iter(autotrainer.prepare(torch.nn.Identity(), loader)[1])
+next(batches)
+time.sleep(600)
+"""
+
+
+@pytest.mark.parametrize("name", ["SIGKILL", "SIGINT"])
+def test_a_worker_that_hangs_ends_with_the_program(name):
+    only = {"AUTOTRAINER_ONLY": "workers"}
+    with started(sys.executable, "-c", HANGING_PROGRAM, variables=only) as program:
+        assert "hangs\n" in iter(program.stdout.readline, "")
+        program.send_signal(getattr(signal, name))
+        assert select.select([program.stdout], [], [], 60)[0]  # The worker holds the pipe too.
+        assert program.stdout.read() == ""
+
+
+def test_kept_batches_are_ordinary_tensors_that_hold_no_descriptors():
+    def script(wrap):
+        before = len(list(Path("/proc/self/fd").iterdir()))
+        kept = list(wrap(DataLoader(Rows(), 1)))
+        assert len(list(Path("/proc/self/fd").iterdir())) <= before
+        return [(y.is_shared(), y.resize_(9)[0].item()) for y in kept]
+
+    assert compare(script) == 23
+
+
+class Boxes(torch.Tensor):
+    pass
+
+
+def with_attribute(tensor, rows):
+    tensor.rows, tensor.itself = rows, tensor
+    return tensor
+
+
+def described(part):
+    if isinstance(part, np.ndarray):
+        return part.tolist(), part.dtype, part.strides, part.flags.writeable
+    layout = (part.stride(), part.is_conj()) if part.layout == torch.strided else part.layout
+    facts = type(part), part.dtype, layout, part.requires_grad, getattr(part, "rows", None)
+    return part.to_dense().tolist(), facts
+
+
+PARTS = {
+    "views": lambda a: (t := torch.tensor(a), t, t[1:], t.view(2, 2).T, t.view(torch.int32)),
+    "arrays": lambda a: (a, a[1:], a[::-2], np.broadcast_to(a, (2, 4)), a.copy(), a[:0]),
+    "both": lambda a: (torch.from_numpy(a[1:]), torch.from_numpy(a[:-1]), a[2:]),
+    "attributes": lambda a: (
+        with_attribute(t := torch.tensor(a), a.tolist()),
+        with_attribute(t.as_subclass(Boxes), a.tolist()),
+    ),
+    "unusual": lambda a: (
+        *(t := torch.tensor(a).bfloat16(), t[:0], t[0].expand(3), torch.empty(0), t.to_sparse()),
+        *(t.float().requires_grad_(), nn.Parameter(t), a.astype(object), a.astype("U4")),
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", PARTS)
+def test_a_batch_keeps_its_aliases_and_attributes(kind):
+    def script(wrap):
+        loader, seen = DataLoader(Rows(), 4, collate_fn=lambda r: PARTS[kind](np.array(r))), []
+        for batch in wrap(loader):
+            batch[0][1:] += 100
+            seen.append(list(map(described, batch)))
+        return seen
+
+    assert compare(script) == 5
+
+
+@pytest.mark.parametrize("change", [lambda t: t.requires_grad_() * 2, lambda t: (t * 1j).conj()])
+def test_a_tensor_that_would_not_arrive_whole_is_made_here(change, capsys):
+    def script(wrap):
+        loader = DataLoader(Rows(), 4, collate_fn=lambda rows: change(torch.tensor(rows) / 1))
+        return [(b.is_leaf, b.is_conj(), b.resolve_conj().tolist()) for b in wrap(loader)]
+
+    assert compare(script) == 0
+    assert "a batch holds" in capsys.readouterr().err
+
+
+def test_batches_are_pinned_beside_the_loop(monkeypatch):
+    def pin_memory(tensor):
+        threads.append(threading.current_thread())
+        return -tensor
+
+    threads = []
+    for name, answer in ("is_available", True), ("current_device_index", 0):
+        monkeypatch.setattr(torch.accelerator, name, lambda answer=answer: answer)
+    monkeypatch.setattr(torch.accelerator, "set_device_index", lambda _: None)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", pin_memory)
+    settings = _core.LoaderSettings(workers=2, prefetch=2, pin_memory=True)
+    loader = BatchSource(DataLoader(Rows(), 4)).prepared(settings, torch.device("cpu"))
+    assert torch.cat(list(loader)).tolist() == list(range(0, -24, -1))
+    assert (len(threads), threads.count(threading.current_thread())) == (6, 1)
+
+
+COUNTERS = {
+    "words": lambda: (collections.Counter({f"w{k}": 0 for k in range(30_000)}), "w{}".format),
+    "list": lambda: ([0.0] * 30_000, int),
+    "array": lambda: (np.zeros(200_000), lambda key: key + 150_000),
+    "nested": lambda: ([[0] * 10 for _ in range(30_000)], None),
+}
+
+
+def counting(kind, first):
+    """Return a data set that counts far from its rows, and a function that returns the total."""
+    table, key_of = COUNTERS[kind]()
+
+    def count(self, index):
+        if index >= first and kind == "nested":
+            self.table[20_000 + index][0] += 1
+        elif index >= first:
+            self.table[self.key_of(20_000 + index)] += 1
+        return index
+
+    dataset = Rows(count, table=table, key_of=key_of)
+    return dataset, lambda: table.total() if kind == "words" else np.sum(table)
+
+
+@pytest.mark.parametrize("kind", COUNTERS)
+def test_what_getitem_writes_anywhere_in_a_large_table_reaches_the_program(kind, capsys):
+    dataset, total = counting(kind, 0)
+    assert len(listed(with_workers(DataLoader(dataset, 4)))) == 6
+    assert total() == 24
+    assert "making a batch changes Rows.table" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("kind", ["words", "array"])  # The array's written part comes due.
+def test_writes_that_begin_late_are_named_and_end_the_workers(kind, monkeypatch, capsys):
+    monkeypatch.setattr(_batch_maker, "_WORK_PER_READING", 1e9)
+    dataset, total = counting(kind, 4)
+    dataset.count = 24 if kind == "words" else 48
+    loader, uses = with_workers(DataLoader(dataset, 4), 1), _core.uses_of("workers")
+    assert torch.cat(list(loader)).tolist() == list(range(dataset.count))
+    assert _core.uses_of("workers") == uses + 4
+    assert "Rows.table, which is too large to compare each time" in capsys.readouterr().err
+    before = total()
+    list(loader)
+    assert total() - before == dataset.count - 4
+
+
+def test_a_table_that_is_too_large_to_read_is_named(monkeypatch, capsys):
+    monkeypatch.setattr(_large_tables, "_ROOM", 1 << 20)
+    dataset = Rows(small=np.zeros(50_000), large=np.zeros(200_000))
+    assert compare(lambda wrap: listed(wrap(DataLoader(dataset, 4)))) == 5
+    assert "items of Rows.large, that is lost" in capsys.readouterr().out
+
+
+def test_a_file_is_written_once_for_each_sample_that_is_taken(tmp_path, capsys):
+    def read(self, index):
+        if index >= 12:
+            with contextlib.suppress(Exception), self.log.open("a") as file:
+                file.write(f"{index} ")
+        return index
+
+    def script(wrap):
+        (log := tmp_path / "log").write_text("")
+        batches = itertools.islice(wrap(DataLoader(Rows(read, log=log), 2)), 9)
+        return [(batch.tolist(), log.read_text()) for batch in batches]
+
+    assert compare(script) == 5
+    assert "writes to a file" in capsys.readouterr().err
+
+
+def test_a_data_set_may_read_through_a_subprocess():
+    def read(_, index):
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        return int(subprocess.run(["cat"], input=b"%d" % index, **pipes).stdout)
+
+    assert compare(lambda wrap: listed(wrap(DataLoader(Rows(read, 6), 2)))) == 2
+
+
+@pytest.mark.parametrize("action", ["always", "default", "ignore"])
+def test_prints_warnings_and_logs_arrive_with_their_batch(action, caplog):
+    def read(_, index):
+        print("out", index)
+        print("err", index, file=sys.stderr)
+        warnings.warn(f"sample {index // 8}", stacklevel=1)
+        logging.getLogger("samples").warning("read %d", index)
+        return index
+
+    def script(wrap):
+        loader, out, err = wrap(DataLoader(Rows(read), 4)), io.StringIO(), io.StringIO()
+        caplog.clear()
+        with (
+            contextlib.redirect_stdout(out),
+            contextlib.redirect_stderr(err),
+            warnings.catch_warnings(record=True) as caught,
+        ):
+            warnings.simplefilter("ignore")
+            warnings.filterwarnings(action, "sample", module=__name__)
+            seen = [(out.getvalue(), err.getvalue()) for _ in itertools.islice(loader, 5)]
+        return seen, [(str(w.message), w.lineno) for w in caught], caplog.messages
+
+    assert compare(script) == 4
+
+
+def test_a_warning_that_is_an_error_is_raised_inside_the_data_set():
+    def read(_, index):
+        try:
+            warnings.warn("a damaged sample", stacklevel=1)
+        except UserWarning:
+            return -index
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "a damaged")
+        assert compare(lambda wrap: listed(wrap(DataLoader(Rows(read), 4)))) == 5

@@ -6,47 +6,53 @@ that moment. Otherwise the program's process makes the batch, exactly as the sto
 """
 
 import array
-import bisect
 import functools
 import itertools
-import pickle
+import math
 import sys
+import time
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from multiprocessing.reduction import ForkingPickler
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
 
 from autotrainer import _core
-from autotrainer._base import _compat
 from autotrainer._base._log import fall_back
-from autotrainer._base._object_state import LOCKS, Kind, Uncopyable, kind_of, pickled_state
+from autotrainer._base._object_state import Kind, Uncopyable, kind_of, pickled_state
 from autotrainer._base._ranks import rank, world_size
 from autotrainer._base._reach import (
     ALWAYS_LIBRARIES,
     attributes_of,
     is_library,
-    items_of,
     package_of,
     reachable,
     references_of,
 )
 from autotrainer._data._fingerprint import Fingerprint, Memo, is_shared_safely, refuse_unshareable
 from autotrainer._data._indices import Order, stock_fetcher
+from autotrainer._data._workers._batch_maker import (
+    BatchMaker,
+    Result,
+    Task,
+    failed,
+    reason_for,
+    roots_of,
+)
+from autotrainer._data._workers._large_tables import LargeTables
+from autotrainer._data._workers._pool import Job, Pool
+from autotrainer._data._workers._sharing import shares_memory
 from autotrainer._model._random import BatchStreams, is_data_set, is_generator, notable_items
-from autotrainer._parallel._isolation import take_own_file_positions
 
 # Workers that have served this many batches have repaid their start.
 _BATCHES_TO_REPAY = 64
-
-
-def _reason(error: Exception) -> str:
-    if isinstance(error, Uncopyable):
-        return str(error)
-    return f"they met an error ({type(error).__name__}: {_core.first_line(str(error))})"
+# A worker hangs if a batch takes longer than these seconds, and than this many first batches.
+_LEAST_PATIENCE, _PATIENCE_IN_BATCHES = 10.0, 20
+# The loaders that get no workers in later passes either.
+_given_up = weakref.WeakSet[DataLoader[Any]]()
 
 
 @functools.cache
@@ -74,7 +80,7 @@ def obstacle_to_copying(*roots: object) -> str:
     try:
         list(reachable(roots, _parts_of, is_data_set))
     except Exception as error:
-        return _reason(error)
+        return reason_for(error)
     return ""
 
 
@@ -87,125 +93,43 @@ def counts_epochs(*roots: object) -> bool:
         return True
 
 
-def _roots_of(loader: DataLoader[Any]) -> dict[str, Any]:
-    return {"the data set": loader.dataset, "collate_fn": loader.collate_fn}
-
-
 def describe_workers(loader: DataLoader[Any]) -> str:
     """Return what a program can notice of the workers that were added to its loader."""
     ahead = loader.num_workers * (loader.prefetch_factor or 0)
     text = (
         f"workers: they start anew in each epoch, and read up to {ahead} batches ahead. Changes to "
         "the data set apply at once, to files after those batches, and to an installed library's "
-        "globals in the next epoch. Random augmentation draws other numbers, which follow from "
-        "your seeds; later shuffles and dropout masks then differ too"
+        "globals in the next epoch. What the data set writes through native code, a subprocess or "
+        "the network happens ahead too, and may be repeated. Random augmentation draws other "
+        "numbers, which follow from your seeds; later shuffles and dropout masks then differ too"
     )
     with suppress(Exception):  # The first pass names what cannot be compared.
-        batches, name = Fingerprint(_roots_of(loader), [], 0, Memo()).lag
+        data = Fingerprint(roots_of(loader), [], 0, Memo())
+        batches, name = data.lag
         if batches > 1:
             text += (
                 f". {name} is too large to compare for each batch: within an epoch, an edit in "
                 f"place may take {batches} batches to apply, unless it is of the batch's own whole "
-                "samples"
+                "samples, and a write that only later batches make may be noticed too late"
             )
+        if unread := LargeTables(data.large.values()).unread:
+            names = ", ".join(dict.fromkeys(unread))
+            text += f". If making a batch writes to other samples' items of {names}, that is lost"
     return text
 
 
-def _memory_of(value: Any) -> range:
-    """Return the addresses through which this part of a batch or data set can be edited."""
-    kind = kind_of(type(value))
-    if kind is Kind.ARRAY and not isinstance(value, Tensor):
-        first = value.__array_interface__["data"][0]
-        return range(first, first + value.nbytes * value.flags.writeable)
-    if kind is Kind.ARRAY and value.layout == torch.strided:
-        storage = value.untyped_storage()
-        return range(storage.data_ptr(), storage.data_ptr() + storage.nbytes())
-    is_fixed = kind in (Kind.VALUE, Kind.STATELESS, Kind.CODE) or issubclass(type(value), tuple)
-    return range(id(value), id(value) + (not is_fixed))
-
-
-def _inside(value: Any) -> list[Any]:
-    kind = kind_of(type(value))
-    if kind is Kind.COLLECTION:
-        return notable_items(value) or list(itertools.islice(items_of(value), 1))
-    return list(attributes_of(value).values()) if kind is Kind.OBJECT else []
-
-
-def _shares_memory(batch: Any, data: Fingerprint) -> bool:
-    """Return whether an edit of the batch would reach the data set, as no worker's batch can."""
-    held = sorted((span.start, span.stop) for span in map(_memory_of, data.held.values()) if span)
-    starts, ends = (
-        [start for start, _ in held],
-        list(itertools.accumulate((e for _, e in held), max)),
-    )
-    spans = filter(None, map(_memory_of, reachable([batch], _inside, is_data_set)))
-    return any(
-        (before := bisect.bisect_left(starts, span.stop)) and ends[before - 1] > span.start
-        for span in spans
-    )
-
-
-def _start_worker(first: Callable[[int], None] | None, worker: int) -> None:
-    take_own_file_positions()
-    _compat.forget_worker_info()
-    if first is not None:
-        first(worker)
-
-
-def _require_free(locks: list[Any]) -> None:
-    """A lock that was held during the fork is never released in the worker, which would hang."""
-    for lock in locks:
-        if not lock.acquire(blocking=False):
-            raise Uncopyable("one of the data set's locks was held when they started")
-        lock.release()
-
-
-class _Result(NamedTuple):
-    batch: Any = None
-    marks: bytes = b""
-    drawn_from: tuple[int, ...] = ()
-    failure: str = ""
-
-
-class _Pickled:
-    """A result that is pickled already. The queue's own thread would lose an error, and hang."""
-
-    def __init__(self, result: _Result) -> None:
-        self._bytes = bytes(ForkingPickler.dumps(result))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return pickle.loads, (self._bytes,)
-
-
-class _Batches(Dataset[Any]):
-    """The data set that the workers see. Its items are whole batches with their fingerprints."""
-
-    def __init__(self, loader: DataLoader[Any]) -> None:
-        self._fetch, self._roots = stock_fetcher(loader, pins=False), _roots_of(loader)
-        self.memo, self.streams = Memo(), BatchStreams(rank())
-        self.locks: list[Any] = []
-
-    def fingerprint(self, number: int, indices: Any) -> Fingerprint:
-        return Fingerprint(self._roots, indices, number, self.memo)
-
-    def __getitem__(self, task: tuple[int, Any]) -> _Pickled:
-        number, indices = task
-        try:
-            _require_free(self.locks)
-            self.streams.seed(number)
-            batch = self._fetch(indices)
-            drawn_from = tuple(self.streams.drawn_from(number))
-            marks = array.array("q", self.fingerprint(number, indices).marks).tobytes()
-            return _Pickled(_Result(batch, marks, drawn_from))
-        except Exception as error:
-            return _Pickled(_Result(failure=_reason(error)))
-
-
-def _tasks(order: Order) -> Iterator[tuple[int, Any]]:
+def _tasks(order: Order, workers: int) -> Iterator[Task]:
     for number in itertools.count(order.taken):
         if (indices := order.expected(number)) is None:
             return
-        yield number, indices
+        yield Task(number, _compact(indices), order.expected(number + workers) is None)
+
+
+def _compact(indices: Any) -> Any:
+    """Copy indices that are views, which would be sent with the sampler's whole tensor."""
+    if type(indices) is list and indices and isinstance(indices[0], Tensor):
+        return list(map(_compact, indices))
+    return indices.clone() if isinstance(indices, Tensor) else indices
 
 
 class AddedWorkers(Iterator[Any]):
@@ -217,18 +141,19 @@ class AddedWorkers(Iterator[Any]):
     ) -> None:
         self._loader, self._order, self._starts_worker = loader, order, starts_worker
         self._pins = loader.pin_memory and torch.accelerator.is_available()
-        self._stock, self._batches = stock_fetcher(loader, self._pins), _Batches(loader)
-        self._results: Iterator[_Result] | None = None
-        self._next_try: float = 0  # The number of the batch at which to try workers again.
+        self._stock, self._roots = stock_fetcher(loader, self._pins), roots_of(loader)
+        self._pool: Pool | None = None
+        # The number of the batch at which to try workers again.
+        self._next_try = math.inf if loader in _given_up else 0
         self._pause = 1
 
     def __next__(self) -> Any:
-        number, results, self._results = self._order.taken, self._results, None
-        indices = next(self._order)  # At the end, or on an error, `results` goes with its workers.
+        number, pool, self._pool = self._order.taken, self._pool, None
+        indices = next(self._order)  # At the end, or on an error, `pool` goes with its workers.
         if not self._order.is_as_foreseen:
             fall_back("workers", "the sampler has changed during the epoch")
-        elif results is not None:
-            return self._from_workers(results, number, indices)
+        elif pool is not None:
+            return self._from_workers(pool, number, indices)
         elif number >= self._next_try:
             return self._try_workers(number, indices)
         return self._stock(indices)
@@ -237,46 +162,86 @@ class AddedWorkers(Iterator[Any]):
         fall_back("workers", reason)
         if self._order.taken - self._next_try > _BATCHES_TO_REPAY:
             self._pause = 1
-        self._next_try = self._order.taken + self._pause if for_now else float("inf")
+        self._next_try = self._order.taken + self._pause if for_now else math.inf
         self._pause *= 4
 
-    def _from_workers(self, results: Iterator[_Result], number: int, indices: Any) -> Any:
-        try:
-            result = next(results)
-            marks = array.array("q", result.marks).tolist()
-            changed = self._batches.fingerprint(number, indices).difference(marks)
-        except Exception as error:
-            result, changed = _Result(failure=_reason(error)), ""
-        if not result.failure and not changed:
-            self._results = results
+    def _give_up(self, reason: str) -> None:
+        _given_up.add(self._loader)
+        self._give_way(f"{reason}. This loader gets none from now on", for_now=False)
+
+    def _fingerprint(self, number: int, indices: Any) -> Fingerprint:
+        return Fingerprint(self._roots, indices, number, self._memo)
+
+    def _from_workers(self, pool: Pool, number: int, indices: Any) -> Any:
+        result: Result | None = pool.take(self._patience)
+        if result is None:
+            self._give_up(
+                f"no batch came from them in {self._patience:.0f} s, as happens if the data set "
+                "uses threads that were started before the fork"
+            )
+        elif result.failure:
+            self._give_way(result.failure, for_now=True)
+        elif self._accepts(result, number, indices):
+            self._pool = pool
             BatchStreams.advance(result.drawn_from)
             _core.count_use("workers")
+            for repeat in result.output:
+                repeat()
             return result.batch
-        reason = f"{changed} has changed during the epoch, which their copies cannot follow"
-        self._give_way(result.failure or reason, for_now=True)
+        pool.close()
         return self._stock(indices)  # A bad sample raises the stock loader's error here.
 
-    def _try_workers(self, number: int, indices: Any) -> Any:
-        batches = self._batches
-        batches.memo = Memo()
+    def _accepts(self, result: Result, number: int, indices: Any) -> bool:
+        """Return whether the worker's data set was as the program's is, and otherwise give way."""
         try:
-            if obstacle := obstacle_to_copying(*_roots_of(self._loader).values()):
-                raise Uncopyable(obstacle)
-            before = batches.fingerprint(number, indices)
+            data, marks = (
+                self._fingerprint(number, indices),
+                array.array("q", result.marks).tolist(),
+            )
+            changed = data.difference(marks)
+            written = self._written_by_worker(data, marks) if changed else result.written
         except Exception as error:
-            self._give_way(_reason(error), for_now=False)
-            return self._stock(indices)
-        batch = self._stock(indices) if world_size() == 1 else self._with_ranks_streams(indices)
+            self._give_way(reason_for(error), for_now=True)
+            return False
+        if written:
+            self._give_up(
+                f"making a batch changes {written}, which is too large to compare each time, so "
+                "what their earlier batches wrote to it may be lost"
+            )
+        elif changed:
+            reason = f"{changed} has changed during the epoch, which their copies cannot follow"
+            self._give_way(reason, for_now=True)
+        return not written and not changed
+
+    def _written_by_worker(self, data: Fingerprint, marks: list[int]) -> str:
+        """Return the large table that differs beyond the batch's rows, if the program left it."""
+        name = data.late_difference(marks)
+        return name if name and name not in (*self._tables.unread, self._tables.changed()) else ""
+
+    def _try_workers(self, number: int, indices: Any) -> Any:
+        self._memo = Memo()
         try:
-            after = batches.fingerprint(number, indices)
-            if changed := after.difference(before.marks):
+            if obstacle := obstacle_to_copying(*self._roots.values()):
+                raise Uncopyable(obstacle)
+            before = self._fingerprint(number, indices)
+            self._tables = LargeTables(before.large.values())
+        except Exception as error:
+            self._give_way(reason_for(error), for_now=False)
+            return self._stock(indices)
+        began = time.monotonic()
+        batch = self._stock(indices) if world_size() == 1 else self._with_ranks_streams(indices)
+        patience = max(_LEAST_PATIENCE, _PATIENCE_IN_BATCHES * (time.monotonic() - began))
+        self._patience = min(patience, self._loader.timeout or math.inf)
+        try:
+            after = self._fingerprint(number, indices)
+            if changed := after.difference(before.marks) or self._tables.changed():
                 self._give_way(f"making a batch changes {changed}", for_now=True)
-            elif _shares_memory(batch, after):
+            elif shares_memory(batch, after):
                 self._give_way("the batches share memory with the data set", for_now=False)
             elif self._order.expected(number + 1) is not None:
-                self._results = self._fork(after)
+                self._pool = self._fork(after)
         except Exception as error:
-            self._give_way(_reason(error), for_now=False)
+            self._give_way(reason_for(error), for_now=False)
         return batch
 
     def _with_ranks_streams(self, indices: Any) -> Any:
@@ -289,21 +254,9 @@ class AddedWorkers(Iterator[Any]):
         streams.advance(drawn_from)
         return batch
 
-    def _fork(self, data: Fingerprint) -> Iterator[_Result]:
-        self._batches.locks = [value for value in data.held.values() if type(value) in LOCKS]
-        self._batches.memo.is_learning = False
-        self._batches.streams = BatchStreams(rank())
-        loader = DataLoader(
-            self._batches,
-            batch_size=None,
-            sampler=_tasks(self._order),
-            num_workers=self._loader.num_workers,
-            collate_fn=lambda result: result,
-            pin_memory=self._pins,
-            timeout=self._loader.timeout,
-            worker_init_fn=functools.partial(_start_worker, self._starts_worker),
-            multiprocessing_context="fork",
-            generator=torch.Generator(),  # Its own draw of a seed must leave the program's alone.
-            prefetch_factor=self._loader.prefetch_factor,
-        )
-        return iter(loader)
+    def _fork(self, data: Fingerprint) -> Pool:
+        self._memo.is_learning = False
+        maker = BatchMaker(self._loader, data, self._memo, self._tables, self._starts_worker)
+        count, depth = self._loader.num_workers, self._loader.prefetch_factor or 1
+        job = Job(maker.start, maker.make, failed)
+        return Pool(job, _tasks(self._order, count), count, depth, self._pins)

@@ -79,7 +79,7 @@ def _process_state() -> list[Any]:
     return [*modes, *defaults, torch.is_autocast_enabled("cpu"), pathlib.Path.cwd(), environment]
 
 
-def _checksum(array: Any) -> int:
+def checksum(array: Any) -> int:
     if not isinstance(array, Tensor):
         return zlib.crc32(array.tobytes())
     dense = array.contiguous()  # `numpy()` would forbid resizing the tensor ever after.
@@ -106,14 +106,14 @@ def _keys_through(table: Any, keys: Sequence[Any]) -> list[Any]:
     """Return what a list of indices or names makes of these keys, and nothing for other data."""
     if type(table) in (list, tuple, range):
         picked = [table[row] for row in _within(keys, len(table))]
-    elif kind_of(type(table)) is Kind.ARRAY and table.ndim == 1 and _is_dense(table):
+    elif kind_of(type(table)) is Kind.ARRAY and table.ndim == 1 and is_dense(table):
         picked = table[_within(keys, len(table))].tolist()
     else:
         return []
     return picked if set(map(type, picked)) == {str} else as_rows(picked) or []
 
 
-def _is_dense(array: Any) -> bool:
+def is_dense(array: Any) -> bool:
     return not isinstance(array, Tensor) or (
         array.layout == torch.strided and not array.is_quantized and not array.is_nested
     )
@@ -184,6 +184,8 @@ class Fingerprint:
         self.names: list[str] = []  # The attribute that each mark belongs to.
         self.lag = 1, ""  # The most batches that a change can go unnoticed for, and where.
         self.held: dict[int, Any] = {}
+        self.large: dict[int, tuple[str, Any]] = {}  # The tables that are covered only in parts.
+        self._late: list[tuple[range, str]] = []  # The marks of their parts that were due.
         self._seen: dict[tuple[int, int], Any] = {}
         self._open: list[int] = []  # The objects on the way to the present one.
         self._memo = memo
@@ -195,10 +197,23 @@ class Fingerprint:
 
     def difference(self, marks: list[int]) -> str:
         """Return the name of the first part that has another mark in `marks`, or ""."""
-        if marks == self.marks:
-            return ""
-        rows = zip(self.names, self.marks, marks, strict=False)
-        return next((name for name, own, other in rows if own != other), self.names[-1])
+        return "" if marks == self.marks else self.names[self._first_other(marks)]
+
+    def late_difference(self, marks: list[int]) -> str:
+        """Return the name of a large table if `marks` first differ in the part of it that was due,
+        where a change may be many batches old. Otherwise return ""."""
+        first = self._first_other(marks)
+        return next((name for due, name in self._late if first in due), "")
+
+    def _first_other(self, marks: list[int]) -> int:
+        pairs = enumerate(zip(self.marks, marks, strict=False))
+        return next((at for at, (own, other) in pairs if own != other), -1)
+
+    def _note_part(self, name: str, look: _Look, table: Any, first_mark: int) -> None:
+        """Note that the marks from `first_mark` on cover only a part of a table."""
+        if look.every == 1:  # Any other is inside a table that is noted.
+            self.large[id(table)] = name, table
+            self._late.append((range(first_mark, len(self.marks)), name))
 
     def _mark(self, name: str, *values: Any) -> None:
         # The rest tells apart values with equal hashes: 1 and 1.0, or -1 and -2.
@@ -298,49 +313,48 @@ class Fingerprint:
         refuse_unshareable(array)
         if isinstance(array, Tensor):
             self._mark(name, id(type(array)), _compat.version_of(array))
-            if not _is_dense(array):
+            if not is_dense(array):
                 return
             array = array.as_subclass(Tensor)
         self._mark(name, array.dtype, *array.shape)
         if getattr(array, "mode", None) == "r":  # It maps a file, which all processes see alike.
             return
         if getattr(array.dtype, "hasobject", False):
-            self._items(array if array.ndim else array.reshape(1), name, look)
+            self._items(array if array.ndim else array.reshape(1), name, look, array)
         else:
             self._numbers(array, name, look)
 
     def _numbers(self, array: Any, name: str, look: _Look) -> None:
         if array.nbytes <= look.budget or not array.ndim:
-            return self._mark(name, _checksum(array))
+            return self._mark(name, checksum(array))
         row_bytes = array.nbytes // len(array)
         # Samples may lie along the longest axis, as those of a data frame do.
         for axis in {0, array.shape.index(max(array.shape))}:
             if rows := _within(look.keys, array.shape[axis]):
                 samples = _thinned(array.swapaxes(0, axis), _row_budget(len(rows)))
-                self._mark(name, _checksum(samples[rows]))
+                self._mark(name, checksum(samples[rows]))
         due, turns = self._due(len(array), max(1, look.budget // row_bytes), look)
-        inner = self._narrowed(name, look, turns, look.budget)
-        return self._numbers(
-            array[due.start] if row_bytes > look.budget else array[due], name, inner
-        )
+        inner, first_mark = self._narrowed(name, look, turns, look.budget), len(self.marks)
+        self._numbers(array[due.start] if row_bytes > look.budget else array[due], name, inner)
+        return self._note_part(name, look, array, first_mark)
 
     def _collection(self, collection: Any, name: str, look: _Look) -> None:
         kind = type(collection)
         if kind not in COLLECTIONS:
             self._object(collection, name, look)
         if kind in (list, tuple):
-            self._items(collection, name, look)
+            self._items(collection, name, look, collection)
         elif not issubclass(kind, dict):
-            self._items(list(items_of(collection)), name, look)
+            self._items(list(items_of(collection)), name, look, collection)
         elif keys := self._memo.keys_of(collection):
             named = [dict.get(collection, key) for key in look.keys if type(key) in (int, str)]
             self._samples(named if len(keys) > 8 else [], name, look)
-            self._items(keys, name, look._replace(keys=()))
-            self._items(_Values(collection, keys), name, look)
+            self._items(keys, name, look._replace(keys=()), collection)
+            self._items(_Values(collection, keys), name, look, collection)
         else:
             self._mark(name, 0)
 
-    def _items(self, items: Any, name: str, look: _Look) -> None:
+    def _items(self, items: Any, name: str, look: _Look, table: Any) -> None:
         size = len(items)
         self._mark(name, size)
         if not size:
@@ -352,8 +366,10 @@ class Fingerprint:
         due, turns = self._due(size, width, look)
         if turns > 1 or (size > 8 and not is_plain):
             self._samples([items[row] for row in _within(look.keys, size)], name, look)
-        budget = look.budget * 8 // max(8, min(size, width))
+        budget, first_mark = look.budget * 8 // max(8, min(size, width)), len(self.marks)
         self._each(items[due], name, self._narrowed(name, look, turns, budget))
+        if turns > 1:
+            self._note_part(name, look, table, first_mark)
 
     def _samples(self, items: list[Any], name: str, look: _Look) -> None:
         """Mark the batch's own items of a collection, which have a budget of their own."""
