@@ -195,10 +195,11 @@ def samples_by_the_last_loss(script):
     epoch(script)
 
 
-@habit(LOADER)
+@habit(LOADER, on_ranks=True)
 def grows_the_batch_of_the_batch_sampler(script):
-    load(script, tensors(), batch_size=4)
-    epoch(script, lambda step: step == 2 and setattr(script.loader.batch_sampler, "batch_size", 12))
+    load(script, tensors(), batch_size=(size := script.loader.batch_size // 4))
+    order = script.loader.batch_sampler
+    epoch(script, lambda step: step == 2 and setattr(order, "batch_size", 3 * size))
     epoch(script)
 
 
@@ -277,7 +278,7 @@ def asks_which_worker_it_is(script):
     epoch(script)
 
 
-@habit(LOADER)
+@habit(LOADER, on_ranks=True)
 def reads_two_passes_at_once(script):
     load(script, tensors())
     for (x, y), (other, _) in zip(script.loader, script.loader, strict=True):
@@ -285,7 +286,7 @@ def reads_two_passes_at_once(script):
         script.update()
 
 
-@habit(LOADER)
+@habit(LOADER, on_ranks=True)
 def validates_on_the_training_loader_within_an_epoch(script):
     load(script, tensors())
     seen = []
@@ -293,7 +294,7 @@ def validates_on_the_training_loader_within_an_epoch(script):
     return seen
 
 
-@habit(LOADER)
+@habit(LOADER, on_ranks=True)
 def peeks_and_breaks_out_early(script):
     load(script, tensors())
     first = next(iter(script.loader))
@@ -302,7 +303,7 @@ def peeks_and_breaks_out_early(script):
     return first
 
 
-@habit(LOADER)
+@habit(LOADER, on_ranks=True)
 def skips_batches_to_resume_and_asks_the_iterator_its_length(script):
     load(script, tensors(), drop_last=True, batch_size=10)
     batches = iter(script.loader)
@@ -319,7 +320,7 @@ def reads_on_a_thread_of_its_own(script):
     return seen
 
 
-@habit(LOADER)
+@habit(LOADER, on_ranks=True)
 def copies_and_pickles_the_loader_within_an_epoch(script):
     load(script, tensors())
     batches = iter(script.loader)

@@ -1,7 +1,9 @@
 """Each rank gets its share of what the user's loader draws."""
 
+import copy
 import itertools
 import multiprocessing
+import pickle
 import random
 import threading
 
@@ -493,3 +495,135 @@ def test_shared_dropout_masks_are_left_alone_and_named(fsdp, seeds_again, capsys
     assert (output == 0).equal(expected)
     is_named = "share a random seed (torch)" in capsys.readouterr().out
     assert is_named == (RANK == 0 and not seeds_again)
+
+
+class Curriculum(data.Sampler):
+    limit, epoch = 6, "the user's"
+
+    def __iter__(self):
+        return ([row] for row in range(self.limit))
+
+
+@pytest.mark.parametrize("name", ["batch_sampler", "sampler"])
+def test_a_split_order_stands_for_the_users_sampler(name):
+    own = Curriculum()
+    loader = prepared(24, **{name: own}, batch_size=None if name == "sampler" else 1)
+    order = getattr(loader, name)
+    for order.limit in (6, 12, 24):
+        assert samples(epoch(loader)) == list(range(own.limit))
+    assert (isinstance(order, Curriculum), own.limit, order.epoch) == (True, 24, "the user's")
+    order.epoch = 7
+    for twin in (copy.deepcopy(loader), pickle.loads(pickle.dumps(loader))):
+        assert epoch(twin) == epoch(loader)
+    del order.limit
+    assert (own.epoch, own.limit) == (7, 6)
+
+
+def test_an_epoch_may_be_assigned_to_a_stock_batch_sampler():
+    loader = prepared(24, 2, shuffle=True)
+    first = epoch(loader)
+    assert loader.batch_sampler.epoch == 1
+    loader.batch_sampler.epoch = 0
+    assert epoch(loader) == first
+
+
+def test_a_shuffled_batch_may_grow_within_an_epoch():
+    loader = prepared(12 * WORLD, 2, shuffle=True)
+    batches = iter(loader)
+    first = next(batches)
+    loader.batch_sampler.batch_size = 5
+    shards = epoch([first, *batches])
+    assert list(map(len, shards[RANK])) == [2, 5, 5]
+    assert sorted(samples(shards)) == list(range(12 * WORLD))
+
+
+class Encoded(data.Dataset):
+    """Holds a share, with sorted labels and row numbers that agree on all ranks."""
+
+    def __init__(self, hold):
+        self.encodings = hold(list(range(24))[RANK::WORLD])
+        self.labels, self.rows = ([0] * 12 + [1] * 12)[RANK::WORLD], np.arange(24 // WORLD)
+
+    def __len__(self):
+        return len(self.labels)
+
+    def __getitem__(self, row):
+        return (
+            self.encodings["ids"][row] if isinstance(self.encodings, dict) else self.encodings(row)
+        )
+
+
+@pytest.mark.parametrize("hold", [lambda ids: {"ids": ids}, lambda ids: ids.__getitem__])
+def test_a_share_is_found_behind_columns_that_agree(hold):
+    assert sorted(samples(epoch(prepared(Encoded(hold), 2)))) == list(range(24))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"shuffle": True},
+        {"shuffle": True, "num_workers": 1},
+        {"sampler": data.DistributedSampler(range(24), WORLD, RANK)},
+    ],
+)
+def test_two_passes_at_once_are_two_epochs(options, capsys):
+    loader = prepared(24, 2, **options)
+    expected = [epoch(loader) for _ in range(3)]
+    unread = iter(loader)
+    autotrainer.set_epoch(loader, 0)
+    assert len(unread) == len(loader)
+    first, second = zip(*zip(loader, loader, strict=True), strict=True)
+    assert [epoch(first), epoch(second), epoch(loader)] == expected
+    assert capsys.readouterr().err == ""
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_passes_that_repeat_a_peeks_order_are_named(shuffle, capsys):
+    loader = prepared(24, 2, shuffle=shuffle)
+    for _ in range(4):
+        next(iter(loader))
+    for _ in range(2):
+        list(zip(loader, itertools.chain.from_iterable([loader]), strict=True))
+    out, err = capsys.readouterr()
+    said = out.count("gave the same batch"), err.count("have the same order")
+    assert said == (shuffle and RANK == 0,) * 2
+
+
+def test_a_pass_goes_on_after_a_bad_sample():
+    batches = iter(prepared(24, 1, sampler=[*range(WORLD), *[24] * WORLD, *range(WORLD)]))
+    next(batches)
+    with pytest.raises(IndexError):
+        next(batches)
+    assert [batch.item() for batch in batches] == [RANK]
+
+
+@pytest.mark.parametrize(
+    ("habit", "shuffle", "is_named"),
+    [
+        ("reseeds", True, True),
+        ("restores", True, True),
+        ("resumes", True, True),
+        ("draws", True, False),
+        ("sets the epoch", True, False),
+        ("reseeds", False, False),
+    ],
+)
+@pytest.mark.parametrize("is_own", [False, True])
+def test_seeding_that_cannot_reach_the_order_is_named(habit, shuffle, is_named, is_own, capsys):
+    generator = torch.Generator() if is_own else torch.default_generator
+    loader = prepared(24, 2, shuffle=shuffle, generator=generator if is_own else None)
+    state = generator.get_state()
+    if habit in ("resumes", "sets the epoch"):
+        generator.set_state(torch.Generator().manual_seed(5).get_state())
+    for number in range(3):
+        if habit == "reseeds":
+            generator.manual_seed(1)
+        elif habit == "restores":
+            generator.set_state(state)
+        elif habit == "sets the epoch":
+            autotrainer.set_epoch(loader, number)
+        for _ in loader:
+            torch.rand(1, generator=generator)
+    assert "".join(capsys.readouterr()).count("call autotrainer.set_epoch") == (
+        is_named and not RANK
+    )

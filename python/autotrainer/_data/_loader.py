@@ -22,7 +22,7 @@ from autotrainer._data._indices import (
     read_ahead,
 )
 from autotrainer._data._native_loader import Uploads, bound_for, native_source
-from autotrainer._data._split_order import EpochCounter, samplers_of
+from autotrainer._data._split_order import CountedPass, EpochCounter, samplers_of
 from autotrainer._data._split_stream import SplitStream
 from autotrainer._model._batches import to_device
 from autotrainer._parallel._streams import start_pass
@@ -70,7 +70,10 @@ class PreparedLoader(DataLoader[Any]):
     _epochs: EpochCounter | None = None
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        return self._epochs.count(self._batches()) if self._epochs else self._batches()
+        if self._epochs:
+            draws_early = bool(self.num_workers or self._ahead)
+            return _Pass(CountedPass(self._epochs, self._batches, draws_early), self)
+        return _Pass(self._batches(), self) if self._stream else self._batches()
 
     def _batches(self) -> Iterator[Any]:
         if self._native:

@@ -1,12 +1,10 @@
 """Splits a user's DataLoader among the ranks, for training or for evaluation."""
 
 import itertools
-import re
 import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import torch
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
@@ -94,34 +92,39 @@ def _is_stream(loader: Loader) -> bool:
     return isinstance(loader.dataset, IterableDataset)
 
 
-def _is_array(value: Any) -> bool:
-    """Return whether the value is a dense torch tensor or a NumPy array."""
-    is_dense = not isinstance(value, torch.Tensor) or value.layout == torch.strided
-    return is_dense and hasattr(type(value), "reshape") and hasattr(type(value), "tolist")
+def _behind_subsets(dataset: Any) -> Any:
+    while type(dataset) is Subset:
+        dataset = dataset.dataset
+    return dataset
 
 
-def _is_plain(rows: Any) -> bool:
-    """Return whether `rows` is a sequence that can be read without side effects."""
-    return _is_array(rows) or isinstance(rows, list | tuple | range)
-
-
-def _excerpt(rows: Any) -> str:
-    some = (rows[i] for i in range(0, len(rows), 1 + len(rows) // 32))
-    values = [row.reshape(-1)[:512].tolist() if _is_array(row) else row for row in some]
-    return re.sub(r"0x[0-9a-f]+|cuda:\d+", "", repr(values))  # Addresses and GPUs differ by rank.
+def _columns(dataset: Any) -> list[Any]:
+    """Return the data set's visible sequences that have a row for each sample."""
+    length = length_of(dataset)
+    return [rows for rows in _draws.visible_rows(dataset).values() if len(rows) == length]
 
 
 def _contents(loader: Loader) -> str:
     """Return a digest of the rows that the data set visibly holds, or "" if it shows none."""
-    dataset = loader.dataset
-    while type(dataset) is Subset:
-        dataset = dataset.dataset
-    held = [dataset, *getattr(dataset, "__dict__", {}).values()]
-    held += dataset.tensors if isinstance(dataset, TensorDataset) else ()
-    parts = [part for part in filter(_is_plain, held) if length_of(part) == length_of(dataset) > 0]
+    dataset = _behind_subsets(loader.dataset)
     # HuggingFace's data sets keep a hash of how they were made.
-    seen = list(filter(None, [*map(_excerpt, parts), getattr(dataset, "_fingerprint", None)]))
-    return _core.digest(repr(seen)) if seen else ""
+    seen = [*map(_draws.excerpt, _columns(dataset)), getattr(dataset, "_fingerprint", None)]
+    return _core.digest(repr(seen)) if any(seen) else ""
+
+
+def _names_samples(rows: Any) -> bool:
+    """Return whether the rows tell samples apart. Different shares may well have the same sorted
+    labels, or the same row numbers."""
+    first = list(map(_draws.text_of, _draws.rows_at(rows, range(min(len(rows), 32)))))
+    return len(set(first)) == len(first) and not all(text.strip("[]").isdigit() for text in first)
+
+
+def _shows_its_samples(loader: Loader) -> bool:
+    """Return whether ranks with equal `_contents` have the same samples."""
+    dataset = _behind_subsets(loader.dataset)
+    is_all_visible = _draws.is_plain(dataset) or type(dataset) is TensorDataset
+    has_hash = bool(getattr(dataset, "_fingerprint", None))
+    return is_all_visible or has_hash or any(map(_names_samples, _columns(dataset)))
 
 
 def _order_name(loader: Loader) -> str:
@@ -146,8 +149,9 @@ def _compare(loader: Loader) -> _Verdict:
     order = _compare_order(loader)
     if order.draws is None or order.is_own:
         return order
-    contents = set(_group.all_gather(_contents(loader)))
-    if len(contents) == 1 and all(contents):
+    signs = _group.all_gather((_contents(loader), _shows_its_samples(loader)))
+    contents = {digest for digest, _ in signs}
+    if len(contents) == 1 and all(map(all, signs)):
         return order
     draws, is_whole = _draws.compare_samples(loader)
     if draws is None and len(contents) > 1:
@@ -186,6 +190,8 @@ def _own_share(loader: Loader, log: _core.Log) -> PreparedLoader:
     split = _derived(loader, order=order)
     if isinstance(sampler := _declared_splitter(loader), DistributedSampler):
         split._epochs = EpochCounter(sampler)
+        if sampler is loader.sampler:  # A batch sampler may give the ranks epochs of any length.
+            split._epochs.compare_ranks(_draws.SharedRows(loader.dataset))
     split._rank = _group.data_split().rank
     return split
 
@@ -202,13 +208,15 @@ def _share_of_stream(loader: Loader) -> PreparedLoader:
     return split
 
 
-def _share_of_order(loader: Loader, log: _core.Log) -> PreparedLoader:
+def _share_of_order(loader: Loader, is_alike: bool, log: _core.Log) -> PreparedLoader:
     _core.require_same_length(_group.peers(), length_of(loader))
     dealt = loader if loader.batch_size is None else loader.sampler
     if not loader.drop_last and length_of(dealt) % world_size():
         log.info(_core.UNEVEN_LAST_STEP)
     split = _derived(loader, order=(order := _split_order(loader)))
     split._epochs, split._rank = EpochCounter(order), _group.data_split().rank
+    if is_alike:  # Otherwise the user is told now.
+        split._epochs.compare_ranks(_draws.SharedRows(loader.dataset, order.source))
     return split
 
 
@@ -218,8 +226,11 @@ def split_for_training(loader: Loader, log: _core.Log) -> Loader:
     if verdict.draws is None:
         split = _share_of_stream(loader)
     else:
-        split = _own_share(loader, log) if verdict.is_own else _share_of_order(loader, log)
-        if verdict.draws != _core.Draws.same:
+        is_alike = verdict.draws == _core.Draws.same
+        split = (
+            _own_share(loader, log) if verdict.is_own else _share_of_order(loader, is_alike, log)
+        )
+        if not is_alike:
             log.tell(_core.describe_draws(verdict.draws, verdict.part, verdict.is_known))
         elif not verdict.was_read:
             log.warn(

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset, Subset
 
 from autotrainer import _core
 from autotrainer._base import _compat
+from autotrainer._base._reach import attributes_of
 from autotrainer._model._random import seeded
 from autotrainer._parallel import _group
 from autotrainer._parallel._isolation import in_isolation
@@ -22,6 +23,7 @@ from autotrainer._parallel._isolation import in_isolation
 _MOST_INDICES = 100_000  # Of all ranks together.
 _MOST_SAMPLES = 256
 _MOST_ITEMS = 16
+_MOST_COLUMNS = 64
 _READING_SECONDS = 1
 _SEEDS = 10  # Two seeds may well shuffle a few files alike.
 
@@ -58,7 +60,95 @@ def _plain(value: Any) -> Any:
 
 
 def _text(value: Any) -> str:
-    return re.sub(r"0x[0-9a-f]+|\s", "", repr(value))  # Addresses differ by rank.
+    return re.sub(r"0x[0-9a-f]+|cuda:\d+|\s", "", repr(value))  # Addresses and GPUs differ.
+
+
+def _is_array(value: Any) -> bool:
+    """Return whether the value is a dense torch tensor or a NumPy array."""
+    is_tensor = issubclass(type(value), Tensor)
+    is_dense = not is_tensor or (value.layout == torch.strided and not value.is_nested)
+    return is_dense and hasattr(type(value), "reshape") and hasattr(type(value), "tolist")
+
+
+def is_plain(rows: Any) -> bool:
+    """Return whether `rows` is a sequence that can be read without side effects."""
+    reads = getattr(type(rows), "__getitem__", None)
+    is_built_in = any(reads is kind.__getitem__ for kind in (list, tuple, range))
+    return is_built_in or _is_array(rows) or hasattr(type(rows), "iloc")
+
+
+def _held_by(value: Any) -> Mapping[Any, Any]:
+    """Return the parts of a data set, a sampler or a container that may hold or lead to rows."""
+    kind = type(value)
+    if issubclass(kind, dict):
+        return dict(dict.items(value)) if len(value) <= _MOST_COLUMNS else {}
+    if kind in (list, tuple):
+        return dict(enumerate(value)) if len(value) <= _MOST_ITEMS else {}
+    is_container = hasattr(kind, "__getitem__") or hasattr(kind, "__iter__")
+    is_opaque = issubclass(kind, nn.Module | Tensor) or hasattr(kind, "iloc")
+    return attributes_of(value) if is_container and not is_opaque else {}
+
+
+def visible_rows(holder: Any, path: str = "", depth: int = 4) -> dict[str, Any]:
+    """Return the plain sequences in and near a data set or sampler, by their paths."""
+    found = {path: holder} if is_plain(holder) and _length(holder) else {}
+    for name, part in _held_by(holder).items() if depth else ():
+        found |= visible_rows(part, f"{path}.{name}", depth - 1)
+    return found
+
+
+def text_of(row: Any) -> str:
+    """Return the start of a row as a text, which is equal on ranks that hold the same row."""
+    try:
+        row = row.reshape(-1) if _is_array(row) else row
+        is_long = _is_array(row) or type(row) in (list, tuple, str, bytes)
+        return _text(_plain(row[:512] if is_long else row))
+    except Exception:  # Sparse tensors have no list, and a user's class may have no text.
+        return type(row).__name__
+
+
+def rows_at(rows: Any, positions: Iterable[int]) -> list[Any]:
+    return list(map(getattr(rows, "iloc", rows).__getitem__, positions))
+
+
+def _spread(rows: Any) -> list[Any]:
+    return rows_at(rows, range(0, len(rows), 1 + len(rows) // 32))
+
+
+def excerpt(rows: Any) -> list[str]:
+    return list(map(text_of, _spread(rows)))
+
+
+class SharedRows:
+    """The rows that a loader's data set and sampler visibly hold alike on all ranks. They must stay
+    alike, since each rank takes its share by position."""
+
+    def __init__(self, *holders: object) -> None:
+        """All ranks must call this."""
+        self._holders = holders
+        found = dict(itertools.islice(self._rows().items(), _MOST_COLUMNS))
+        texts = {path: excerpt(rows) for path, rows in found.items()}
+        # A sequence that has one value throughout is a cache or a tally, which each rank fills.
+        own = {path: _core.digest(repr(some)) for path, some in texts.items() if len(set(some)) > 1}
+        ranks = _group.all_gather(own)
+        self._texts = {p: texts[p] for p in own if all(each.get(p) == own[p] for each in ranks)}
+        self._items = {p: _spread(found[p]) for p in self._texts if type(found[p]) is list}
+
+    def _rows(self) -> dict[str, Any]:
+        numbered = (visible_rows(holder, str(n)) for n, holder in enumerate(self._holders))
+        return {path: rows for found in numbered for path, rows in found.items()}
+
+    def _digest(self, path: str, rows: Any) -> str:
+        texts = excerpt(rows)
+        # A rank may fill in an item that it has read, or put what it has loaded in its place.
+        pairs = zip(_spread(rows), items := self._items.get(path, ()), strict=False)
+        for number, (now, first) in enumerate(pairs):
+            if now is first or type(now) not in map(type, items):
+                texts[number] = self._texts[path][number]
+        return _core.digest(repr(texts))
+
+    def digests(self) -> dict[Any, str]:
+        return {p: self._digest(p, rows) for p, rows in self._rows().items() if p in self._texts}
 
 
 def _indices(loader: DataLoader[Any], most: int, seeds_own: bool) -> tuple[list[Any], int]:

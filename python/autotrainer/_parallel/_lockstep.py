@@ -14,6 +14,7 @@ from autotrainer import _core
 from autotrainer._base import _compat
 from autotrainer._model._batches import tensors_in
 from autotrainer._parallel import _group
+from autotrainer._parallel._steps import StepCheck
 from autotrainer._parallel._streams import ProgramStreams
 
 
@@ -36,7 +37,7 @@ class Lockstep:
     _FORWARD, _LEAVE, _BACKWARD, _REDUCE = range(4)
 
     def __init__(self, model: nn.Module, log: _core.Log) -> None:
-        self._model, self._streams = model, ProgramStreams(log)
+        self._model, self._streams, self._steps = model, ProgramStreams(log), StepCheck(model)
         self._numbers = itertools.count()
         self._known = {place for place, _ in self._places()}
         self._in_backward: set[int] = set()
@@ -88,3 +89,4 @@ class Lockstep:
         self._in_backward.clear()
         _agree(self._REDUCE, _has_gradients(self._model))
         self._streams.compare_once()
+        self._steps.after_averaged_pass()

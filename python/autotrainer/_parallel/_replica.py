@@ -21,11 +21,12 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from autotrainer import _core
 from autotrainer._base import _compat
-from autotrainer._base._log import make_log
+from autotrainer._base._log import make_log, warn_here
 from autotrainer._base._native import native
 from autotrainer._model._modules import unwrap
 from autotrainer._parallel import _group
 from autotrainer._parallel._passes import PassWatch
+from autotrainer._parallel._steps import UNFINISHED, StepCheck, explanation_of
 from autotrainer._parallel._streams import ProgramStreams
 
 Named = list[tuple[str, Tensor]]
@@ -67,6 +68,8 @@ def require_same_tensors(tensors: Named) -> None:
 def _compare_last_weights() -> None:
     _core.note_leaving()
     if hasattr(sys, "last_value"):  # The program has failed already.
+        if explanation := explanation_of(sys.last_value):
+            warn_here(explanation)
         return
     for replica in list(_replicas):
         replica.check.keep_last()
@@ -134,7 +137,7 @@ class Replica:
         self._native = native.Replica(
             link, lambda message: _group.broadcast([message]), shared_parameters(module)
         )
-        self.check = self._native.check
+        self.check, self._steps = self._native.check, StepCheck(module)
         self.ddp = _Reducing(module, wrapping.static_graph, wrapping.find_unused_parameters)
         self._start_watching()
         _replicas.add(self)
@@ -156,6 +159,7 @@ class Replica:
             lambda accumulates: reference()._after_backward(accumulates),
         )
         self._is_armed = False  # Whether the reducer expects the next backward pass.
+        self._is_unfinished = False  # Whether it has only some gradients of the last one.
         self._starts_step = True  # Whether the next forward pass follows no deferred one.
         self.align_buffers()
 
@@ -211,6 +215,8 @@ class Replica:
             if self._is_lent() and not self.is_alone:  # Its gradients may reach no parameter.
                 self.check.after_local_pass(not self.ddp.require_backward_grad_sync)
             return False
+        if self._is_unfinished and not _compat.has_reduced(self.ddp):
+            raise RuntimeError(UNFINISHED)
         self._is_armed = self.ddp.require_backward_grad_sync
         if not (self.is_alone or self.ddp.has_uneven_inputs):
             if self._starts_step:
@@ -232,7 +238,8 @@ class Replica:
             self.check.after_local_pass(not syncs)
 
     def _after_reducer(self) -> None:
-        if not _compat.has_reduced(self.ddp):  # Another pass may bring the other gradients.
+        self._is_unfinished = not _compat.has_reduced(self.ddp)
+        if self._is_unfinished:  # Another pass may bring the other gradients.
             return
         self._is_armed = False
         # One rank alone may add a module that has no parameters, so that must send nothing.
@@ -256,6 +263,7 @@ class Replica:
         self._starts_step = True
         if self.ddp.has_uneven_inputs:
             return
+        self._steps.after_averaged_pass()
         if not self.check.is_due():
             self._share_buffers(every=True)
         else:
