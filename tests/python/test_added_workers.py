@@ -587,7 +587,7 @@ def test_workers_that_hang_are_given_up_for_good(monkeypatch, capsys):
     with ThreadPoolExecutor(1) as threads:  # A library's globals are not searched.
         monkeypatch.setattr(logging, "threads", threads, raising=False)
         assert compare(script) == 0
-    assert capsys.readouterr().err.count("no batch came from them") == 1
+    assert capsys.readouterr().err.count("they timed out") == 1
     assert not forks
     assert set(multiprocessing.active_children()) <= others
 

@@ -176,7 +176,7 @@ class AddedWorkers(Iterator[Any]):
         result: Result | None = pool.take(self._patience)
         if result is None:
             self._give_up(
-                f"no batch came from them in {self._patience:.0f} s, as happens if the data set "
+                f"they timed out after {self._patience:.1f} s, as happens if the data set "
                 "uses threads that were started before the fork"
             )
         elif result.failure:
