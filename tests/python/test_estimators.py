@@ -225,13 +225,35 @@ def test_an_estimator_is_saved_in_the_format_of_the_suffix(tmp_path, kind, name,
     assert load(path)(WINE[1][0]) == pytest.approx(estimator.predict_proba(WINE[1][0]))
 
 
-def test_a_format_that_an_estimator_lacks_is_refused_before_fitting(tmp_path):
-    for estimator in (svm.SVC(), lightgbm.LGBMClassifier(), make_pipeline(xgboost.XGBClassifier())):
-        with pytest.raises(ValueError, match=r"m\.json names. End the name in .*\.joblib"):
-            autotrainer.train(estimator, *WINE[0], save_path=tmp_path / "m.json")
-        assert not hasattr(estimator, "n_features_in_")
+def test_a_format_that_an_estimator_lacks_gets_joblibs_and_a_warning(tmp_path, capsys):
+    boosters = lightgbm.LGBMClassifier(n_estimators=2), xgboost.XGBClassifier(n_estimators=2)
+    for estimator in (svm.SVC(), boosters[0], make_pipeline(boosters[1])):
+        autotrainer.train(estimator, *WINE[0], save_path=tmp_path / "m.json")
+        assert "m.json is in joblib's format" in capsys.readouterr().err
+        assert joblib.load(tmp_path / "m.json").score(*WINE[1]) == estimator.score(*WINE[1])
     autotrainer.train({}, xgboost.DMatrix(*WINE[0]), save_path=tmp_path / "m.pkl")
     assert pickle.loads((tmp_path / "m.pkl").read_bytes()).num_boosted_rounds() == 10
+
+
+def test_a_search_resumes_only_with_the_same_fixed_parameters_and_ranges(tmp_path, monkeypatch):
+    def tune(name, high=5, **fixed):
+        options = {"space": {"max_depth": ("int", 1, high)}, "trials": 1, "resume": True}
+        forest = ensemble.RandomForestClassifier(**{"n_estimators": 2, **fixed})
+        return autotrainer.tune(forest, *WINE, storage=tmp_path / name, **options)[1]
+
+    assert tune("new") == tune("new", n_jobs=2, max_depth=9)
+    with pytest.raises(
+        ValueError, match="value of n_estimators: it has '2' where this run has '3'"
+    ):
+        tune("new", n_estimators=3)
+    with pytest.raises(ValueError, match="range of max_depth: it has '1 to 5'"):
+        tune("new", high=9)
+    with monkeypatch.context() as patch:  # Release 0.1.0 recorded neither.
+        patch.setattr(
+            "autotrainer._adapters._estimator_search.EstimatorSearch._settings", lambda _: {}
+        )
+        first = tune("old")
+    assert tune("old") == first
 
 
 @pytest.mark.filterwarnings("error")

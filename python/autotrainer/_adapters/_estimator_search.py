@@ -25,6 +25,8 @@ Metric = str | Callable[..., float]
 Scorer = Callable[[Any, Any, Any], float]
 
 _CELLS_AT_ONCE = 1 << 20
+# These parameters change no result, and may differ when a search resumes.
+_INCIDENTAL = (*_estimators.THREAD_ALIASES, "n_jobs", "verbose", "verbosity", "memory", "device")
 
 
 def _pair(name: str, data: Any) -> tuple[Any, Any]:
@@ -70,6 +72,26 @@ def _describe(x: Any, y: Any) -> str:
 
     sums = [_sum_of(values).line(name) for name, values in (("X", x), ("y", y))]
     return "\n".join([f"X of {some(x)}", f"y of {'none' if y is None else some(y)}", *sums])
+
+
+def _text_of(value: Any) -> str:
+    """Describe a parameter's value in words that are the same in another process."""
+    value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+    if isinstance(value, dict):
+        return str(sorted(map(_text_of, value.items())))
+    if isinstance(value, list | tuple):
+        return f"({', '.join(map(_text_of, value))})"
+    if isinstance(value, float):  # Another CPU may round a computed value differently.
+        return f"{value:.6g}"
+    if isinstance(value, str | int | None):
+        return ascii(value)
+    return str(getattr(value, "__name__", type(value).__name__))
+
+
+def _range_of(distribution: Any) -> str:
+    if hasattr(distribution, "choices"):
+        return _text_of(distribution.choices)
+    return f"{distribution.low:g} to {distribution.high:g}{' by ratios' * distribution.log}"
 
 
 def default_space(estimator: Any) -> dict[str, Any]:
@@ -170,6 +192,15 @@ class EstimatorSearch:
             self._best = trial.number, score, model
         return score
 
+    def _settings(self) -> dict[str, str]:
+        """Describe the fixed parameters and the ranges. A journal compares only the parts that it
+        has too, so each is a part of its own: an upgrade may add a parameter."""
+        given = self._estimator.get_params(deep=True)
+        names = (name for name in given if name.rpartition("__")[2] not in _INCIDENTAL)
+        fixed = {f"value of {n}": _text_of(given[n]) for n in names if n not in self._space}
+        ranges = {} if self._is_default else self._space
+        return fixed | {f"range of {name}": _range_of(ranges[name]) for name in ranges}
+
     def _identity(self) -> dict[str, str]:
         parts = [self._estimator, *self._estimator.get_params(deep=True).values()]
         return {
@@ -180,6 +211,7 @@ class EstimatorSearch:
             "validation data set": _describe(*self._val),
             "metric": f"{self._name}, to {self._direction}",
             "search": " ".join(sorted(self._space)),
+            **self._settings(),
         }
 
     def run(
@@ -190,7 +222,6 @@ class EstimatorSearch:
         resume: bool,
         save_path: str | os.PathLike[str] | None,
     ) -> tuple[Any, Params, optuna.Study]:
-        _saving.require_format(self._estimator, save_path)
         coordinator, identity = (
             Coordinator(_core.Peers()),
             {} if storage is None else self._identity(),

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from autotrainer import _core
-from autotrainer._adapters._saving import require_format, save_estimator
+from autotrainer._adapters._saving import save_estimator
 from autotrainer._base._frameworks import is_estimator
 from autotrainer._base._log import make_log
 from autotrainer._base._ranks import current_job
@@ -80,7 +80,6 @@ def train_estimator(
 ) -> Any:
     if x is None:
         raise TypeError("An estimator needs its data. Call train(estimator, X, y).")
-    require_format(estimator, save_path)
     share_cores(estimator, cores := usable_cores())
     make_log().info(f"fitting {type(estimator).__name__} on {cores} core{'s' * (cores > 1)}")
     with within(cores):

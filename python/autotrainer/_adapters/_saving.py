@@ -25,16 +25,6 @@ def _own_suffixes(model: Any) -> tuple[str, ...]:
     return next((own for lib, own in _OWN_SUFFIXES.items() if lib in packages_of(model)), ())
 
 
-def require_format(estimator: Any, path: PathLike | None) -> None:
-    """Raise if the path's suffix names a format that this estimator does not have."""
-    own = _own_suffixes(estimator)
-    if path is not None and _suffix(path) in _FORMATS and _suffix(path) not in own:
-        raise ValueError(
-            f"{type(estimator).__name__} cannot be saved in the format that {path} names. End the "
-            f"name in one of: {', '.join([*own, '.joblib', '.pkl'])}."
-        )
-
-
 def _pickle(model: Any, path: PathLike) -> None:
     def write(temporary: Path) -> None:
         with temporary.open("wb") as file:
@@ -69,7 +59,12 @@ def save_estimator(estimator: Any, path: PathLike | None) -> None:
     """Save an estimator with joblib, unless the suffix names another of its formats."""
     if path is None or not is_main():
         return
-    if _suffix(path) not in _own_suffixes(estimator):
+    if (suffix := _suffix(path)) not in _own_suffixes(estimator):
+        if suffix in _FORMATS:
+            make_log().warn(
+                f"{path} is in joblib's format, as {type(estimator).__name__} has no {suffix} one. "
+                "Read it with joblib.load"
+            )
         _pickle(estimator, path)
     elif hasattr(estimator, "get_booster"):
         save_booster(estimator.get_booster(), path)
