@@ -150,6 +150,26 @@ def test_labels_count_under_a_random_transform():
         _core.require_same(before, described(Noisy(Rows(x, y))), "file")
 
 
+def test_labels_count_under_mixup_and_what_cannot_count_is_named(capsys):
+    def mixed(rows):
+        share = torch.rand(())
+        return [
+            share * t + (1 - share) * t.roll(1, 0) for t in torch.utils.data.default_collate(rows)
+        ]
+
+    def of(y):
+        return {"data": _identity.of_data(DataLoader(Rows(x, y), 64, True, collate_fn=mixed))}
+
+    x, y = table(256)
+    _core.require_same(before := of(y), of(y.clone()), "file")
+    assert not capsys.readouterr().out
+    y[200] += 1
+    with pytest.raises(ValueError, match="tensor 1 of 256 samples before collate_fn"):
+        _core.require_same(before, of(y), "file")
+    described(Noisy(Rows(x, y)))
+    assert "1 of a batch's tensors cannot identify the data" in capsys.readouterr().out
+
+
 def test_data_that_is_slow_to_read_says_so_and_its_listed_labels_still_count(monkeypatch, capsys):
     dataset = Rows(*table(5000))
     dataset.targets = dataset.y.tolist()

@@ -3,17 +3,18 @@
 import time
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import torch
-from torch.utils.data import RandomSampler, TensorDataset, WeightedRandomSampler
+from torch.utils.data import RandomSampler, TensorDataset, WeightedRandomSampler, default_collate
 
 from autotrainer import _core
 from autotrainer._base._log import make_log
 from autotrainer._base._native import native
 from autotrainer._data._batch_source import epoch_order, fetching
 from autotrainer._data._indices import NotNative, as_rows, behaves_as, unwrap_subsets
-from autotrainer._data._loader import Loader
+from autotrainer._data._loader import Loader, derive, is_foreign
 from autotrainer._data._sampling import rows_in, sample_batches
 from autotrainer._model._batches import tensors_in
 from autotrainer._model._random import seeded
@@ -82,31 +83,51 @@ def _with_rows_left_out(loader: Loader, order: list[Any]) -> list[Any]:
     return order + [rows[start : start + size] for start in range(0, len(rows), size)]
 
 
-def _of_samples(loader: Loader) -> list[str]:
-    """Sum as many samples as the data checks read, and all of them if that is quick."""
+def _of_samples(loader: Loader, kind: str) -> tuple[list[str], int]:
+    """Sum as many samples as the data checks read, and all of them if that is quick. Returns the
+    lines, and the number of a batch's tensors that vary and so have none."""
     began = time.monotonic()
     batches = sample_batches(loader)
     read, count = sum(map(rows_in, batches)), len(batches)
-    some = f"{read} samples"
-    lines = _steady(_lines(batches, some), _lines(sample_batches(loader, seed=1), some))
+    some = f"{read} {kind}"
+    first = _lines(batches, some)
+    lines = _steady(first, _lines(sample_batches(loader, seed=1), some))
+    varying = len(first) - len(lines)
     seconds = time.monotonic() - began
     with seeded(0, loader):
         order = epoch_order(loader, _MOST_BATCHES)
     order = order and _with_rows_left_out(loader, order)
     if not lines or (count == len(order) if order else read < _core.SAMPLES_ALWAYS_SUMMED):
-        return lines
+        return lines, varying
     if not _core.is_worth_summing(read, read * len(order or ()) // count, seconds, make_log()):
-        return lines
+        return lines, varying
 
     def whole(seed: int) -> list[str]:
         with seeded(seed, loader):
-            return _lines(fetching(loader, order or []), "all samples")
+            return _lines(fetching(loader, order or []), f"all {kind}")
 
-    return lines + _steady(whole(0), whole(1))
+    return lines + _steady(whole(0), whole(1)), varying
+
+
+def _of_batches(loader: Loader) -> list[str]:
+    """Sum the batches, and also their samples if a collate function may be mixing those."""
+    lines, varying = _of_samples(loader, "samples")
+    if varying and loader.collate_fn is not default_collate and not is_foreign(loader):
+        plain = derive(loader)
+        plain.collate_fn = default_collate
+        with suppress(Exception):  # Samples that need their own function cannot be stacked.
+            more, varying = _of_samples(plain, "samples before collate_fn")
+            lines += more
+    if varying:
+        make_log().info(
+            f"{varying} of a batch's tensors cannot identify the data, as random transforms change "
+            "them. A resumed or replayed run misses edits to those"
+        )
+    return lines
 
 
 def sum_lines(loader: Loader) -> list[str]:
     dataset, rows = _stored(loader)
     if behaves_as(dataset, TensorDataset) and not any(t.is_sparse for t in dataset.tensors):
         return _of_tensors(dataset.tensors, rows)
-    return _of_labels(dataset, rows) + _of_samples(loader)
+    return _of_labels(dataset, rows) + _of_batches(loader)
