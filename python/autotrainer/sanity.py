@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch import nn
 from torch.utils.data import TensorDataset
 
 from autotrainer._base._native import native
@@ -45,8 +46,12 @@ def _shared_rows(train_loader: Loader, val_loader: Loader) -> list[str]:
     return native.check_overlap(list(set(training)), validation, 0) if first is second else []
 
 
-def _inputs(loader: Loader, rows: int) -> list[list[torch.Tensor]]:
-    return [parts_of(batch)[0] for batch in sample_batches(loader, rows)]
+def _inputs(model: nn.Module | None, loader: Loader, rows: int) -> list[list[torch.Tensor]]:
+    batches = sample_batches(loader, rows)
+    if model is None:
+        # The second of three items may be an input or the target. Equal samples share either.
+        batches = [(b[:2],) if isinstance(b, tuple | list) and len(b) > 2 else b for b in batches]
+    return [parts_of(batch, model)[0] for batch in batches]
 
 
 def _hashes(batches: list[list[torch.Tensor]]) -> list[int]:
@@ -56,6 +61,13 @@ def _hashes(batches: list[list[torch.Tensor]]) -> list[int]:
 def overlap(train_loader: Loader, val_loader: Loader, sample: int = 512) -> list[str]:
     """Return a finding if `val_loader` shares inputs with `train_loader`. It compares `sample`
     inputs of each, or up to 200 times as many training inputs if those are tensors in memory."""
+    return overlap_for(None, train_loader, val_loader, sample)
+
+
+def overlap_for(
+    model: nn.Module | None, train_loader: Loader, val_loader: Loader, sample: int = 512
+) -> list[str]:
+    """Do as `overlap`, with those parts of a batch that `model` takes as its inputs."""
     require_loader(train_loader)
     require_loader(val_loader)
     if sample < 1:
@@ -64,7 +76,9 @@ def overlap(train_loader: Loader, val_loader: Loader, sample: int = 512) -> list
         return findings
     dataset = train_loader.dataset
     is_small = isinstance(dataset, TensorDataset) and dataset.tensors[0].numel() < 2**25
-    training = _hashes(_inputs(without_repeats(train_loader), sample * (200 if is_small else 1)))
-    held_out = _inputs(val_loader, sample)
+    training = _hashes(
+        _inputs(model, without_repeats(train_loader), sample * (200 if is_small else 1))
+    )
+    held_out = _inputs(model, val_loader, sample)
     columns = [column for column in map(joined, zip(*held_out, strict=False)) if column is not None]
     return native.check_overlap(training, _hashes(held_out), native.chance_of_equal_rows(columns))

@@ -406,3 +406,22 @@ def test_the_units_of_real_models_are_their_blocks(make, names):
     model, _ = make()
     units = choose_modules(model, _core.sharding_units)
     assert [name for name, module in model.named_modules() if module in units] == names
+
+
+def test_a_network_may_be_frozen_for_one_forward_pass():
+    def gradient(**options):
+        torch.manual_seed(0)
+        model, inputs = chain()
+        model = autotrainer.prepare(model, **options).requires_grad_(False)
+        loss = model(inputs.requires_grad_()).square().mean()
+        model.requires_grad_(True)
+        loss.backward()
+        assert all(each.requires_grad and each.grad is None for each in model.parameters())
+        return inputs.grad
+
+    torch.testing.assert_close(gradient(gradient_checkpointing=True), gradient())
+
+
+def test_lazy_layers_are_refused_with_the_remedy():
+    with pytest.raises(ValueError, match=r"shapes must be known.*Run one batch"):
+        autotrainer.prepare(nn.Sequential(nn.LazyLinear(2)), gradient_checkpointing=True)

@@ -38,8 +38,9 @@ def _other_call_for(given: object) -> str:
         )
     if ("transformers", "Trainer") in kinds:
         return (
-            "a Hugging Face Trainer. Pass its model and loader, or call "
-            "autotrainer.tune_loader(autotrainer.from_hf_trainer(trainer))"
+            "a Hugging Face Trainer. Pass trainer.model and trainer.get_train_dataloader(), or "
+            "call autotrainer.tune_loader(autotrainer.from_hf_trainer(trainer.model, "
+            "trainer.train_dataset, data_collator=trainer.data_collator))"
         )
     return ""
 

@@ -5,14 +5,21 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from autotrainer._base._native import native
 from autotrainer._data._batch_source import epoch_order, fetching
 from autotrainer._data._indices import as_rows
 from autotrainer._data._loader import Loader, derive, why_not_native
 from autotrainer._data._one_shot import partial_pass
-from autotrainer._model._batches import split_batch, target_key, tensors_in
+from autotrainer._model._batches import (
+    names_samples,
+    spare_keys,
+    split_batch,
+    split_for,
+    target_key,
+    tensors_in,
+)
 from autotrainer._model._random import seeded
 
 _MOST_BATCHES = 200_000
@@ -22,12 +29,21 @@ class BadData(ValueError):
     """An error in the data. No recipe can mend it, so it ends a search."""
 
 
-def parts_of(batch: Any) -> tuple[list[Tensor], Tensor | None]:
-    """Return a batch's dense input tensors, and its targets if they are a single tensor."""
-    inputs, targets = split_batch(batch)
-    if isinstance(inputs, Mapping) and (key := target_key(inputs)):
-        targets = inputs[key] if targets is None else targets
-        inputs = {name: value for name, value in inputs.items() if name != key}
+def _inputs_in(batch: Mapping[Any, Any], model: nn.Module | None) -> list[Any]:
+    left_out = target_key(batch), *(() if model is None else spare_keys(model, batch))
+    given = {key: value for key, value in batch.items() if key not in left_out}
+    without_ids = [value for key, value in given.items() if not names_samples(key, value)]
+    return without_ids if tensors_in(without_ids) else list(given.values())
+
+
+def parts_of(batch: Any, model: nn.Module | None = None) -> tuple[list[Tensor], Tensor | None]:
+    """Return a batch's dense input tensors, and its targets if they are a single tensor. With a
+    model, the batch is read as our loops read it for that model."""
+    inputs, targets = split_batch(batch) if model is None else split_for(model, batch)
+    if isinstance(inputs, Mapping):
+        if targets is None and (key := target_key(inputs)):
+            targets = inputs[key]
+        inputs = _inputs_in(inputs, model)
     dense = [t for t in tensors_in(inputs) if t.layout == torch.strided and not t.is_nested]
     return dense, targets if isinstance(targets, Tensor) else None
 

@@ -14,9 +14,10 @@ from autotrainer._base._ranks import world_size
 from autotrainer._data._loader import Loader, require_loader
 from autotrainer._data._splitting import is_split, split_for_evaluation, whole_of
 from autotrainer._model._batches import (
+    TARGET_ADVICE,
     LossFn,
     call_model,
-    compute_loss,
+    checked_loss,
     predictions_in,
     split_for,
     tensors_in,
@@ -41,17 +42,22 @@ def _in_lockstep(share: Share) -> Share:
 
 
 def _add(
-    meter: native.Meter, output: Any, inputs: Any, targets: Any, loss_fn: LossFn | None
+    meter: native.Meter,
+    model: nn.Module,
+    output: Any,
+    inputs: Any,
+    targets: Any,
+    loss_fn: LossFn | None,
 ) -> None:
     if meter.of_loss:
         rows = (len(tensor) for tensor in tensors_in((targets, inputs)) if tensor.dim())
-        meter.add_loss(compute_loss(output, targets, loss_fn), next(rows, 1))
+        meter.add_loss(checked_loss(model, inputs, output, targets, loss_fn), next(rows, 1))
     elif isinstance(targets, Tensor):
         meter.add(predictions_in(output), targets)
     else:
         raise TypeError(
             f"This metric needs a tensor of targets, and the batch has {type(targets).__name__}. "
-            "Yield (input, target), or a mapping with labels."
+            f"Yield (input, target), or a mapping. {TARGET_ADVICE}."
         )
 
 
@@ -61,7 +67,7 @@ def _score(model: nn.Module, share: Share, meter: native.Meter, loss_fn: LossFn 
         inputs, targets = split_for(model, to_device(batch, device))
         output, targets = call_model(model, inputs, targets)
         if not is_repeat:
-            _add(meter, output, inputs, targets, loss_fn)
+            _add(meter, model, output, inputs, targets, loss_fn)
 
 
 def evaluate(

@@ -1,10 +1,11 @@
 """Questions about a user's optimizer, and the copy of it that a trial uses."""
 
 import copy
+import functools
 import inspect
 import weakref
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -21,9 +22,27 @@ def is_fused(optimizer: Optimizer | None) -> bool:
     return optimizer in fused_by_us or any(group.get("fused") for group in groups)
 
 
+@functools.lru_cache(maxsize=64)
+def _arguments_of(method: Any) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(method).parameters if callable(method) else {}
+
+
 def needs_closure(optimizer: Optimizer) -> bool:
-    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    closure = _arguments_of(getattr(type(optimizer), "step", None)).get("closure")
     return closure is not None and closure.default is closure.empty
+
+
+def can_set_to_none(optimizer: Optimizer) -> bool:
+    """Return whether `zero_grad` takes that option, which a wrapper's may lack."""
+    return "set_to_none" in _arguments_of(getattr(type(optimizer), "zero_grad", None))
+
+
+def set_mode(optimizer: object, training: bool) -> None:
+    """Switch an optimizer that has modes. A schedule-free one steps only in training mode, and puts
+    the weights that are to be scored and saved into the model in evaluation mode."""
+    switch = getattr(optimizer, "train" if training else "eval", None)
+    if callable(switch) and hasattr(optimizer, "param_groups"):
+        switch()
 
 
 def follow_parameters(optimizer: Optimizer | None) -> None:
@@ -48,4 +67,5 @@ def stand_in(optimizer: Optimizer, shared: Iterable[object]) -> Optimizer:
         attributes["state"] = defaultdict(dict)
     memo: dict[int, Any] = {id(item): item for item in (*shared, *parameters_of(optimizer))}
     vars(twin).update(copy.deepcopy(attributes, {**memo, id(optimizer): twin}))
+    set_mode(twin, training=True)
     return twin

@@ -14,8 +14,9 @@ from autotrainer._base._log import make_log
 from autotrainer._base._native import native
 from autotrainer._base._ranks import process_group, world_size
 from autotrainer._loop._joining import mean_over_ranks
+from autotrainer._loop._optimizers import can_set_to_none, needs_closure
 from autotrainer._model._amp import GradScaler, autocast_in, widened
-from autotrainer._model._batches import LossFn, call_model, compute_loss, map_tensors, to_device
+from autotrainer._model._batches import LossFn, call_model, checked_loss, map_tensors, to_device
 from autotrainer._model._modules import device_of, gathered, is_spread, parameters_of
 from autotrainer._parallel import _ddp
 
@@ -58,7 +59,7 @@ def forward_loss(
         output, targets = call_model(model, inputs, targets)
     # The loss is left out of autocast, which refuses some (BCELoss).
     output = output if precision == "fp32" else map_tensors(widened, output)
-    return compute_loss(output, targets, loss_fn)
+    return checked_loss(model, inputs, output, targets, loss_fn)
 
 
 def compute_gradients(
@@ -106,10 +107,34 @@ def apply_gradients(
 def zero_grad(optimizer: Optimizer) -> None:
     """Set the gradients of the optimizer's parameters to None."""
     if type(optimizer).zero_grad is not Optimizer.zero_grad:
-        optimizer.zero_grad(set_to_none=True)
+        optimizer.zero_grad(**{"set_to_none": True} if can_set_to_none(optimizer) else {})
         return
     for parameter in parameters_of(optimizer):  # torch's own takes a tenth of a small model's step.
         parameter.grad = None
+
+
+def step_with_closure(optimizer: Optimizer, gradients: Callable[[], Tensor]) -> Tensor:
+    """Step an optimizer that computes the gradients as often as it needs, as L-BFGS does. Returns
+    the first loss, which is that of the weights before the step."""
+    losses: list[Tensor] = []
+
+    def closure() -> Any:
+        zero_grad(optimizer)
+        losses.append(gradients())
+        return losses[-1]
+
+    optimizer.step(closure)
+    zero_grad(optimizer)
+    return losses[0]
+
+
+def require_single_process(optimizer: Optimizer, model: nn.Module) -> None:
+    """Raise for a closure on several ranks, whose line searches would go separate ways."""
+    if needs_closure(optimizer) and world_size() > 1 and is_spread(model):
+        raise ValueError(
+            f"{type(optimizer).__name__} needs a closure, whose loss would differ between the "
+            "ranks. Train in one process, or in a loop of your own that averages that loss."
+        )
 
 
 def train_step(
@@ -133,6 +158,10 @@ def train_step(
         scaler: A gradient scaler. Under fp16, the optimizer has one by default.
         autocast: Whether the forward pass runs in the precision that `prepare` chose.
     """
+    if needs_closure(optimizer):  # A gradient scaler takes none, so this is in fp32.
+        require_single_process(optimizer, model)
+        gradients = functools.partial(compute_gradients, model, loss_fn, inputs, targets)
+        return step_with_closure(optimizer, gradients)
     precision = precision_for(model) if autocast else "fp32"
     scaler = scaler_for(optimizer, scaler, precision)
     loss = compute_gradients(model, loss_fn, inputs, targets, scaler, precision)

@@ -4,8 +4,9 @@ import copy
 import dataclasses
 import functools
 import inspect
+import re
 from collections.abc import Callable, Mapping, MutableMapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,9 @@ from autotrainer._model._modules import unwrap
 LossFn = Callable[..., Tensor]
 
 _TARGET_KEYS = ("labels", "label", "targets", "target", "y")
+TARGET_ADVICE = f"A mapping's target is under one of the keys {', '.join(map(repr, _TARGET_KEYS))}"
+# The keys of a batch that name its samples, and are no input.
+BOOKKEEPING = re.compile(r"id|ids|idx|index|indices|(sample|example|image|row)_(id|idx|index)")
 
 # The classes and batch lengths of `pass_optional_inputs`. A class serves a model's copies too.
 _all_but_last: set[tuple[type, int]] = set()
@@ -138,18 +142,81 @@ def named_inputs(model: nn.Module, batch: Mapping[Any, Any]) -> list[str]:
     return [p.name for p in named if p.name in batch] if is_enough else []
 
 
+def names_samples(key: object, value: Any) -> bool:
+    """Return whether a batch's entry is the samples' ids. Rows of token ids are an input."""
+    is_flat = not isinstance(value, Tensor) or value.dim() <= 1
+    return is_flat and bool(BOOKKEEPING.fullmatch(str(key)))
+
+
+class _Reading(NamedTuple):
+    """How a mapping is passed to `forward`."""
+
+    keywords: list[Any]
+    first: Any = None  # The key of the first argument, where their names differ.
+    is_whole: bool = False  # The mapping itself is the argument.
+    fits: bool = True
+
+    def spare_keys(self, batch: Mapping[Any, Any]) -> list[Any]:
+        used = batch if self.is_whole else (*self.keywords, self.first, target_key(batch))
+        return [key for key in batch if key not in used]
+
+
+def _wants_mapping(model: nn.Module, argument: inspect.Parameter, batch: Mapping[Any, Any]) -> bool:
+    """Return whether the argument's name or type, or a key in the code, shows that it is one."""
+    code = getattr(inspect.unwrap(type(unwrap(model)).forward), "__code__", None)
+    texts = [each for each in getattr(code, "co_consts", ()) if isinstance(each, str)]
+    is_declared = re.search("batch|dict|mapping", f"{argument.name} {argument.annotation}".lower())
+    return bool(is_declared) or any(key in texts for key in batch)
+
+
+def _reading_of(model: nn.Module, batch: Mapping[Any, Any]) -> _Reading:
+    parameters, target = _forward_parameters(model), target_key(batch)
+    keys = [key for key in batch if target is None or key != target or _takes_target(model, key)]
+    named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    taken = [p.name for p in named if p.name in batch]
+    missing = [p for p in named if p.name not in batch and p.default is p.empty]
+    if not missing:
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        return _Reading(keys if takes_any or not taken else taken)
+    if missing == parameters[:1] and missing[0].kind is inspect.Parameter.POSITIONAL_OR_KEYWORD:
+        if _wants_mapping(model, missing[0], batch):
+            return _Reading(taken, is_whole=True)
+        left = (key for key in keys if key not in (*taken, target) and tensors_in(batch[key]))
+        if len(inputs := [key for key in left if not names_samples(key, batch[key])]) == 1:
+            return _Reading(taken, first=inputs[0])
+    return _Reading(keys, fits=False)
+
+
+def spare_keys(model: nn.Module, batch: Mapping[Any, Any]) -> list[Any]:
+    """Return the keys that are neither an input of the model nor the target."""
+    return _reading_of(model, batch).spare_keys(batch)
+
+
 @functools.cache
-def _name_spare_keys(kind: str, keys: tuple[object, ...]) -> None:
-    make_log().info(f"{kind}.forward does not take the batch's {', '.join(map(repr, keys))}")
+def _name_once(kind: str, words: str) -> None:
+    make_log().info(f"{kind}.forward {words}")
 
 
-def _without_spare_keys(model: nn.Module, keywords: dict[Any, Any]) -> dict[Any, Any]:
-    """Drop the keys that `forward` would refuse, such as a sample's id, and name them once."""
-    takes_any = any(p.kind is p.VAR_KEYWORD for p in _forward_parameters(model))
-    if takes_any or len(named := named_inputs(model, keywords)) in (0, len(keywords)):
-        return keywords
-    _name_spare_keys(type(unwrap(model)).__name__, tuple(k for k in keywords if k not in named))
-    return {key: keywords[key] for key in named}
+def _call_with_mapping(model: nn.Module, batch: Mapping[Any, Any]) -> Any:
+    reading, kind = _reading_of(model, batch), type(unwrap(model)).__name__
+    keywords = {key: batch[key] for key in reading.keywords}
+    if spare := reading.spare_keys(batch):
+        _name_once(kind, f"does not take the batch's {', '.join(map(repr, spare))}")
+    if reading.is_whole:
+        _name_once(kind, "gets the whole batch")
+        return model(batch, **keywords)
+    if reading.first is not None:
+        _name_once(kind, f"gets the batch's {reading.first!r} as its first argument")
+        return model(batch[reading.first], **keywords)
+    try:
+        return model(**keywords)  # Even if they do not fit, a hook or a wrapper may take them.
+    except TypeError as error:
+        if reading.fits:
+            raise
+        raise TypeError(
+            f"The batch's keys {list(batch)} do not fit {kind}.forward ({error}). Give them the "
+            f"names of its arguments, or call its one argument 'batch'. {TARGET_ADVICE}."
+        ) from error
 
 
 def flat_inputs(model: nn.Module, batch: Any) -> int:
@@ -182,12 +249,9 @@ def pass_optional_inputs(model: nn.Module, batch: Any, on: bool) -> None:
 def call_model(model: nn.Module, inputs: Any, targets: Any) -> tuple[Any, Any]:
     """Call the model, and return its output and the targets, which a mapping may supply."""
     if isinstance(inputs, Mapping):
-        keywords = dict(inputs)
-        if key := target_key(inputs):
-            targets = inputs[key] if targets is None else targets
-            if not _takes_target(model, key):
-                del keywords[key]
-        return model(**_without_spare_keys(model, keywords)), targets
+        if targets is None and (key := target_key(inputs)):
+            targets = inputs[key]
+        return _call_with_mapping(model, inputs), targets
     if type(inputs) is _Arguments or (
         isinstance(inputs, tuple | list) and inputs_needed(model) > 1
     ):
@@ -233,14 +297,23 @@ def own_loss(output: Any) -> Tensor | None:
 
 
 class OwnLoss:
-    """The loss that a model computes itself, as a loss function."""
+    """The loss that a model computes itself, as a loss function. `otherwise` stands in where the
+    output has none, as many have none in evaluation mode."""
+
+    otherwise: LossFn | None = None  # Pickles of release 0.1.0 lack it.
+
+    def __init__(self, otherwise: LossFn | None = None) -> None:
+        self.otherwise = otherwise
 
     def __call__(self, output: Any, _target: Any = None) -> Tensor:
-        if (loss := own_loss(output)) is None:
+        if (loss := own_loss(output)) is not None:
+            return loss
+        if self.otherwise is None or _target is None:
             raise TypeError(
-                "This loss is the model's own. Pass its whole output, made with labels."
+                "This loss is the model's own. Pass its whole output, made with labels. If that "
+                "has no loss in evaluation mode, score the model by a metric."
             )
-        return loss
+        return self.otherwise(output, _target)
 
 
 def compute_loss(output: Any, targets: Any, loss_fn: LossFn | None) -> Tensor:
@@ -253,6 +326,21 @@ def compute_loss(output: Any, targets: Any, loss_fn: LossFn | None) -> Tensor:
     if targets is None and _takes_output_alone(loss_fn):
         return loss_fn(output)
     return loss_fn(output, targets)
+
+
+def checked_loss(
+    model: nn.Module, inputs: Any, output: Any, targets: Any, loss_fn: LossFn | None
+) -> Tensor:
+    """Return `compute_loss`'s result, unless that would be the output's mean merely because the
+    target is under a key that we do not know. An output of one number is itself a loss."""
+    if targets is None and loss_fn is None and isinstance(inputs, Mapping):
+        dropped = [key for key in spare_keys(model, inputs) if tensors_in(inputs[key])]
+        if dropped and own_loss(output) is None and predictions_in(output).dim():
+            raise ValueError(
+                f"The batch has no target, and the model does not take its {dropped}. "
+                f"{TARGET_ADVICE}. Rename yours, or pass a loss function that needs none."
+            )
+    return compute_loss(output, targets, loss_fn)
 
 
 def split_for(model: nn.Module, batch: Any) -> tuple[Any, Any]:

@@ -190,6 +190,7 @@ class BlockState:
         self._containers: list[tuple[Any, Any]] = []
         self._copies: dict[int, tuple[Any, Any]] = {}  # A tensor or array, and its earlier value.
         self._weights: list[tuple[Tensor, int, Tensor | None]] = []
+        self._flags: list[tuple[Tensor, bool]] = []  # Whether each weight required a gradient.
         self._sources: list[object] = []
         self._watched: list[Callable[[], object]] = []  # Readers of what cannot be wound back.
         self._obstacle = ""
@@ -246,6 +247,7 @@ class BlockState:
         for weight in filter(lambda weight: not _is_shard(weight), weights):
             value = weight.detach().clone() if habits.uses_data else None
             self._weights.append((weight, _compat.version_of(weight), value))
+            self._flags.append((weight, weight.requires_grad))
         self._seen.update(map(id, weights))
         for name, value in list(attributes.items()):
             # Most of torch's own tables are empty, and FSDP swaps parameters at times of its own.
@@ -285,7 +287,11 @@ class BlockState:
         """Put the earlier state in place inside the block, and the present one back afterwards."""
         present = [(container, _contents_of(container)) for container, _ in self._containers]
         made: dict[int, Any] = {}
+        # A GAN's loop freezes a network for one forward pass, and thaws it before the backward.
+        flipped = [(w, flag) for w, flag in self._flags if w.requires_grad != flag]
         try:
+            for weight, flag in flipped:
+                weight.requires_grad_(flag)
             for container, before in self._containers:
                 if isinstance(before, dict):
                     _fill(container, {k: self._earlier(v, made) for k, v in before.items()})
@@ -295,6 +301,8 @@ class BlockState:
                 self._generators.write(self._random_states)
                 yield
         finally:
+            for weight, flag in flipped:
+                weight.requires_grad_(not flag)
             for container, contents in present:
                 _fill(container, contents)
 

@@ -1,6 +1,5 @@
 """Functions on a whole model: its device, its modes, its wrappers and its state dict."""
 
-import copy
 import itertools
 import sys
 from collections.abc import Iterator
@@ -15,7 +14,6 @@ from autotrainer._base import _compat
 from autotrainer._base._frameworks import unrecognized
 
 Model = TypeVar("Model", bound=nn.Module)
-Copied = TypeVar("Copied")
 
 
 def require_module(model: object) -> None:
@@ -26,7 +24,7 @@ def require_module(model: object) -> None:
 def require_initialized(model: nn.Module) -> None:
     if any(map(nn.parameter.is_lazy, itertools.chain(model.parameters(), model.buffers()))):
         raise ValueError(
-            "The model has lazy parameters, which measuring would initialize. "
+            "The model has lazy parameters, whose shapes must be known for this. "
             "Run one batch through the model first."
         )
 
@@ -159,22 +157,6 @@ def train_mode(model: Model) -> AbstractContextManager[Model]:
     return _mode(model, training=True)
 
 
-class _DetachingCopies(torch.overrides.TorchFunctionMode):
-    """Lets `copy.deepcopy` copy the value of a computed tensor, which torch refuses."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is Tensor.__deepcopy__ and not args[0].is_leaf:
-            return args[0].detach().clone()
-        return func(*args, **(kwargs or {}))
-
-
-def copy_of(value: Copied, memo: dict[int, Any] | None = None) -> Copied:
-    """Return a deep copy of a model, even one that holds computed tensors. Weight norm and pruning
-    keep such a weight, and compute it again in each forward pass."""
-    with _DetachingCopies():
-        return copy.deepcopy(value, memo)
-
-
 def unwrap(model: nn.Module) -> nn.Module:
     """Return `model` without the wrappers of torch.compile and data parallelism."""
     if isinstance(
@@ -183,6 +165,25 @@ def unwrap(model: nn.Module) -> nn.Module:
         return unwrap(cast(Any, model).module)
     inner = _compat.compiled_child(model)
     return model if inner is None else unwrap(inner)
+
+
+def make_room_for(model: nn.Module, weights: dict[str, Any]) -> None:
+    """Give each buffer the shape that it has in `weights`. A forward pass may fill a buffer that
+    was None, or grow one, and a model that has not run would refuse that value."""
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        for name, buffer in list(getattr(module, _compat.BUFFER_TABLE).items()):
+            value = weights.get(f"{prefix}.{name}" if prefix else name)
+            if not isinstance(value, Tensor) or nn.parameter.is_lazy(buffer):
+                continue
+            if buffer is None or buffer.shape != value.shape:
+                device = device_of(model) if buffer is None else buffer.device
+                setattr(module, name, value.to(device, copy=True))
+
+
+def load_weights(model: nn.Module, weights: dict[str, Any]) -> None:
+    """Load a state dict that this model, or a copy of it, has had in training."""
+    make_room_for(model, weights)
+    model.load_state_dict(weights)
 
 
 def state_dict(model: nn.Module) -> dict[str, Any]:

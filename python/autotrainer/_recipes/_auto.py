@@ -16,8 +16,8 @@ from autotrainer._data._loader import Loader
 from autotrainer._loop._joining import average_in_backward
 from autotrainer._loop._optimizers import follow_parameters
 from autotrainer._model._batches import LossFn
-from autotrainer._model._losses import own_parameters
-from autotrainer._model._modules import is_spread, require_module, unwrap
+from autotrainer._model._losses import held_parameters
+from autotrainer._model._modules import is_spread, parameters_of, require_module, unwrap
 from autotrainer._parallel import _group
 from autotrainer._parallel._ddp import wrapper_of
 from autotrainer._recipes._recipe_optimizer import make_optimizer
@@ -112,7 +112,9 @@ def auto(
     )
     trainable, chosen, recipe = set_up(model, dataloader, loss, optimizer, request)
     model, loader, chosen = prepare(model, dataloader, chosen, **trainable.prepare_options())
-    if isinstance(loss, nn.Module) and is_spread(model) and (own := own_parameters(loss, model)):
+    trained = set(parameters_of(chosen))
+    own = [each for each in held_parameters(loss, model).values() if each in trained]
+    if isinstance(loss, nn.Module) and is_spread(model) and own:
         average_in_backward(loss, own)
     steps = epochs * length_of(loader) if schedule else 0
     _core.announce_schedule(bool(schedule), steps, trainable.log)

@@ -7,7 +7,7 @@ from autotrainer import _core
 from autotrainer._base._frameworks import is_estimator, is_keras, is_torch, takes_a_model
 from autotrainer._base._log import make_log, name_ignored, quiet_unless
 from autotrainer._base._ranks import PathLike, rank
-from autotrainer._recipes._start import start_run
+from autotrainer._recipes._start import local_path, start_run
 
 if TYPE_CHECKING:
     from optuna import Study
@@ -72,6 +72,7 @@ def train(
             the format that the suffix names.
         card: A file for a torch model's card, which `replay` reads. By default beside `save_path`.
     """
+    save_path = local_path(save_path)
     described = _core.Card(source="train", epochs=epochs, patience=patience)
     run = start_run(described, save_path=save_path, card=card if card and is_torch(model) else None)
     chosen = {"loss_fn": loss_fn is not None, "optimizer": optimizer is not None}
@@ -144,6 +145,7 @@ def tune(
     """
     from autotrainer._study._journal import hold_study, storage_path
 
+    save_path = local_path(save_path)
     _core.check_search(trials, epochs_per_trial)
     _core.check_outputs({"storage": storage_path(storage), "saved model": save_path}, {}, rank())
     if resume and storage is None:

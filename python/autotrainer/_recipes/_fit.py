@@ -14,7 +14,7 @@ from autotrainer._data._loader import Loader, require_loader
 from autotrainer._data._resumable import make_resumable
 from autotrainer._loop._optimizers import is_fused
 from autotrainer._model._batches import LossFn
-from autotrainer._model._modules import has_batch_norm
+from autotrainer._model._modules import has_batch_norm, load_weights
 from autotrainer._model._undo import Undo
 from autotrainer._recipes import _state_file
 from autotrainer._recipes._hooks import reproducible
@@ -38,7 +38,7 @@ class FitHooks(RecipeSearch):
 
     def load_initial_weights(self, saved: _core.Saved) -> None:
         state = _state_file.read(saved)
-        self.model.load_state_dict(state["model"])
+        load_weights(self.model, state["model"])
         self.initial_loss.update(state.get("loss", {}))
 
     def search(self, journal: Path | None) -> dict[str, Any]:
@@ -136,7 +136,7 @@ def fit(
     described.autotuned, described.config.fsdp = budget_of(autotune) is not None, bool(fsdp)
     if test_loader is not None:
         require_loader(test_loader)
-    stored = Path(checkpoint).expanduser() if checkpoint else None
+    stored = Path(checkpoint) if checkpoint else None
     paths = {"save_path": save_path, "checkpoint": stored, "card": card or None}
     with (
         quiet_unless(verbose),

@@ -11,10 +11,9 @@ from torch import nn
 
 from autotrainer import _core
 from autotrainer._base._ranks import PathLike
-from autotrainer._model._modules import state_dict, unwrap
+from autotrainer._model._modules import load_weights, state_dict, unwrap
 from autotrainer._model._random import seeded
-from autotrainer._parallel._together import save0
-from autotrainer._recipes import _identity
+from autotrainer._recipes import _identity, _state_file
 from autotrainer._recipes._learner import Learner
 from autotrainer._speed._prepare_module import prepare_module
 from autotrainer._speed._setup import gpu_at
@@ -57,8 +56,8 @@ class RunHooks:
             return prepare_module(*parts, settings=settings, **options)
 
     def use_best_weights(self) -> None:
-        unwrap(self.model).load_state_dict(self.learner.best)
+        load_weights(unwrap(self.model), self.learner.best)
         self.learner.loss_state.write(self.learner.best_loss)
 
     def save_weights(self, path: PathLike) -> None:
-        save0(state_dict(self.model), path)
+        _state_file.save_weights(state_dict(self.model), path)

@@ -13,7 +13,7 @@ from autotrainer._base._native import native
 from autotrainer._data._indices import length_of
 from autotrainer._data._loader import Loader
 from autotrainer._data._sampling import sample_batches
-from autotrainer._model._batches import tensors_in
+from autotrainer._model._batches import OwnLoss, tensors_in
 from autotrainer._model._losses import InferredLoss, Reshaping
 from autotrainer._recipes._data_sums import sum_lines
 
@@ -84,6 +84,8 @@ def of_data(loader: Loader) -> str:
 def of_function(function: Any) -> str:
     if isinstance(function, Reshaping):
         return of_function(function.loss_fn)
+    if isinstance(function, OwnLoss) and function.otherwise:  # Release 0.1.0 chose that one.
+        return of_function(function.otherwise)
     if isinstance(function, InferredLoss):
         return function.objective.name
     if isinstance(function, functools.partial):

@@ -18,12 +18,14 @@ from autotrainer._data._splitting import is_split, whole_of
 from autotrainer._loop import _step
 from autotrainer._loop._joining import Joiner, share_of
 from autotrainer._loop._monitors import TrainingMonitor
+from autotrainer._loop._optimizers import needs_closure, set_mode
 from autotrainer._model._batches import LossFn, split_for
 from autotrainer._model._losses import LossState
 from autotrainer._model._modules import (
     device_of,
     gathered,
     is_spread,
+    load_weights,
     local_part,
     start_training,
     unwrap,
@@ -84,6 +86,7 @@ class Learner:
         self._losses: list[Tensor] = []
         self._joiner = joiner or Joiner(model, optimizer)
         self._left_before_repeat: int | None = None
+        self._is_stepping: bool | None = None  # The optimizer's mode, once we have set it.
         self.loss_state = LossState(loss_fn, unwrap(model), self._joiner.outside)
         self.best_loss = self._first_loss = self.loss_state.read()
         _step.zero_grad(optimizer)  # The first step must not add to gradients of the user's.
@@ -117,6 +120,11 @@ class Learner:
         self._left_before_repeat -= len(batches)
         return batches, self._left_before_repeat < 0
 
+    def _set_stepping(self, on: bool) -> None:
+        if self._is_stepping != on:
+            set_mode(self._optimizer, training=on)
+            self._is_stepping = on
+
     def set_rates(self, factor: float) -> None:
         for group, rate in zip(self._optimizer.param_groups, self._rates, strict=True):
             group["lr"] = rate * factor
@@ -129,6 +137,13 @@ class Learner:
         if self._strength:
             inputs = native.augment_batch(inputs, self._strength)
         self.set_rates(lr_factor)
+        self._set_stepping(True)
+        if needs_closure(self._optimizer):
+            parts = self.model, self._loss_fn, inputs, targets, self._optimizer
+            self._losses.append(_step.train_step(*parts))
+            if self.monitor is not None:
+                self.monitor.step(self._losses[-1])
+            return True
         precision = _step.precision_for(self.model) if self._autocast else "fp32"
         scaler = _step.scaler_for(self._optimizer, None, precision)
         loss = _step.forward_loss(self.model, self._loss_fn, inputs, targets, precision)
@@ -158,6 +173,7 @@ class Learner:
         return all(bool(weight.isfinite().all()) for weight in weights)
 
     def validate(self) -> float | None:
+        self._set_stepping(False)
         return None if self.score is None else self.score(self.model)
 
     def keep_best(self) -> None:
@@ -169,6 +185,7 @@ class Learner:
         return _step.scaler_of(self._optimizer)
 
     def _state(self) -> _state_file.State:
+        self._set_stepping(False)
         scaler, generators = self._scaler(), self._generators.save()
         return {
             "model": unwrap(self.model).state_dict(),
@@ -191,7 +208,8 @@ class Learner:
         return bool(state["optimizer"])
 
     def _load(self, state: _state_file.State) -> None:
-        unwrap(self.model).load_state_dict(state["model"])
+        self._set_stepping(False)  # The weights were saved in that mode.
+        load_weights(unwrap(self.model), state["model"])
         # The first release did not train a loss, and so its checkpoints may lack these.
         self.loss_state.write(state.get("loss", {}))
         self.best_loss = state.get("best_loss") or self._first_loss

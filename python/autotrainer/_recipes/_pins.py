@@ -25,6 +25,7 @@ from autotrainer._model._modules import device_of, has_batch_norm, start_trainin
 from autotrainer._parallel import _group
 from autotrainer._recipes._auto import next_seed
 from autotrainer._recipes._recipe_optimizer import make_optimizer
+from autotrainer._recipes._start import local_path
 from autotrainer._recipes._trainable import Trainable, join_job
 from autotrainer._speed._batch_size import memory_probe, resized
 from autotrainer._speed._setup import place
@@ -61,7 +62,7 @@ def require_path_in_multirun(pin_path: PathLike | None) -> None:
 
 
 def _encoded(path: PathLike | None) -> bytes:
-    return b"" if path is None else os.fsencode(os.path.expanduser(path))  # noqa: PTH111
+    return b"" if path is None else os.fsencode(local_path(path))
 
 
 def resizer(loader: Loader) -> Callable[[int], Any]:

@@ -17,10 +17,10 @@ from autotrainer._data._resumable import make_resumable
 from autotrainer._data._sampling import BadData, require_finite
 from autotrainer._data._splitting import unsplit
 from autotrainer._loop._evaluate import evaluate
-from autotrainer._model._losses import LossState, is_trainable
-from autotrainer._model._modules import copy_of, require_module, unwrap
+from autotrainer._model._losses import LossState, copy_with_loss
+from autotrainer._model._modules import load_weights, make_room_for, require_module, unwrap
 from autotrainer._parallel import _group
-from autotrainer._recipes import _identity
+from autotrainer._recipes import _identity, _state_file
 from autotrainer._recipes._hooks import RunHooks
 from autotrainer._recipes._learner import Learner
 from autotrainer._recipes._recipe_optimizer import fused, make_optimizer
@@ -31,7 +31,9 @@ from autotrainer._study._coordinator import Coordinator
 from autotrainer._study._journal import in_memory, open_study, optuna
 from autotrainer._study._search import Params, Search
 
-_COPIES = ". Trials train copies, so a loss that reads the model must be a module that holds it"
+_COPIES = (
+    ". Trials train copies, so a loss that reads the model must hold it, as a module or closure"
+)
 
 
 class _Kept(NamedTuple):
@@ -69,11 +71,9 @@ def search_card(options: SearchOptions, seed: int, direction: str, lr_scaling: s
     )
 
 
-def copy_with_loss(model: nn.Module, loss: Any) -> tuple[nn.Module, Any]:
-    """Return a copy of the model, and of the loss if that has parameters. A loss that holds the
-    model then holds its copy."""
+def _copies(model: nn.Module, loss: Any) -> tuple[Any, ...]:
     try:
-        return copy_of((model, loss)) if is_trainable(loss) else (copy_of(model), loss)
+        return copy_with_loss(model, loss)
     except (TypeError, RuntimeError) as error:
         raise TypeError(
             "Each trial needs a copy of the model, and of a loss with parameters, and "
@@ -117,7 +117,7 @@ class RecipeSearch(RunHooks):
         self._space = None if options.space is None else _space.recipe_space(options.space)
         require_module(model)
         self.given_loss = LossState(options.loss, unwrap(model))  # It gets the result's state.
-        model, loss = copy_with_loss(unwrap(model), options.loss)
+        model, loss = _copies(unwrap(model), options.loss)
         super().__init__(card, model, join_job(model))
         place(_retype(model, nn.SyncBatchNorm, SyncBatchNorm), self.device)
         self.log, self.peers = make_log(), _group.peers()
@@ -157,7 +157,7 @@ class RecipeSearch(RunHooks):
         """Return a copy of the model with its training loss and its validation loss, which has no
         label smoothing. All are in their initial state."""
         self._loss.write(self.initial_loss)
-        model, loss_fn = copy_with_loss(self.trainable.model, self.trainable.loss_fn)
+        model, loss_fn = _copies(self.trainable.model, self.trainable.loss_fn)
         smoothing = recipe.label_smoothing
         return model, loss_fn.smoothed(smoothing) if smoothing else loss_fn, loss_fn
 
@@ -170,7 +170,7 @@ class RecipeSearch(RunHooks):
         """Make `model` a copy with these weights, and give the user's loss this state."""
         self.model, _, self.loss_fn = self.fresh_parts(_core.Recipe())
         if weights:
-            self.model.load_state_dict(weights)
+            load_weights(self.model, weights)
         for state in (LossState(self.loss_fn, self.model), self.given_loss):
             state.write(loss_state)
 
@@ -274,4 +274,6 @@ class RecipeSearch(RunHooks):
             loss_state = _group.all_gather(loss_state)[owner]
         self.adopt(weights, loss_state)
         if self.peers.size > 1:
+            buffers = _state_file.on_host(dict(self.model.named_buffers()))
+            make_room_for(self.model, _group.all_gather(buffers)[owner])
             _group.broadcast([*self.model.parameters(), *self.model.buffers()], owner)

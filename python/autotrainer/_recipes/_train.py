@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -23,8 +24,15 @@ from autotrainer._recipes._recipe_optimizer import fused
 from autotrainer._recipes._trainable import Trainable, fastest, name_shortcuts
 
 
-def _as_tensor(values: Any) -> Tensor:
-    tensor = torch.as_tensor(values.to_numpy(copy=True) if hasattr(values, "to_numpy") else values)
+def _as_tensor(values: Any, model: nn.Module) -> Tensor:
+    """Return the values as a tensor. They are in float64 only for a model that is."""
+    values = values.to_numpy(copy=True) if hasattr(values, "to_numpy") else values
+    if isinstance(values, np.ndarray) and min(values.strides, default=0) < 0:
+        values = values.copy()  # A tensor cannot view a reversed array.
+    tensor = torch.as_tensor(values)
+    types = {parameter.dtype for parameter in model.parameters() if parameter.is_floating_point()}
+    if types == {torch.float64} and tensor.is_floating_point():
+        return torch.as_tensor(values, dtype=torch.float64)
     return tensor.to(torch.get_default_dtype()) if tensor.dtype == torch.float64 else tensor
 
 
@@ -40,7 +48,9 @@ def loader_of(model: nn.Module, data: Any, y: Any) -> Loader:
         raise ValueError(f"There are {len(data)} inputs and {len(y)} targets. Give one for each.")
     require_module(model)
     drops = has_batch_norm(model) and _core.must_drop_last(len(y), 32, world_size(), make_log())
-    return DataLoader(TensorDataset(*map(_as_tensor, (data, y))), 32, True, drop_last=drops)
+    return DataLoader(
+        TensorDataset(_as_tensor(data, model), _as_tensor(y, model)), 32, True, drop_last=drops
+    )
 
 
 class _TrainHooks(RunHooks):

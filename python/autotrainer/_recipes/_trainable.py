@@ -39,15 +39,15 @@ from autotrainer._model._batches import (
     tensors_in,
     to_device,
 )
+from autotrainer._model._copying._copies import copy_of
 from autotrainer._model._losses import (
     InferredLoss,
     choose_loss,
-    is_trainable,
+    held_parameters,
     kind_of,
     own_parameters,
 )
 from autotrainer._model._modules import (
-    copy_of,
     device_of,
     eval_mode,
     is_spread,
@@ -90,6 +90,23 @@ def name_modes(model: nn.Module, log: _core.Log) -> None:
     kept = set(kept_in_eval(model))
     if message := native.describe_kept([n for n, part in model.named_modules() if part in kept]):
         log.info(message)
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+
+
+def name_loss_parameters(loss_fn: Any, model: nn.Module, log: _core.Log) -> None:
+    """Say which of the loss's parameters our optimizer trains, and which it leaves alone."""
+    own, held = set(own_parameters(loss_fn, model)), held_parameters(loss_fn, model)
+    if trained := [name for name in held if held[name] in own]:
+        log.info(f"trained with the model: the loss's {_listed(trained)}")
+    if fixed := [name for name in held if held[name] not in own]:
+        log.warn(
+            f"not trained: the loss's {_listed(fixed)}, as a part in evaluation mode or a whole "
+            "network is taken to be a fixed measure. If so, call requires_grad_(False) on it; if "
+            "not, move it into the model"
+        )
 
 
 def choose_reading(model: nn.Module, batch: Any, try_loss: Callable[[], None]) -> None:
@@ -146,7 +163,7 @@ class Trainable:
         name_modes(model, log)
 
     def _choose_loss(self, batches: list[Any], loss: Any) -> str:
-        parts = [parts_of(split_for(self.model, batch)) for batch in batches]
+        parts = [parts_of(batch, self.model) for batch in batches]
         self._inputs = joined(inputs[0] for inputs, _ in parts if inputs)
         self._targets = joined(targets for _, targets in parts)
         self.loss_fn, reason = choose_loss(self.model, batches[0], self._targets, loss)
@@ -171,7 +188,10 @@ class Trainable:
         model, loss_fn = self.model, self.loss_fn
         if isinstance(loss_fn, InferredLoss):
             return
-        trained = own_parameters(loss_fn, model) if optimizer is None else parameters_of(optimizer)
+        held = held_parameters(loss_fn, model).values()
+        if optimizer is None:
+            name_loss_parameters(loss_fn, model, self.log)
+        trained = held if optimizer is None else parameters_of(optimizer)
         with suppress(Exception):  # A step will meet any error too, and report it.
             if finding := native.check_trained(
                 self._example_loss(), [*model.parameters(), *trained]
@@ -181,7 +201,7 @@ class Trainable:
     def check_data(self, validation: Loader | None = None) -> None:
         findings = checks.report(self._inputs, self._targets, kind_of(self.loss_fn))
         if validation is not None:
-            findings += checks.overlap(self.loader, validation)
+            findings += checks.overlap_for(self.model, self.loader, validation)
         for finding in findings:
             self.log.warn(finding)
 
@@ -208,7 +228,8 @@ class Trainable:
     def find_lr(self, recipe: _core.Recipe, seed: int, *span: Any) -> _core.FoundRate:
         """Run the range test and leave no trace. `span` is min_lr, max_lr and num_iters."""
         loss_fn = self.loss_fn
-        if is_trainable(loss_fn):  # An earlier `auto` may have the ranks average its gradients.
+        # An earlier `auto` may have the ranks average the gradients of the loss's parameters.
+        if world_size() > 1 and own_parameters(loss_fn, self.model):
             shared = *self.model.modules(), *self.model.parameters()
             loss_fn = copy_of(loss_fn, {id(part): part for part in shared})
         undo = Undo(self.model, loss_fn, data=self.loader)

@@ -17,6 +17,7 @@ from autotrainer._data._loader import Loader, derive, settings_of
 from autotrainer._data._resumable import make_resumable
 from autotrainer._data._sampling import require_finite
 from autotrainer._loop._evaluate import evaluate
+from autotrainer._loop._optimizers import needs_closure
 from autotrainer._model._forward import run_in
 from autotrainer._model._losses import own_parameters
 from autotrainer._model._modules import has_batch_norm, parameters_of, unwrap
@@ -52,6 +53,9 @@ class ConfigHooks(RunHooks):
         if not isinstance(self.instance.optimizer, Optimizer):
             kind = type(self.instance.optimizer).__name__
             raise TypeError(f"make_optimizer gave {kind}. A config needs one torch optimizer.")
+        if workload.train_step is None and needs_closure(self.instance.optimizer):
+            kind = type(self.instance.optimizer).__name__
+            raise TypeError(f"{kind} needs a closure. Give the workload a train_step with one.")
         self.validation: Any = workload.make_val_dataset and workload.make_val_dataset()
         if self.validation is not None and workload.train_step and workload.loss_fn is None:
             self.log.warn("the workload has no loss_fn, so validation uses the default loss")

@@ -12,8 +12,8 @@ from autotrainer import _core
 from autotrainer._base._log import make_log, quiet_unless
 from autotrainer._base._ranks import PathLike
 from autotrainer._model._batches import LossFn
-from autotrainer._model._losses import is_trainable
-from autotrainer._model._modules import copy_of, require_module, unwrap
+from autotrainer._model._losses import copy_with_loss
+from autotrainer._model._modules import require_module, unwrap
 from autotrainer._model._undo import Undo
 from autotrainer._recipes._hooks import reproducible
 from autotrainer._recipes._train import loader_of, train_module
@@ -47,16 +47,15 @@ def _rerun(run: _core.Run, model: Any, train: Any, val: Any, given: dict[str, An
         from autotrainer._recipes._fit import FitHooks  # Only this kind of card needs Optuna.
         from autotrainer._recipes._recipe_search import SearchOptions
 
-        if is_trainable(loss):  # `fit` leaves the trained values in the loss that it is given.
-            model, loss = copy_of((unwrap(model), loss))
+        # `fit` leaves the trained values in the loss that it is given.
+        model, loss = copy_with_loss(unwrap(model), loss)
         options = SearchOptions(loss, given.get("metric", card.metric))
         with reproducible(card.seed, train, val):
             hooks = FitHooks(card, model, train, val, options)
             run.fit(hooks, hooks.peers)
         return hooks.model
     optimizer = given.get("optimizer", card.recipe.get("optimizer"))
-    memo = {} if is_trainable(loss) else {id(loss): loss}
-    trained, optimizer, loss = copy_of((unwrap(model), optimizer, loss), memo)
+    trained, loss, optimizer = copy_with_loss(unwrap(model), loss, optimizer)
     train_module(run, trained, loader_of(model, train, val), card.recipe.get("lr"), loss, optimizer)
     return trained
 

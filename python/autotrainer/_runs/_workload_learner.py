@@ -56,6 +56,7 @@ class WorkloadLearner(Learner):
         batches, ends_in_a_repeat = self._next_batches()
         if not batches:
             return False
+        self._set_stepping(True)
         step = self._own_step if self._instance.workload.train_step else self._standard_step
         self._losses.append(self._updates.run(batches, ends_in_a_repeat, step))
         if self.monitor is not None:

@@ -11,7 +11,7 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 from autotrainer import _core
 from autotrainer._loop._step import train_step, use_scaler
 from autotrainer._model._amp import autocast_in
-from autotrainer._model._batches import LossFn, split_batch, tensors_in
+from autotrainer._model._batches import LossFn, split_for, tensors_in
 from autotrainer._model._modules import device_of
 from autotrainer._speed._setup import Setup, make_request, parse_budget
 
@@ -44,7 +44,7 @@ class Tuned:
 
     def step(self, batch: Any, targets: Any = None) -> Tensor:
         """Train one step on `(x, y)` or on a whole batch, and return the detached loss."""
-        inputs, targets = split_batch(batch) if targets is None else (batch, targets)
+        inputs, targets = split_for(self.model, batch) if targets is None else (batch, targets)
         return train_step(
             self.model,
             self._loss_fn,

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from autotrainer._base._frameworks import is_lightning
 from autotrainer._model._batches import (
+    BOOKKEEPING,
     LossFn,
     OwnLoss,
     call_model,
@@ -31,8 +32,6 @@ from autotrainer._model._batches import (
 )
 from autotrainer._model._modules import unwrap
 
-# The keys of a batch that name its samples, and are no input.
-_BOOKKEEPING = re.compile(r"id|ids|idx|index|indices|(sample|example|image|row)_(id|idx|index)")
 _PACKED_IDS = torch.int8, torch.uint8, torch.int16, torch.uint16  # No embedding takes these.
 
 
@@ -114,7 +113,7 @@ def _mapping_calls(model: nn.Module, example: Mapping[Any, Any]) -> Iterator[Gue
         words = f"give the model only {', '.join(named)}"
         yield Guess(lambda b: (model(**{key: b[key] for key in named}), b.get(target)), words)
     yield giving(lambda batch: [batch], "give the model the whole batch")
-    keys = [k for k, v in example.items() if tensors_in(v) and not _BOOKKEEPING.fullmatch(str(k))]
+    keys = [k for k, v in example.items() if tensors_in(v) and not BOOKKEEPING.fullmatch(str(k))]
     if len(inputs := [key for key in keys if key != target][:needed]) == needed:
         words = f"give the model {', '.join(map(str, inputs))}"
         yield giving(lambda batch: [batch[key] for key in inputs], words)

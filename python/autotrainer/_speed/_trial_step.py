@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 from autotrainer import _core
 from autotrainer._loop._step import zero_grad
-from autotrainer._model._batches import LossFn, call_model, split_batch
+from autotrainer._model._batches import LossFn, call_model, checked_loss, split_for
 from autotrainer._speed import _guesses
 from autotrainer._speed._guesses import Guess
 
@@ -140,10 +140,14 @@ def guessed_steps(model: nn.Module, loss_fn: LossFn | None, example: Any) -> lis
 
 def own_step(model: nn.Module, loss_fn: LossFn | None) -> TrialStep:
     """Return the step that `autotune` hands out, which trains and so may guess nothing."""
-    call = Guess(lambda batch: call_model(model, *split_batch(batch)))
-    return TrialStep(
-        Guess(lambda batch: batch), call, _guesses.losses(loss_fn)[0], loss_fn is not None
-    )
+
+    def call(batch: Any) -> tuple[Any, tuple[Any, Any]]:
+        inputs, targets = split_for(model, batch)
+        output, targets = call_model(model, inputs, targets)
+        return output, (inputs, targets)
+
+    loss = Guess(lambda output, given: checked_loss(model, given[0], output, given[1], loss_fn))
+    return TrialStep(Guess(lambda batch: batch), Guess(call), loss, loss_fn is not None)
 
 
 def first_that_runs(steps: list[TrialStep], rehearse: Callable[[TrialStep], None]) -> TrialStep:

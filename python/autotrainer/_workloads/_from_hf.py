@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from autotrainer._model._modules import copy_of, require_module, unwrap
+from autotrainer._model._copying._copies import copy_of
+from autotrainer._model._modules import require_module, unwrap
 from autotrainer._workloads._workload import Workload
 
 

@@ -11,8 +11,10 @@ from typing import Any
 from torch import nn
 from torch.utils.data import DataLoader
 
+from autotrainer._base._log import make_log
 from autotrainer._loop._optimizers import needs_closure
-from autotrainer._model._modules import copy_of, unwrap
+from autotrainer._model._copying._copies import copy_of
+from autotrainer._model._modules import unwrap
 from autotrainer._workloads._workload import Workload
 
 
@@ -87,6 +89,18 @@ def _batch_hook(module: Any, name: str) -> Any:
     return getattr(data if getattr(type(data), name, stock) is not stock else module, name)
 
 
+def _begin_training(module: Any) -> None:
+    """Call the hooks that precede the first step, in which a module often sets up its state."""
+    for name in ("on_fit_start", "on_train_start", "on_train_epoch_start"):
+        try:
+            getattr(module, name)()
+        except Exception as error:  # It may use the logger or a callback, and the step may not.
+            make_log().warn(
+                f"{name} fails without the trainer's loggers and callbacks, so the steps run "
+                f"without the rest of it ({type(error).__name__}: {error})"
+            )
+
+
 class LightningSteps:
     """Runs a copy of a module as a Trainer would, without its callbacks and loggers."""
 
@@ -111,6 +125,7 @@ class LightningSteps:
 
     def make_optimizer(self, model: Any) -> Any:
         model.trainer.strategy.setup_optimizers(model.trainer)
+        _begin_training(model)
         return model.trainer.optimizers[0]
 
     def loss(self, model: Any, batch: Any, device: Any) -> Any:

@@ -10,6 +10,7 @@ from autotrainer import _core
 from autotrainer._base._native import native
 from autotrainer._data._indices import length_of
 from autotrainer._data._loader import Loader
+from autotrainer._loop._optimizers import set_mode
 from autotrainer._loop._step import train_step
 from autotrainer._model._batches import split_for
 from autotrainer._model._modules import device_of, require_module
@@ -50,6 +51,7 @@ class WorkloadInstance:
             raise TypeError(
                 f"make_optimizer gave {type(self.optimizer).__name__}. Return a torch optimizer."
             )
+        set_mode(self.optimizer, training=True)
 
     def move_to(self, device: torch.device) -> None:
         for part in (self.model, self.workload.loss_fn):

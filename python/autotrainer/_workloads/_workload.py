@@ -1,5 +1,6 @@
 """`Workload`, a description of training from which any process can build it, and its loading."""
 
+import ast
 import dataclasses
 import hashlib
 import importlib.machinery
@@ -13,9 +14,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 from typing import Any
-
-# A file can define get_workload only by naming it, or by one of these indirect means.
-_MAY_DEFINE = re.compile(rb"get_workload|import\s*\*|\b(exec|globals|__getattr__)\(")
 
 
 @dataclass
@@ -93,6 +91,40 @@ def _module_name(path: Path) -> str:
     return "autotrainer_workload_" + hashlib.sha256(os.fsencode(path)).hexdigest()[:12]
 
 
+def _may_offer(package: str, seen: set[str]) -> bool:
+    """Return whether a star import from this package may give get_workload, without running it."""
+    if package in sys.stdlib_module_names or package in seen:
+        return False
+    seen.add(package)
+    try:
+        spec = importlib.util.find_spec(package)
+        if spec is None:  # The script may yet add its folder to the path.
+            return True
+        folders = map(Path, spec.submodule_search_locations or ())
+        files = [file for folder in folders for file in folder.rglob("*.py")]
+        sources = (file.read_bytes() for file in files or [Path(str(spec.origin))])
+        if "-packages/" in str(spec.origin):  # A library uses exec and the like for other ends.
+            return any(re.search(rb"\bget_workload\b", source) for source in sources)
+        return any(_may_define(source, seen) for source in sources)
+    except (ValueError, SyntaxError, OSError):
+        return True
+
+
+def _may_define(source: bytes, seen: set[str]) -> bool:
+    """Return whether code names get_workload, or has an indirect means of defining it."""
+
+    def may(node: ast.AST) -> bool:
+        if isinstance(node, ast.ImportFrom) and node.names[0].name == "*":
+            return not node.level and _may_offer(str(node.module).partition(".")[0], seen)
+        if isinstance(node, ast.Name) and node.id in ("exec", "globals", "__getattr__"):
+            return True
+        if isinstance(node, ast.FunctionDef) and node.name == "__getattr__":
+            return len(node.args.posonlyargs + node.args.args) == 1  # A class's also takes self.
+        return any(value == "get_workload" for _, value in ast.iter_fields(node))
+
+    return any(map(may, ast.walk(ast.parse(source))))
+
+
 def _run_file(path: Path) -> ModuleType:
     if str(path.parent) not in sys.path:
         sys.path.insert(0, str(path.parent))  # Like a script, it may import the files beside it.
@@ -104,7 +136,8 @@ def _run_file(path: Path) -> ModuleType:
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     # Compile the source, since cached bytecode misses an edit that was made within the second.
     code = compile(source := path.read_bytes(), path, "exec", dont_inherit=True)
-    if _MAY_DEFINE.search(source):  # A plain training script must not train before it is refused.
+    # A plain training script must not train before it is refused.
+    if _may_define(source, set()):
         exec(code, vars(module))
     return module
 
