@@ -142,7 +142,7 @@ def take_over_workers(batches: Any) -> list[Any]:
     """Return the processes behind a DataLoader's iterator. From now on the death of one raises
     only in `next`, and not from a signal handler in whatever code is running."""
     if batches._worker_pids_set:
-        torch.utils.data._utils.signal_handling._remove_worker_pids(id(batches))
+        torch.utils.data._utils.signal_handling._remove_worker_pids(id(batches))  # type: ignore[attr-defined]
         batches._worker_pids_set = False
     return list(batches._workers)
 
