@@ -26,9 +26,9 @@ constexpr const char* kDriftCauses =
     "Likely causes: steps taken from torch.autograd.grad or torch.func, or under no_sync, whose "
     "gradients are not averaged (call backward on the loss); weights that are initialized, loaded "
     "or edited after prepare, differently or on some ranks only; a learning rate, schedule or "
-    "skipped step that "
-    "depends on one rank's loss; noise in the update; an optimizer that steps inside backward; or "
-    "a layer that edits its weights, such as Embedding with max_norm.";
+    "skipped step that depends on one rank's loss, as the line search of LBFGS does; noise in the "
+    "update; an optimizer that steps inside backward; or a layer that edits its weights, such as "
+    "Embedding with max_norm.";
 constexpr std::int64_t kWidestCheckGap = 400;
 // Meta-learning takes up to this many local steps on purpose, and then puts the weights back.
 constexpr std::int64_t kMostInnerSteps = 10;

@@ -150,15 +150,6 @@ def test_a_loaders_sampler_and_workers():
     assert not any(worker.is_alive() for worker in batches._workers)
 
 
-def test_the_death_of_a_worker_that_was_taken_over_raises_only_in_next():
-    batches = iter(DataLoader(range(64), num_workers=1, timeout=1))
-    (worker,) = _compat.take_over_workers(batches)
-    worker.kill()
-    worker.join()
-    with pytest.raises((RuntimeError, OSError, EOFError)):
-        list(batches)
-
-
 def test_the_number_of_the_next_node():
     number = _compat.number_of_next_node()
     assert _compat.number_of_node(torch.ones(1, requires_grad=True).sin().grad_fn) == number

@@ -138,15 +138,6 @@ def stop_workers(loader: Any) -> None:
         loader._iterator._shutdown_workers()
 
 
-def take_over_workers(batches: Any) -> list[Any]:
-    """Return the processes behind a DataLoader's iterator. From now on the death of one raises
-    only in `next`, and not from a signal handler in whatever code is running."""
-    if batches._worker_pids_set:
-        torch.utils.data._utils.signal_handling._remove_worker_pids(id(batches))  # type: ignore[attr-defined]
-        batches._worker_pids_set = False
-    return list(batches._workers)
-
-
 def step_hook_tables(optimizer: Optimizer) -> list[Any]:
     """Return the tables of the hooks around this optimizer's step, global ones included."""
     own = [getattr(optimizer, name) for name in STEP_HOOK_TABLES]

@@ -49,9 +49,10 @@ def _summary(error: BaseException) -> str:
     return _core.first_line(f"{type(cause).__name__}: {cause}")
 
 
-def _backend_for(owner: "CompiledCall") -> Callable[..., Graph]:
-    """Return a back end for Dynamo, which keeps it and its graphs for ever. So `owner` is a weak
-    proxy, or the model would never be freed."""
+def _backend_for(call: "CompiledCall") -> Callable[..., Graph]:
+    """Return a back end for Dynamo, which keeps it and its graphs for ever. So it refers to the
+    call weakly, or the model would never be freed."""
+    owner: Any = weakref.proxy(call)
 
     def give_up(reason: str) -> None:
         with contextlib.suppress(ReferenceError):  # A backward pass can outlive the model.
@@ -127,7 +128,7 @@ class CompiledCall:
             self.give_up("the model's modules keep changing")
             return None
         # Dynamo keeps the graphs of each back end apart, so each structure gets its own.
-        backend = _backend_for(weakref.proxy(self))
+        backend = _backend_for(self)
         self._compiled.append(
             (structure, _compat.compile_with(_own_function(self._model), backend))
         )

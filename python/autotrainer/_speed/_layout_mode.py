@@ -84,7 +84,7 @@ def _restore(tensor: Tensor) -> None:
             tensor.data = tensor.detach().clone(memory_format=torch.contiguous_format)
 
 
-@torch.utils.hooks.unserializable_hook
+@torch.utils.hooks.unserializable_hook  # type: ignore[untyped-decorator]
 def _plain_gradient(gradient: Tensor | None) -> Tensor | None:
     return None if gradient is None else gradient.contiguous()
 
@@ -126,7 +126,7 @@ class LayoutMode(TorchFunctionMode):
         if self._relaid.pop(id(tensor), None) is not None:
             _restore(tensor)
             if id(tensor) in self._used and tensor.requires_grad and tensor.dim() == 4:
-                tensor.register_hook(_plain_gradient)  # type: ignore[no-untyped-call]
+                tensor.register_hook(_plain_gradient)
 
     def _forget_unreachable(self) -> None:
         for key in _compat.keys_held_nowhere_else(self._relaid):
