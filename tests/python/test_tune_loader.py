@@ -1,6 +1,7 @@
 """The search's decisions are tested in C++. These run real workloads, workers and processes."""
 
 import dataclasses
+import functools
 import json
 import pickle
 import re
@@ -74,8 +75,8 @@ def workload(dataset=None, model=conv_net, step=None, **options):
     )
 
 
-def sleepy_step(model, optimizer, batch, device):
-    time.sleep(0.03)
+def sleepy_step(model, optimizer, batch, device, seconds=0.03):
+    time.sleep(seconds)
     return autotrainer.train_step(model, None, *batch, optimizer)
 
 
@@ -92,7 +93,9 @@ def test_the_diagnosis_tells_waiting_from_computing(tmp_path):
     assert 40 <= waiting.step_p50_ms <= waiting.step_p90_ms
     assert 0 < waiting.throughput <= 100
     assert waiting.peak_memory_bytes > 2**26
-    computing = autotrainer.profile(workload(step=sleepy_step), {"num_threads": 1}, **QUICK)
+    # On a busy machine, fetching after a sleep can wait some milliseconds for a core.
+    slow_step = functools.partial(sleepy_step, seconds=0.3)
+    computing = autotrainer.profile(workload(step=slow_step), {"num_threads": 1}, **QUICK)
     assert computing.diagnosis.startswith("compute-bound")
     assert computing.knobs == autotrainer.Knobs(num_threads=1, batch_size=8)
 

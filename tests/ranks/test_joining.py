@@ -63,7 +63,7 @@ def test_a_step_that_weighs_the_ranks_itself_is_not_weighed_again(shared_path, m
     assert_joined(result, joining.expected("ignored tokens", counts, 3, max_norm))
 
 
-def test_train_with_a_loss_that_has_parameters():
+def test_train_with_a_loss_that_has_parameters(capsys):
     counts, recipe = [max(1, count) for count in COUNTS[: 2 * WORLD + 1]], _core.standard_recipe()
     data, pairs = TensorDataset(*sentences(counts)), [(tagger(), Tempered()) for _ in range(2)]
     ours, plain = (torch.optim.SGD([*m.parameters(), *f.parameters()], 0.5) for m, f in pairs)
@@ -75,6 +75,7 @@ def test_train_with_a_loss_that_has_parameters():
         plain.param_groups[0]["lr"] = 0.5 * recipe.lr_factor(step, 4)
         plain_loop(*pairs[1], [batch], plain)
     torch.testing.assert_close(*([part.state_dict() for part in pair] for pair in pairs))
+    assert "outside" not in capsys.readouterr().err
 
 
 def test_auto_averages_the_losss_gradients():

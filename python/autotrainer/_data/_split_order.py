@@ -272,6 +272,8 @@ class SplitOrder(_Wrapper):
     """Wraps a loader's batch sampler, or its sampler if it does not batch. Every rank draws the
     same whole epoch, and keeps its share of each round of one batch per rank."""
 
+    _world: int
+    _by_sample: bool
     _epoch = 0
     _was_told = False  # Whether the script has named an epoch.
     _random: list[int] | None = None  # The numbers of the generators that the sampler draws from.

@@ -207,7 +207,7 @@ class SummaryTracker:
             )
         if optimizer is not None and optimizer is not self._optimizer:
             self._optimizer, group = optimizer, optimizer.param_groups[0]
-            rate = float(group.get("initial_lr", group["lr"]))
+            rate = float(group.get("initial_lr", group.get("lr")) or 0)
             self._native.facts.optimizer = f"{_name(optimizer)}, lr {rate:.3g}"
             self._native.read_rate_from(_rate_reader(optimizer))
 

@@ -53,7 +53,7 @@ class RunHooks:
         if settings is not None:
             options["autotune"] = self.card.autotuned
         with seeded(self.card.seed, parts[1]):
-            return prepare_module(*parts, settings=settings, **options)
+            return prepare_module(*parts, settings=settings, is_our_loop=True, **options)
 
     def use_best_weights(self) -> None:
         load_weights(unwrap(self.model), self.learner.best)

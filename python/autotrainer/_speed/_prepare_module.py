@@ -44,6 +44,7 @@ def prepare_module(
     optimizer: Optimizer | None,
     *,
     settings: _core.Settings | None = None,
+    is_our_loop: bool = False,
     loss_fn: LossFn | None = None,
     max_bs: int = 4096,
     auto_launch: bool = True,
@@ -60,7 +61,7 @@ def prepare_module(
     if auto_launch:
         launch_for(model)
     setup = Setup(model, loss_fn, request)
-    setup.add_optimizer(optimizer)
+    setup.add_optimizer(optimizer, averages_outside=is_our_loop)
     source = None if dataloader is None else setup.add_loader(whole_of(dataloader))
     plan = setup.plan()
     if source and plan.grow_batch:

@@ -150,6 +150,7 @@ class Setup:
         self.device = native.training_device(list(model.named_parameters()), self._job)
         self._model, self._loss_fn, self._request = model, loss_fn, request
         self._optimizer: Optimizer | None = None
+        self._averages_outside = False
         self._compiled: dict[str, CompiledCall] = {}
         self._unreadable = ""  # This says why the loader gives no example.
         self._may_change = not request.follows_rules or self.device.type == "cuda"
@@ -170,8 +171,10 @@ class Setup:
         elif measures or not _core.will_shard(self._job, self._traits, self._request):
             place(model, self.device)
 
-    def add_optimizer(self, optimizer: Optimizer | None) -> None:
-        self._optimizer = optimizer
+    def add_optimizer(self, optimizer: Optimizer | None, averages_outside: bool = False) -> None:
+        """`averages_outside` says that the loop averages the gradients of parameters outside the
+        model over the ranks, as our own loops do."""
+        self._optimizer, self._averages_outside = optimizer, averages_outside
         _optimizers.follow_parameters(optimizer)
         self._traits.current.fused_optimizer = _optimizers.is_fused(optimizer)
         model, device = self._model, self.device
@@ -230,7 +233,7 @@ class Setup:
     def _warn_of_outside_parameters(self) -> None:
         own = set(self._model.parameters())
         outside = [p for p in parameters_of(self._optimizer) if p.requires_grad and p not in own]
-        if finding := _core.check_outside_parameters(len(outside)):
+        if not self._averages_outside and (finding := _core.check_outside_parameters(len(outside))):
             self.log.tell(finding)
 
     def search_loop(self, source: BatchSource, budget: _core.Budget) -> _core.Report:

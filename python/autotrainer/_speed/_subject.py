@@ -110,9 +110,6 @@ class StepSubject:
     def _make_twin(self) -> None:
         if self._optimizer is not None and not needs_closure(self._optimizer):
             self._twin = stand_in(self._optimizer, self._state().modules)
-            # A schedule-free optimizer has modes, as a module has, and steps only in this one.
-            if callable(train := getattr(self._twin, "train", None)):
-                train()
 
     def apply(self, settings: _core.Settings, seconds: float) -> None:
         self._deadline = _deadline.Deadline(seconds)
