@@ -63,7 +63,8 @@ def decode(autotrainer, stock):
     expected = next(iter(stock))[0]
     fast = autotrainer.fast_loader(stock)
     assert fast is not stock
-    sys.modules["PIL.Image"].open = None  # A file that our decoders refused would go to Pillow.
+    # A file that our decoders refused would go to Pillow, and be converted there.
+    sys.modules["PIL.Image"].Image.convert = None
     assert torch.equal(next(iter(fast))[0], expected)
 
 

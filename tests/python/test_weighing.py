@@ -103,15 +103,15 @@ def test_a_loss_that_has_no_one_weight_is_named(tmp_path, capsys, loss, message)
 @pytest.mark.parametrize(
     "loss",
     [
-        "torch.stack([joining.tokens(out[i], y[i]) for i in range(len(y))]).mean()",
-        "sum(map(joining.tokens, out, y)) / len(y)",
+        "torch.stack([entropy(out[i], y[i]) for i in range(len(y))]).mean()",
+        "sum(map(entropy, out, y)) / len(y)",
         "out[y >= 0].square().sum() * (1 / len(y))",
-        "sum(joining.tokens(out[:, t], y[:, t].clamp(min=0)) for t in range(2)) / 2",
+        "sum(entropy(out[:, t], y[:, t].clamp(min=0)) for t in range(2)) / 2",
     ],
 )
 def test_a_mean_over_sequences_counts_its_samples(tmp_path, capsys, loss):
     changes, code = joining.workload("mask", [1, 7, 2, 3, 6])
-    code += f"\n    loss = lambda out, y: {loss}\n"
+    code += f"\n    entropy, loss = torch.nn.CrossEntropyLoss(), lambda out, y: {loss}\n"
     parts = trained(tmp_path / "parts", changes, code, batch_size=2, gradient_accumulation_steps=3)
     assert_close(parts, trained(tmp_path, changes, code, batch_size=5), 1e-5)
     assert "may differ" not in capsys.readouterr().err
