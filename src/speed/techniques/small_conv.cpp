@@ -77,7 +77,8 @@ Attempt<ConvGradients> convolution_backward(const Tensor& grad_output, const Ten
         .exactness = Exactness::rounding,
         .guard = "It serves ungrouped 2-D convolutions of finite fp32 values, unless the model is "
                  "traced or torch's flags ask for other arithmetic.",
-        .order = 60,
+        // Where it gains, it gains much. Later trials are then shorter, and their gains stand out.
+        .order = 35,
         .offer = offer,
     },
     {replace_operator<at::_ops::convolution>(convolution),

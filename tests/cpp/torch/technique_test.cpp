@@ -48,7 +48,7 @@ torch::Tensor losses_under(const std::string& only) {
 
 TEST_CASE("candidates come cheapest first, and follow the hardware") {
   CHECK(tried(cpu_machine(), conv_net_traits({}), {}) ==
-        "native loader, workers=2, workers=8, fused optimizer, memory pool, small conv, "
+        "native loader, workers=2, workers=8, small conv, fused optimizer, memory pool, "
         "channels_last, threads=4, threads=2, threads=1, compile=default");
   auto machine = cpu_machine();
   machine.cpu.bf16 = true;
