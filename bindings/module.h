@@ -50,6 +50,7 @@ void bind_run_sequence(py::module_& module);
 void bind_device(py::module_& module);
 void bind_fused_step(py::module_& module);
 void bind_marks(py::module_& module);
+void bind_layout_pass(py::module_& module);
 void bind_data(py::module_& module);
 void bind_image(py::module_& module);
 void bind_parallel(py::module_& module);

@@ -9,6 +9,7 @@ PYBIND11_MODULE(_torch, module) {
   bindings::bind_device(module);
   bindings::bind_fused_step(module);
   bindings::bind_marks(module);
+  bindings::bind_layout_pass(module);
   bindings::bind_data(module);
   bindings::bind_image(module);
   bindings::bind_parallel(module);

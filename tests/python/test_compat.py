@@ -150,12 +150,6 @@ def test_a_loaders_sampler_and_workers():
     assert not any(worker.is_alive() for worker in batches._workers)
 
 
-def test_the_number_of_the_next_node():
-    number = _compat.number_of_next_node()
-    assert _compat.number_of_node(torch.ones(1, requires_grad=True).sin().grad_fn) == number
-    assert _compat.number_of_next_node() == number + 1
-
-
 def test_the_module_that_is_called():
     def call():
         return _compat.calling_module()
@@ -298,9 +292,6 @@ def test_later_nodes_have_higher_numbers():
 
 
 def test_what_a_backward_pass_asks_for():
-    assert not _compat.has_saved_tensor_hooks()
-    with torch.autograd.graph.save_on_cpu():
-        assert _compat.has_saved_tensor_hooks()
     weight, seen = torch.ones((), requires_grad=True), []
     loss = (middle := 2 * weight).exp()
     facts = _compat.backward_keeps_graph, lambda: _compat.is_gradient_watched(middle)
@@ -310,12 +301,6 @@ def test_what_a_backward_pass_asks_for():
     middle.retain_grad()
     loss.backward()
     assert seen == [[True, False], [True, True], [False, True]]
-
-
-def test_tensors_that_no_other_python_object_holds():
-    tensors = {key: torch.ones(1, requires_grad=True) * 2 for key in range(3)}
-    _kept, _graph = tensors[0], tensors[1].sin()
-    assert _compat.keys_held_nowhere_else(tensors) == [1, 2]
 
 
 def test_a_mark_notices_each_kind_of_change():

@@ -241,10 +241,6 @@ def is_traced() -> bool:
     )
 
 
-def has_saved_tensor_hooks() -> bool:
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
-
-
 def backward_keeps_graph() -> bool:
     """Return whether the backward pass that is running has `retain_graph`."""
     return bool(torch._C._autograd._get_current_graph_task_keep_graph())
@@ -255,33 +251,10 @@ def number_of_node(node: Any) -> int:
     return int(node._sequence_nr())
 
 
-def number_of_next_node() -> int:
-    return int(torch._C._autograd._get_sequence_nr())
-
-
 def is_gradient_watched(tensor: Tensor) -> bool:
     """Return whether the running backward pass could show this tensor's gradient to the script."""
     has_chosen_inputs = not torch.autograd._is_checkpoint_valid()
     return has_chosen_inputs or tensor.retains_grad or bool(tensor._backward_hooks)
-
-
-def _references(tensors: dict[int, Tensor], key: int) -> tuple[int, bool]:
-    return sys.getrefcount(tensors[key]), tensors[key]._use_count() > 1
-
-
-@functools.cache
-def _references_of_unheld() -> set[tuple[int, bool]]:
-    """Return the counts of a tensor that only a dictionary holds, without and with C++ holding it
-    too. They are measured, as they depend on the versions of Python and torch."""
-    tensors, holder = {0: torch.empty(0), 1: torch.empty(0)}, torch.empty(0)
-    holder.grad = tensors[1]
-    return {_references(tensors, 0), _references(tensors, 1)}
-
-
-def keys_held_nowhere_else(tensors: dict[int, Tensor]) -> list[int]:
-    """Return the keys of those tensors to which no other Python object refers."""
-    unheld = _references_of_unheld()
-    return [key for key in tensors if _references(tensors, key) in unheld]
 
 
 def calling_module() -> object:

@@ -46,12 +46,13 @@ class _InChannelsLast:
         with LayoutMode(only_watches=not self._has_looked) as mode:
             output = self._inner(*args, **kwargs)
         self._has_looked |= torch.is_grad_enabled()
-        self._calls_compiled_code |= mode.has_unseen_code
-        if mode.has_unseen_code and self._is_trial:
+        has_unseen_code = mode.was_traced or mode.layouts.has_unseen_code
+        self._calls_compiled_code |= has_unseen_code
+        if has_unseen_code and self._is_trial:
             raise RuntimeError(_UNSEEN)
-        if mode.has_served:
+        if mode.layouts.has_served:
             count_use("channels_last")
-        elif reason := mode.reason or ("" if self._has_looked else _UNTRAINED):
+        elif reason := mode.layouts.reason or ("" if self._has_looked else _UNTRAINED):
             give_way("channels_last", reason)
         return output
 
