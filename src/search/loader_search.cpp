@@ -148,7 +148,8 @@ class LoaderSearch {
         !skips("native loader", too_little_wait(kWorthHiding))) {
       auto knobs = leader().knobs;
       knobs.loader.native = true;
-      knobs.loader.pin_memory = knobs.loader.non_blocking = on_gpu() && filter_.allows("pin_memory");
+      knobs.loader.pin_memory = knobs.loader.non_blocking =
+          on_gpu() && filter_.allows("pin_memory");
       attempt(knobs);
     }
   }
