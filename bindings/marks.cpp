@@ -30,15 +30,30 @@ void for_each_item(PyObject* container, Visit visit) {
   }
 }
 
+py::object attributes_of(py::handle owner) {
+  auto* attributes = PyObject_GenericGetDict(owner.ptr(), nullptr);
+  if (attributes == nullptr) {
+    throw py::error_already_set();
+  }
+  return py::reinterpret_steal<py::object>(attributes);
+}
+
+/// Returns a number that grows when the owner's `__dict__` is shared or copied, if it has a token
+/// of this name to which nothing else refers.
+Py_ssize_t count_holders(py::handle owner, py::handle token_name) {
+  if (token_name.is_none()) {
+    return 0;
+  }
+  const auto attributes = attributes_of(owner);
+  auto* token = PyDict_GetItem(attributes.ptr(), token_name.ptr());
+  return attributes.ref_count() + (token == nullptr ? 0 : Py_REFCNT(token));
+}
+
 /// Calls `visit` with the owner's class, its own attributes of these names, and the containers'
 /// items. Each container ends with an Ellipsis, which also stands for a missing attribute.
 template <typename Visit>
 void for_each_marked(py::handle owner, py::handle names, py::handle containers, Visit visit) {
-  const auto attributes =
-      py::reinterpret_steal<py::object>(PyObject_GenericGetDict(owner.ptr(), nullptr));
-  if (!attributes) {
-    throw py::error_already_set();
-  }
+  const auto attributes = attributes_of(owner);
   visit(py::type::handle_of(owner).ptr());
   for_each_item(names.ptr(), [&](PyObject* name) {
     auto* value = PyDict_GetItem(attributes.ptr(), name);
@@ -58,17 +73,20 @@ bool is_fraction(PyObject* value) {
 }
 
 /// The mark is a tuple, so that the collector sees the objects that it keeps alive.
-py::tuple mark_of(py::handle owner, const py::tuple& names, const py::list& containers) {
+py::tuple mark_of(py::handle owner, const py::tuple& names, const py::list& containers,
+                  py::handle token_name) {
   py::list items;
   for_each_marked(owner, names, containers, [&](PyObject* item) { items.append(item); });
-  return py::make_tuple(version_of_class(owner), names, containers, py::tuple(items));
+  return py::make_tuple(version_of_class(owner), names, containers, py::tuple(items), token_name,
+                        count_holders(owner, token_name));
 }
 
 /// One fraction may have replaced another, as schedulers do to a rate at every step.
 bool is_as_marked(py::handle owner, PyObject* mark) {
   const auto part = [&](Py_ssize_t position) { return PyTuple_GET_ITEM(mark, position); };
   const auto version = version_of_class(owner);
-  if (PyTuple_GET_SIZE(mark) != 4 || version == 0 || version != PyLong_AsUnsignedLong(part(0))) {
+  if (PyTuple_GET_SIZE(mark) != 6 || version == 0 || version != PyLong_AsUnsignedLong(part(0)) ||
+      count_holders(owner, part(4)) != PyLong_AsSsize_t(part(5))) {
     return false;
   }
   Py_ssize_t count = 0;
@@ -104,7 +122,8 @@ PyObject* call_is_list_of_ints(PyObject* /*module*/, PyObject* value) {
 }  // namespace
 
 void bind_marks(py::module_& module) {
-  module.def("mark_of", mark_of);
+  module.def("mark_of", mark_of, py::arg(), py::arg(), py::arg(), py::arg("token") = py::none());
+  module.def("count_holders", count_holders);
   // These run at every step, and pybind11's dispatch would take longer than they do.
   static std::array<PyMethodDef, 3> functions = {{
       {.ml_name = "is_as_marked",

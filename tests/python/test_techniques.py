@@ -189,3 +189,71 @@ def test_fused_adagrad_hands_a_sparse_gradient_to_the_plain_update(monkeypatch, 
     torch.testing.assert_close(trained("fused_adagrad"), trained(""))
     assert _core.uses_of("fused_adagrad") == uses + 1
     assert capsys.readouterr().err.count("fused_adagrad gives way to stock PyTorch") == 1
+
+
+class Counting:
+    """Wraps an optimizer by taking over its attributes."""
+
+    def __init__(self, optimizer, take):
+        take(self, vars(optimizer))
+        self.inner, self.calls = optimizer, 0
+
+    def step(self):
+        self.calls += 1
+        self.inner.step()
+
+
+TAKEOVERS = {
+    "copied": lambda wrapper, given: vars(wrapper).update(given),
+    "shared": lambda wrapper, given: setattr(wrapper, "__dict__", given),
+    "one by one": lambda wrapper, given: [setattr(wrapper, *each) for each in given.items()],
+}
+
+
+def fused_line(monkeypatch):
+    monkeypatch.setenv("AUTOTRAINER_ONLY", "fused_optimizer")
+    model = nn.Linear(2, 1)
+    optimizer = torch.optim.AdamW(model.parameters())
+    autotrainer.prepare(model, optimizer)
+    model(torch.ones(2)).backward()
+    return optimizer
+
+
+@pytest.mark.parametrize("way", TAKEOVERS)
+@pytest.mark.parametrize("steps_before", [0, 2])
+def test_a_wrapper_that_takes_the_fused_step_is_named_and_gets_its_own_back(
+    way, steps_before, monkeypatch, capsys
+):
+    optimizer = fused_line(monkeypatch)
+    for _ in range(steps_before):
+        optimizer.step()
+    wrapper = Counting(optimizer, TAKEOVERS[way])
+    for _ in range(3):
+        wrapper.step()
+    assert wrapper.calls == 2
+    assert {int(state["step"]) for state in optimizer.state.values()} == {steps_before + 3}
+    assert capsys.readouterr().err.count("may have skipped Counting.step") == 1
+
+
+def test_a_wrapper_that_leaves_out_the_step_is_not_named(monkeypatch, capsys):
+    def take(wrapper, given):
+        vars(wrapper).update({name: value for name, value in given.items() if name != "step"})
+
+    optimizer, uses = fused_line(monkeypatch), _core.uses_of("fused_optimizer")
+    wrapper, snapshot = Counting(optimizer, take), dict(vars(optimizer))
+    for _ in range(3):
+        wrapper.step()
+    assert (wrapper.calls, _core.uses_of("fused_optimizer")) == (3, uses + 3)
+    assert "step" in snapshot
+    assert "skipped" not in capsys.readouterr().err
+
+
+def test_plain_training_never_searches_the_heap_for_wrappers(monkeypatch):
+    optimizer, uses = fused_line(monkeypatch), _core.uses_of("fused_optimizer")
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    monkeypatch.delattr("gc.get_referrers")
+    for closure in (None, lambda: 0, None):
+        optimizer.step(closure)
+        scheduler.step()
+        optimizer.load_state_dict(copy.deepcopy(optimizer).state_dict())
+    assert _core.uses_of("fused_optimizer") == uses + 3

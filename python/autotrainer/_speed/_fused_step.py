@@ -19,6 +19,7 @@ from torch.optim import Optimizer
 
 from autotrainer._base import _compat
 from autotrainer._base._native import native
+from autotrainer._loop._copied_step import TOKEN, CopyWatch
 from autotrainer._loop._optimizers import fused_by_us
 from autotrainer._model._modules import parameters_of
 from autotrainer._speed._registry import count_use, give_way
@@ -97,18 +98,19 @@ def _refuses(kernel: Kernel, reason: str) -> bool:
 class _Options:
     """What an optimizer's class, hooks and options mean for the kernel, while `mark` holds."""
 
-    def __init__(self, kernel: Kernel) -> None:
-        self._kernel = kernel
+    def __init__(self, kernel: Kernel, watch: CopyWatch) -> None:
+        self._kernel, self._watch = kernel, watch
         self.mark: tuple[Any, ...] = ()
 
     def read(self, optimizer: Optimizer) -> None:
+        self._watch.uncover_wrappers(optimizer)
         groups, hooks = optimizer.param_groups, _compat.step_hook_tables(optimizer)
         self.has_own_step, self.has_hooks = _compat.class_has_own_step(optimizer), any(hooks)
         reasons = (_group_obstacle(group, self._kernel) for group in groups)
         self.obstacle = next(filter(None, reasons), "") if self.has_own_step else ""
         fractions = [group.get(self._kernel.fractions or "") for group in groups]
         names = "param_groups", *_compat.STEP_HOOK_TABLES
-        self.mark = native.mark_of(optimizer, names, [groups, *groups, *hooks, *fractions])
+        self.mark = native.mark_of(optimizer, names, [groups, *groups, *hooks, *fractions], TOKEN)
 
 
 def _try_update(optimizer: Optimizer, kernel: Kernel) -> bool:
@@ -129,10 +131,10 @@ def _try_update(optimizer: Optimizer, kernel: Kernel) -> bool:
     return True
 
 
-def _guarded_step(kernel: Kernel) -> Callable[..., Any]:
+def _guarded_step(kernel: Kernel, watch: CopyWatch) -> Callable[..., Any]:
     """Return a function that does what the class's `step` does, hooks and closure included."""
 
-    options = _Options(kernel)
+    options = _Options(kernel, watch)
 
     def update(optimizer: Optimizer) -> None:
         with torch.no_grad():
@@ -175,7 +177,8 @@ def fuse(optimizer: Optimizer, kernel: Kernel) -> None:
     if not _compat.has_own_step(optimizer):
         give_way(kernel.key, "the optimizer's step has been replaced")
         return
-    unbound = _guarded_step(kernel)
+    watch = CopyWatch(optimizer)
+    unbound = _guarded_step(kernel, watch)
     reference = weakref.ref(optimizer)  # A cycle would keep its state alive until a collection.
 
     def step(*args: Any, **kwargs: Any) -> Any:
@@ -191,4 +194,5 @@ def fuse(optimizer: Optimizer, kernel: Kernel) -> None:
     vars(step).update(__func__=unbound, __signature__=inspect.signature(method))
     vars(step).update({"__self__": weakref.proxy(optimizer), _compat.SCHEDULER_MARK: True})
     vars(optimizer)["step"] = step
+    watch.step = weakref.ref(step)
     fused_by_us.add(optimizer)
