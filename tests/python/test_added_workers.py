@@ -102,6 +102,11 @@ def listed(batches):
     return [batch.tolist() for batch in batches]
 
 
+def test_the_run_says_that_a_loader_built_with_the_added_count_has_plain_workers(capsys):
+    assert prepared(DataLoader(Rows(), 4)).num_workers > 0
+    assert "this one's num_workers has plain workers" in capsys.readouterr().out
+
+
 def test_a_size_that_changes_between_epochs():
     def script(wrap):
         dataset = Rows(lambda self, _: torch.zeros(self.size), size=8)

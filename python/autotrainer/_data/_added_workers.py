@@ -101,7 +101,9 @@ def describe_workers(loader: DataLoader[Any]) -> str:
         "the data set apply at once, to files after those batches, and to an installed library's "
         "globals in the next epoch. What the data set writes through native code, a subprocess or "
         "the network happens ahead too, and may be repeated. Random augmentation draws other "
-        "numbers, which follow from your seeds; later shuffles and dropout masks then differ too"
+        "numbers, which follow from your seeds; later shuffles and dropout masks then differ too. "
+        "A loader that you build with this one's num_workers has plain workers, which see no change"
+        " within an epoch"
     )
     with suppress(Exception):  # The first pass names what cannot be compared.
         data = Fingerprint(roots_of(loader), [], 0, Memo())
