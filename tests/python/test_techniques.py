@@ -249,11 +249,25 @@ def test_a_wrapper_that_leaves_out_the_step_is_not_named(monkeypatch, capsys):
 
 
 def test_plain_training_never_searches_the_heap_for_wrappers(monkeypatch):
+    monkeypatch.delattr("gc.get_referrers")
     optimizer, uses = fused_line(monkeypatch), _core.uses_of("fused_optimizer")
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
-    monkeypatch.delattr("gc.get_referrers")
     for closure in (None, lambda: 0, None):
         optimizer.step(closure)
         scheduler.step()
         optimizer.load_state_dict(copy.deepcopy(optimizer).state_dict())
     assert _core.uses_of("fused_optimizer") == uses + 3
+
+
+@pytest.mark.parametrize("way", TAKEOVERS)
+def test_a_wrapper_that_is_made_before_prepare_loses_no_step(way, monkeypatch, capsys):
+    monkeypatch.setenv("AUTOTRAINER_ONLY", "fused_optimizer")
+    model, uses = nn.Linear(2, 1), _core.uses_of("fused_optimizer")
+    wrapper = Counting(torch.optim.AdamW(model.parameters()), TAKEOVERS[way])
+    autotrainer.prepare(model, wrapper.inner)
+    model(torch.ones(2)).backward()
+    for _ in range(3):
+        wrapper.step()
+    is_shared = way == "shared"
+    assert (wrapper.calls, _core.uses_of("fused_optimizer") - uses) == (3, 0 if is_shared else 3)
+    assert ("shares the optimizer's __dict__" in capsys.readouterr().err) == is_shared

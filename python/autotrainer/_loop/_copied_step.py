@@ -3,6 +3,7 @@ then hides the wrapper's own."""
 
 import gc
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 
 from torch.optim import Optimizer
 
@@ -11,6 +12,16 @@ from autotrainer._base._native import native
 from autotrainer._loop._optimizers import fused_by_us
 
 TOKEN = "_autotrainer_token"
+
+
+def shares_attributes(optimizer: Optimizer) -> bool:
+    """Return whether another object has this optimizer's very `__dict__`."""
+    alone = native.count_holders(SimpleNamespace(), TOKEN)
+    if native.count_holders(optimizer, TOKEN) == alone:
+        return False
+    attributes = vars(optimizer)
+    others = (each for each in gc.get_referrers(attributes) if each is not optimizer)
+    return any(getattr(each, "__dict__", None) is attributes for each in others)
 
 
 class CopyWatch:

@@ -19,7 +19,7 @@ from torch.optim import Optimizer
 
 from autotrainer._base import _compat
 from autotrainer._base._native import native
-from autotrainer._loop._copied_step import TOKEN, CopyWatch
+from autotrainer._loop._copied_step import TOKEN, CopyWatch, shares_attributes
 from autotrainer._loop._optimizers import fused_by_us
 from autotrainer._model._modules import parameters_of
 from autotrainer._speed._registry import count_use, give_way
@@ -176,6 +176,9 @@ def fuse(optimizer: Optimizer, kernel: Kernel) -> None:
         return
     if not _compat.has_own_step(optimizer):
         give_way(kernel.key, "the optimizer's step has been replaced")
+        return
+    if shares_attributes(optimizer):
+        give_way(kernel.key, "a wrapper shares the optimizer's __dict__")
         return
     watch = CopyWatch(optimizer)
     unbound = _guarded_step(kernel, watch)
