@@ -1,6 +1,7 @@
 """Small real tasks for the recipes, and a run that can be stopped at a chosen forward pass.
 
-As a script: `courses.py FOLDER [SIGNAL PASS [RANK]]` fits it, with a checkpoint in FOLDER.
+As a script: `courses.py FOLDER [SIGNAL PASS [RANK]]` fits it, with a checkpoint in FOLDER. Ranks
+take trials as they come, so RANK may be `any`: the passes are then counted over all ranks.
 """
 
 import json
@@ -55,10 +56,18 @@ class Tripwire(nn.Module):
     """Sends its process a signal in one training pass, which it counts over all its copies."""
 
     passes, at, number = 0, None, signal.SIGUSR1
+    tally = None  # If this file is set, every rank adds a byte to it in each pass.
+
+    def _count(self):
+        Tripwire.passes += 1
+        if Tripwire.tally is None:
+            return Tripwire.passes
+        with Tripwire.tally.open("ab", buffering=0) as file:
+            file.write(b".")
+            return file.tell()
 
     def forward(self, x):
-        Tripwire.passes += self.training
-        if self.training and Tripwire.passes == Tripwire.at:
+        if self.training and self._count() == Tripwire.at:
             x.register_hook(lambda _: os.kill(os.getpid(), Tripwire.number))  # During backward.
         return x
 
@@ -78,7 +87,9 @@ def stoppable_fit(checkpoint, at=None, init_seed=0, workers=0, **options):
 
 if __name__ == "__main__":
     folder, *fault = sys.argv[1:]
-    is_struck = fault and int((fault[2:] or [0])[0]) == autotrainer.rank()
+    victim = (fault[2:] or ["0"])[0]
+    is_struck = fault and victim in ("any", str(autotrainer.rank()))
+    Tripwire.tally = Path(folder, "passes") if victim == "any" else None
     Tripwire.number = signal.Signals[fault[0]] if fault else None
     model, _, study = stoppable_fit(
         Path(folder, "run.ckpt"),

@@ -124,7 +124,7 @@ def test_two_ranks_resume_to_the_same_bits_and_one_rank_can_take_over(tmp_path, 
 
 def test_a_search_on_two_ranks_stops_together_and_keeps_its_trials(tmp_path):
     options = {"trials": 16, "epochs": 1}
-    warned = on_ranks(2, tmp_path, "SIGTERM", 70, 0, **options)
+    warned = on_ranks(2, tmp_path, "SIGTERM", 140, "any", **options)
     assert (warned.returncode, "stopped by a signal in the search" in warned.stderr) == (75, True)
     assert on_ranks(2, tmp_path, "SIGKILL", 3, 1, **options).returncode == 137
     journal = (tmp_path / "run.ckpt.study").read_bytes()
