@@ -5,6 +5,7 @@
 #include <ATen/SequenceNumber.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/InferenceMode.h>
+#include <c10/core/GradMode.h>
 #include <torch/csrc/autograd/python_variable.h>
 
 #include <algorithm>
@@ -67,7 +68,7 @@ at::Tensor with_plain_gradient(const at::Tensor& tensor) {
 at::Tensor in_channels_last(const at::Tensor& image) {
   const py::gil_scoped_release others_run;
   auto relaid = image.detach().to(image.options(), false, false, at::MemoryFormat::ChannelsLast);
-  if (!at::GradMode::is_enabled() || image.is_inference()) {
+  if (!c10::GradMode::is_enabled() || image.is_inference()) {
     return relaid;
   }
   auto alias = with_plain_gradient(image);
@@ -218,14 +219,14 @@ class LayoutPass {
   /// Returns whether this may be code that a backward pass reruns or continues unwatched, as with
   /// checkpointing and custom autograd functions.
   bool may_run_unwatched() const {
-    return at::GradMode::is_enabled() != needs_gradients_ ||
+    return c10::GradMode::is_enabled() != needs_gradients_ ||
            at::SavedTensorDefaultHooks::get_hooks(true).has_value();
   }
 
   /// An operator that passes unseen still makes an autograd node. So does a custom function, whose
   /// own operators then come with gradients off.
   void note_unseen_operators() {
-    has_unseen_code |= at::sequence_number::peek() != next_node_ && at::GradMode::is_enabled();
+    has_unseen_code |= at::sequence_number::peek() != next_node_ && c10::GradMode::is_enabled();
   }
 
   void note_use(py::handle tensor) {
@@ -271,7 +272,7 @@ class LayoutPass {
 
   py::dict roles_;
   bool only_watches_;
-  bool needs_gradients_ = at::GradMode::is_enabled();
+  bool needs_gradients_ = c10::GradMode::is_enabled();
   std::uint64_t next_node_ = at::sequence_number::peek();
   std::vector<Relaid> relaid_;
 };
