@@ -31,7 +31,8 @@ DEBIAN_PACKAGES = (
     *("zlib1g-dev", "zlib1g"),
 )
 PYTHON_TOOLS = ("cloudpickle>=2", "pytest>=8", "hypothesis>=6")
-BENCHMARK_PEER = "pytorch-autotune==2.0.*"
+# What else these need is either large or comes with torch, so it is left to the other machine.
+WITHOUT_DEPENDENCIES = ("pytorch-autotune==2.0.*", "optuna>=4", "colorlog", "tqdm")
 
 
 def _run(*command: str | Path, remedy: str, cwd: Path = ROOT) -> str:
@@ -79,7 +80,7 @@ def _unpack_wheels(folder: Path) -> None:
     install = sys.executable, "-m", "pip", "install", "--no-compile", "--target", folder, *pure
     remedy = "Gather on a machine where pip reaches its index."
     _run(*install, *PYTHON_TOOLS, remedy=remedy)
-    _run(*install, "--no-deps", BENCHMARK_PEER, remedy=remedy)  # It would bring torch.
+    _run(*install, "--no-deps", *WITHOUT_DEPENDENCIES, remedy=remedy)
 
 
 def _mebibytes(paths: Iterable[Path]) -> float:

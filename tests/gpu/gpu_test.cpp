@@ -60,6 +60,29 @@ TEST_CASE_METHOD(OnGpu, "the step as a CUDA graph follows a schedule and a short
   CHECK(distance(run(true), run(false)) < 1e-3);
 }
 
+TEST_CASE_METHOD(OnGpu, "a step that waits for the GPU is never captured", "[gpu]") {
+  const auto run = [&](bool graphed) {
+    auto net = conv_net(0.2);
+    net->to(torch::kCUDA);
+    torch::optim::SGD optimizer(net->parameters(), 1e-2);
+    auto config = backend;
+    config.fused_optimizer = config.cuda_graph = graphed;
+    int passes = 0;
+    const Model waiting(net.ptr(), [&](const at::Tensor& x) {
+      ++passes;
+      const auto output = net->forward(x);
+      return output + output.masked_select(output > 0).mean();
+    });
+    const Tuned tuned(waiting, {}, optimizer, {.config = config});
+    for (int step = 0; step < 8; ++step) {
+      tuned.step(images(8));
+    }
+    CHECK(passes == 8);
+    return net;
+  };
+  CHECK(distance(run(true), run(false)) < 1e-4);
+}
+
 TEST_CASE_METHOD(OnGpu, "a search on the GPU leaves the weights, and no candidate breaks",
                  "[gpu]") {
   const auto net = conv_net(0.2);

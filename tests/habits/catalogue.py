@@ -32,7 +32,22 @@ class Habit:
     on_ranks: bool
 
 
+@dataclass(frozen=True)
+class Conditions:
+    """Where a cell's model and data are, and how much its dropout drops."""
+
+    device: str = "cpu"
+    data_device: str = "cpu"
+    dropout: float = 0.2
+
+
+conditions = Conditions()  # A cell's process may replace these before it runs its habit.
 _habits = {}
+
+
+def placed(value):
+    """Return a module or a tensor on the model's device, as a script's `.to(device)` does."""
+    return value if conditions.device == "cpu" else value.to(conditions.device)
 
 
 def habit(*touches, raises=None, on_ranks=False):
@@ -62,8 +77,9 @@ class Net(nn.Module):
         norm = nn.GroupNorm(2, 8) if per_sample else nn.BatchNorm2d(8)
         self.stem = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1, bias=False), norm, nn.SiLU())
         self.body = nn.Sequential(nn.AvgPool2d(4), nn.Conv2d(8, 12, 3, padding=1), nn.Tanh())
-        self.dropout = nn.Dropout(0.0 if per_sample else 0.2)
+        self.dropout = nn.Dropout(0.0 if per_sample else conditions.dropout)
         self.head = nn.Linear(12 * 4 * 4, 5)
+        placed(self)
 
     def features(self, x):
         return self.dropout(self.body(self.stem(x))).view(len(x), -1)
@@ -73,7 +89,8 @@ class Net(nn.Module):
 
 
 def samples(count=BATCH):
-    return torch.randn(count, 3, 16, 16), torch.randint(5, (count,))
+    x, y = torch.randn(count, 3, 16, 16), torch.randint(5, (count,))
+    return x.to(conditions.data_device), y.to(conditions.data_device)
 
 
 def loss_of(output, target):
@@ -94,7 +111,7 @@ class Script:
 
     def use(self, model):
         """Train this model, with a new optimizer."""
-        self.model, self.optimizer = model, self.make_optimizer(model.parameters())
+        self.model, self.optimizer = placed(model), self.make_optimizer(model.parameters())
 
     def prepare(self, **options):
         """Do what the one added line of the README does. In the stock run, that is nothing."""
@@ -111,7 +128,7 @@ class Script:
         return next(self.batches())
 
     def backward(self, x, y):
-        loss = loss_of(self.model(x), y)
+        loss = loss_of(self.model(placed(x)), placed(y))
         loss.backward()
         self.losses.append(loss.item())
         return loss

@@ -1,10 +1,11 @@
 """Runs cells of the matrix. Each runs in a process of its own, forked from one warm parent.
 
-cd tests; python -m habits.matrix [--habit PATTERN] [--technique PATTERN]
+cd tests; python -m habits.matrix [--habit PATTERN] [--technique PATTERN] [--gpu] [--jobs N]
 """
 
 import argparse
 import functools
+import importlib
 import json
 import multiprocessing
 import os
@@ -12,6 +13,8 @@ import re
 import sys
 import tempfile
 import traceback
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,11 +22,17 @@ import torch
 
 from autotrainer import _core
 from autotrainer._speed._setup import Setup
-from habits.catalogue import OPTIMIZERS, Script, all_habits
+from habits import catalogue
+from habits.catalogue import OPTIMIZERS, Conditions, Script, all_habits
 from habits.outcomes import TOLERANCES, Raised, differences, outcome_of
 
 TECHNIQUES = {row["key"]: row for row in json.loads(_core.techniques_json())}
 SECONDS = 600
+on_gpu = False
+
+
+class NotForThisDevice(Exception):
+    """The habit is one of scripts for the CPU, as stock PyTorch shows."""
 
 
 @dataclass
@@ -73,7 +82,20 @@ def _force(key):
         Setup.apply = in_bf16
 
 
-def _run(folder, name, optimizer, key):
+def conditions_for(key):
+    if not on_gpu:
+        return Conditions()
+    technique = TECHNIQUES[key]
+    data_device = "cpu" if technique["serves"] == "loader" else "cuda"
+    # A GPU's dropout gives other masks for another type, which the run says.
+    return Conditions("cuda", data_device, 0.0 if key in ("bf16", "fp16") else 0.2)
+
+
+def _run(folder, name, optimizer, conditions, key):
+    catalogue.conditions = conditions
+    if on_gpu:  # Otherwise two stock runs would differ by more than the tolerance.
+        os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
+        torch.backends.cudnn.deterministic = True
     if key:
         _force(key)
     before = _core.uses_of(key) if key else 0
@@ -81,8 +103,8 @@ def _run(folder, name, optimizer, key):
     return outcome, _core.uses_of(key) - before if key else 0
 
 
-def run(name, optimizer, key=None):
-    (outcome, uses), said = _in_child(_run, name, optimizer, key)
+def run(name, optimizer, conditions, key=None):
+    (outcome, uses), said = _in_child(_run, name, optimizer, conditions, key)
     return Run(outcome, uses, said)
 
 
@@ -94,16 +116,18 @@ def optimizers_for(key):
     """Return the optimizers with which a technique runs in a plain script: all those that it
     serves, or else one. There are none if it needs hardware that is absent."""
     names = list(OPTIMIZERS)[: None if TECHNIQUES[key]["serves"] == "optimizer" else 1]
-    runs = {name: run("just_trains", name, key) for name in names}
+    runs = {name: run("just_trains", name, conditions_for(key), key) for name in names}
     return [name for name in names if runs[name].uses or isinstance(runs[name].outcome, Raised)]
 
 
 def faults_of(name, optimizer, key):
     """Return what is wrong with one cell, and whether the technique's fast path ran in it."""
-    habit, stock, ours = all_habits()[name], stock_run(name, optimizer), run(name, optimizer, key)
+    habit, stock = all_habits()[name], stock_run(name, optimizer, conditions_for(key))
     raised = stock.outcome.kind if isinstance(stock.outcome, Raised) else None
     if raised is not habit.raises:
-        return [f"Stock PyTorch should raise {habit.raises}: {stock.outcome}"], False
+        fault = f"Stock PyTorch should raise {habit.raises}: {stock.outcome}"
+        raise NotForThisDevice(fault) if on_gpu else ChildProcessError(fault)
+    ours = run(name, optimizer, conditions_for(key), key)
     tolerance = TOLERANCES[TECHNIQUES[key]["exactness"]]
     faults = list(differences(ours.outcome, stock.outcome, tolerance))
     if not ours.uses and not raised and not re.search(f"{key} (gives way|is ignored)", ours.said):
@@ -111,9 +135,9 @@ def faults_of(name, optimizer, key):
     return [*faults[:6], ours.said] if faults else [], bool(ours.uses)
 
 
-def cells(habit_pattern, key):
-    for name, habit in all_habits().items():
-        if re.search(habit_pattern, name) and TECHNIQUES[key]["serves"] in habit.touches:
+def cells(name, keys):
+    for key in keys:
+        if TECHNIQUES[key]["serves"] in all_habits()[name].touches:
             yield from ((name, optimizer, key) for optimizer in optimizers_for(key))
 
 
@@ -122,6 +146,9 @@ def warm_up(compiles):
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     torch.set_num_threads(1)
     all_habits()
+    if on_gpu:  # A fork cannot use CUDA once its parent has, as a step or a compile would.
+        importlib.import_module("torch._dynamo")
+        return
     torch.optim.SGD([torch.zeros(1)]).step()
     if compiles:
         from torch._inductor import config
@@ -132,31 +159,48 @@ def warm_up(compiles):
         torch.distributions.Distribution.set_default_validate_args(True)  # Compiling turns it off.
 
 
-def count_cells(habit_pattern, key):
-    """Run a technique's cells and print their faults. Return how many there are, in how many the
-    fast path ran, and how many failed."""
-    count = {"cells": 0, "fast": 0, "failed": 0}
-    for cell in cells(habit_pattern, key):
+def count_cells(keys, name):
+    """Run a habit's cells and print their faults. Return for each technique how many there are, in
+    how many the fast path ran, how many failed, and how many were left out."""
+    counts = {key: Counter() for key in keys}
+    for cell in cells(name, keys):
         try:
             faults, ran = faults_of(*cell)
+        except NotForThisDevice as cause:
+            print("LEFT OUT", *cell, str(cause)[:200], flush=True)
+            counts[cell[-1]]["left out"] += 1
+            continue
         except ChildProcessError as crash:
             faults, ran = [crash], False
-        count["cells"] += 1
-        count["fast"] += ran
-        count["failed"] += bool(faults)
+        counts[cell[-1]].update(cells=1, fast=int(ran), failed=int(bool(faults)))
         if faults:
             print("FAILED", *cell, *(f"\n  {fault}" for fault in faults), flush=True)
-    return count
+    return counts
+
+
+def count_all(keys, names, jobs):
+    totals = {key: Counter(cells=0, fast=0, failed=0) for key in keys}
+    keys = [key for key in keys if optimizers_for(key)]  # The jobs inherit these answers.
+    with ProcessPoolExecutor(jobs, multiprocessing.get_context("fork")) as pool:
+        for counts in (pool.map if jobs > 1 else map)(functools.partial(count_cells, keys), names):
+            for key, count in counts.items():
+                totals[key].update(count)
+    return totals
 
 
 def main():
+    global on_gpu
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--habit", default="")
     parser.add_argument("--technique", default="")
+    parser.add_argument("--gpu", action="store_true", help="put each script's model on the GPU")
+    parser.add_argument("--jobs", type=int, default=1)
     arguments = parser.parse_args()
+    on_gpu = arguments.gpu
     keys = [key for key in TECHNIQUES if re.search(arguments.technique, key)]
     warm_up(compiles="compile" in keys)
-    counts = {key: count_cells(arguments.habit, key) for key in keys}
+    names = [name for name in all_habits() if re.search(arguments.habit, name)]
+    counts = count_all(keys, names, arguments.jobs)
     print(json.dumps(counts))
     return any(count["failed"] for count in counts.values())
 

@@ -27,7 +27,7 @@ def plain(value):
     if isinstance(value, np.ndarray):
         value = torch.from_numpy(value.copy())
     if isinstance(value, torch.Tensor):
-        return value.detach().to_dense().clone()
+        return value.detach().to_dense().cpu().clone()
     if isinstance(value, Mapping):
         return {key: plain(item) for key, item in value.items()}
     return [plain(item) for item in value] if isinstance(value, list | tuple) else value
