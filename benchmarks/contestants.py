@@ -109,6 +109,15 @@ class Ours(Script):
         return {"seconds": seconds, "cached": report.cached, "winner": winner}
 
 
+class OursByRules(Script):
+    def prepare(self, budget: str | float) -> dict[str, Any]:
+        import autotrainer
+
+        parts = autotrainer.prepare(self.model, self.loader, self.optimizer, auto_launch=False)
+        self.model, self.loader, self.optimizer = parts
+        return {}
+
+
 class WithAccelerate(Script):
     def prepare(self, budget: str | float) -> dict[str, Any]:
         from accelerate import Accelerator
@@ -174,6 +183,7 @@ class WithPytorchAutotune(Script):
 KINDS = {
     "stock": Script,
     "autotrainer": Ours,
+    "autotrainer without a search": OursByRules,
     "accelerate": WithAccelerate,
     "lightning": WithLightning,
     "pytorch-autotune": WithPytorchAutotune,

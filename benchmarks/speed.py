@@ -16,7 +16,7 @@ from dataclasses import asdict, astuple, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from contestants import Stock
+from contestants import DEVICE, Stock
 from peers import HERE, cpp_program, peers_python, served
 from ratios import ratios, spread
 from workloads import WORKLOADS
@@ -97,13 +97,14 @@ def measure(name: str, rounds: int, short: bool) -> Result:
     budget, stock = 20 if short else "fast", stock_field(name, short)
     peers = [] if short else ["accelerate", "lightning"]
     peers += ["pytorch-autotune"] if importlib.util.find_spec("pytorch_autotune") else []
+    peers += [f"{OURS} without a search"] if DEVICE.type == "cuda" else []
     with ExitStack() as stack:
         ours, search = start_ours(stack, name, budget)
         players = {str(s): stack.enter_context(served(*script(name, "stock", s))) for s in stock}
         for kind in peers:
             peer = stack.enter_context(served(*script(name, kind)))
             try:
-                peer("prepare", budget)
+                search[kind] = peer("prepare", budget)
                 players[kind] = peer
             except ChildProcessError:  # Its traceback is above.
                 print(f"{name}: {kind} failed, and is left out")
@@ -124,6 +125,8 @@ def show(name: str, result: Result) -> None:
     )
     print(f"  search: {search['seconds']:.0f} s, {search['memory']:.2f}x the memory")
     print(f"  winner: {search['winner']}; from the cache in {search['again']['seconds']:.2f} s")
+    if peer := search.get("pytorch-autotune"):
+        print(f"  pytorch-autotune's search: {peer['seconds']:.0f} s")
     if cpp := result.cpp:
         print(f"  C++ over stock LibTorch: {spread(cpp['gains'])}, search {cpp['search']:.0f} s")
     sys.stdout.flush()

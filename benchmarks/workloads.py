@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset, TensorDataset
 
 VOCABULARY = 8192
+# A GPU gets larger batches, and enough of them for an epoch to outlast its start.
+BATCH_FACTOR, DATA_FACTOR = (4, 64) if torch.cuda.is_available() else (1, 1)
 
 
 class LanguageModel(nn.Module):
@@ -62,7 +64,8 @@ def text(seed: int) -> TensorDataset:
     """Each token's target is its successor. As in a language, a few make up most of the text."""
     frequencies = 1 / torch.arange(1.0, VOCABULARY + 1)
     generator = torch.Generator().manual_seed(seed)
-    tokens = torch.multinomial(frequencies, 32 * 128, True, generator=generator).view(32, 128)
+    tokens = torch.multinomial(frequencies, DATA_FACTOR * 32 * 128, True, generator=generator)
+    tokens = tokens.view(-1, 128)
     return TensorDataset(tokens, (tokens + 1) % VOCABULARY)
 
 
@@ -97,19 +100,19 @@ WORKLOADS = {
     "mlp": Workload(mlp, labelled(8192, 64), 64, target=1.6),
     "resnet18": Workload(
         lambda: torchvision_model("resnet18"),
-        labelled(128, 3, 32, 32),
-        batch_size=32,
+        labelled(DATA_FACTOR * 128, 3, 32, 32),
+        batch_size=BATCH_FACTOR * 32,
         target=1.4,
         images=True,
     ),
     "mobilenet_v2": Workload(
         lambda: torchvision_model("mobilenet_v2"),
-        labelled(96, 3, 96, 96),
-        batch_size=32,
+        labelled(DATA_FACTOR * 96, 3, 96, 96),
+        batch_size=BATCH_FACTOR * 32,
         target=1.3,
         images=True,
     ),
-    "transformer": Workload(LanguageModel, text, 16, target=0.97),
+    "transformer": Workload(LanguageModel, text, BATCH_FACTOR * 16, target=0.97),
     "jpeg_cnn": Workload(lambda: small_cnn(8), photos, 64, 0.97, images=True, in_cpp=False),
     "array_cnn": Workload(
         lambda: small_cnn(2),

@@ -79,7 +79,8 @@ void bind_traits(py::module_& module) {
       .def_readwrite("batch_size", &Traits::batch_size)
       .def_readwrite("spread_obstacle", &Traits::spread_obstacle)
       .def_readwrite("checkpoint_obstacle", &Traits::checkpoint_obstacle)
-      .def_readwrite("casts_shards", &Traits::casts_shards);
+      .def_readwrite("casts_shards", &Traits::casts_shards)
+      .def_readwrite("bf16_obstacle", &Traits::bf16_obstacle);
 }
 
 void bind_request(py::module_& module) {
@@ -131,6 +132,7 @@ void bind_spreading(py::module_& module) {
   module.def("sharding_units", sharding_units);
   module.def("checkpointed_blocks", checkpointed_blocks);
   module.def("will_shard", will_shard);
+  module.def("explain_shared_gpu", explain_shared_gpu);
   module.def("spread_obstacle_of", spread_obstacle_of);
   module.def("check_outside_parameters", check_outside_parameters);
   module.def("require_same_length", require_same_length);

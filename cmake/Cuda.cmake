@@ -16,6 +16,9 @@ else()
     set(obstacle "there is no CUDA toolkit")
   elseif(NOT CUDAToolkit_VERSION_MAJOR EQUAL torch_cuda)
     set(obstacle "the toolkit is CUDA ${CUDAToolkit_VERSION_MAJOR} and torch has ${torch_cuda}")
+  elseif(CUDAToolkit_VERSION VERSION_LESS 12.4)
+    # With older headers, torch's CUDAGraph would have another size than in its library.
+    set(obstacle "the toolkit is CUDA ${CUDAToolkit_VERSION}, and 12.4 is the least")
   endif()
 endif()
 
@@ -34,7 +37,7 @@ if(NOT obstacle)
   endif()
 elseif(AUTOTRAINER_CUDA AND NOT AUTOTRAINER_CUDA STREQUAL "AUTO")
   message(FATAL_ERROR "The CUDA code cannot be built: ${obstacle}. Install a CUDA torch and a "
-                      "toolkit of its major version, or set AUTOTRAINER_CUDA=AUTO.")
+                      "toolkit of its major version, from 12.4, or set AUTOTRAINER_CUDA=AUTO.")
 else()
   message(STATUS "autotrainer: without CUDA graphs and NCCL for C++, as ${obstacle}")
 endif()

@@ -1,4 +1,4 @@
-"""Builds against the torch that is installed, then runs the GPU tests and the short benchmark.
+"""Builds against the torch that is installed, then runs the GPU tests, the habits and a benchmark.
 
 If the other machine lacks a network or our C++ dependencies, first run the stage `gather` on one
 that has a network, and copy build/offline along with the sources. Each other stage writes its
@@ -26,6 +26,7 @@ PYTHON = BUILD / "venv/bin/python"
 BUILT = BUILD / "built.stamp"
 RESULTS = Path(os.environ.get("OUT") or BUILD / "results")
 KEPT_LINES = 200
+CORES = len(os.sched_getaffinity(0))
 
 DESCRIBE_MACHINE = """
 import json, os, platform, torch
@@ -139,8 +140,17 @@ def tests(stage: Stage, _options: argparse.Namespace) -> None:
     stage.run("doctor", PYTHON, "-m", "autotrainer", "doctor")
     ctest = "ctest", "--test-dir", BUILD, "-R", "^gpu$", "--output-on-failure", "--no-tests=error"
     stage.run("C++ tests", *ctest, "--output-junit", cpp)
-    stage.run("Python tests", PYTHON, "-m", "pytest", "-q", "tests/gpu", f"--junitxml={python}")
+    pytest = PYTHON, "-m", "pytest", "-q", "-n", str(min(CORES, 6))
+    stage.run("Python tests", *pytest, "tests/gpu", f"--junitxml={python}")
     stage.result["tests"] = {"cpp": outcomes(cpp), "python": outcomes(python)}
+
+
+def habits(stage: Stage, options: argparse.Namespace) -> None:
+    """Compares each habit of scripts with stock PyTorch, under the techniques that have guards."""
+    keys = "native_loader|workers|pin_memory|fused_optimizer|bf16|channels_last|compile"
+    where = [] if options.no_gpu else ["--gpu"]
+    matrix = "env", "-C", "tests", PYTHON, "-m", "habits.matrix", *where
+    stage.run("habit matrix", *matrix, "--technique", keys, "--jobs", str(min(CORES, 16)))
 
 
 def benchmark(stage: Stage, options: argparse.Namespace) -> None:
@@ -155,6 +165,7 @@ def benchmark(stage: Stage, options: argparse.Namespace) -> None:
 STAGES: dict[str, Callable[[Stage, argparse.Namespace], None]] = {
     "build": build,
     "tests": tests,
+    "habits": habits,
     "benchmark": benchmark,
 }
 

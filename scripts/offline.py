@@ -30,7 +30,7 @@ DEBIAN_PACKAGES = (
     *("libyaml-cpp-dev", "libyaml-cpp0.7"),
     *("zlib1g-dev", "zlib1g"),
 )
-PYTHON_TOOLS = ("cloudpickle>=2", "pytest>=8", "hypothesis>=6")
+PYTHON_TOOLS = ("cloudpickle>=2", "pytest>=8", "pytest-xdist>=3.8", "hypothesis>=6")
 # What else these need is either large or comes with torch, so it is left to the other machine.
 WITHOUT_DEPENDENCIES = ("pytorch-autotune==2.0.*", "optuna>=4", "colorlog", "tqdm")
 

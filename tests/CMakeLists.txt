@@ -7,6 +7,7 @@ autotrainer_need(Catch2_FOUND Catch2 catch2 catch2)
 add_library(test_main STATIC cpp/main.cpp)
 target_include_directories(test_main PUBLIC cpp ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(test_main PUBLIC Catch2::Catch2)
+target_compile_definitions(test_main PUBLIC CATCH2_MAJOR=${Catch2_VERSION_MAJOR})
 # Conda's Catch2 needs the newer libstdc++ that lies beside it.
 target_link_directories(test_main PUBLIC ${Catch2_DIR}/../..)
 add_compile_options(-O0)

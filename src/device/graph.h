@@ -20,6 +20,8 @@ class Graph {
 
   /// Runs `work` on the CUDA stream that will record it, so that libraries set themselves up.
   virtual void warm_up(const Work& work) = 0;
+  /// Runs `work`, and returns whether the host waited for the device in it.
+  virtual bool waits_in(const Work& work) = 0;
   /// Records `work` without running its kernels.
   virtual void capture(const Work& work) = 0;
   virtual void replay() = 0;

@@ -14,6 +14,7 @@
 #include "parallel/backends.h"
 #include "parallel/parallel.h"
 #include "parallel/rendezvous.h"
+#include "plan/spreading.h"
 
 namespace autotrainer {
 namespace {
@@ -25,6 +26,15 @@ std::mutex world_mutex;
 std::optional<Group>& kept_world() {
   static auto* const world = new std::optional<Group>;  // Only `leave` may destroy the group.
   return *world;
+}
+
+void connect_gpu(c10d::Backend& nccl, c10::Device device) try {
+  nccl.eagerConnectSingleDevice(device);
+} catch (const c10::Error& error) {
+  if (const auto explanation = explain_shared_gpu(error.msg())) {
+    std::throw_with_nested(std::runtime_error(*explanation));
+  }
+  throw;
 }
 
 Group::Handle connect(const Job& job) {
@@ -42,7 +52,7 @@ Group::Handle connect(const Job& job) {
     const auto nccl = make_nccl(part("nccl"), job);
     group->setBoundDeviceId(device);
     group->setBackend(c10::kCUDA, Kind::NCCL, nccl);
-    nccl->eagerConnectSingleDevice(device);
+    connect_gpu(*nccl, device);
   }
   return group;
 }

@@ -149,7 +149,8 @@ Finding check_port(const Job& job, const std::string& error) {
 
 Finding check_plan(const Machine& machine, const Job& job, const TorchFacts& torch) {
   const bool on_gpu = torch.gpus > 0 && !machine.gpus.empty();
-  const Traits traits{.gpu = on_gpu ? std::optional(0) : std::nullopt, .loader = LoaderTraits{}};
+  Traits traits{.gpu = on_gpu ? std::optional(0) : std::nullopt};
+  traits.loader.emplace().native_obstacle = "the data set is not known";
   return ok("plan", "prepare() plans " + plan(machine, job, traits, {}).summary);
 }
 

@@ -95,7 +95,7 @@ void put_gpu_first(Worker& worker, int gpu, const Machine& machine,
   }
   std::ranges::rotate(names, names.begin() + gpu);
   worker.variables.emplace("CUDA_VISIBLE_DEVICES", join(names, ","));
-  worker.variables.emplace("AUTOTRAINER_OWN_GPU_FIRST", "1");
+  worker.variables.emplace("AUTOTRAINER_OWN_GPU_FIRST", join(names, ","));
 }
 
 Finding launch_summary(const Machine& machine, const Job& job, const Worker& first) {

@@ -189,12 +189,13 @@ class Planner {
     if (request_.optimize) {
       plan_tf32(gpu);
       plan_loader();
+      plan_fused_optimizer();
     }
     if (request_.lower_precision() && allows(name_of(half_precision_of(gpu)))) {
       plan_precision(gpu);
     }
     if (request_.owns_step) {
-      plan_step(gpu);
+      plan_layout(gpu);
     }
     plan_compile();
   }
@@ -230,6 +231,11 @@ class Planner {
       return;
     }
     auto& loader = plan_.settings.loader;
+    const bool may_be_native = traits_.loader->native_obstacle.empty() && allows("native_loader");
+    if (loader.workers == 0 && !loader.native && may_be_native) {
+      loader.native = true;
+      choose("native loader", "it makes whole batches at once, and has no workers to start");
+    }
     if (loader.workers == 0 && !loader.native && allows("workers")) {
       plan_loader_workers(*traits_.loader);
     }
@@ -263,7 +269,12 @@ class Planner {
   }
 
   void plan_precision(const Gpu& gpu) {
-    const auto precision = plan_.settings.precision = half_precision_of(gpu);
+    const auto precision = half_precision_of(gpu);
+    if (precision == Precision::bf16 && !traits_.bf16_obstacle.empty()) {
+      note("amp", "AMP stays off: " + traits_.bf16_obstacle);
+      return;
+    }
+    plan_.settings.precision = precision;
     choose(fmt::format("AMP in {}{}", precision == Precision::bf16 ? "bf16" : "fp16 with a scaler",
                        request_.owns_step ? "" : " inside train_step() or autocast_context()"),
            fmt::format("compute capability {}.{}", gpu.capability / 10, gpu.capability % 10));
@@ -276,12 +287,15 @@ class Planner {
     }
   }
 
-  void plan_step(const Gpu& gpu) {
-    constexpr int kVolta = 70;
+  void plan_fused_optimizer() {
     if (traits_.obstacle_to("fused_optimizer").value_or("").empty() && allows("fused_optimizer")) {
       plan_.settings.fused_optimizer = true;
       choose("fused optimizer", "one kernel updates all parameters");
     }
+  }
+
+  void plan_layout(const Gpu& gpu) {
+    constexpr int kVolta = 70;
     if (traits_.image_weights && gpu.capability >= kVolta && request_.lower_precision() &&
         allows("channels_last")) {
       plan_.settings.channels_last = true;

@@ -58,6 +58,15 @@ std::string describe_unsharded(const std::string& name) {
       name);
 }
 
+std::optional<std::string> explain_shared_gpu(const std::string& error) {
+  if (error.find("Duplicate GPU detected") == std::string::npos) {
+    return std::nullopt;
+  }
+  return "Two ranks have chosen the same GPU, which NCCL refuses. Start one rank for each GPU, and "
+         "do not set CUDA_VISIBLE_DEVICES in the script. If the script picks its GPU by "
+         "LOCAL_RANK, start it with autotrainer run, without --own-gpu-first.";
+}
+
 std::string spread_obstacle_of(bool is_spread, bool is_trainable) {
   if (is_spread) {
     return "it is spread over the ranks already";

@@ -34,6 +34,10 @@ inline constexpr const char* kUnevenLastStep =
 /// Returns the error for a parameter that a model got after it was sharded.
 std::string describe_unsharded(const std::string& name);
 
+/// Returns our own words for NCCL's error that two ranks share a GPU, and nothing for another
+/// error.
+std::optional<std::string> explain_shared_gpu(const std::string& error);
+
 /// Returns why the model cannot be distributed, or an empty string, for Traits::spread_obstacle.
 std::string spread_obstacle_of(bool is_spread, bool is_trainable);
 

@@ -115,7 +115,9 @@ void read_launcher(const Environment& env, int world_size, Job& job) {
   job.world_size = world_size;
   job.rank = env.integer("RANK", 0).value_or(0);
   job.own_cores = env.text("AUTOTRAINER_OWN_CORES") == "1";
-  job.own_gpu_first = env.text("AUTOTRAINER_OWN_GPU_FIRST") == "1";
+  // The launcher's order of the GPUs is gone if the script has set the variable anew.
+  const auto order = env.text("AUTOTRAINER_OWN_GPU_FIRST");
+  job.own_gpu_first = !order.empty() && order == env.text("CUDA_VISIBLE_DEVICES");
   job.agent_store = env.text("TORCHELASTIC_USE_AGENT_STORE") == "True";
   job.attempt = env.integer("TORCHELASTIC_RESTART_COUNT", 0).value_or(0);
   if (is_slurm_task) {

@@ -125,8 +125,9 @@ at::Tensor GraphedStep::checking_step() {
 void GraphedStep::warm_up() {
   const Snapshot host_random_numbers({});
   std::string_view update_obstacle;
+  bool has_waited = false;
   graph_->warm_up([&] {
-    value_ = traced_pass();
+    has_waited = graph_->waits_in([&] { value_ = traced_pass(); });
     update_obstacle = FusedUpdate::obstacle_to_step(optimizer_.get());
     if (update_obstacle.empty()) {
       auto& update = update_.emplace(optimizer_.get());
@@ -141,6 +142,9 @@ void GraphedStep::warm_up() {
     give_up(std::string(update_obstacle));
   } else if (host_random_numbers.drew_random_numbers()) {
     give_up("it draws random numbers on the host, which a graph would freeze");
+  } else if (steps_ == kWarmUps && has_waited) {
+    // Its capture would fail, which up to torch 2.11 breaks the allocator and the generator.
+    give_up("it waits for the GPU, as `item` and boolean masks do, which a graph cannot");
   } else if (steps_ == kWarmUps && latest_trace_ != frozen_trace_) {  // Step 1 may fill caches.
     give_up(kHostValueChanges);
   }

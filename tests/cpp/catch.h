@@ -1,7 +1,8 @@
 #pragma once
 
-// Includes whichever Catch2 is installed: version 2 on Debian 12, and 3 on newer systems.
-#if __has_include(<catch2/catch_all.hpp>)
+// Includes the Catch2 that CMake has found: version 2 on Debian 12, and 3 on newer systems. A
+// machine may have the headers of both.
+#if CATCH2_MAJOR >= 3
 #include <catch2/catch_all.hpp>
 using Catch::Approx;
 #else
@@ -11,7 +12,7 @@ using Catch::Approx;
 #include <string>
 
 inline auto has(const std::string& part) {
-#if __has_include(<catch2/catch_all.hpp>)
+#if CATCH2_MAJOR >= 3
   return Catch::Matchers::ContainsSubstring(part);
 #else
   return Catch::Matchers::Contains(part);

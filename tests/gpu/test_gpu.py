@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import autotrainer
+from autotrainer import _core
 from autotrainer._base._native import native
 from support import (
     assert_same_weights,
@@ -35,8 +36,9 @@ def test_prepare_moves_everything_and_trains_under_amp(capsys):
     model = conv_net()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
     plain_step(model, optimizer, *images(8))
+    before = {key: _core.uses_of(key) for key in ("fused_optimizer", "native_loader")}
     model, loader, optimizer = autotrainer.prepare(model, image_loader(), optimizer)
-    assert capsys.readouterr().out.endswith("(hyperparameters untouched)\n")
+    assert capsys.readouterr().out.count("(hyperparameters untouched)\n") == 1
     assert torch.backends.cudnn.benchmark
     assert loader.pin_memory
     x, y = next(iter(loader))
@@ -46,6 +48,7 @@ def test_prepare_moves_everything_and_trains_under_amp(capsys):
     assert autotrainer.GradScaler().is_enabled() == (half == torch.float16)
     losses = [autotrainer.train_step(model, None, x, y, optimizer) for _ in range(30)]
     assert losses[-1] < losses[0]
+    assert all(_core.uses_of(key) > count for key, count in before.items())
 
 
 def test_an_unchanged_loop_learns_after_prepare_has_searched():

@@ -34,11 +34,11 @@ class Habit:
 
 @dataclass(frozen=True)
 class Conditions:
-    """Where a cell's model and data are, and how much its dropout drops."""
+    """Where a cell's model and data are, and whether its dropout drops."""
 
     device: str = "cpu"
     data_device: str = "cpu"
-    dropout: float = 0.2
+    drops: bool = True
 
 
 conditions = Conditions()  # A cell's process may replace these before it runs its habit.
@@ -77,7 +77,7 @@ class Net(nn.Module):
         norm = nn.GroupNorm(2, 8) if per_sample else nn.BatchNorm2d(8)
         self.stem = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1, bias=False), norm, nn.SiLU())
         self.body = nn.Sequential(nn.AvgPool2d(4), nn.Conv2d(8, 12, 3, padding=1), nn.Tanh())
-        self.dropout = nn.Dropout(0.0 if per_sample else conditions.dropout)
+        self.dropout = nn.Dropout(0.0 if per_sample else 0.2)
         self.head = nn.Linear(12 * 4 * 4, 5)
         placed(self)
 

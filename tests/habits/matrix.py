@@ -88,11 +88,13 @@ def conditions_for(key):
     technique = TECHNIQUES[key]
     data_device = "cpu" if technique["serves"] == "loader" else "cuda"
     # A GPU's dropout gives other masks for another type, which the run says.
-    return Conditions("cuda", data_device, 0.0 if key in ("bf16", "fp16") else 0.2)
+    return Conditions("cuda", data_device, drops=key not in ("bf16", "fp16"))
 
 
 def _run(folder, name, optimizer, conditions, key):
     catalogue.conditions = conditions
+    if not conditions.drops:
+        torch.nn.Dropout.forward = torch.nn.Identity.forward
     if on_gpu:  # Otherwise two stock runs would differ by more than the tolerance.
         os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
         torch.backends.cudnn.deterministic = True
@@ -122,7 +124,10 @@ def optimizers_for(key):
 
 def faults_of(name, optimizer, key):
     """Return what is wrong with one cell, and whether the technique's fast path ran in it."""
-    habit, stock = all_habits()[name], stock_run(name, optimizer, conditions_for(key))
+    habit = all_habits()[name]
+    if on_gpu and habit.raises is IndexError:
+        raise NotForThisDevice("A bad index ends a GPU's context, and raises no IndexError.")
+    stock = stock_run(name, optimizer, conditions_for(key))
     raised = stock.outcome.kind if isinstance(stock.outcome, Raised) else None
     if raised is not habit.raises:
         fault = f"Stock PyTorch should raise {habit.raises}: {stock.outcome}"

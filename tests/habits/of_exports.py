@@ -106,4 +106,4 @@ def profiles_a_step(script):
     script.start()
     with torch.profiler.profile() as profile:
         script.train(1)
-    return sorted({event.name for event in profile.events() if "Optimizer" in event.name})
+    return sorted({event.name for event in profile.events() if event.name.startswith("Optimizer")})

@@ -9,7 +9,7 @@ from torch.distributions import Independent, Normal
 from torch.jit._script import script as to_script
 from torch.utils.checkpoint import checkpoint
 
-from habits.catalogue import MODEL, Net, habit, loss_of, samples
+from habits.catalogue import MODEL, Net, habit, loss_of, placed, samples
 
 
 def trains_with(script, features, steps=2):
@@ -206,14 +206,14 @@ def returns_a_distribution_and_keeps_a_state(script):
     script.prepare()
     for x, _ in script.batches():
         actions = script.model(x)
-        actions.log_prob(torch.ones(5)).mean().backward()
+        actions.log_prob(placed(torch.ones(5))).mean().backward()
     return actions.mean, script.model.state
 
 
 class Deciding(Net):
     def forward(self, x):
         scores = super().forward(x)
-        return scores if self.training else scores.numpy()
+        return scores if self.training else scores.cpu().numpy()
 
 
 @habit(MODEL)

@@ -5,7 +5,7 @@ from torch import nn
 from torch.autograd import forward_ad
 from torch.func import functional_call
 
-from habits.catalogue import MODEL, OPTIMIZER, Net, habit, loss_of, samples
+from habits.catalogue import MODEL, OPTIMIZER, Net, habit, loss_of, placed, samples
 
 
 def flat(tensors):
@@ -188,10 +188,10 @@ def assigns_gradients_from_autograd_grad(script):
 @habit(OPTIMIZER, MODEL)
 def trains_a_generator_against_it(script):
     script.start()
-    generator = nn.Sequential(nn.ConvTranspose2d(4, 3, 4, 4), nn.Tanh())
+    generator = placed(nn.Sequential(nn.ConvTranspose2d(4, 3, 4, 4), nn.Tanh()))
     other = script.make_optimizer(generator.parameters())
     for x, y in script.batches():
-        fake = generator(torch.randn(len(x), 4, 4, 4))
+        fake = generator(placed(torch.randn(len(x), 4, 4, 4)))
         loss_of(script.model(x) - script.model(fake.detach()), y).backward()
         script.update()
         loss_of(script.model(fake), y).backward()

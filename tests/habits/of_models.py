@@ -11,7 +11,7 @@ from torch.jit._script import script as to_script
 from torch.nn.utils import parameters_to_vector, parametrizations, prune, vector_to_parameters
 from torch.optim.swa_utils import AveragedModel, update_bn
 
-from habits.catalogue import LOADER, MODEL, OPTIMIZER, Net, habit, loss_of, samples
+from habits.catalogue import LOADER, MODEL, OPTIMIZER, Net, habit, loss_of, placed, samples
 
 
 @habit(LOADER, OPTIMIZER, MODEL, on_ranks=True)
@@ -40,7 +40,7 @@ def adds_a_forward_hook_for_a_while(script):
     with script.model.stem.register_forward_hook(lambda _, __, output: seen.append(output)):
         script.train()
     script.train()
-    return [each.detach().view(len(each), -1).numpy() for each in seen]
+    return [each.detach().view(len(each), -1).cpu().numpy() for each in seen]
 
 
 @habit(MODEL, on_ranks=True)
@@ -115,7 +115,7 @@ def swaps_an_activation(script):
 def replaces_the_head(script):
     script.start()
     torch.manual_seed(1)
-    script.model.head = nn.Linear(192, 7)
+    script.model.head = placed(nn.Linear(192, 7))
     script.optimizer.add_param_group({"params": script.model.head.parameters()})
     script.train()
 

@@ -12,7 +12,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from habits.catalogue import MODEL, OPTIMIZER, Net, habit, loss_of
+from habits.catalogue import MODEL, OPTIMIZER, Net, habit, loss_of, placed
 
 
 def scheduled(script, scheduler):
@@ -227,8 +227,8 @@ def loads_state_in_another_layout(script):
 @habit(OPTIMIZER)
 def assigns_expanded_and_transposed_gradients(script):
     script.start()
-    script.model.head.weight.grad = torch.randn(192, 5).t()
-    script.model.head.bias.grad = torch.ones(1).expand(5)
+    script.model.head.weight.grad = placed(torch.randn(192, 5)).t()
+    script.model.head.bias.grad = placed(torch.ones(1)).expand(5)
     script.optimizer.step()
     return script.model.head.weight.grad.stride(), script.model.head.bias.grad.stride()
 

@@ -427,7 +427,7 @@ def test_the_compiler(monkeypatch):
         compiled(torch.ones(1))
     assert not _compat.was_compiled(model.forward)
     assert _compat.was_compiled(torch.compile(model.forward))
-    with _compat.numpy_left_alone():
+    with _compat.careful_tracing():
         assert not torch._dynamo.config.trace_numpy
     assert issubclass(_compat.inductor_error(), _compat.compile_error())
     given = []
@@ -459,3 +459,21 @@ def test_huggingfaces_function_for_recomputing():
     )
     getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
     assert callable(vars(model.h[0])[_compat.HF_CHECKPOINT])
+
+
+def test_the_compiler_is_seen_at_work_outside_traced_code():
+    seen = []
+
+    def backend(graph, _examples):
+        seen.append(_compat.is_compiler_at_work())
+        return graph
+
+    _compat.compile_with(lambda x: x + 1, backend)(torch.ones(1))
+    assert (seen, _compat.is_compiler_at_work()) == ([True], False)
+
+
+def test_a_subclass_can_be_ignored():
+    tensor = torch.ones(1).as_subclass(type("Marked", (torch.Tensor,), {}))
+    assert type(tensor + 1) is type(tensor)
+    with _compat.subclasses_ignored():
+        assert type(tensor + 1) is torch.Tensor

@@ -212,3 +212,19 @@ def test_fast_dropout_trains_a_transformer_to_the_same_bits(precision):
     uses = _core.uses_of("fast_dropout")
     torch.testing.assert_close(run(True), run(False), rtol=0, atol=0)
     assert (_core.uses_of("fast_dropout") > uses) == native.bernoulli_matches_torch()
+
+
+def test_cudnn_stops_timing_when_shapes_keep_changing_unless_the_script_asked(capsys):
+    def convolve(sizes):
+        for size in sizes:  # The guard sees the call before torch finds that there is no GPU.
+            operands = torch.ones(1, 1, size, size), torch.ones(7, 1, 1, 1)
+            with pytest.raises(NotImplementedError):
+                torch.cudnn_convolution(*operands, [0], [1], [1], 1, True, False, False)
+        return torch.backends.cudnn.benchmark
+
+    force(nn.Identity(), cudnn_benchmark=True)
+    assert convolve([*range(1, 9)] * 3)
+    assert not convolve([9])
+    assert capsys.readouterr().err.count("cudnn_benchmark gives way") == 1
+    with torch.backends.cudnn.flags(enabled=True, benchmark=True):
+        assert convolve(range(10, 30))

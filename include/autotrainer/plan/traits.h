@@ -46,6 +46,7 @@ struct Traits {
   std::string checkpoint_obstacle = {};
   /// Whether FSDP could gather it in another type: not in C++, nor beside running statistics.
   bool casts_shards = false;
+  std::string bf16_obstacle = {};  ///< Why autocast in bf16 would not hold in all of the model.
 
   std::optional<std::string> obstacle_to(std::string_view key) const {
     const auto found = obstacles.find(key);

@@ -224,6 +224,17 @@ def run_while_compiling(function: _Callable) -> _Callable:
     return function
 
 
+def is_compiler_at_work() -> bool:
+    """Do as `torch.compiler.is_compiling`, which in older releases holds only in traced code."""
+    return torch.compiler.is_compiling() or torch._guards.CompileContext.try_get() is not None
+
+
+def subclasses_ignored() -> AbstractContextManager[Any]:
+    """Return a context in which no subclass of Tensor gets its `__torch_function__` called."""
+    context: AbstractContextManager[Any] = torch._C.DisableTorchFunctionSubclass()
+    return context
+
+
 def is_jit_tracing() -> bool:
     return not torch.compiler.is_compiling() and torch._C._is_tracing()
 
@@ -285,9 +296,14 @@ def compile_with_inductor(graph: Any, examples: list[Any], mode: str) -> Any:
         return _inductor.compile(graph, examples, options)
 
 
-def numpy_left_alone() -> AbstractContextManager[Any]:
-    """Return a context in which Dynamo leaves NumPy alone, whose random numbers would change."""
-    context: AbstractContextManager[Any] = torch._dynamo.config.patch(trace_numpy=False)
+def careful_tracing() -> AbstractContextManager[Any]:
+    """Return a context in which Dynamo leaves NumPy alone, whose random numbers would change, and
+    checks every parameter in every call. Its shortcuts would miss one that has been unfrozen."""
+    context: AbstractContextManager[Any] = torch._dynamo.config.patch(
+        trace_numpy=False,
+        skip_tensor_guards_with_matching_dict_tags=False,
+        use_recursive_dict_tags_for_guards=False,
+    )
     return context
 
 

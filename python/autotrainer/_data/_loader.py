@@ -25,6 +25,7 @@ from autotrainer._data._native_loader import Uploads, bound_for, native_source
 from autotrainer._data._split_order import CountedPass, EpochCounter, samplers_of
 from autotrainer._data._split_stream import SplitStream
 from autotrainer._model._batches import to_device
+from autotrainer._model._placing._unplaced import Placement, PlacingPass
 from autotrainer._parallel._streams import start_pass
 
 Loader = DataLoader[Any]
@@ -52,6 +53,8 @@ class PreparedLoader(DataLoader[Any]):
 
     _native = False
     _device: torch.device | None = None
+    # With this, batches go to that device only if the script turns out not to move them itself.
+    _placement: Placement | None = None
     # A loader of the user's own class, whose batches are only passed on.
     _foreign: Loader | None = None
     _begun: Resume | None = None
@@ -76,27 +79,32 @@ class PreparedLoader(DataLoader[Any]):
         return _Pass(self._batches(), self) if self._stream else self._batches()
 
     def _batches(self) -> Iterator[Any]:
+        if self._placement is None or self._placement.loader_moves:
+            return self._batches_on(self._device)
+        return _Pass(map(PlacingPass(self._placement), self._batches_on(None)), self)
+
+    def _batches_on(self, device: torch.device | None) -> Iterator[Any]:
         if self._native:
             try:
-                return _Pass(self._native_batches(), self)
+                return _Pass(self._native_batches(device), self)
             except NotNative as cause:
                 fall_back("native_loader", str(cause))
                 self._native = not self.num_workers  # Workers that have started keep their state.
-        stream, device = self._stream, self._device
+        stream = self._stream
         batches = stream.for_training(self._stock_batches) if stream else self._stock_batches()
         if device is None:
             return batches
         return _Pass(map(functools.partial(to_device, device=device), batches), self)
 
-    def _native_batches(self) -> Iterator[Any]:
+    def _native_batches(self, device: torch.device | None) -> Iterator[Any]:
         source = native_source(self)
-        order, device = iter(_compat.index_sampler(self)), self._device
+        order = iter(_compat.index_sampler(self))
         self._draw_seed()
         _core.count_use("native_loader")
         # The original's workers would begin to draw the order now, so the forecast must too.
         foreseen = read_ahead(foresee(self), min(1, self._ahead))
         order = read_ahead(order, self._ahead)
-        batches = source.batches(order, self._seed, bound_for(self, device), foreseen)
+        batches = source.batches(order, self._seed, bound_for(self, self._device), foreseen)
         if device is None:
             return batches
         # Asking for a batch beyond the last could make the sampler draw too early.
@@ -204,6 +212,7 @@ def derive(
         {**vars(loader), _compat.LOADER_ITERATOR: None},
         _native=settings.native,
         _device=None if device is None or device.type == "cpu" else device,
+        _placement=None,
         _begun=begun,
         num_workers=settings.workers,
         prefetch_factor=settings.prefetch if settings.workers else None,
@@ -230,6 +239,12 @@ def seeing_data_as(loader: Loader, derived: PreparedLoader) -> PreparedLoader:
     derived._adds_workers = has_none and derived.num_workers > 0 and derived._foreign is None
     vars(derived)["persistent_workers"] &= not has_none and loader.persistent_workers
     return derived
+
+
+def move_only_if_needed(loader: Loader) -> None:
+    """Have a prepared loader leave its batches in host memory for a script that moves them."""
+    if isinstance(loader, PreparedLoader) and loader._device is not None:
+        loader._placement = Placement(loader._device)
 
 
 def why_not_native(loader: Loader) -> str:

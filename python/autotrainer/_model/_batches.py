@@ -16,6 +16,7 @@ from autotrainer._base._native import native
 from autotrainer._model._modules import unwrap
 
 LossFn = Callable[..., Tensor]
+_OnOthers = Callable[[Any], Any] | None
 
 _TARGET_KEYS = ("labels", "label", "targets", "target", "y")
 TARGET_ADVICE = f"A mapping's target is under one of the keys {', '.join(map(repr, _TARGET_KEYS))}"
@@ -30,8 +31,8 @@ class _Arguments(tuple[Any, ...]):
     """The inputs of a flat batch, which are passed one by one."""
 
 
-def _map_sequence(function: Callable[[Tensor], Any], value: Any) -> Any:
-    items = [map_tensors(function, item) for item in value]
+def _map_sequence(function: Callable[[Tensor], Any], value: Any, other: _OnOthers) -> Any:
+    items = [map_tensors(function, item, other) for item in value]
     if all(new is old for new, old in zip(items, value, strict=True)):
         return value
     if isinstance(value, nn.utils.rnn.PackedSequence):
@@ -39,13 +40,13 @@ def _map_sequence(function: Callable[[Tensor], Any], value: Any) -> Any:
     return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
 
 
-def _changed(function: Callable[[Tensor], Any], items: Mapping[Any, Any]) -> dict[Any, Any]:
-    pairs = ((key, old, map_tensors(function, old)) for key, old in items.items())
+def _changed(function: Callable[[Tensor], Any], items: Any, other: _OnOthers) -> dict[Any, Any]:
+    pairs = ((key, old, map_tensors(function, old, other)) for key, old in items.items())
     return {key: new for key, old, new in pairs if new is not old}
 
 
-def _map_mapping(function: Callable[[Tensor], Any], value: Mapping[Any, Any]) -> Any:
-    changed = _changed(function, value)
+def _map_mapping(function: Callable[[Tensor], Any], value: Any, other: _OnOthers) -> Any:
+    changed = _changed(function, value, other)
     if not changed:
         return value
     if not isinstance(value, MutableMapping):
@@ -58,27 +59,27 @@ def _map_mapping(function: Callable[[Tensor], Any], value: Mapping[Any, Any]) ->
     return result
 
 
-def _map_dataclass(function: Callable[[Tensor], Any], value: Any) -> Any:
+def _map_dataclass(function: Callable[[Tensor], Any], value: Any, other: _OnOthers) -> Any:
     fields = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
-    changed = _changed(function, fields)
+    changed = _changed(function, fields, other)
     result = copy.copy(value) if changed else value
     for name, item in changed.items():
         object.__setattr__(result, name, item)
     return result
 
 
-def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
-    """Return `value` with `function` applied to each tensor, in containers of the same types. The
-    original is never altered."""
+def map_tensors(function: Callable[[Tensor], Any], value: Any, other: _OnOthers = None) -> Any:
+    """Return `value` with `function` applied to each tensor, in containers of the same types, and
+    `other` to all that is neither. The original is never altered."""
     if isinstance(value, Tensor):
         return function(value)
     if isinstance(value, tuple | list):
-        return _map_sequence(function, value)
+        return _map_sequence(function, value, other)
     if isinstance(value, Mapping):
-        return _map_mapping(function, value)
+        return _map_mapping(function, value, other)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return _map_dataclass(function, value)
-    return value
+        return _map_dataclass(function, value, other)
+    return value if other is None else other(value)
 
 
 def tensors_in(value: Any) -> list[Tensor]:
@@ -92,10 +93,30 @@ def tensors_in(value: Any) -> list[Tensor]:
     return found
 
 
+@functools.lru_cache(maxsize=64)
+def _moves_itself(kind: type) -> bool:
+    """Return whether a class has a `to` that takes a device. A physical quantity's takes a unit."""
+    method = None if issubclass(kind, nn.Module) else getattr(kind, "to", None)
+    first = _parameters_of(method)[:1]
+    return any("dev" in each.name or each.kind is each.VAR_POSITIONAL for each in first)
+
+
 def to_device(value: Any, device: torch.device) -> Any:
+    """Move a batch's tensors, and its objects that have a `to` of their own, such as graphs."""
     # A copy to the host that does not block could be read before it has arrived.
     non_blocking = device.type != "cpu"
-    return map_tensors(lambda tensor: tensor.to(device, non_blocking=non_blocking), value)
+
+    def move_object(part: Any) -> Any:
+        if not _moves_itself(type(part)):  # type: ignore[arg-type]
+            return part
+        own = copy.copy(part)  # Many move in place, and the original may be the data set's.
+        moved = own.to(device)
+        return own if moved is None else moved
+
+    def move(tensor: Tensor) -> Tensor:
+        return tensor.to(device, non_blocking=non_blocking)
+
+    return map_tensors(move, value, move_object if non_blocking else None)
 
 
 def target_key(batch: Mapping[Any, Any]) -> str | None:

@@ -19,6 +19,7 @@ from autotrainer._model._compiling._compiled_graph import run_guarded
 from autotrainer._model._compiling._graph_facts import Graph, GraphFacts, eager_twin, study
 from autotrainer._model._forward import Call, plain_call
 from autotrainer._model._module_watch import HOOKED, ModuleWatch
+from autotrainer._model._placing._unplaced import Unplaced
 
 Rows = tuple[torch.Size, ...]  # The first dimension of each of a batch's tensors.
 
@@ -102,10 +103,11 @@ class CompiledCall:
         if torch.compiler.is_compiling() or self._has_given_up or not torch.is_grad_enabled():
             return self._eager(*args, **kwargs)
         compiled = self._compiled_for_now()
-        if compiled is None or self._is_short_batch(args, kwargs):
+        inputs = tensors_in((args, kwargs))
+        if compiled is None or Unplaced in map(type, inputs) or self._is_short_batch(inputs):
             return self._eager(*args, **kwargs)
         try:
-            with _compat.numpy_left_alone():
+            with _compat.careful_tracing():
                 return compiled(*args, **kwargs)
         except _compat.compile_error() as error:
             reason = _summary(error)
@@ -152,8 +154,8 @@ class CompiledCall:
             warn_here(f"torch.compile failed, so the model runs eagerly: {reason}")
         self._has_given_up = True
 
-    def _is_short_batch(self, *inputs: Any) -> bool:
-        rows = tuple(tensor.shape[:1] for tensor in tensors_in(inputs))
+    def _is_short_batch(self, inputs: list[torch.Tensor]) -> bool:
+        rows = tuple(tensor.shape[:1] for tensor in inputs)
         if self._full is None:
             self._full = rows
         has_room = len(self._short) < self._MOST_SHORT

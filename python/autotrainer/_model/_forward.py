@@ -1,5 +1,6 @@
 """Replaces what runs when a model is called, and keeps its identity, class and state dict."""
 
+import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import FunctionType
@@ -23,21 +24,28 @@ def plain_call(model: nn.Module) -> Call:
     return call
 
 
+def weak_plain_call(model: nn.Module) -> Call:
+    """Return that call in a form that the model can hold without a cycle, which would keep its
+    memory until a collection."""
+    reference = weakref.ref(model)
+    return lambda *args, **kwargs: getattr(reference(), _compat.PLAIN_CALL)(*args, **kwargs)
+
+
 class _OwnCall:
     """The call of one model. A copy of that model does not run it, since it runs the original."""
 
     def __init__(self, model: nn.Module, call: Call) -> None:
-        self._model, self._call = model, call
+        self._model, self._call = weakref.ref(model), call
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # A replica of DataParallel gets the original's attributes without any way to object.
-        caller = self._model if torch.compiler.is_compiling() else _compat.calling_module()
-        if caller is not self._model and isinstance(caller, nn.Module) and self._is_held_by(caller):
+        caller = None if torch.compiler.is_compiling() else _compat.calling_module()
+        if isinstance(caller, nn.Module) and self._is_held_by_copy(caller):
             return plain_call(caller)(*args, **kwargs)
         return self._call(*args, **kwargs)
 
-    def _is_held_by(self, module: nn.Module) -> bool:
-        return vars(module).get(_compat.CALL_OVERRIDE) is self
+    def _is_held_by_copy(self, module: nn.Module) -> bool:
+        return module is not self._model() and vars(module).get(_compat.CALL_OVERRIDE) is self
 
     def __reduce_ex__(self, _protocol: object) -> tuple[Any, ...]:
         return type(None), ()
@@ -45,7 +53,7 @@ class _OwnCall:
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """TorchScript passes over a function that it cannot compile, and fails on other objects."""
-        return type(self) if torch.compiler.is_compiling() else FunctionType
+        return type(self) if _compat.is_compiler_at_work() else FunctionType
 
 
 def _put_in_place(model: nn.Module, function: Call) -> Call:

@@ -78,14 +78,19 @@ def _connect(job: _core.Job, gloo: bool) -> None:
     gpu = None if gloo else gpu
     meeting = native.rendezvous(job, make_log())
     store = TCPStore(meeting.host, meeting.port, timeout=timeout)
-    dist.init_process_group(
-        "gloo" if gpu is None else "cpu:gloo,cuda:nccl",
-        store=PrefixStore(meeting.prefix, store),
-        rank=job.rank,
-        world_size=job.world_size,
-        timeout=timeout,
-        device_id=gpu,
-    )
+    try:
+        dist.init_process_group(
+            "gloo" if gpu is None else "cpu:gloo,cuda:nccl",
+            store=PrefixStore(meeting.prefix, store),
+            rank=job.rank,
+            world_size=job.world_size,
+            timeout=timeout,
+            device_id=gpu,
+        )
+    except dist.DistBackendError as error:
+        if explanation := _core.explain_shared_gpu(str(error)):
+            raise dist.DistBackendError(explanation) from error
+        raise
     _own_stores[:] = [_compat.default_store()]
 
 

@@ -18,12 +18,12 @@ from autotrainer._loop._optimizers import follow_parameters
 from autotrainer._model._batches import LossFn
 from autotrainer._model._losses import held_parameters
 from autotrainer._model._modules import is_spread, parameters_of, require_module, unwrap
+from autotrainer._model._placing._host_inputs import place
 from autotrainer._parallel import _group
 from autotrainer._parallel._ddp import wrapper_of
 from autotrainer._recipes._recipe_optimizer import make_optimizer
 from autotrainer._recipes._trainable import Trainable, join_job
 from autotrainer._speed._prepare import prepare
-from autotrainer._speed._setup import place
 
 
 def augment_batch(x: Any, strength: float) -> Any:

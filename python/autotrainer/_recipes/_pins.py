@@ -22,13 +22,13 @@ from autotrainer._loop._optimizers import follow_parameters, needs_closure, stan
 from autotrainer._loop._step import train_step
 from autotrainer._model._batches import LossFn, split_for, tensors_in
 from autotrainer._model._modules import device_of, has_batch_norm, start_training
+from autotrainer._model._placing._host_inputs import place
 from autotrainer._parallel import _group
 from autotrainer._recipes._auto import next_seed
 from autotrainer._recipes._recipe_optimizer import make_optimizer
 from autotrainer._recipes._start import local_path
 from autotrainer._recipes._trainable import Trainable, join_job
 from autotrainer._speed._batch_size import memory_probe, resized
-from autotrainer._speed._setup import place
 
 
 @dataclass(frozen=True)

@@ -19,13 +19,13 @@ from autotrainer._data._splitting import unsplit
 from autotrainer._loop._evaluate import evaluate
 from autotrainer._model._losses import LossState, copy_with_loss
 from autotrainer._model._modules import load_weights, make_room_for, require_module, unwrap
+from autotrainer._model._placing._host_inputs import place
 from autotrainer._parallel import _group
 from autotrainer._recipes import _identity, _state_file
 from autotrainer._recipes._hooks import RunHooks
 from autotrainer._recipes._learner import Learner
 from autotrainer._recipes._recipe_optimizer import fused, make_optimizer
 from autotrainer._recipes._trainable import Trainable, fastest, join_job
-from autotrainer._speed._setup import place
 from autotrainer._study import _space
 from autotrainer._study._coordinator import Coordinator
 from autotrainer._study._journal import in_memory, open_study, optuna

@@ -14,10 +14,19 @@ from autotrainer._base import _compat
 from autotrainer._base._log import make_log
 from autotrainer._base._native import native
 from autotrainer._model._compiled import CompiledCall
-from autotrainer._model._forward import Call, plain_call, set_fast_call, users_own_call
+from autotrainer._model._forward import (
+    Call,
+    plain_call,
+    set_fast_call,
+    users_own_call,
+    weak_plain_call,
+)
+from autotrainer._model._placing._host_inputs import TakingHostInputs, moved_by_us
 from autotrainer._speed import _registry, _techniques
 
 _BYPASSED = "it serves model(x), and the script trains through forward or a part of the model"
+
+sped_up = weakref.WeakSet[nn.Module]()  # The models whose call has a technique in it.
 
 for _module in pkgutil.iter_modules(_techniques.__path__):
     importlib.import_module(f"{_techniques.__name__}.{_module.name}")
@@ -46,7 +55,16 @@ def apply_settings(
         call = wrap(call)
     if in_call and not trial:
         call = _named_if_bypassed(model, call, in_call)
-    set_fast_call(model, _unless_traced(call, stock, in_call) if in_call else None)
+    fast = _unless_traced(call, stock, in_call) if in_call else None
+    set_fast_call(model, fast if trial else _for_the_script(model, fast))
+
+
+def _for_the_script(model: nn.Module, fast: Call | None) -> Call | None:
+    """Note whether the model is sped up, and return the call that the script gets."""
+    (sped_up.add if fast else sped_up.discard)(model)
+    if model not in moved_by_us:
+        return fast
+    return TakingHostInputs(model, fast or users_own_call(model) or weak_plain_call(model))
 
 
 def _named_if_bypassed(model: nn.Module, fast: Call, keys: list[str]) -> Call:

@@ -184,11 +184,15 @@ def fuse(optimizer: Optimizer, kernel: Kernel) -> None:
     unbound = _guarded_step(kernel, watch)
     reference = weakref.ref(optimizer)  # A cycle would keep its state alive until a collection.
 
+    @_compat.run_while_compiling
+    def note_call() -> None:
+        setattr(reference(), _compat.STEP_CALLED, True)  # A scheduler's own wrapper does just this.
+
     def step(*args: Any, **kwargs: Any) -> Any:
         owner = reference()
         if owner is None:
             raise ReferenceError("This step's optimizer is gone. Keep a reference to it.")
-        setattr(owner, _compat.STEP_CALLED, True)  # A scheduler's own wrapper does just this.
+        note_call()
         return unbound(owner, *args, **kwargs)
 
     # Code that wraps `step`, as schedulers do, expects what a bound method has.

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from autotrainer import _core
 from autotrainer._base._native import native
 from autotrainer._base._ranks import world_size
-from autotrainer._data._loader import Loader, require_loader
+from autotrainer._data._loader import Loader, move_only_if_needed, require_loader
 from autotrainer._data._splitting import split_for_training, whole_of
 from autotrainer._model._batches import LossFn
 from autotrainer._model._modules import require_module
@@ -77,9 +77,12 @@ def prepare_module(
         settings = plan.settings
     # Rules leave lower precision to `train_step` and `autocast_context`, which have a scaler.
     model = setup.apply(settings, with_precision=not request.follows_rules)
-    native.set_prepared_precision(settings.precision if setup.device.type == "cuda" else "fp32")
+    if not setup.keeps_earlier_choice:
+        native.set_prepared_precision(settings.precision if setup.device.type == "cuda" else "fp32")
     loader = source.prepared(settings.loader, setup.device) if source else None
     if loader is not None and world_size() > 1:
         loader = split_for_training(loader, setup.log)
+    if loader is not None and setup.script_has_placed and not is_our_loop:
+        move_only_if_needed(loader)
     given = tuple(part for part in (model, loader, optimizer) if part is not None)
     return given if len(given) > 1 else model

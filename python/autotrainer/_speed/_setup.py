@@ -22,18 +22,20 @@ from autotrainer._model import _activations
 from autotrainer._model._batches import LossFn
 from autotrainer._model._compiled import CompiledCall
 from autotrainer._model._modules import (
+    device_of,
     is_spread,
     parameters_of,
     require_initialized,
     require_module,
     unwrap,
 )
+from autotrainer._model._placing._host_inputs import moved_by_us, place
 from autotrainer._model._undo import data_kept
 from autotrainer._parallel import _group
 from autotrainer._parallel._ddp import stop_watching, wrapper_of
 from autotrainer._parallel._wrapping import wrap
 from autotrainer._speed import _registry
-from autotrainer._speed._apply import apply_settings
+from autotrainer._speed._apply import apply_settings, sped_up
 from autotrainer._speed._cache_key import workload_key
 from autotrainer._speed._subject import StepSubject
 from autotrainer._speed._trial_step import StepError, cause_of
@@ -82,12 +84,6 @@ def gpu_at(device: torch.device) -> _core.Gpu | None:
     return _machine(device).gpus[device.index or 0] if device.type == "cuda" else None
 
 
-def place(model: nn.Module, device: torch.device) -> nn.Module:
-    if native.must_move([*model.parameters(), *model.buffers()], device):
-        model.to(device)
-    return model
-
-
 def _may_drop(module: nn.Module) -> bool:
     """Guess whether a module has dropout, from its name, attributes and forward's calls."""
     code = getattr(getattr(type(module), "forward", None), "__code__", None)
@@ -104,6 +100,8 @@ def _traits_of(model: nn.Module, device: torch.device, request: _core.Request) -
     traits.casts_shards = not any(
         getattr(module, "track_running_stats", False) for module in model.modules()
     )
+    if any(isinstance(m, nn.DataParallel) and len(m.device_ids) > 1 for m in model.modules()):
+        traits.bf16_obstacle = "DataParallel's replicas would compute in fp16, with no loss scaler"
     if request.gradient_checkpointing:
         require_initialized(model)
         traits.checkpoint_obstacle = _activations.checkpoint_obstacle(unwrap(model))
@@ -156,6 +154,12 @@ class Setup:
         self._may_change = not request.follows_rules or self.device.type == "cuda"
         self._machine = _machine(self.device)
         self._traits = _traits_of(model, self.device, request)
+        is_there = device_of(model) == self.device
+        self.script_has_placed = is_there and moved_by_us.isdisjoint(model.modules())
+        # A second `prepare`, as for a validation loader, must not undo what the first has chosen.
+        asks_anew = request.compile or request.owns_step or request.amp is False
+        is_sped_up = not sped_up.isdisjoint(model.modules())
+        self.keeps_earlier_choice = is_sped_up and request.follows_rules and not asks_anew
         self._place()
         # Checkpointing comes first, so that trials measure with it.
         if self.plan().wrapping.gradient_checkpointing:
@@ -220,7 +224,7 @@ class Setup:
         def speed_up() -> None:
             applied = copy.copy(settings)
             applied.precision = settings.precision if with_precision else "fp32"
-            if self._may_change:
+            if self._may_change and not self.keeps_earlier_choice:
                 inner = unwrap(model) if is_spread(model) else model
                 apply_settings(inner, optimizer, applied, self._compiled)
             else:

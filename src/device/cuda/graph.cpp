@@ -5,6 +5,7 @@
 #include <ATen/cuda/CUDAGraph.h>
 #include <c10/core/Event.h>
 #include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAFunctions.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/cuda/CUDAStream.h>
 
@@ -16,6 +17,35 @@ void order(c10::Stream first, c10::Stream then) {
   done.record(first);
   done.block(then);
 }
+
+/// Notes whether the host waits for the GPU, which torch's debug mode reports as a warning.
+class WaitWatch final : public c10::WarningHandler {
+ public:
+  WaitWatch() {
+    if (mode_ == c10::cuda::SyncDebugMode::L_DISABLED) {
+      c10::cuda::warning_state().set_sync_debug_mode(c10::cuda::SyncDebugMode::L_WARN);
+    }
+  }
+  WaitWatch(const WaitWatch&) = delete;
+  WaitWatch& operator=(const WaitWatch&) = delete;
+  ~WaitWatch() override { c10::cuda::warning_state().set_sync_debug_mode(mode_); }
+
+  void process(const c10::Warning& warning) override {
+    if (warning.msg().find("synchronizing CUDA operation") == std::string::npos) {
+      outer_->process(warning);
+    } else {
+      has_waited_ = true;
+    }
+  }
+
+  bool has_waited() const { return has_waited_; }
+
+ private:
+  c10::cuda::SyncDebugMode mode_ = c10::cuda::warning_state().get_sync_debug_mode();
+  c10::WarningHandler* outer_ = c10::WarningUtils::get_warning_handler();
+  c10::WarningUtils::WarningHandlerGuard installed_{this};
+  bool has_waited_ = false;
+};
 
 class CudaGraph final : public Graph {
  public:
@@ -41,6 +71,12 @@ class CudaGraph final : public Graph {
       work();
     }
     order(stream_, outer);
+  }
+
+  bool waits_in(const Work& work) override {
+    WaitWatch watch;  // NOLINT(misc-const-correctness): torch's warnings change it.
+    work();
+    return watch.has_waited();
   }
 
   void capture(const Work& work) override {

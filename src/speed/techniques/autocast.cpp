@@ -27,7 +27,9 @@ Candidates offer_bf16(const SearchContext& context) {
   const auto hardware = context.gpu != nullptr
                             ? context.old_gpu_obstacle()
                             : when(!context.cpu.bf16, "this CPU has no bf16 instructions");
-  return {switch_on("bf16", first_of({hardware, context.traits.obstacle_to("bf16").value_or("")}))};
+  const auto& traits = context.traits;
+  return {switch_on(
+      "bf16", first_of({hardware, traits.bf16_obstacle, traits.obstacle_to("bf16").value_or("")}))};
 }
 
 Candidates offer_fp16(const SearchContext& context) {

@@ -64,6 +64,9 @@ TEST_CASE("for a script that says cuda:0, each worker sees its own GPU first") {
   const auto plan = plan_launch(server({0, 0, 1}), {}, {.own_gpu_first = true}, chosen);
   CHECK(plan.workers.at(1).variables.at("CUDA_VISIBLE_DEVICES") == "GPU-aa,2,5");
   CHECK(gpu_of(detect_job(Environment(plan.workers.at(1).variables)), 3) == 0);
+  auto overwritten = plan.workers.at(1).variables;
+  overwritten["CUDA_VISIBLE_DEVICES"] = "5,GPU-aa,2";
+  CHECK(gpu_of(detect_job(Environment(overwritten)), 3) == 1);
   const Job task{.starter = Starter::srun, .local_rank = 1, .world_size = 4, .procs_per_node = 2};
   const auto worker = plan_launch(server({0, 1}), task, {.own_gpu_first = true}, {}).workers.at(0);
   CHECK(worker.variables.at("CUDA_VISIBLE_DEVICES") == "1,0");

@@ -2,6 +2,8 @@
 
 #include "autotrainer/plan/plan.h"
 
+#include <algorithm>
+
 #include "autotrainer/plan/candidates.h"
 #include "catch.h"
 #include "fixtures.h"
@@ -16,8 +18,20 @@ TEST_CASE("capability 7.5 plans fp16 with a scaler, and 8.0 plans bf16") {
   const auto ampere = plan(gpu_machine(80), {}, conv_net_traits(0), {});
   CHECK(ampere.settings.precision == Precision::bf16);
   CHECK(ampere.summary ==
-        "GPU 0 (GPU): cudnn.benchmark, TF32, 8 workers, pin_memory, AMP in bf16 inside "
-        "train_step() or autocast_context() (hyperparameters untouched)");
+        "GPU 0 (GPU): cudnn.benchmark, TF32, native loader, pin_memory, fused optimizer, AMP in "
+        "bf16 inside train_step() or autocast_context() (hyperparameters untouched)");
+}
+
+TEST_CASE("bf16 is neither a rule nor a candidate where a part would run in unscaled fp16") {
+  auto traits = conv_net_traits(0);
+  traits.bf16_obstacle = "a part would run in fp16";
+  const auto ampere = plan(gpu_machine(80), {}, traits, {});
+  CHECK(ampere.settings.precision == Precision::fp32);
+  CHECK_THAT(to_text(ampere.notes), has("AMP stays off: a part would run in fp16"));
+  CHECK(plan(gpu_machine(75), {}, traits, {}).settings.precision == Precision::fp16);
+  const auto space = search_space(gpu_machine(80), {}, traits, {.autotune = true});
+  CHECK(std::ranges::find(space.candidates, "bf16", &Candidate::key)->obstacle ==
+        traits.bf16_obstacle);
 }
 
 TEST_CASE("quota 4, affinity 12 and two local ranks give 2 cores each") {
@@ -46,20 +60,23 @@ TEST_CASE("SLURM's cores are shared once, whether or not srun binds the tasks") 
 TEST_CASE("64 MiB of shared memory and 16 MiB batches cap workers and prefetch") {
   auto machine = gpu_machine(80);
   machine.shared_memory_bytes = 64 * kMiB;
-  const auto capped = plan(machine, {}, conv_net_traits(0), {});
+  auto traits = conv_net_traits(0);
+  traits.loader = {.batch_bytes = 16 * kMiB, .native_obstacle = "the data set is the user's own"};
+  CHECK(plan(gpu_machine(80), {}, traits, {}).settings.loader.workers == 8);
+  const auto capped = plan(machine, {}, traits, {});
   CHECK(capped.settings.loader.workers == 2);
   CHECK(capped.settings.loader.prefetch == 1);
   CHECK_THAT(to_text(capped.notes),
              has("64 MiB of shared memory") && has("16 MiB") && has("--shm-size"));
   machine.shared_memory_bytes = 16 * kMiB;
-  CHECK(plan(machine, {}, conv_net_traits(0), {}).settings.loader ==
-        LoaderSettings{.pin_memory = true});
+  CHECK(plan(machine, {}, traits, {}).settings.loader == LoaderSettings{.pin_memory = true});
 }
 
 TEST_CASE("a setting that the user made stays") {
   auto traits = conv_net_traits(0);
   traits.current.loader = {.workers = 3, .prefetch = 5, .pin_memory = true};
   traits.tf32_set_by_user = traits.deterministic = true;
+  traits.obstacles["fused_optimizer"] = "foreach was set by hand";
   CHECK(plan(gpu_machine(90), {}, traits, {.amp = false}).settings == traits.current);
 }
 

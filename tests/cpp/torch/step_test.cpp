@@ -32,6 +32,10 @@ std::unique_ptr<optim::Optimizer> make_optimizer(int kind,
 struct RecordedWork : Graph {
   explicit RecordedWork(int& replays) : replays(replays) {}
   void warm_up(const Work& work) override { work(); }
+  bool waits_in(const Work& work) override {
+    work();
+    return waits;
+  }
   void capture(const Work& work) override { recorded = work; }
   void replay() override {
     ++replays;
@@ -40,6 +44,7 @@ struct RecordedWork : Graph {
 
   int& replays;
   Work recorded;
+  bool waits = false;
 };
 
 }  // namespace
@@ -164,6 +169,22 @@ TEST_CASE_METHOD(Sandbox, "a step that draws random numbers on the host is never
   }
   CHECK(replays == 0);
   CHECK_THAT(step.obstacle(), has("random numbers on the host"));
+}
+
+TEST_CASE_METHOD(Sandbox, "a step that waits for the device is never captured") {
+  const auto net = conv_net();
+  optim::SGD optimizer(net->parameters(), 0.1);
+  int replays = 0;
+  GraphedStep step(net, {}, optimizer, [&] {
+    auto graph = std::make_unique<RecordedWork>(replays);
+    graph->waits = true;
+    return graph;
+  });
+  for (int i = 0; i < 6; ++i) {
+    step(images(8));
+  }
+  CHECK(replays == 0);
+  CHECK_THAT(step.obstacle(), has("waits for the GPU"));
 }
 
 TEST_CASE_METHOD(Sandbox, "a host-side value that changes ends the graph, and nothing else does") {
