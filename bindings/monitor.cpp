@@ -92,6 +92,7 @@ void bind_health(py::module_& module) {
            })
       .def("read_rate_from", &TrainingMonitor::read_rate_from)
       .def("note_skipped_update", &TrainingMonitor::note_skipped_update)
+      .def("settle", &TrainingMonitor::settle)
       .def("diagnostics", &TrainingMonitor::diagnostics)
       .def("report", &TrainingMonitor::report);
 }

@@ -149,7 +149,7 @@ def habits(stage: Stage, options: argparse.Namespace) -> None:
     """Compares each habit of scripts with stock PyTorch, under the techniques that have guards."""
     keys = "native_loader|workers|pin_memory|fused_optimizer|bf16|channels_last|compile"
     where = [] if options.no_gpu else ["--gpu"]
-    matrix = "env", "-C", "tests", PYTHON, "-m", "habits.matrix", *where
+    matrix = "env", "-C", "tests", str(PYTHON), "-m", "habits.matrix", *where
     stage.run("habit matrix", *matrix, "--technique", keys, "--jobs", str(min(CORES, 16)))
 
 

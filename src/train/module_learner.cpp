@@ -169,6 +169,9 @@ void ModuleLearner::keep_best() {
 }
 
 std::vector<double> ModuleLearner::take_losses() {
+  if (learning_.monitor != nullptr) {
+    learning_.monitor->settle();  // On a GPU, the steps that show a divergence are unread.
+  }
   if (losses_.empty()) {
     return {};
   }

@@ -52,6 +52,15 @@ def test_a_script_that_moves_its_batches_runs_as_in_stock_pytorch(only, monkeypa
     assert y.is_pinned() == (only in ("pin_memory", "native_loader"))
 
 
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rnn, self.head = nn.LSTM(36, 16, batch_first=True), nn.Linear(16, 5)
+
+    def forward(self, x):
+        return self.head(self.rnn(x.flatten(2))[0][:, -1])
+
+
 class Positional(nn.Module):
     """It makes a tensor on its input's device before any operator has met a weight."""
 
@@ -67,17 +76,19 @@ class Positional(nn.Module):
     ("make", "options"),
     [
         (conv_net, {}),
+        (Recurrent, {}),
         (Positional, {}),
         (conv_net, {"compile": True}),
         (lambda: torch.compile(conv_net()), {}),
         (lambda: torch.jit.script(conv_net()), {}),
     ],
-    ids=["plain", "positional", "compile", "compiled", "scripted"],
+    ids=["plain", "recurrent", "positional", "compile", "compiled", "scripted"],
 )
 def test_a_script_that_placed_its_model_may_still_leave_the_batches_to_the_loader(make, options):
     model = make().cuda()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
     model, loader = autotrainer.prepare(model, image_loader(), **options)
+    assert next(iter(loader))[0].is_cuda
     losses = [plain_step(model, optimizer, x, y.long()) for _ in range(9) for x, y in loader]
     assert sum(losses[-4:]) < sum(losses[:4])
     assert [(type(each), each.is_cuda) for each in next(iter(loader))] == [(torch.Tensor, True)] * 2

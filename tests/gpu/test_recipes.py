@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import autotrainer
-from courses import Tripwire, blobs, stoppable_fit
+from courses import Tripwire, blobs, mlp, stoppable_fit
 from support import ROOT, assert_same_weights, autotrainer_command, python
 
 EXAMPLES = {"monitored": "sklearn", "recipe": "optuna", "lightning_pins": "lightning"}
@@ -29,6 +29,13 @@ def test_a_fit_that_is_stopped_resumes_to_the_same_bits(tmp_path):
     assert next(model.parameters()).is_cuda
     assert_same_weights(model, expected)
     assert autotrainer.evaluate(model, blobs()[1], "accuracy") > 0.6
+
+
+def test_a_run_that_diverges_in_its_first_steps_gets_the_monitors_advice(capsys):
+    x = torch.randn(256, 4)
+    with pytest.raises(RuntimeError, match="though the data is finite"):
+        autotrainer.train(mlp(outputs=1), x, 100 * x[:, 0], optimizer="sgd", lr=1e4)
+    assert "triage:" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("command", ["train", "train --precision fp16", "doctor --profile"])

@@ -37,7 +37,7 @@ from autotrainer._data import _added_workers
 from autotrainer._data._batch_source import BatchSource
 from autotrainer._data._workers import _batch_maker, _large_tables
 from autotrainer._model._random import Generators
-from support import next_random_numbers, seed_everything, started
+from support import next_random_numbers, python, seed_everything, started
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
@@ -105,6 +105,39 @@ def listed(batches):
 def test_the_run_says_that_a_loader_built_with_the_added_count_has_plain_workers(capsys):
     assert prepared(DataLoader(Rows(), 4)).num_workers > 0
     assert "this one's num_workers has plain workers" in capsys.readouterr().out
+
+
+GARBAGE_AT_EACH_FORK = """
+import gc, os, torch, autotrainer
+
+class Garbage:
+    def __del__(self):
+        if os.getpid() != program:
+            print("finalized in a worker", flush=True)
+
+def litter():
+    gc.collect()
+    garbage = Garbage()
+    garbage.cycle = garbage
+
+program = os.getpid()
+os.register_at_fork(before=litter, after_in_child=lambda: [[] for _ in range(5000)])
+loader = autotrainer.prepare(torch.nn.Identity(), torch.utils.data.DataLoader(range(24), 4))[1]
+print(len(list(loader)), autotrainer._core.uses_of("workers"), gc.isenabled())
+"""
+
+
+def test_no_worker_finalizes_the_programs_garbage():
+    """A GPU's tensor among it would abort the worker."""
+    result = python("-c", GARBAGE_AT_EACH_FORK, variables={"AUTOTRAINER_ONLY": "workers"})
+    assert result.stdout.endswith("6 5 True\n"), result.stderr
+    assert "finalized in a worker" not in result.stdout
+
+
+def test_a_daemon_which_may_have_no_children_makes_the_batches_itself(monkeypatch, capsys):
+    monkeypatch.setattr(multiprocessing.current_process(), "daemon", True)
+    assert compare(lambda wrap: listed(wrap(DataLoader(Rows(), 4)))) == 0
+    assert "daemonic" in capsys.readouterr().err
 
 
 def test_a_size_that_changes_between_epochs():

@@ -67,14 +67,26 @@ def test_each_pass_is_judged_anew(loader, weight):
 
 
 def test_a_script_that_asks_for_the_device_is_told_the_models(loader, weight, capsys):
-    assert all((torch.ones(4, device=x.device) * weight).is_meta for x, _ in loader)
+    assert all((torch.ones(4, device=x.device) * weight + x).is_meta for x, _ in loader)
     assert capsys.readouterr().out.count("asks for a batch's device") == 1
 
 
-def test_asking_moves_no_other_tensor_of_a_script_that_moves_its_own(loader):
-    for _ in range(2):
-        moved = [(x.device.type, x.to(META), y.numpy())[0] for x, y in loader]
-    assert moved == ["cpu"] * 3
+def test_asking_moves_nothing_of_a_script_that_moves_its_own(loader):
+    told = [(x.device.type, (x / 2).numpy(), x.to(META))[0] for _ in range(2) for x, _ in loader]
+    assert told == ["meta"] + ["cpu"] * 5
+
+
+def test_torchs_own_helpers_see_a_first_batch_on_the_host(loader):
+    normalize = pytest.importorskip("torchvision.transforms.functional").normalize
+    for x, y in loader:
+        assert nn.utils.rnn.pack_padded_sequence(x, (y % 2 + 1).flip(0), True).data.is_cpu
+        assert normalize(x.view(2, 1, 2, 2), [1], [2]).numpy().shape == (2, 1, 2, 2)
+        assert x.to(META).is_meta
+
+
+def test_a_recurrent_layer_makes_its_state_beside_its_weights(loader):
+    layer = nn.GRU(4, 2).to(META)
+    assert all(layer(x)[1].is_meta for x, _ in loader)
 
 
 def test_the_gradient_of_a_batch_that_was_moved_late_is_kept(loader, weight):

@@ -35,6 +35,9 @@ class TrainingMonitor {
   /// are already cleared.
   void note_skipped_update() { skipped_ = true; }
 
+  /// Reads the steps whose values are still on the GPU, and logs what they show. It waits for them.
+  void settle();
+
   std::vector<std::string> diagnostics();
   std::optional<std::string> summary();
   /// Logs and returns the summary. Returns no value before the first step.
@@ -50,7 +53,6 @@ class TrainingMonitor {
   };
 
   bool is_worth_a_look(const at::Tensor& loss);
-  void settle();
 
   Health health_;
   Log log_;

@@ -165,6 +165,8 @@ class Learner:
         return share_of(loss, factor)
 
     def take_losses(self) -> list[float]:
+        if self.monitor is not None:
+            self.monitor._native.settle()  # On a GPU, the steps that show a divergence are unread.
         losses, self._losses = self._losses, []
         return torch.stack(losses).flatten().tolist() if losses else []
 

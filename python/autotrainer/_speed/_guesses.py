@@ -29,6 +29,7 @@ from autotrainer._model._batches import (
     split_for,
     target_key,
     tensors_in,
+    to_device,
 )
 from autotrainer._model._modules import unwrap
 
@@ -140,7 +141,8 @@ def _state_calls(model: nn.Module, example: Any) -> Iterator[Guess]:
 
 
 def _initial_state(method: Callable[..., Any], axis: int, inputs: Tensor) -> list[Any]:
-    return [method(inputs.size(axis)) if inspect.signature(method).parameters else method()]
+    state = method(inputs.size(axis)) if inspect.signature(method).parameters else method()
+    return [to_device(state, inputs.device)]
 
 
 def _plain_calls(model: nn.Module, example: Any) -> Iterator[Guess]:

@@ -53,8 +53,19 @@ class _Worker(ForkProcess):
             end.setblocking(True)  # The script may have set a default timeout.
 
     def start(self) -> None:
-        with self._far_end, _signals.blocked() as self._mask:
-            super().start()
+        # A collection in the new process, before it has frozen the program's garbage, would abort
+        # it on the first GPU tensor.
+        self._collects = gc.isenabled()
+        gc.disable()
+        try:
+            with self._far_end, _signals.blocked() as self._mask:
+                super().start()
+        finally:
+            self._resume_collecting()
+
+    def _resume_collecting(self) -> None:
+        if self._collects:
+            gc.enable()
 
     def terminate(self) -> None:
         self.kill()  # The program's exit waits for this, and SIGTERM may be ignored.
@@ -76,6 +87,7 @@ class _Worker(ForkProcess):
         if os.getppid() != self._program:
             os._exit(0)
         gc.freeze()  # The program's garbage is the program's to finalize.
+        self._resume_collecting()
         torch.set_num_threads(1)
         take_own_file_positions()
         _compat.forget_worker_info()

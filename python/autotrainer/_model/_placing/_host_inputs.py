@@ -39,7 +39,8 @@ class TakingHostInputs:
     leaves them alone, since a model may move them itself, or need some on the host."""
 
     def __init__(self, model: nn.Module, inner: Call) -> None:
-        self._model, self._inner, self._moves = weakref.proxy(model), inner, False
+        self._model: Any = weakref.proxy(model)
+        self._inner, self._moves = inner, False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():

@@ -5,6 +5,8 @@ for `prepare` may leave the moving to the loader. So each pass begins with a bat
 whose tensors note what is done with them, and which serves both kinds of script.
 """
 
+import re
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -19,8 +21,8 @@ from autotrainer._base._log import make_log
 from autotrainer._model._batches import map_tensors, tensors_in, to_device
 from autotrainer._model._placing._host_inputs import is_about_devices
 
-_QUESTIONS = {Tensor.get_device, *(getattr(Tensor, n).__get__ for n in ("device", "is_cuda"))}
-_MOVES = Tensor.to, Tensor.cuda
+# These modules only compute beside a tensor, wherever it is. torch's layers have weights to meet.
+_WORKS_ANYWHERE = re.compile(r"(?!torch\.nn\.modules)(torch|torchvision|autotrainer)\b")
 
 
 @dataclass
@@ -30,11 +32,22 @@ class Placement:
     device: torch.device
     loader_moves: bool = False  # This is for good, since some loop has needed it.
     script_has_moved: bool = False
+    was_asked: bool = False
 
     def leave_to_loader(self) -> None:
         if not self.loader_moves:
             make_log().info("the script does not move its batches to the GPU, so the loader does")
         self.loader_moves = True
+
+    def device_to_tell(self) -> torch.device | None:
+        """Return the GPU, if the script may count on the loader and make its own tensors there."""
+        if not (self.loader_moves or self.script_has_moved or self.was_asked):
+            make_log().info(
+                "the script asks for a batch's device before it moves any, so it is "
+                "told the GPU. If it goes on to move them itself, later answers are stock PyTorch's"
+            )
+        self.was_asked = True
+        return self.device if self.loader_moves or not self.script_has_moved else None
 
 
 class PlacingPass:
@@ -42,7 +55,7 @@ class PlacingPass:
 
     def __init__(self, placement: Placement) -> None:
         self.placement = placement
-        self.script_moves = self.was_asked = self._is_settled = False
+        self.script_moves = self._is_settled = False
 
     def __call__(self, batch: Any) -> Any:
         if not self._is_settled:
@@ -53,16 +66,11 @@ class PlacingPass:
 
     def _settle(self) -> None:
         """Draw the conclusion from the steps so far, if they allow one."""
-        placement = self.placement
-        if self.was_asked and not self.script_moves:
-            placement.leave_to_loader()
-        elif self.script_moves and not placement.loader_moves:
-            placement.script_has_moved = True
-            for tensor, note in list(_notes.items()):
-                if note.owner is self and note.twin is None:
-                    tensor.__class__ = Tensor
-                    del _notes[tensor]
-        self._is_settled = self.script_moves or placement.loader_moves
+        self._is_settled = self.script_moves or self.placement.loader_moves
+        if self.script_moves and not self.placement.loader_moves:
+            for tensor in [each for each, note in _notes.items() if note.owner is self]:
+                tensor.__class__ = Tensor
+                del _notes[tensor]
 
     def _watched_alias(self, tensor: Tensor) -> Tensor:
         return self.watched(tensor.as_subclass(Tensor)) if type(tensor) is Tensor else tensor
@@ -80,7 +88,7 @@ class _Note:
     twin: Tensor | None = None  # This copy on the GPU stands in for the tensor once it exists.
 
 
-_notes = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_notes = WeakIdKeyDictionary()
 
 
 @contextmanager
@@ -122,39 +130,50 @@ def _call_or_move(function: Callable[..., Any], arguments: Any, watched: list[Te
             raise
     for tensor in watched:
         _give_twin(tensor)
-    result = _call(function, arguments)
+    try:
+        result = _call(function, arguments)
+    except BaseException:  # The fault is another, so the script goes on as it would have.
+        for note in map(_notes.get, watched):
+            note.twin = note.twin if note.owner.placement.loader_moves else None
+        raise
     for tensor in watched:
         _notes[tensor].owner.placement.leave_to_loader()
     return result
 
 
-def _prepare_for(function: Callable[..., Any], tensor: Tensor) -> None:
-    owner = _notes[tensor].owner
-    # A script that asks where its batch is may be about to make other tensors there.
-    is_asked = function in _QUESTIONS and not owner.placement.script_has_moved
-    if is_asked and not owner.was_asked and not owner.placement.loader_moves:
-        make_log().info("the script asks for a batch's device, so that tensor goes to the GPU now")
-    owner.was_asked |= is_asked
-    if is_asked or owner.placement.loader_moves:
-        _give_twin(tensor)
-
-
 def _run(function: Callable[..., Any], arguments: Any, watched: list[Tensor]) -> Any:
     for tensor in watched:
-        _prepare_for(function, tensor)
+        if _notes[tensor].owner.placement.loader_moves:
+            _give_twin(tensor)
     result = _call_or_move(function, arguments, watched)
-    notes, given = [_notes[tensor] for tensor in watched], set(map(id, tensors_in(arguments)))
-    for made in tensors_in(result):
+    passes = [note.owner for note in map(_notes.get, watched) if note.twin is None]
+    given = set(map(id, tensors_in(arguments)))
+    for made in tensors_in(result) if passes else ():
         if not made.is_cpu:
-            for note in notes:
-                note.owner.script_moves |= note.twin is None or function in _MOVES
-        elif id(made) not in given and any(note.twin is None for note in notes):
-            notes[0].owner.watched(made)
+            for each in passes:
+                each.script_moves = each.placement.script_has_moved = True
+        elif id(made) not in given:
+            passes[0].watched(made)
     return result
 
 
 class Unplaced(Tensor):
     """A tensor in host memory that is, or was computed from, part of a pass's first batch."""
+
+    def _device_for(self, asker: str) -> torch.device:
+        note = _notes.get(self)
+        is_told = note is not None and (
+            note.owner.placement.loader_moves or not _WORKS_ANYWHERE.match(asker)
+        )
+        return (note.owner.placement.device_to_tell() if is_told else None) or torch.device("cpu")
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return self._device_for(sys._getframe(1).f_globals.get("__name__", ""))
+
+    @property
+    def is_cuda(self) -> bool:  # type: ignore[override]
+        return self._device_for(sys._getframe(1).f_globals.get("__name__", "")).type == "cuda"
 
     @classmethod
     @_compat.outside_compiler
@@ -166,6 +185,6 @@ class Unplaced(Tensor):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         arguments = args, kwargs or {}
-        unplaced = [each for each in tensors_in(arguments) if type(each) is Unplaced]
+        unplaced: list[Tensor] = [each for each in tensors_in(arguments) if type(each) is Unplaced]
         with _plain(unplaced), _compat.subclasses_ignored():
             return _run(function, arguments, [each for each in unplaced if each in _notes])
