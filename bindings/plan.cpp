@@ -68,7 +68,9 @@ void bind_traits(py::module_& module) {
       .def_readwrite("can_persist", &LoaderTraits::can_persist)
       .def_readwrite("native_obstacle", &LoaderTraits::native_obstacle)
       .def_readwrite("worker_obstacle", &LoaderTraits::worker_obstacle)
-      .def_readwrite("resize_obstacle", &LoaderTraits::resize_obstacle);
+      .def_readwrite("resize_obstacle", &LoaderTraits::resize_obstacle)
+      .def_readwrite("batch_seconds", &LoaderTraits::batch_seconds)
+      .def_readwrite("batches", &LoaderTraits::batches);
   py::class_<Traits>(module, "Traits")
       .def_readwrite("current", &Traits::current)
       .def_readwrite("gpu", &Traits::gpu)

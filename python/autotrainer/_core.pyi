@@ -116,6 +116,8 @@ class LoaderTraits(_Struct):
     native_obstacle: str
     worker_obstacle: str
     resize_obstacle: str
+    batch_seconds: float | None
+    batches: int
 
 class Traits:
     current: Settings

@@ -15,6 +15,18 @@ namespace {
 
 constexpr int kAmpere = 80;
 
+constexpr auto kQuickerAlone = "its batches take less time to make than workers would cost";
+
+/// Returns whether added workers would cost more than they save. Beside an H100, checking and
+/// taking one of their batches took 5 ms, and starting and ending them 0.15 s in each epoch.
+bool is_quicker_alone(const LoaderTraits& loader) {
+  constexpr double kSecondsPerBatch = 0.005;
+  constexpr double kSecondsPerEpoch = 0.15;
+  return loader.batch_seconds &&
+         (*loader.batch_seconds - kSecondsPerBatch) * static_cast<double>(loader.batches) <
+             kSecondsPerEpoch;
+}
+
 class Planner {
  public:
   Planner(const Machine& machine, const Job& job, const Traits& traits, const Request& request)
@@ -246,8 +258,10 @@ class Planner {
   }
 
   void plan_loader_workers(const LoaderTraits& traits) {
-    if (!traits.worker_obstacle.empty()) {
-      note("workers", "the loader gets no workers: " + traits.worker_obstacle);
+    const auto obstacle =
+        first_of({traits.worker_obstacle, when(is_quicker_alone(traits), kQuickerAlone)});
+    if (!obstacle.empty()) {
+      note("workers", "the loader gets no workers: " + obstacle);
       return;
     }
     const auto workers = plan_workers(share_, traits.batch_bytes);

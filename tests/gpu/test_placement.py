@@ -1,6 +1,7 @@
 """Where a script's batches are after `prepare`, whether or not the script moves them itself."""
 
 import copy
+import time
 
 import numpy as np
 import pytest
@@ -151,9 +152,22 @@ class Rows(torch.utils.data.Dataset):
 
 
 @pytest.mark.parametrize("keep", [copy.copy, torch.Tensor.pin_memory, torch.Tensor.cuda])
-def test_added_workers_give_the_same_batches_wherever_the_data_is_kept(keep):
+def test_added_workers_give_the_same_batches_wherever_the_data_is_kept(keep, monkeypatch):
+    monkeypatch.setenv("AUTOTRAINER_ONLY", "workers")
     x, y = images(64)
     _, loader = autotrainer.prepare(conv_net(), DataLoader(Rows(keep(x), y), 8))
     before = _core.uses_of("workers")
     assert torch.equal(torch.cat([batch[0] for batch in loader]).cpu(), x * 2)
     assert keep is not copy.copy or _core.uses_of("workers") > before
+
+
+class SlowRows(Rows):
+    def __getitem__(self, index):
+        time.sleep(0.01)
+        return super().__getitem__(index)
+
+
+@pytest.mark.parametrize("kind", [Rows, SlowRows])
+def test_the_rules_add_workers_only_where_they_can_save_time(kind):
+    _, loader = autotrainer.prepare(conv_net(), DataLoader(kind(*images(64)), 8))
+    assert (loader.num_workers > 0) == (kind is SlowRows)

@@ -134,6 +134,16 @@ def test_no_worker_finalizes_the_programs_garbage():
     assert "finalized in a worker" not in result.stdout
 
 
+def test_the_time_of_a_batch_counts_only_if_workers_would_draw_no_other_numbers():
+    slow, noisy = Rows(lambda *_: time.sleep(0.01) or 0), Rows(lambda *_: random.random())
+    seed_everything()
+    expected = next_random_numbers()
+    seed_everything()
+    assert BatchSource(DataLoader(slow, 4, shuffle=True)).batch_seconds() >= 0.04
+    assert BatchSource(DataLoader(noisy, 4)).batch_seconds() is None
+    assert next_random_numbers() == expected
+
+
 def test_a_daemon_which_may_have_no_children_makes_the_batches_itself(monkeypatch, capsys):
     monkeypatch.setattr(multiprocessing.current_process(), "daemon", True)
     assert compare(lambda wrap: listed(wrap(DataLoader(Rows(), 4)))) == 0

@@ -22,6 +22,10 @@ struct LoaderTraits {
   std::string native_obstacle = {};
   std::string worker_obstacle = {};
   std::string resize_obstacle = {};
+  /// The time in which one batch is made. It is unset if that draws random numbers: workers would
+  /// change those, and a result must not depend on a timing.
+  std::optional<double> batch_seconds = {};
+  std::int64_t batches = 0;  ///< The number in an epoch.
 };
 
 /// What the Python or C++ `prepare` found out about the user's model, optimizer, loader and

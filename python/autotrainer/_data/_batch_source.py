@@ -3,6 +3,8 @@
 import copy
 import functools
 import itertools
+import statistics
+import time
 from collections.abc import Iterator
 from contextlib import nullcontext
 from typing import Any
@@ -14,7 +16,7 @@ from autotrainer import _core
 from autotrainer._base import _compat
 from autotrainer._base._log import make_log
 from autotrainer._data._added_workers import counts_epochs, describe_workers, obstacle_to_copying
-from autotrainer._data._indices import has_stock_order
+from autotrainer._data._indices import has_stock_order, stock_fetcher
 from autotrainer._data._loader import (
     Loader,
     Resume,
@@ -31,6 +33,7 @@ from autotrainer._model._random import Generators
 from autotrainer._model._undo import data_kept
 
 _NO_BATCH = "The loader yields no batch to measure on. Give it more samples, or drop_last=False."
+_CLEARLY_SLOW = 0.2  # The seconds of a batch, beyond which one timing is enough.
 _ONE_SHOT = "its sampler cannot be copied for measuring"
 
 
@@ -148,6 +151,20 @@ class BatchSource:
             worker_obstacle="it is empty" if self._order == [] else self._worker_obstacle(),
             resize_obstacle="" if resizable else "the loader does not batch by a batch_size",
         )
+
+    def batch_seconds(self) -> float | None:
+        """Return the time in which a batch is made, or None if that draws random numbers."""
+        generators, fetch = Generators([self.loader]), stock_fetcher(self.loader, pins=False)
+        before, times = generators.read(), list[float]()
+        with generators.kept():
+            # The example has warmed the code up. Other samples are not yet in any cache.
+            for indices in (self._order or [])[1:4]:
+                began = time.perf_counter()
+                fetch(indices)
+                times.append(time.perf_counter() - began)
+                if times[-1] > _CLEARLY_SLOW:
+                    break
+            return statistics.median_high(times) if times and generators.are_at(before) else None
 
     def prepared(self, settings: _core.LoaderSettings, device: torch.device) -> Loader:
         """Return the loader for the user's loop, which is their own if nothing has to change."""

@@ -199,7 +199,11 @@ class Setup:
             return source.traits()
         try:
             with data_kept(source.loader):
-                return source.traits()
+                traits, loader = source.traits(), source.loader
+                may_add = not loader.num_workers and not traits.worker_obstacle
+                if self._request.follows_rules and may_add and traits.native_obstacle:
+                    traits.batch_seconds, traits.batches = source.batch_seconds(), len(loader)
+                return traits
         except Exception as error:  # The loop may yet tell the data set its epoch, or fill it.
             reason = f"the loader cannot make a batch yet ({cause_of(error)})"
             self._unreadable = f"{reason}. Call prepare once the data set is ready"

@@ -72,6 +72,19 @@ TEST_CASE("64 MiB of shared memory and 16 MiB batches cap workers and prefetch")
   CHECK(plan(machine, {}, traits, {}).settings.loader == LoaderSettings{.pin_memory = true});
 }
 
+TEST_CASE("batches that are quickly made, or few, get no workers") {
+  const auto workers = [](double seconds, std::int64_t batches) {
+    auto traits = conv_net_traits(0);
+    traits.loader->native_obstacle = "the data set is the user's own";
+    traits.loader->batch_seconds = seconds;
+    traits.loader->batches = batches;
+    return plan(gpu_machine(80), {}, traits, {}).settings.loader.workers;
+  };
+  CHECK(workers(0.02, 100) == 8);
+  CHECK(workers(0.001, 10000) == 0);
+  CHECK(workers(0.02, 4) == 0);
+}
+
 TEST_CASE("a setting that the user made stays") {
   auto traits = conv_net_traits(0);
   traits.current.loader = {.workers = 3, .prefetch = 5, .pin_memory = true};
