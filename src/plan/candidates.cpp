@@ -30,7 +30,8 @@ SearchSpace space_without_candidates(const SearchContext& context) {
   SearchSpace space{.baseline = traits.current, .weights = traits.weights};
   space.baseline.threads = threads_of(share, job, traits);
   // torch keeps the first plan that it finds for a convolution, so no later trial could show it.
-  space.baseline.cudnn_benchmark |= gpu != nullptr && wants_cudnn_benchmark(traits, request);
+  space.baseline.cudnn_benchmark |= gpu != nullptr && wants_cudnn_benchmark(traits, request) &&
+                                    is_cudnn_timing_worthwhile(*gpu, request);
   space.tf32_convolutions =
       gpu != nullptr && context.old_gpu_obstacle().empty() && traits.convolutions;
   space.hardware = fmt::format("{} {} {}/{} {}", cpu.model, cpu.vector_isa, share.threads,

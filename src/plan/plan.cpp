@@ -194,7 +194,7 @@ class Planner {
       plan_.notes.push_back(*unpaired);
     }
     plan_batch_growth();
-    plan_cudnn();
+    plan_cudnn(gpu);
     if (!request_.follows_rules()) {
       return;
     }
@@ -226,8 +226,9 @@ class Planner {
     }
   }
 
-  void plan_cudnn() {
-    if (plan_.settings.cudnn_benchmark || !allows("cudnn_benchmark")) {
+  void plan_cudnn(const Gpu& gpu) {
+    if (plan_.settings.cudnn_benchmark || !allows("cudnn_benchmark") ||
+        !is_cudnn_timing_worthwhile(gpu, request_)) {
       return;
     }
     if (wants_cudnn_benchmark(traits_, request_)) {
@@ -370,6 +371,13 @@ bool will_shard(const Job& job, const Traits& traits, const Request& request) {
 bool wants_cudnn_benchmark(const Traits& traits, const Request& request) {
   return request.optimize && traits.convolutions && !traits.deterministic &&
          request.filter.allows("cudnn_benchmark");
+}
+
+bool is_cudnn_timing_worthwhile(const Gpu& gpu, const Request& request) {
+  // On an H100 it takes seconds for each shape of batch, and finds nothing better than the default.
+  constexpr int kHopper = 90;
+  const auto& only = request.filter.only;
+  return gpu.capability < kHopper || (only && only->contains("cudnn_benchmark"));
 }
 
 Plan plan(const Machine& machine, const Job& job, const Traits& traits, const Request& request) {

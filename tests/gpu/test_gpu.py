@@ -39,7 +39,7 @@ def test_prepare_moves_everything_and_trains_under_amp(capsys):
     before = {key: _core.uses_of(key) for key in ("fused_optimizer", "native_loader")}
     model, loader, optimizer = autotrainer.prepare(model, image_loader(), optimizer)
     assert capsys.readouterr().out.count("(hyperparameters untouched)\n") == 1
-    assert torch.backends.cudnn.benchmark
+    assert torch.backends.cudnn.benchmark == (torch.cuda.get_device_capability() < (9, 0))
     assert loader.pin_memory
     x, y = next(iter(loader))
     half = torch.bfloat16 if torch.cuda.get_device_capability() >= (8, 0) else torch.float16

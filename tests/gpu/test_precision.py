@@ -47,7 +47,8 @@ def test_small_gradients_pass_through_the_replicas_of_data_parallel(how, monkeyp
     assert (layer.weight.grad - expected).norm() < 0.1 * expected.norm()
 
 
-def test_cudnn_stops_timing_once_the_shapes_keep_changing(capsys):
+def test_cudnn_stops_timing_once_the_shapes_keep_changing(capsys, monkeypatch):
+    monkeypatch.setenv("AUTOTRAINER_ONLY", "cudnn_benchmark")
     model = autotrainer.prepare(nn.Conv2d(3, 11, 5))
     for _ in range(30):
         model(torch.randn(2, 3, 16, 16, device="cuda"))
@@ -58,7 +59,8 @@ def test_cudnn_stops_timing_once_the_shapes_keep_changing(capsys):
     assert capsys.readouterr().err.count("cudnn_benchmark gives way") == 1
 
 
-def test_the_scripts_own_cudnn_setting_stays():
+def test_the_scripts_own_cudnn_setting_stays(monkeypatch):
+    monkeypatch.setenv("AUTOTRAINER_ONLY", "cudnn_benchmark")
     with torch.backends.cudnn.flags(enabled=True, benchmark=True):
         model = autotrainer.prepare(nn.Conv2d(3, 12, 5))
         for size in range(17, 30):

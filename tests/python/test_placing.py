@@ -61,6 +61,20 @@ def test_moving_only_a_part_of_the_batch_leaves_the_rest_to_the_loader(loader, w
     assert all((x.to(META) * weight + y[:, None]).is_meta for x, y in loader)
 
 
+def test_what_the_script_has_asked_for_on_the_host_stays_there(loader, weight):
+    x, y = next(iter(loader))
+    kept = y.cpu(), y.to("cpu"), y.to(device=torch.device("cpu"), dtype=torch.int32)
+    assert (x * weight).is_meta
+    assert [each.tolist() for each in kept] == [[0, 1]] * 3
+
+
+def test_the_data_sets_own_tensor_is_left_alone_even_if_sparse():
+    loader = derive(DataLoader([ROWS.to_sparse()], None), device=META)
+    move_only_if_needed(loader)
+    assert torch.equal(next(iter(loader)).to_dense(), ROWS)
+    assert type(loader.dataset[0]) is torch.Tensor
+
+
 def test_each_pass_is_judged_anew(loader, weight):
     assert all((x.to(META) * weight).is_meta for x, _ in loader)
     assert all((x * weight).is_meta for x, _ in loader)
@@ -79,7 +93,9 @@ def test_asking_moves_nothing_of_a_script_that_moves_its_own(loader):
 def test_torchs_own_helpers_see_a_first_batch_on_the_host(loader):
     normalize = pytest.importorskip("torchvision.transforms.functional").normalize
     for x, y in loader:
-        assert nn.utils.rnn.pack_padded_sequence(x, (y % 2 + 1).flip(0), True).data.is_cpu
+        assert (
+            nn.utils.rnn.pack_padded_sequence(x, (y % 2 + 1).flip(0), True).data.numpy().ndim == 1
+        )
         assert normalize(x.view(2, 1, 2, 2), [1], [2]).numpy().shape == (2, 1, 2, 2)
         assert x.to(META).is_meta
 

@@ -56,6 +56,9 @@ bool will_shard(const Job& job, const Traits& traits, const Request& request);
 /// Returns whether a GPU should use cudnn.benchmark, which is a rule even under `autotune`.
 bool wants_cudnn_benchmark(const Traits& traits, const Request& request);
 
+/// Returns whether cuDNN's timing is worth its cost on this GPU, or was asked for by name.
+bool is_cudnn_timing_worthwhile(const Gpu& gpu, const Request& request);
+
 /// Logs the notes and the summary, and at the debug level each choice with its reason.
 void announce(const Plan& plan, const Log& log);
 

@@ -2,8 +2,6 @@
 
 #include "autotrainer/plan/plan.h"
 
-#include <algorithm>
-
 #include "autotrainer/plan/candidates.h"
 #include "catch.h"
 #include "fixtures.h"
@@ -22,16 +20,13 @@ TEST_CASE("capability 7.5 plans fp16 with a scaler, and 8.0 plans bf16") {
         "bf16 inside train_step() or autocast_context() (hyperparameters untouched)");
 }
 
-TEST_CASE("bf16 is neither a rule nor a candidate where a part would run in unscaled fp16") {
+TEST_CASE("bf16 is no rule where a part would run in unscaled fp16") {
   auto traits = conv_net_traits(0);
   traits.bf16_obstacle = "a part would run in fp16";
   const auto ampere = plan(gpu_machine(80), {}, traits, {});
   CHECK(ampere.settings.precision == Precision::fp32);
   CHECK_THAT(to_text(ampere.notes), has("AMP stays off: a part would run in fp16"));
   CHECK(plan(gpu_machine(75), {}, traits, {}).settings.precision == Precision::fp16);
-  const auto space = search_space(gpu_machine(80), {}, traits, {.autotune = true});
-  CHECK(std::ranges::find(space.candidates, "bf16", &Candidate::key)->obstacle ==
-        traits.bf16_obstacle);
 }
 
 TEST_CASE("quota 4, affinity 12 and two local ranks give 2 cores each") {
@@ -123,10 +118,20 @@ TEST_CASE("requests that cannot be served are refused") {
 
 TEST_CASE("cudnn.benchmark is on in every trial, as torch would keep the baseline's plans") {
   const auto baseline = [](const Request& request) {
-    return search_space(gpu_machine(90), {}, conv_net_traits(0), request).baseline;
+    return search_space(gpu_machine(80), {}, conv_net_traits(0), request).baseline;
   };
   CHECK(baseline({.autotune = true}).cudnn_benchmark);
   CHECK(!baseline({.optimize = false, .autotune = true}).cudnn_benchmark);
-  CHECK_THAT(plan(gpu_machine(90), {}, conv_net_traits(0), {.autotune = true}).summary,
+  CHECK_THAT(plan(gpu_machine(80), {}, conv_net_traits(0), {.autotune = true}).summary,
              has("cudnn.benchmark"));
+}
+
+TEST_CASE("from capability 9.0, cudnn.benchmark is on only if it is asked for by name") {
+  const auto traits = conv_net_traits(0);
+  CHECK_FALSE(plan(gpu_machine(90), {}, traits, {}).settings.cudnn_benchmark);
+  CHECK_FALSE(
+      search_space(gpu_machine(90), {}, traits, {.autotune = true}).baseline.cudnn_benchmark);
+  Request by_name;
+  by_name.filter.only.emplace().insert("cudnn_benchmark");
+  CHECK(plan(gpu_machine(90), {}, traits, by_name).settings.cudnn_benchmark);
 }

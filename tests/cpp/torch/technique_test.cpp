@@ -96,12 +96,18 @@ TEST_CASE("AUTOTRAINER_WITHOUT rules techniques out of the search and of a GPU's
   const auto traits = conv_net_traits(0);
   CHECK(tried(gpu_machine(90), traits, without("all")).empty());
   CHECK(plan(gpu_machine(90), {}, traits, without("all")).settings == traits.current);
-  const auto some = plan(gpu_machine(90), {}, traits, without(" TF32, workers,"));
+  const auto some = plan(gpu_machine(80), {}, traits, without(" TF32, native_loader, workers,"));
   CHECK(differences(some.settings, traits.current) ==
         std::vector<std::string>{"pin_memory", "fused optimizer", "cudnn.benchmark", "bf16",
                                  "channels_last"});
-  CHECK_THAT(to_text(some.notes), has("rules out tf32, workers"));
+  CHECK_THAT(to_text(some.notes), has("rules out native_loader, tf32, workers"));
   CHECK_THROWS_WITH(validate(without("tf23")), has("'tf23'") && has("tf32"));
+}
+
+TEST_CASE("bf16 is not tried where a part would run in unscaled fp16") {
+  auto traits = conv_net_traits(0);
+  traits.bf16_obstacle = "a part would run in fp16";
+  CHECK_THAT(tried(gpu_machine(90), traits, {.owns_step = true}), has("fp16") && !has("bf16"));
 }
 
 TEST_CASE("AUTOTRAINER_ONLY applies what can run, and names the rest") {

@@ -21,6 +21,7 @@ from autotrainer._base._log import make_log
 from autotrainer._model._batches import map_tensors, tensors_in, to_device
 from autotrainer._model._placing._host_inputs import is_about_devices
 
+_HOST = torch.device("cpu")
 # These modules only compute beside a tensor, wherever it is. torch's layers have weights to meet.
 _WORKS_ANYWHERE = re.compile(r"(?!torch\.nn\.modules)(torch|torchvision|autotrainer)\b")
 
@@ -39,15 +40,27 @@ class Placement:
             make_log().info("the script does not move its batches to the GPU, so the loader does")
         self.loader_moves = True
 
-    def device_to_tell(self) -> torch.device | None:
-        """Return the GPU, if the script may count on the loader and make its own tensors there."""
-        if not (self.loader_moves or self.script_has_moved or self.was_asked):
+    def device_to_tell(self, asker: str) -> torch.device:
+        """Return the device that the module of this name is told. That is the GPU while the script
+        may be counting on the loader, so that it makes its own tensors there."""
+        if self.loader_moves:
+            return self.device
+        if self.script_has_moved or _WORKS_ANYWHERE.match(asker):
+            return _HOST
+        if not self.was_asked:
             make_log().info(
-                "the script asks for a batch's device before it moves any, so it is "
-                "told the GPU. If it goes on to move them itself, later answers are stock PyTorch's"
+                "the script asks for a batch's device before it has moved any, and is told the "
+                "GPU. Once it moves one itself, it gets stock PyTorch's answer"
             )
         self.was_asked = True
-        return self.device if self.loader_moves or not self.script_has_moved else None
+        return self.device
+
+
+def _alias_of(tensor: Tensor) -> Tensor:
+    """Return another object for the same memory, since the tensor may be the data set's own."""
+    alias = tensor.as_subclass(Tensor) if tensor.requires_grad else tensor.detach()
+    vars(alias).update(vars(tensor))
+    return alias
 
 
 class PlacingPass:
@@ -73,7 +86,8 @@ class PlacingPass:
                 del _notes[tensor]
 
     def _watched_alias(self, tensor: Tensor) -> Tensor:
-        return self.watched(tensor.as_subclass(Tensor)) if type(tensor) is Tensor else tensor
+        is_plain = type(tensor) is Tensor and tensor.is_cpu
+        return self.watched(_alias_of(tensor)) if is_plain else tensor
 
     def watched(self, tensor: Tensor) -> Tensor:
         if type(tensor) is Tensor and tensor.is_cpu:
@@ -141,11 +155,19 @@ def _call_or_move(function: Callable[..., Any], arguments: Any, watched: list[Te
     return result
 
 
+def _asks_for_host(function: Callable[..., Any], arguments: Any) -> bool:
+    args, kwargs = arguments
+    places = (str(each) for each in (*args, *kwargs.values()) if type(each) in (str, torch.device))
+    return function is Tensor.cpu or (function is Tensor.to and "cpu" in places)
+
+
 def _run(function: Callable[..., Any], arguments: Any, watched: list[Tensor]) -> Any:
     for tensor in watched:
         if _notes[tensor].owner.placement.loader_moves:
             _give_twin(tensor)
     result = _call_or_move(function, arguments, watched)
+    if _asks_for_host(function, arguments):  # This one must stay there, whatever the others do.
+        return _alias_of(result) if result in _notes else result
     passes = [note.owner for note in map(_notes.get, watched) if note.twin is None]
     given = set(map(id, tensors_in(arguments)))
     for made in tensors_in(result) if passes else ():
@@ -157,23 +179,23 @@ def _run(function: Callable[..., Any], arguments: Any, watched: list[Tensor]) ->
     return result
 
 
+def _answering(answer: Callable[[torch.device], Any]) -> Any:
+    """Return a property that answers a question about a tensor's device."""
+
+    def get(tensor: Tensor) -> Any:
+        note, asker = _notes.get(tensor), sys._getframe(1).f_globals.get("__name__", "")
+        return answer(_HOST if note is None else note.owner.placement.device_to_tell(asker))
+
+    return property(get)
+
+
 class Unplaced(Tensor):
     """A tensor in host memory that is, or was computed from, part of a pass's first batch."""
 
-    def _device_for(self, asker: str) -> torch.device:
-        note = _notes.get(self)
-        is_told = note is not None and (
-            note.owner.placement.loader_moves or not _WORKS_ANYWHERE.match(asker)
-        )
-        return (note.owner.placement.device_to_tell() if is_told else None) or torch.device("cpu")
-
-    @property
-    def device(self) -> torch.device:  # type: ignore[override]
-        return self._device_for(sys._getframe(1).f_globals.get("__name__", ""))
-
-    @property
-    def is_cuda(self) -> bool:  # type: ignore[override]
-        return self._device_for(sys._getframe(1).f_globals.get("__name__", "")).type == "cuda"
+    device = _answering(lambda device: device)
+    is_cpu = _answering(lambda device: device.type == "cpu")
+    is_cuda = _answering(lambda device: device.type == "cuda")
+    is_meta = _answering(lambda device: device.type == "meta")
 
     @classmethod
     @_compat.outside_compiler
