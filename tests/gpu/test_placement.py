@@ -81,18 +81,42 @@ class Positional(nn.Module):
         (Positional, {}),
         (conv_net, {"compile": True}),
         (lambda: torch.compile(conv_net()), {}),
+        (lambda: torch.compile(conv_net(), fullgraph=True), {}),
+        (conv_net, {"gradient_checkpointing": True}),
         (lambda: torch.jit.script(conv_net()), {}),
     ],
-    ids=["plain", "recurrent", "positional", "compile", "compiled", "scripted"],
+    ids=[
+        "plain",
+        "recurrent",
+        "positional",
+        "compile",
+        "compiled",
+        "whole",
+        "recomputed",
+        "scripted",
+    ],
 )
 def test_a_script_that_placed_its_model_may_still_leave_the_batches_to_the_loader(make, options):
     model = make().cuda()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
     model, loader = autotrainer.prepare(model, image_loader(), **options)
+    torch.compiler.reset()
     assert next(iter(loader))[0].is_cuda
     losses = [plain_step(model, optimizer, x, y.long()) for _ in range(9) for x, y in loader]
     assert sum(losses[-4:]) < sum(losses[:4])
     assert [(type(each), each.is_cuda) for each in next(iter(loader))] == [(torch.Tensor, True)] * 2
+
+
+@pytest.mark.parametrize("is_placed", [False, True])
+@pytest.mark.parametrize("bias", [False, True])
+def test_a_convolution_under_autocast_takes_a_batch_from_the_host(is_placed, bias):
+    layer, loader = nn.Conv2d(3, 4, 3, bias=bias), image_loader()
+    if is_placed:
+        layer, loader = autotrainer.prepare(layer.cuda(), loader)
+    else:
+        layer = autotrainer.prepare(layer)
+    with torch.autocast("cuda", torch.bfloat16):
+        assert all(layer(x).dtype == torch.bfloat16 for x, _ in loader)
 
 
 def test_a_validation_loader_that_was_not_prepared_works(capsys):

@@ -472,6 +472,15 @@ def test_the_compiler_is_seen_at_work_outside_traced_code():
     assert (seen, _compat.is_compiler_at_work()) == ([True], False)
 
 
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_a_compile_of_the_whole_graph_is_told_from_another(fullgraph, monkeypatch):
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
+    is_whole = _compat.run_while_compiling(lambda: _compat.is_compiling_whole_graph())
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x: x + is_whole(), backend="eager", fullgraph=fullgraph)
+    assert compiled(torch.zeros(())) == fullgraph
+
+
 def test_a_subclass_can_be_ignored():
     tensor = torch.ones(1).as_subclass(type("Marked", (torch.Tensor,), {}))
     assert type(tensor + 1) is type(tensor)

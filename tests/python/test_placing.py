@@ -9,6 +9,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint_sequential
 from torch.utils.data import DataLoader, TensorDataset
 
 from autotrainer._data._loader import derive, move_only_if_needed
@@ -54,7 +55,7 @@ def test_a_script_that_does_not_gets_them_on_the_device(loader, weight, capsys):
     assert (x.flatten(1) * weight).is_meta
     assert halved.is_meta
     assert kinds([*next(batches), *next(iter(loader))]) == {(torch.Tensor, "meta")}
-    assert capsys.readouterr().out.count("so the loader does") == 1
+    assert capsys.readouterr().out.count("so the loader puts") == 1
 
 
 def test_moving_only_a_part_of_the_batch_leaves_the_rest_to_the_loader(loader, weight):
@@ -73,6 +74,45 @@ def test_the_data_sets_own_tensor_is_left_alone_even_if_sparse():
     move_only_if_needed(loader)
     assert torch.equal(next(iter(loader)).to_dense(), ROWS)
     assert type(loader.dataset[0]) is torch.Tensor
+
+
+class Moving(nn.Module):
+    def forward(self, x):
+        return x.to(META).sum(1)
+
+
+@pytest.mark.parametrize("model", [Moving(), lambda x: torch.ones(24, device=META)[x[:, 0].long()]])
+def test_a_model_that_takes_host_inputs_shows_nothing_of_the_script(loader, model):
+    outputs, labels = zip(*((model(x), y) for x, y in loader), strict=True)
+    assert (torch.cat(outputs) - torch.cat(labels)).is_meta
+
+
+def test_a_checkpointed_model_takes_a_first_batch(loader):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 1)).to(META)
+    for x, _ in loader:
+        checkpoint_sequential(model, 2, x, use_reentrant=False).sum().backward()
+    assert model[0].weight.grad.is_meta
+
+
+def test_a_subclass_that_cannot_be_watched_is_moved():
+    marked = ROWS.as_subclass(type("Marked", (torch.Tensor,), {}))
+    loader = derive(DataLoader([marked], None), device=META)
+    move_only_if_needed(loader)
+    assert next(iter(loader)).is_meta
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+@pytest.mark.parametrize("moves", [False, True])
+def test_compiled_code_takes_a_first_batch(loader, weight, moves, fullgraph, monkeypatch):
+    def step(x, y):
+        x, y = (x.to(META), y.to(META)) if moves else (x, y)
+        return (x.flatten(1) * weight + torch.ones(4, device=x.device)).sum(1) - torch.cat([y])
+
+    torch.compiler.reset()
+    # Compiling turns off the checks of distributions, which other tests count on.
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
+    compiled = torch.compile(step, backend="eager", fullgraph=fullgraph)
+    assert all(compiled(x, y).is_meta for _ in range(2) for x, y in loader)
 
 
 def test_each_pass_is_judged_anew(loader, weight):
@@ -146,6 +186,7 @@ def test_a_model_that_we_moved_takes_inputs_from_the_host(weight, capsys):
     assert capsys.readouterr().out == ""
     assert all(model(weight, offset=ROWS).is_meta for _ in range(2))
     assert capsys.readouterr().out.count("host memory") == 1
+    assert model(weight, weight, LABELS).is_meta
 
 
 def test_a_model_that_the_script_moved_refuses_them_as_in_stock_pytorch():

@@ -229,6 +229,11 @@ def is_compiler_at_work() -> bool:
     return torch.compiler.is_compiling() or torch._guards.CompileContext.try_get() is not None
 
 
+def is_compiling_whole_graph() -> bool:
+    """Return whether the compile that is under way has `fullgraph`."""
+    return bool(torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().one_graph)
+
+
 def subclasses_ignored() -> AbstractContextManager[Any]:
     """Return a context in which no subclass of Tensor gets its `__torch_function__` called."""
     context: AbstractContextManager[Any] = torch._C.DisableTorchFunctionSubclass()

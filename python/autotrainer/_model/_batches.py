@@ -1,5 +1,6 @@
 """Walks the tensors of a nested batch, and passes a batch to a model and a loss function."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -109,7 +110,9 @@ def to_device(value: Any, device: torch.device) -> Any:
     def move_object(part: Any) -> Any:
         if not _moves_itself(type(part)):  # type: ignore[arg-type]
             return part
-        own = copy.copy(part)  # Many move in place, and the original may be the data set's.
+        own = part
+        with contextlib.suppress(Exception):
+            own = copy.copy(part)  # Many move in place, and the original may be the data set's.
         moved = own.to(device)
         return own if moved is None else moved
 

@@ -7,6 +7,7 @@ whose tensors note what is done with them, and which serves both kinds of script
 
 import re
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.utils.weak import WeakIdKeyDictionary
 
 from autotrainer._base import _compat
@@ -24,6 +26,13 @@ from autotrainer._model._placing._host_inputs import is_about_devices
 _HOST = torch.device("cpu")
 # These modules only compute beside a tensor, wherever it is. torch's layers have weights to meet.
 _WORKS_ANYWHERE = re.compile(r"(?!torch\.nn\.modules)(torch|torchvision|autotrainer)\b")
+_MOVES = Tensor.to, Tensor.cuda, Tensor.type, Tensor.type_as, Tensor.copy_, torch.as_tensor
+# These never mix devices. A failed attempt would confuse checkpointing, and autocast its error.
+_LAYERS = {
+    *(getattr(functional, f"{kind}{n}d") for kind in ("conv", "conv_transpose") for n in "123"),
+    *(functional.linear, functional.embedding, functional.batch_norm, functional.layer_norm),
+    *(functional.group_norm, torch.matmul, Tensor.matmul),
+}
 
 
 @dataclass
@@ -35,9 +44,9 @@ class Placement:
     script_has_moved: bool = False
     was_asked: bool = False
 
-    def leave_to_loader(self) -> None:
+    def leave_to_loader(self, reason: str = "the script does not move its batches") -> None:
         if not self.loader_moves:
-            make_log().info("the script does not move its batches to the GPU, so the loader does")
+            make_log().info(f"{reason}, so the loader puts each batch on the GPU")
         self.loader_moves = True
 
     def device_to_tell(self, asker: str) -> torch.device:
@@ -68,18 +77,20 @@ class PlacingPass:
 
     def __init__(self, placement: Placement) -> None:
         self.placement = placement
-        self.script_moves = self._is_settled = False
+        self.has_reached_gpu = self.script_moves = self._is_settled = False
 
     def __call__(self, batch: Any) -> Any:
         if not self._is_settled:
-            self._settle()
+            self._settle(batch)
         if self.placement.loader_moves:
             return to_device(batch, self.placement.device)
         return batch if self._is_settled else map_tensors(self._watched_alias, batch)
 
-    def _settle(self) -> None:
+    def _settle(self, batch: Any) -> None:
         """Draw the conclusion from the steps so far, if they allow one."""
-        self._is_settled = self.script_moves or self.placement.loader_moves
+        if any(each.is_cpu and type(each) not in (Tensor, Unplaced) for each in tensors_in(batch)):
+            self.placement.leave_to_loader("what the script does with a subclass cannot be seen")
+        self._is_settled = self.has_reached_gpu or self.placement.loader_moves
         if self.script_moves and not self.placement.loader_moves:
             for tensor in [each for each, note in _notes.items() if note.owner is self]:
                 tensor.__class__ = Tensor
@@ -137,11 +148,12 @@ def _call(function: Callable[..., Any], arguments: Any) -> Any:
 
 def _call_or_move(function: Callable[..., Any], arguments: Any, watched: list[Tensor]) -> Any:
     """Call a function as stock PyTorch would, or with the tensors on the GPU if it needs that."""
-    try:
-        return _call(function, arguments)
-    except RuntimeError as error:
-        if not is_about_devices(error):
-            raise
+    if function not in _LAYERS or all(each.is_cpu for each in tensors_in(arguments)):
+        try:
+            return _call(function, arguments)
+        except RuntimeError as error:
+            if not is_about_devices(error):
+                raise
     for tensor in watched:
         _give_twin(tensor)
     try:
@@ -161,6 +173,16 @@ def _asks_for_host(function: Callable[..., Any], arguments: Any) -> bool:
     return function is Tensor.cpu or (function is Tensor.to and "cpu" in places)
 
 
+def _note_move(function: Callable[..., Any], passes: list[PlacingPass]) -> None:
+    """An index, or a move inside a model or DDP, shows nothing of how the loop treats the rest."""
+    callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+    is_by_script = function in _MOVES and torch.nn.Module.__module__ not in callers
+    for each in passes:
+        each.has_reached_gpu = True
+        each.script_moves |= is_by_script
+        each.placement.script_has_moved |= is_by_script
+
+
 def _run(function: Callable[..., Any], arguments: Any, watched: list[Tensor]) -> Any:
     for tensor in watched:
         if _notes[tensor].owner.placement.loader_moves:
@@ -172,17 +194,47 @@ def _run(function: Callable[..., Any], arguments: Any, watched: list[Tensor]) ->
     given = set(map(id, tensors_in(arguments)))
     for made in tensors_in(result) if passes else ():
         if not made.is_cpu:
-            for each in passes:
-                each.script_moves = each.placement.script_has_moved = True
+            _note_move(function, passes)
         elif id(made) not in given:
             passes[0].watched(made)
     return result
+
+
+@_compat.outside_compiler
+def _run_eagerly(function: Callable[..., Any], arguments: Any) -> Any:
+    unplaced: list[Tensor] = [each for each in tensors_in(arguments) if type(each) is Unplaced]
+    with _plain(unplaced), _compat.subclasses_ignored():
+        return _run(function, arguments, [each for each in unplaced if each in _notes])
+
+
+@_compat.run_while_compiling
+def _device_in_whole_graph() -> str:
+    """Return the GPU if the script compiles with `fullgraph`, which lets nothing be watched."""
+    placements = [note.owner.placement for note in _notes.values()]
+    if not placements or not _compat.is_compiling_whole_graph():
+        return ""
+    for placement in placements:
+        placement.leave_to_loader("a batch is given to code that is compiled with fullgraph")
+    return str(placements[0].device)
+
+
+def _run_on(device: str, function: Callable[..., Any], arguments: Any) -> Any:
+    def moved(value: Any) -> Any:
+        if type(value) in (tuple, list):
+            return type(value)([moved(each) for each in value])
+        return value.to(device) if isinstance(value, Unplaced) else value
+
+    args, kwargs = arguments
+    with _compat.subclasses_ignored():
+        return function(*moved(args), **{name: moved(value) for name, value in kwargs.items()})
 
 
 def _answering(answer: Callable[[torch.device], Any]) -> Any:
     """Return a property that answers a question about a tensor's device."""
 
     def get(tensor: Tensor) -> Any:
+        if torch.compiler.is_dynamo_compiling() and (device := _device_in_whole_graph()):
+            return answer(torch.device(device))
         note, asker = _notes.get(tensor), sys._getframe(1).f_globals.get("__name__", "")
         return answer(_HOST if note is None else note.owner.placement.device_to_tell(asker))
 
@@ -198,7 +250,6 @@ class Unplaced(Tensor):
     is_meta = _answering(lambda device: device.type == "meta")
 
     @classmethod
-    @_compat.outside_compiler
     def __torch_function__(
         cls,
         function: Callable[..., Any],
@@ -207,6 +258,6 @@ class Unplaced(Tensor):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         arguments = args, kwargs or {}
-        unplaced: list[Tensor] = [each for each in tensors_in(arguments) if type(each) is Unplaced]
-        with _plain(unplaced), _compat.subclasses_ignored():
-            return _run(function, arguments, [each for each in unplaced if each in _notes])
+        if torch.compiler.is_dynamo_compiling() and (device := _device_in_whole_graph()):
+            return _run_on(device, function, arguments)
+        return _run_eagerly(function, arguments)
