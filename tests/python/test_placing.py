@@ -111,7 +111,7 @@ def test_compiled_code_takes_a_first_batch(loader, weight, moves, fullgraph, mon
     torch.compiler.reset()
     # Compiling turns off the checks of distributions, which other tests count on.
     monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
-    compiled = torch.compile(step, backend="eager", fullgraph=fullgraph)
+    compiled = torch.compile(step, backend="aot_eager", fullgraph=fullgraph)
     assert all(compiled(x, y).is_meta for _ in range(2) for x, y in loader)
 
 

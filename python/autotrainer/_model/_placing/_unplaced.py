@@ -200,11 +200,16 @@ def _run(function: Callable[..., Any], arguments: Any, watched: list[Tensor]) ->
     return result
 
 
+def _is_watched(tensor: Tensor) -> bool:
+    """The compiler must see an input as it is, since its graph will get that very tensor."""
+    return tensor in _notes and not _compat.is_compiler_at_work()
+
+
 @_compat.outside_compiler
 def _run_eagerly(function: Callable[..., Any], arguments: Any) -> Any:
     unplaced: list[Tensor] = [each for each in tensors_in(arguments) if type(each) is Unplaced]
     with _plain(unplaced), _compat.subclasses_ignored():
-        return _run(function, arguments, [each for each in unplaced if each in _notes])
+        return _run(function, arguments, [each for each in unplaced if _is_watched(each)])
 
 
 @_compat.run_while_compiling
@@ -229,14 +234,18 @@ def _run_on(device: str, function: Callable[..., Any], arguments: Any) -> Any:
         return function(*moved(args), **{name: moved(value) for name, value in kwargs.items()})
 
 
+@_compat.outside_compiler
+def _device_told(tensor: Tensor, asker: str) -> torch.device:
+    return _notes[tensor].owner.placement.device_to_tell(asker) if _is_watched(tensor) else _HOST
+
+
 def _answering(answer: Callable[[torch.device], Any]) -> Any:
     """Return a property that answers a question about a tensor's device."""
 
     def get(tensor: Tensor) -> Any:
         if torch.compiler.is_dynamo_compiling() and (device := _device_in_whole_graph()):
             return answer(torch.device(device))
-        note, asker = _notes.get(tensor), sys._getframe(1).f_globals.get("__name__", "")
-        return answer(_HOST if note is None else note.owner.placement.device_to_tell(asker))
+        return answer(_device_told(tensor, sys._getframe(1).f_globals.get("__name__", "")))
 
     return property(get)
 
