@@ -192,7 +192,8 @@ def fuse(optimizer: Optimizer, kernel: Kernel) -> None:
         owner = reference()
         if owner is None:
             raise ReferenceError("This step's optimizer is gone. Keep a reference to it.")
-        note_call()
+        if not getattr(owner, _compat.STEP_CALLED, False):
+            note_call()
         return unbound(owner, *args, **kwargs)
 
     # Code that wraps `step`, as schedulers do, expects what a bound method has.
