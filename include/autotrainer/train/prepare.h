@@ -13,7 +13,7 @@
 namespace autotrainer {
 
 struct PrepareOptions {
-  bool optimize = true;          ///< Whether a GPU uses TF32, cudnn.benchmark and AMP.
+  bool optimize = true;          ///< Whether a GPU follows the rules, such as TF32 and AMP.
   std::optional<bool> amp = {};  ///< Whether `train_step` uses AMP; by default, `optimize`.
   bool auto_bs = false;          ///< Whether to grow the batch to fill a GPU's memory.
   std::int64_t max_bs = 4096;
