@@ -118,6 +118,26 @@ def test_srun_python_needs_no_launcher(tmp_path):
     assert "world 3 gradient 1.0" in result.stdout, result.stderr
 
 
+def test_tune_serves_each_task_of_srun(tmp_path):
+    code = """
+        import os, torch
+        torch.distributed.init_process_group("gloo")
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
+        optimizer = torch.optim.AdamW(model.parameters())
+        for _ in range(12):
+            optimizer.zero_grad()
+            model(torch.randn(2, 4)).sum().backward()
+            optimizer.step()
+        from autotrainer._core import uses_of
+        print("rank", os.environ["RANK"], "fused", uses_of("fused_optimizer") > 0)
+    """
+    command = *INFO[:3], "run", "--tune", "--report", "report.json", script(tmp_path, code)
+    variables = {"AUTOTRAINER_ONLY": "fused_optimizer"}
+    output = run("srun", "-N2", "-n2", *command, variables=variables, check=True).stdout
+    assert sorted(re.findall(r"rank (\d) fused True", output)) == ["0", "1"]
+    assert json.loads((tmp_path / "report.json").read_text())["run"]["steps"] == 12
+
+
 def test_a_config_runs_under_srun(tmp_path):
     words = write_job(tmp_path, strategy="deepspeed")
     result = run("srun", "-N2", "-n2", *INFO[:3], *words, check=True)

@@ -1,4 +1,4 @@
-"""The `autotrainer` command: its parser, its error messages, and the commands `info` and `run`."""
+"""The `autotrainer` command: its parser, its error messages, and the command `info`."""
 
 import argparse
 import os
@@ -8,7 +8,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from autotrainer import __version__, _core
-from autotrainer._cli import _cloud, _doctor_command, _loader_commands, _run_commands, _sbatch
+from autotrainer._cli import (
+    _cloud,
+    _doctor_command,
+    _launch_command,
+    _loader_commands,
+    _run_commands,
+    _sbatch,
+)
 
 
 def _info(arguments: argparse.Namespace) -> int:
@@ -22,35 +29,17 @@ def _info(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _run(arguments: argparse.Namespace) -> int:
-    words = arguments.command[arguments.command[:1] == ["--"] :]
-    if not words:
-        arguments.usage_error("the following arguments are required: SCRIPT")
-    script, *rest = map(os.fsencode, words)
-    command = _core.command_for(script, rest, os.fsencode(sys.executable))
-    os.environ.setdefault("PYTHONUNBUFFERED", "1")  # A killed rank would lose its buffered lines.
-    return _core.run(command, arguments.nproc, arguments.own_gpu_first)
-
-
-def _add_run(command: argparse.ArgumentParser) -> None:
-    command.usage = "autotrainer run [--nproc N] [--own-gpu-first] SCRIPT [ARGS]"
-    command.add_argument("--nproc", type=int, metavar="N", help="by default, one for each GPU")
-    command.add_argument("--own-gpu-first", **_sbatch.OWN_GPU_FIRST)
-    command.add_argument(
-        "command",
-        nargs=argparse.REMAINDER,
-        metavar="SCRIPT [ARGS]",
-        help="a Python script or any program, and its arguments",
-    )
-
-
 def _add_info(command: argparse.ArgumentParser) -> None:
     command.add_argument("--json", action="store_true", help="print JSON")
     command.add_argument("--techniques", action="store_true", help="list the speed techniques")
 
 
 _COMMANDS = {
-    "run": (_run, _add_run, "start a worker for each GPU; under srun, become the task's"),
+    "run": (
+        _launch_command.run,
+        _launch_command.add_options,
+        "run a script: tuned, on each GPU, or as a task of srun",
+    ),
     "sbatch": (_sbatch.submit, _sbatch.add_options, "write a SLURM batch script and submit it"),
     "cloud": (_cloud.write_task, _cloud.add_options, "write a SkyPilot task file"),
     "info": (_info, _add_info, "show the job and the hardware that this process may use"),
