@@ -1,12 +1,12 @@
-"""Finds a batch size and a learning rate for a Lightning trainer, by probing a copy of its module,
-and sets them on the module itself."""
+"""Serves a Lightning trainer. `Callback` tunes its run. The finders probe a copy of its module for
+a batch size and a learning rate, and set them on the module itself."""
 
 import functools
 import itertools
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -22,7 +22,20 @@ from autotrainer._recipes._pins import BatchPin, LRPin
 from autotrainer._recipes._trainable import endless
 from autotrainer._workloads._from_lightning import LightningSteps, package_of
 
-__all__ = ["tune_batch_size", "tune_learning_rate"]
+if TYPE_CHECKING:
+    from autotrainer._workloads._lightning_callback import Callback
+else:
+
+    def __getattr__(name: str) -> object:
+        """Load `Callback` at its first use, since it imports Lightning."""
+        if name != "Callback":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from autotrainer._workloads._lightning_callback import Callback
+
+        return Callback
+
+
+__all__ = ["Callback", "tune_batch_size", "tune_learning_rate"]
 
 _MOST_SKIPPED = 1000
 

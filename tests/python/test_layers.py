@@ -18,7 +18,7 @@ CPP_ORDER = [
 PYTHON_ORDER = [
     *("_core", "_torch", "_base", "__init__", "preempt", "_study", "_adapters", "_model"),
     *("_parallel", "_data", "sanity", "_loop", "metrics", "_speed", "_workloads", "_recipes"),
-    *("_runs", "lightning", "_cli", "__main__"),
+    *("_runs", "lightning", "huggingface", "_cli", "__main__"),
 ]
 
 
