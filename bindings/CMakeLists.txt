@@ -22,7 +22,8 @@ endfunction()
 
 # Bindings are slow to optimize. Those of _torch run in every step, and few of _core do.
 autotrainer_module(_core -Og core_module.cpp base.cpp system.cpp plan.cpp techniques.cpp launch.cpp
-                   search.cpp loader_search.cpp recipe.cpp epoch_loop.cpp runs.cpp run_sequence.cpp)
+                   search.cpp live.cpp loader_search.cpp recipe.cpp epoch_loop.cpp runs.cpp
+                   run_sequence.cpp)
 target_link_libraries(_core PRIVATE autotrainer_core)
 
 if(TARGET autotrainer)

@@ -11,6 +11,7 @@ PYBIND11_MODULE(_core, module) {
   bindings::bind_techniques(module);
   bindings::bind_launch(module);
   bindings::bind_search(module);
+  bindings::bind_live(module);
   bindings::bind_loader_search(module);
   bindings::bind_recipe(module);
   bindings::bind_epoch_loop(module);

@@ -7,6 +7,7 @@
 #include "speed/inspect.h"
 #include "speed/kernel_registry.h"
 #include "speed/process_settings.h"
+#include "speed/timed_call.h"
 #include "tensors.h"
 
 namespace autotrainer::bindings {
@@ -14,8 +15,11 @@ namespace {
 
 void bind_kernels(py::module_& module) {
   module.def("replaced_operators", replaced_operators);
+  module.def("take_call_timings", take_call_timings);
   module.def("set_kernel_warner", set_kernel_warner);
   py::class_<KernelSet>(module, "Kernels")
+      .def(py::init(&kernels_for), py::arg("settings"), py::arg("is_trial"),
+           py::arg("timed") = std::set<std::string>())
       .def(py::init([](const std::vector<std::string>& keys, bool is_trial) {
         Settings settings;
         for (const auto& key : keys) {
@@ -23,6 +27,8 @@ void bind_kernels(py::module_& module) {
         }
         return kernels_for(settings, is_trial);
       }))
+      .def("__bool__", [](const KernelSet& self) { return !self.empty(); })
+      .def("serve_everywhere", set_kernels_everywhere)
       .def("run",
            [](KernelSet kernels, py::handle call, const py::tuple& args, const py::dict& kwargs) {
              const KernelScope scope(kernels);
@@ -40,6 +46,7 @@ void bind_device(py::module_& module) {
   const auto without_gil = py::call_guard<py::gil_scoped_release>();
   module.def("current_backend", current_backend);
   module.def("apply_backend", apply_backend);
+  module.def("switch_backend", switch_backend);
   module.def("prepared_precision", [] { return name_of(prepared_precision()); });
   module.def("set_prepared_precision",
              [](std::string_view name) { set_prepared_precision(parse_precision(name)); });

@@ -41,6 +41,7 @@ void bind_plan(py::module_& module);
 void bind_techniques(py::module_& module);
 void bind_launch(py::module_& module);
 void bind_search(py::module_& module);
+void bind_live(py::module_& module);
 void bind_loader_search(py::module_& module);
 void bind_recipe(py::module_& module);
 void bind_epoch_loop(py::module_& module);

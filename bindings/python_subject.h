@@ -22,6 +22,12 @@ class PythonSubject : public Base {
   double advance(int steps) override {
     return subject_.attr("advance")(steps).template cast<double>();
   }
+  Timing assess(const Timing& clocked) override {
+    auto timing = clocked;
+    timing.update_share =
+        py::getattr(subject_, "update_share", py::float_(0.0)).template cast<double>();
+    return timing;
+  }
   void undo() override { subject_.attr("undo")(); }
 
   TrialError explain(const std::exception_ptr& thrown) override {

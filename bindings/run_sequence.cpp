@@ -38,6 +38,9 @@ class PythonHooks final : public RunHooks, public SearchHooks {
   RunLearner& make_learner(const Recipe& recipe, const std::optional<Settings>& settings) override {
     return learner_.emplace(hooks_.attr("make_learner")(recipe, settings));
   }
+  std::optional<Settings> fix_choices() override {
+    return hooks_.attr("fix_choices")().cast<std::optional<Settings>>();
+  }
   void require_finite_data() override { hooks_.attr("require_finite_data")(); }
   void use_best_weights() override { hooks_.attr("use_best_weights")(); }
   void save_weights(const std::filesystem::path& path) override {

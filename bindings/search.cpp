@@ -25,9 +25,11 @@ void bind_report(py::module_& module) {
       .def_readonly("search_seconds", &Report::search_seconds)
       .def_readonly("cached", &Report::cached)
       .def_readonly("interrupted", &Report::interrupted)
+      .def_property_readonly("steps", [](const Report& r) { return r.run ? r.run->steps : 0; })
       .def_property_readonly("speedup", &Report::speedup)
       .def_property_readonly("break_even_steps", &Report::break_even_steps)
       .def("to_json", &Report::to_json)
+      .def("to_html", &Report::to_html)
       .def(py::pickle([](const Report& self) { return self.to_json(); }, &Report::from_json))
       .def("__str__", &Report::to_text)
       .def("__repr__", &Report::to_text);
@@ -42,16 +44,15 @@ void bind_search(py::module_& module) {
       .def_readwrite("operations", &Fingerprint::operations);
   py::class_<Budget>(module, "Budget").def(py::init<double>()).def(py::init<const char*>());
 
-  module.def("search", [](const Peers& peers, py::object subject, const SearchSpace& space,
-                          const Budget& budget, bool cache, bool refresh,
-                          const std::string& workload, const Log& log) {
-    PythonSubject<> adapter(std::move(subject));
-    const auto use = refresh ? Cache::refresh : Cache::use;
-    return record_report(search_jointly(
-        peers, adapter, space,
-        {.budget = budget, .cache = cache ? use : Cache::off, .workload = workload}, log));
-  });
-  module.def("go_on_unmeasured", go_on_unmeasured);
+  module.def(
+      "search", [](const Peers& peers, py::object subject, const SearchSpace& space,
+                   const Budget& budget, Cache cache, const std::string& workload, const Log& log) {
+        PythonSubject<> adapter(std::move(subject));
+        return record_report(search_jointly(
+            peers, adapter, space, {.budget = budget, .cache = cache, .workload = workload}, log));
+      });
+  module.def("warn_of_going_live", warn_of_going_live);
+  module.def("record_report", record_report);
   module.def("last_report", [] { return prepare_record().report; });
   module.def("prepared_settings", [] { return prepare_record().settings; });
   module.def("record_applied", record_applied);

@@ -37,6 +37,8 @@ void bind_techniques(py::module_& module) {
 
   py::class_<TechniqueFilter>(module, "TechniqueFilter")
       .def(py::init([] { return TechniqueFilter::read(); }))
+      .def_property_readonly("is_fixed",
+                             [](TechniqueFilter& self) { return self.only.has_value(); })
       .def("obstacle_to", &TechniqueFilter::obstacle_to)
       .def("restricted", &TechniqueFilter::restricted);
 }

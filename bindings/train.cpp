@@ -15,6 +15,16 @@
 namespace autotrainer::bindings {
 namespace {
 
+using MaybeTensors = std::vector<std::pair<std::string, std::optional<at::Tensor>>>;
+
+NamedTensors named(const MaybeTensors& tensors) {
+  NamedTensors plain;
+  for (const auto& [name, tensor] : tensors) {
+    plain.emplace_back(name, tensor.value_or(at::Tensor()));
+  }
+  return plain;
+}
+
 void bind_weighing(py::module_& module) {
   py::class_<Contribution>(module, "Contribution")
       .def(py::init())
@@ -39,9 +49,39 @@ void bind_weighing(py::module_& module) {
   module.def("check_trained", check_trained);
 }
 
+void bind_probes(py::module_& module) {
+  const auto without_gil = py::call_guard<py::gil_scoped_release>();
+  py::class_<Snapshot>(module, "Snapshot")
+      .def(py::init<const std::vector<at::Tensor>&>())
+      .def("set_gradients_aside", &Snapshot::set_gradients_aside)
+      .def("restore", &Snapshot::restore, without_gil)
+      .def("drew_random_numbers", &Snapshot::drew_random_numbers);
+
+  module.def("room_for_optimizer", room_for_optimizer);
+  module.def("perturb", perturb, without_gil);
+  module.def(
+      "fingerprint",
+      [](double loss, const NamedTensors& parameters, double scale, bool drew_random_numbers) {
+        return Fingerprint{.loss = loss,
+                           .gradients = sketch_gradients(parameters, scale),
+                           .drew_random_numbers = drew_random_numbers};
+      },
+      without_gil);
+  module.def(
+      "fingerprint_of",
+      [](const MaybeTensors& gradients, const MaybeTensors& values, bool drew_random_numbers) {
+        return Fingerprint{.gradients = sketch_values(named(gradients)),
+                           .drew_random_numbers = drew_random_numbers,
+                           .values = sketch_values(named(values))};
+      },
+      without_gil);
+  module.attr("PROBE_LOSS_SCALE") = kProbeLossScale;
+}
+
 }  // namespace
 
 void bind_train(py::module_& module) {
+  bind_probes(module);
   bind_weighing(module);
   module.def("describe_kept", py::overload_cast<const std::vector<std::string>&>(describe_kept));
   const auto without_gil = py::call_guard<py::gil_scoped_release>();
@@ -81,24 +121,6 @@ void bind_train(py::module_& module) {
       .def("add", &Meter::add, without_gil)
       .def("add_loss", &Meter::add_loss, without_gil)
       .def("value", &Meter::value);
-
-  py::class_<Snapshot>(module, "Snapshot")
-      .def(py::init<const std::vector<at::Tensor>&>())
-      .def("set_gradients_aside", &Snapshot::set_gradients_aside)
-      .def("restore", &Snapshot::restore, without_gil)
-      .def("drew_random_numbers", &Snapshot::drew_random_numbers);
-
-  module.def("room_for_optimizer", room_for_optimizer);
-  module.def("perturb", perturb, without_gil);
-  module.def(
-      "fingerprint",
-      [](double loss, const NamedTensors& parameters, double scale, bool drew_random_numbers) {
-        return Fingerprint{.loss = loss,
-                           .gradients = sketch_gradients(parameters, scale),
-                           .drew_random_numbers = drew_random_numbers};
-      },
-      without_gil);
-  module.attr("PROBE_LOSS_SCALE") = kProbeLossScale;
 }
 
 }  // namespace autotrainer::bindings

@@ -5,7 +5,8 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 
 file(GLOB core_sources CONFIGURE_DEPENDS base/*.cpp system/*.cpp plan/*.cpp launch/*.cpp
-                                         search/*.cpp monitor/*.cpp recipe/*.cpp run/*.cpp)
+                                         search/*.cpp search/tuner/*.cpp search/live/*.cpp
+                                         monitor/*.cpp recipe/*.cpp run/*.cpp)
 add_library(autotrainer_core SHARED ${core_sources})
 add_library(autotrainer::core ALIAS autotrainer_core)
 set_target_properties(autotrainer_core PROPERTIES EXPORT_NAME core)
@@ -41,7 +42,8 @@ endfunction()
 autotrainer_image_library(autotrainer_image)
 
 file(GLOB torch_sources CONFIGURE_DEPENDS kernels/*.cpp device/*.cpp data/*.cpp parallel/*.cpp
-                                          speed/*.cpp speed/techniques/*.cpp train/*.cpp)
+                                          speed/*.cpp speed/techniques/*.cpp train/*.cpp
+                                          train/live/*.cpp)
 add_library(autotrainer SHARED ${torch_sources})
 add_library(autotrainer::autotrainer ALIAS autotrainer)
 target_include_directories(autotrainer PRIVATE .)

@@ -16,6 +16,7 @@
 #include "autotrainer/train/autotune.h"
 #include "autotrainer/train/configured.h"
 #include "autotrainer/train/doctor.h"
+#include "autotrainer/train/enable.h"
 #include "autotrainer/train/evaluate.h"
 #include "autotrainer/train/fit.h"
 #include "autotrainer/train/monitor.h"

@@ -1,6 +1,7 @@
 # The public names, each with the module that defines it. Type checkers read this file, and so
 # does __init__.py.
 
+from autotrainer import huggingface as huggingface
 from autotrainer import lightning as lightning
 from autotrainer import metrics as metrics
 from autotrainer import preempt as preempt
@@ -52,8 +53,10 @@ from autotrainer._speed._apply import use_memory_pool as use_memory_pool
 from autotrainer._speed._autotune import autotune as autotune
 from autotrainer._speed._autotune import quick_optimize as quick_optimize
 from autotrainer._speed._batch_size import find_batch_size as find_batch_size
+from autotrainer._speed._live._enable import disable as disable
+from autotrainer._speed._live._enable import enable as enable
+from autotrainer._speed._live._enable import last_report as last_report
 from autotrainer._speed._prepare import prepare as prepare
-from autotrainer._speed._setup import last_report as last_report
 from autotrainer._workloads._from_hf import from_hf_trainer as from_hf_trainer
 from autotrainer._workloads._from_lightning import from_lightning as from_lightning
 from autotrainer._workloads._tune_loader import Knobs as Knobs

@@ -38,7 +38,10 @@ double Comparison::noise() const {
     distances.push_back(std::abs(value - centre));
   }
   // With few rounds the median distance is often near zero by luck, so the largest counts too.
-  const double spread = std::max(1.4826 * median(distances), std::ranges::max(distances) / 3);
+  // With many it must not, or one stall would hide a gain for good.
+  constexpr double kFewRounds = 16;
+  const double largest = count <= kFewRounds ? std::ranges::max(distances) : 0;
+  const double spread = std::max(1.4826 * median(distances), largest / 3);
   const double student_t = 2 + (2.5 / (count - 1));
   constexpr double kMedianOverMean = 1.25;  // A median scatters this much more than a mean.
   return std::expm1(student_t * kMedianOverMean * spread / std::sqrt(count));

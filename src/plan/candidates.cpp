@@ -25,6 +25,42 @@ std::string objection_to(const Technique& technique, const Request& request) {
                    when(too_coarse, request.amp ? "amp is off" : "optimize is off")});
 }
 
+SiteKind site_of(const Technique& technique) {
+  if (technique.write_process || technique.serves == Serves::operators) {
+    return SiteKind::process;
+  }
+  if (technique.serves == Serves::step) {
+    return SiteKind::model;
+  }
+  return technique.serves == Serves::loader ? SiteKind::loader : SiteKind::optimizer;
+}
+
+Part part_of(const Technique& technique) {
+  if (technique.serves == Serves::operators) {
+    return technique.write_process ? Part::model : Part::calls;
+  }
+  if (technique.serves == Serves::step) {
+    return technique.write_process ? Part::step : Part::model;
+  }
+  return technique.serves == Serves::optimizer ? Part::update : Part::step;
+}
+
+/// Gives a candidate the facts that follow from its technique.
+void describe(Candidate& candidate, const Technique& technique, const Request& request) {
+  const bool lowers = technique.exactness == Exactness::lower_precision;
+  candidate.key = technique.key;
+  candidate.obstacle = first_of({objection_to(technique, request), candidate.obstacle});
+  candidate.prior = candidate.prior == Prior{} ? technique.prior : candidate.prior;
+  candidate.part = candidate.part == Part::step ? part_of(technique) : candidate.part;
+  candidate.site = site_of(technique);
+  // A loader knows best whether its batches stay the same, since they may hold random numbers.
+  const bool is_loader = candidate.site == SiteKind::loader;
+  candidate.is_exact |= !is_loader && technique.exactness == Exactness::bit_for_bit;
+  // Loaders and torch's own switches are held to stock by their guards alone.
+  candidate.needs_check = lowers || !(candidate.is_exact || is_loader || technique.write_process);
+  candidate.is_demanded |= lowers && request.amp.value_or(false);
+}
+
 SearchSpace space_without_candidates(const SearchContext& context) {
   const auto& [cpu, gpu, job, share, traits, request] = context;
   SearchSpace space{.baseline = traits.current, .weights = traits.weights};
@@ -41,6 +77,16 @@ SearchSpace space_without_candidates(const SearchContext& context) {
 }
 
 }  // namespace
+
+Settings only_of(SiteKind kind, const Settings& settings) {
+  Settings own;
+  for (const auto* technique : techniques()) {
+    if (site_of(*technique) == kind) {
+      own.copy(technique->key, settings);
+    }
+  }
+  return own;
+}
 
 std::string SearchContext::old_gpu_obstacle() const {
   return when(half_precision_of(*gpu) != Precision::bf16, "it needs compute capability 8.0");
@@ -65,8 +111,7 @@ SearchSpace search_space(const Machine& machine, const Job& job, const Traits& t
   auto space = space_without_candidates(context);
   for (const auto* technique : techniques()) {
     for (auto& candidate : offer_of(*technique, context)) {
-      candidate.key = technique->key;
-      candidate.obstacle = first_of({objection_to(*technique, request), candidate.obstacle});
+      describe(candidate, *technique, request);
       auto changed = space.baseline;
       candidate.change(changed);
       if (changed != space.baseline) {

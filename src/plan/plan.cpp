@@ -15,18 +15,6 @@ namespace {
 
 constexpr int kAmpere = 80;
 
-constexpr auto kQuickerAlone = "its batches take less time to make than workers would cost";
-
-/// Returns whether added workers would cost more than they save. Beside an H100, checking and
-/// taking one of their batches took 5 ms, and starting and ending them 0.15 s in each epoch.
-bool is_quicker_alone(const LoaderTraits& loader) {
-  constexpr double kSecondsPerBatch = 0.005;
-  constexpr double kSecondsPerEpoch = 0.15;
-  return loader.batch_seconds &&
-         (*loader.batch_seconds - kSecondsPerBatch) * static_cast<double>(loader.batches) <
-             kSecondsPerEpoch;
-}
-
 class Planner {
  public:
   Planner(const Machine& machine, const Job& job, const Traits& traits, const Request& request)
@@ -92,7 +80,7 @@ class Planner {
       note("without", "AUTOTRAINER_WITHOUT rules out " +
                           join({filter.without.begin(), filter.without.end()}, ", "));
     }
-    if (!filter.only) {
+    if (!filter.only || request_.is_live) {  // A live run applies them at its first step.
       return;
     }
     note("only", "AUTOTRAINER_ONLY is set, so nothing is measured and no other technique applies");
@@ -336,8 +324,10 @@ class Planner {
       names.push_back(choice.what);
     }
     if (names.empty()) {
+      const auto* measuring = request_.is_live ? "tuning the run while it runs"
+                                               : "measuring which settings are fastest";
       names.emplace_back(request_.measures()
-                             ? "measuring which settings are fastest"
+                             ? measuring
                              : "no settings changed; autotune measures what is faster");
     }
     plan_.summary =
@@ -366,6 +356,16 @@ void validate(const Request& request) {
 
 bool will_shard(const Job& job, const Traits& traits, const Request& request) {
   return request.fsdp && job.world_size > 1 && traits.spread_obstacle.empty();
+}
+
+bool is_quicker_alone(const LoaderTraits& loader) {
+  // Beside an H100, checking and taking a worker's batch took 5 ms, and starting and ending the
+  // workers 0.15 s in each epoch.
+  constexpr double kSecondsPerBatch = 0.005;
+  constexpr double kSecondsPerEpoch = 0.15;
+  return loader.batch_seconds &&
+         (*loader.batch_seconds - kSecondsPerBatch) * static_cast<double>(loader.batches) <
+             kSecondsPerEpoch;
 }
 
 bool wants_cudnn_benchmark(const Traits& traits, const Request& request) {

@@ -53,6 +53,7 @@ struct Technique {
   std::string guard;  ///< One sentence on what must hold at each use; empty if nothing must.
   int order = 0;      ///< The search tries techniques in ascending order, cheap ones first.
   std::vector<std::string> excludes = {};  ///< Earlier techniques that it cannot join.
+  Prior prior = {};
 
   /// Returns the candidates to try, and none if the step lacks what the technique serves. Without
   /// this function there is one candidate wherever `Traits::obstacles` has the key.
@@ -82,6 +83,10 @@ void forget_fallbacks();
 
 /// Returns the candidate that switches one technique on.
 Candidate switch_on(const std::string& key, const std::string& obstacle = {});
+
+/// Returns default settings, with only the techniques of one kind of site as they are in
+/// `settings`.
+Settings only_of(SiteKind kind, const Settings& settings);
 
 /// Returns the first obstacle that is not empty.
 std::string first_of(std::initializer_list<std::string> obstacles);

@@ -11,6 +11,7 @@
 #include "base/text.h"
 #include "recipe/params_json.h"
 #include "run/value_sum.h"
+#include "search/settings_json.h"
 
 namespace autotrainer {
 namespace {
@@ -121,6 +122,9 @@ Saved Checkpoints::read(const fs::path& file) {
               .file = file,
               .payload_bytes = found.payload_bytes};
   visit_position(saved.position, reading_from(header));
+  if (header.contains("choices")) {
+    saved.choices = read_settings(header.at("choices"));
+  }
   if (!header.at("shards").empty()) {
     saved.shards = shards_of(serial_);
     if (checksums_in(saved.shards) != header.at("shards")) {
@@ -188,12 +192,15 @@ void Checkpoints::keep_previous() const {
 }
 
 void Checkpoints::write(const Params& params, const Position& position,
-                        const Write& payload) const {
+                        const std::optional<Settings>& choices, const Write& payload) const {
   Json header = {{"serial", serial_ + 1},
                  {"identity", identity_},
                  {"params", write_params(params)},
                  {"shards", checksums_in(shards_of(serial_ + 1))}};
   visit_position(position, writing_to(header));
+  if (choices) {
+    header["choices"] = write_settings(*choices);
+  }
   replace_file(path_, [&](const fs::path& temporary) {
     payload(temporary);
     seal(temporary, kFormat, dump(header));
@@ -223,9 +230,10 @@ void Checkpoints::save(const Params& params, const Position& position, const Col
     });
   };
   on_rank_0([&] { remove_unfinished_save(); });
+  const auto choices = choices_ ? choices_() : std::nullopt;
   const auto payload = collect(shards_of(serial_ + 1));
   on_rank_0([&] {
-    write(params, position, payload);
+    write(params, position, choices, payload);
     remove_other_shards(serial_);
   });
   ++serial_;

@@ -38,6 +38,8 @@ class RunHooks {
   /// has a value, those speed settings are applied and none are chosen.
   virtual RunLearner& make_learner(const Recipe& recipe,
                                    const std::optional<Settings>& settings) = 0;
+  /// Ends the tuning of a run that tunes itself, and returns the settings that it then keeps.
+  virtual std::optional<Settings> fix_choices() { return std::nullopt; }
   /// Throws an error that names the sample, if the data holds NaN or Inf.
   virtual void require_finite_data() = 0;
 

@@ -89,8 +89,9 @@ void Run::choose_recipe(SearchHooks& hooks, const std::optional<Saved>& saved) {
 
 /// A replay takes its card's speed settings if they were chosen on such a device. It never
 /// measures.
-RunLearner& Run::make_learner(RunHooks& hooks, const Recipe& recipe) {
-  std::optional<Settings> settings;
+RunLearner& Run::make_learner(RunHooks& hooks, const Recipe& recipe,
+                              std::optional<Settings> settings) {
+  card_.autotuned |= settings.has_value();
   if (original_ && has_same_device(*original_, card_.environment)) {
     settings = original_->settings;
   } else if (original_) {
@@ -152,7 +153,13 @@ Position Run::fit(RunHooks& hooks, SearchHooks& search, const Peers& peers) {
                          .metric = search.metric_name(),
                          .direction = direction_of("", card_.direction),
                          .checkpoints = checkpoints ? &*checkpoints : nullptr};
-  auto& learner = make_learner(hooks, recipe);
+  auto choices = saved ? saved->choices : std::nullopt;
+  auto& learner = make_learner(hooks, recipe, choices);
+  // What follows a checkpoint must not depend on timings, or a resumed run would differ from it.
+  const auto fix_choices = [&] { return choices = choices ? choices : hooks.fix_choices(); };
+  if (checkpoints) {
+    checkpoints->carry(fix_choices);
+  }
   try {
     train_epochs(learner, loop, saved, [&] { hooks.require_finite_data(); }, peers);
   } catch (const NotFinite& error) {
@@ -161,6 +168,7 @@ Position Run::fit(RunHooks& hooks, SearchHooks& search, const Peers& peers) {
     }
     log_.warn(fmt::format("{} The best epoch before that is returned", error.what()));
   }
+  card_.settings = fix_choices().value_or(card_.settings);
   hooks.use_best_weights();
   write_results(hooks);
   return position_;

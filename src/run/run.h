@@ -71,7 +71,8 @@ class Run {
   void describe(RunHooks& hooks, const Peers& peers, const Identity& additions = {});
   std::optional<Saved> open_checkpoints(SearchHooks& hooks, Checkpoints& checkpoints) const;
   void choose_recipe(SearchHooks& hooks, const std::optional<Saved>& saved);
-  RunLearner& make_learner(RunHooks& hooks, const Recipe& recipe);
+  RunLearner& make_learner(RunHooks& hooks, const Recipe& recipe,
+                           std::optional<Settings> settings = {});
   void train_epochs(RunLearner& learner, LoopOptions loop, const std::optional<Saved>& saved,
                     const std::function<void()>& require_finite_data, const Peers& peers);
   void write_results(RunHooks& hooks) const;

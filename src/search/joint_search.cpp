@@ -55,6 +55,8 @@ class Leader final : public Subject {
     return waited;
   }
 
+  Timing assess(const Timing& clocked) override { return own_.assess(clocked); }
+
   void undo() override {
     together({{"call", "undo"}}, [&] { own_.undo(); });
   }

@@ -1,58 +1,17 @@
-// Renders the loader search's report as a web page. The bars of its plots are plain boxes, so they
-// reflow and print.
+// Renders the loader search's report as a web page.
 
 #include <algorithm>
 
 #include "base/format.h"
 #include "search/loader_report.h"
 #include "search/loader_table.h"
+#include "search/page.h"
 
 namespace autotrainer {
 namespace {
 
-constexpr std::string_view kHead = R"(<!DOCTYPE html>
-<html lang="en"><head><meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-<style>
-:root { color-scheme: light dark; --plain: #8a94a3; --best: #1f9d6b; --wait: #e08a1e;
-  --compute: #3f7fd9; }
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 68rem; margin: 2rem auto; padding: 0 1rem;
-  overflow-wrap: anywhere; }
-h2 { font-size: 1.1rem; margin-top: 2rem; }
-.plot { display: grid; grid-template-columns: fit-content(40%) 1fr max-content; gap: .4rem .8rem;
-  align-items: center; }
-.track { display: flex; height: 1.3rem; }
-.plain { background: var(--plain); } .best { background: var(--best); }
-.wait { background: var(--wait); } .compute { background: var(--compute); }
-.key { display: inline-block; width: .8rem; height: .8rem; margin: 0 .3rem 0 .8rem; }
-.scroll { overflow-x: auto; }
-table { border-collapse: collapse; width: 100%; overflow-wrap: normal; }
-th, td { padding: .3rem .5rem; text-align: left; border-bottom: 1px solid #8885; }
-.number { text-align: right; white-space: nowrap; font-variant-numeric: tabular-nums; }
-.winner { font-weight: 600; }
-</style>
-)";
-
-std::string escaped(std::string_view text) {
-  std::string safe;
-  for (const char c : text) {
-    const bool markup = std::string_view("<>&\"'").find(c) != std::string_view::npos;
-    safe += markup ? fmt::format("&#{};", static_cast<int>(c)) : std::string(1, c);
-  }
-  return safe;
-}
-
-std::string bar(const char* kind, double share) {
-  return fmt::format(R"(<div class="{}" style="width:{:.2f}%"></div>)", kind, 100 * share);
-}
-
 std::string plotted(const Row& row, const std::string& bars, const std::string& value) {
-  return fmt::format(
-      R"(<div class="{}">{}</div><div class="track">{}</div><div class="number">{}</div>)"
-      "\n",
-      row.best ? "winner" : "", escaped(row.cells[0]), bars,
-      row.trial->throughput > 0 ? value : escaped(row.cells[1]));
+  return plot_row(row.cells[0], bars, row.trial->throughput > 0 ? value : row.cells[1], row.best);
 }
 
 std::string throughput_plot(const std::vector<Row>& rows) {
@@ -97,14 +56,10 @@ std::string table_row(const Cells& cells, const char* tag, bool best) {
 
 std::string LoaderReport::to_html() const {
   const auto rows = rows_of(*this);
-  auto html = fmt::format(
-      "{0}<title>Input pipeline of {1}</title></head><body>\n<h1>Input pipeline of {1}</h1>\n"
-      "<p>{2}</p>\n<p>The plain loader is {3}.</p>\n<ul>\n",
-      kHead, escaped(name), escaped(description), escaped(baseline.diagnosis()));
-  for (const auto& line : conclusions_of(*this)) {
-    html += "<li>" + escaped(line) + "</li>\n";
-  }
-  html += "</ul>\n" + throughput_plot(rows) + wait_plot(rows);
+  auto html = page_start("Input pipeline of " + name) +
+              fmt::format("<p>{}</p>\n<p>The plain loader is {}.</p>\n", escaped(description),
+                          escaped(baseline.diagnosis()));
+  html += bullet_list(conclusions_of(*this)) + throughput_plot(rows) + wait_plot(rows);
   html += "<h2>Trials</h2>\n<div class=\"scroll\"><table>\n" + table_row(headings(), "th", false);
   for (const auto& row : rows) {
     html += table_row(row.cells, "td", row.best);

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <tuple>
 
 #include "base/format.h"
 
@@ -26,53 +27,66 @@ double distance(const std::vector<double>& a, const std::vector<double>& b = {})
   return std::sqrt(squares);
 }
 
-double joint_norm(const Fingerprint& fingerprint) {
+using Sketches = std::vector<GradientSketch>;
+
+double joint_norm(const Sketches& sketches) {
   double norm = 0;
-  for (const auto& gradient : fingerprint.gradients) {
-    norm = std::hypot(norm, distance(gradient.sums));
+  for (const auto& sketch : sketches) {
+    norm = std::hypot(norm, distance(sketch.sums));
   }
   return norm;
 }
 
-}  // namespace
-
-bool Fingerprint::finite() const { return std::isfinite(loss) && std::isfinite(joint_norm(*this)); }
-
-Deviation deviation(const Fingerprint& candidate, const Fingerprint& reference) {
-  // Floors keep a loss near zero, and gradients that are only rounding noise (a bias before batch
-  // norm), from counting as huge relative errors.
-  constexpr double kLeastLoss = 0.1;
-  constexpr double kLeastShareOfNorm = 0.01;
-  const double norm = joint_norm(reference) + kTiny;
-  Deviation result{.loss = std::abs(candidate.loss - reference.loss) /
-                           std::max(std::abs(reference.loss), kLeastLoss),
-                   .gradient_norm = std::abs(joint_norm(candidate) + kTiny - norm) / norm};
-  if (candidate.gradients.size() != reference.gradients.size()) {
-    result.gradient = std::numeric_limits<double>::infinity();
-    return result;
+/// Returns the relative error and the name of the tensor that is furthest off.
+std::pair<double, std::string> furthest_off(const Sketches& candidate, const Sketches& reference) {
+  if (candidate.size() != reference.size()) {
+    return {std::numeric_limits<double>::infinity(), ""};
   }
-  for (std::size_t i = 0; i < reference.gradients.size(); ++i) {
-    const auto& [name, expected] = reference.gradients[i];
-    const double error = distance(candidate.gradients[i].sums, expected) /
-                         std::max(distance(expected), kLeastShareOfNorm * norm);
-    if (error > result.gradient) {
-      result.gradient = error;
-      result.parameter = name;
+  // The floor keeps tensors that are only rounding noise, like the gradient of a bias before batch
+  // norm, from counting as huge relative errors.
+  const double floor = 0.01 * (joint_norm(reference) + kTiny);
+  std::pair<double, std::string> furthest;
+  for (std::size_t i = 0; i < reference.size(); ++i) {
+    const auto& [name, expected] = reference[i];
+    const double error =
+        distance(candidate[i].sums, expected) / std::max(distance(expected), floor);
+    if (error > furthest.first) {
+      furthest = {error, name};
     }
   }
+  return furthest;
+}
+
+}  // namespace
+
+bool Fingerprint::finite() const {
+  return std::isfinite(loss + joint_norm(gradients) + joint_norm(values));
+}
+
+Deviation deviation(const Fingerprint& candidate, const Fingerprint& reference) {
+  constexpr double kLeastLoss = 0.1;  // A loss near zero has no meaningful relative error.
+  const double norm = joint_norm(reference.gradients) + kTiny;
+  Deviation result{
+      .loss = std::abs(candidate.loss - reference.loss) /
+              std::max(std::abs(reference.loss), kLeastLoss),
+      .gradient_norm = std::abs(joint_norm(candidate.gradients) + kTiny - norm) / norm};
+  std::tie(result.gradient, result.parameter) =
+      furthest_off(candidate.gradients, reference.gradients);
+  std::tie(result.value, result.value_name) = furthest_off(candidate.values, reference.values);
   return result;
 }
 
 bool Tolerance::accepts(const Deviation& deviation) const {
-  return deviation.loss <= loss && deviation.gradient <= gradient &&
+  return deviation.loss <= loss && std::max(deviation.gradient, deviation.value) <= gradient &&
          deviation.gradient_norm <= std::min(gradient, kMostNormError);
 }
 
 Tolerance Tolerance::widened_by(const Deviation& sensitivity) const {
   constexpr double kMargin = 3;
-  return {.rounding = rounding,
-          .loss = std::max(loss, kMargin * sensitivity.loss),
-          .gradient = std::max(gradient, kMargin * sensitivity.gradient)};
+  return {
+      .rounding = rounding,
+      .loss = std::max(loss, kMargin * sensitivity.loss),
+      .gradient = std::max(gradient, kMargin * std::max(sensitivity.gradient, sensitivity.value))};
 }
 
 std::string Tolerance::explain(const Deviation& deviation) const {
@@ -82,6 +96,9 @@ std::string Tolerance::explain(const Deviation& deviation) const {
   };
   if (deviation.loss > loss) {
     return sentence("the loss", deviation.loss, loss);
+  }
+  if (deviation.value > gradient) {
+    return sentence(deviation.value_name, deviation.value, gradient);
   }
   if (deviation.gradient > gradient) {
     return sentence("the gradient of " + deviation.parameter, deviation.gradient, gradient);

@@ -8,7 +8,7 @@ namespace autotrainer {
 const Fingerprint& ParityCheck::reference(const Probe& probe) {
   const std::pair key(probe.without_dropout, probe.weight_noise);
   if (!references_.contains(key)) {
-    references_.emplace(key, experiment_.probe(space_.baseline, probe));
+    references_.emplace(key, probe_(space_.baseline, probe));
   }
   return references_.at(key);
 }
@@ -36,7 +36,7 @@ void ParityCheck::check(const Settings& settings, const Fingerprint& fingerprint
   // the check is repeated without dropout.
   if (!reason.empty() && reference().drew_random_numbers) {
     const Probe quiet{.without_dropout = true};
-    reason = objection(settings, experiment_.probe(settings, quiet), quiet);
+    reason = objection(settings, probe_(settings, quiet), quiet);
   }
   if (!reason.empty()) {
     throw TrialError(Status::mismatch, reason);
@@ -45,7 +45,7 @@ void ParityCheck::check(const Settings& settings, const Fingerprint& fingerprint
 
 void ParityCheck::check_that_baseline_repeats() {
   // The weights are the same, so their rounding excuses nothing and the bounds are not widened.
-  const auto found = deviation(experiment_.probe(space_.baseline), reference());
+  const auto found = deviation(probe_(space_.baseline, {}), reference());
   if (const auto tolerance = tolerance_of(space_.baseline, space_); !tolerance.accepts(found)) {
     throw TrialError(Status::mismatch, tolerance.explain(found));
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <utility>
 
@@ -11,8 +12,13 @@ namespace autotrainer {
 /// Decides whether a candidate computes what the baseline computes.
 class ParityCheck {
  public:
+  /// Runs one forward and backward pass under some settings, and undoes it.
+  using RunProbe = std::function<Fingerprint(const Settings&, const Probe&)>;
+
+  ParityCheck(RunProbe probe, const SearchSpace& space) : probe_(std::move(probe)), space_(space) {}
   ParityCheck(Experiment& experiment, const SearchSpace& space)
-      : experiment_(experiment), space_(space) {}
+      : ParityCheck([&](auto& settings, auto& probe) { return experiment.probe(settings, probe); },
+                    space) {}
 
   /// Returns the baseline's fingerprint, which is computed once for each kind of probe.
   const Fingerprint& reference(const Probe& probe = {});
@@ -27,7 +33,7 @@ class ParityCheck {
   /// Returns how the fingerprint disagrees with the baseline's, or an empty string if it agrees.
   std::string objection(const Settings& settings, const Fingerprint& fingerprint, Probe probe);
 
-  Experiment& experiment_;
+  RunProbe probe_;
   const SearchSpace& space_;
   std::map<std::pair<bool, double>, Fingerprint> references_;
 };

@@ -38,10 +38,8 @@ std::shared_ptr<Report> record_report(Report report) {
   return kept_record().report = std::make_shared<Report>(std::move(report));
 }
 
-std::shared_ptr<Report> go_on_unmeasured(const Settings& settings, const std::string& why,
-                                         const Log& log) {
-  log.warn("nothing is measured, and training goes on without autotune: " + why);
-  return record_report({.config = settings});
+void warn_of_going_live(const std::string& why, const Log& log) {
+  log.warn("nothing is measured now, and the run's own steps are tuned instead: " + why);
 }
 
 }  // namespace autotrainer

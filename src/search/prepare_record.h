@@ -28,10 +28,9 @@ void record_applied(const Settings& settings, const Settings& before, const Wrap
 void record_step_precision(Precision precision);
 std::shared_ptr<Report> record_report(Report report);
 
-/// Warns that `prepare` cannot measure, and records and returns a report without trials. The user's
-/// own loop may well work, so that is no error.
-std::shared_ptr<Report> go_on_unmeasured(const Settings& settings, const std::string& why,
-                                         const Log& log);
+/// Warns that `prepare` cannot rehearse the step, and so tunes the run's own. The user's loop may
+/// well work, so that is no error.
+void warn_of_going_live(const std::string& why, const Log& log);
 
 }  // namespace autotrainer
 #pragma GCC visibility pop

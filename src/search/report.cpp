@@ -7,6 +7,7 @@
 
 #include "base/format.h"
 #include "base/text.h"
+#include "search/run_summary.h"
 
 namespace autotrainer {
 namespace {
@@ -58,7 +59,7 @@ std::optional<std::int64_t> Report::break_even_steps() const {
 
 std::string Report::to_text() const {
   if (trials.empty()) {
-    return "nothing was measured: the settings come from fixed rules";
+    return run ? summary_text(*this) : "nothing was measured: the settings come from fixed rules";
   }
   std::size_t width = 0;
   for (const auto& trial : trials) {
@@ -67,7 +68,10 @@ std::string Report::to_text() const {
   std::vector lines = {fmt::format("  {:<{}}  {:<13} {:>9} {:>7} {:>8}", "config", width, "status",
                                    "ms/step", "ratio", "compile")};
   for (std::size_t i = 0; i < trials.size(); ++i) {
-    lines.push_back(row(trials[i], i == winner, width));
+    lines.push_back(row(trials[i], run ? trials[i].status == Status::faster : i == winner, width));
+  }
+  if (run) {
+    return join(lines, "\n") + "\n" + summary_text(*this);
   }
   lines.push_back(fmt::format("* winner: {}, {:.2f}x{}", trials.at(winner).label, speedup(),
                               interrupted ? " (interrupted: the best so far)" : ""));

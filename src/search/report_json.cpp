@@ -61,6 +61,37 @@ Trial read_trial(const Json& json) {
           .reason = json.at("reason").get<std::string>()};
 }
 
+void visit_summary(auto& run, auto visit) {
+  visit("steps", run.steps);
+  visit("seconds", run.seconds);
+  visit("saved_seconds", run.saved_seconds);
+  visit("trial_seconds", run.trial_seconds);
+  visit("settled", run.is_settled);
+  visit("chosen_by", run.chosen_by);
+  visit("changes", run.changes);
+  visit("advice", run.advice);
+  visit("history", run.history);
+}
+
+Json write_summary(const RunSummary& run) {
+  Json json;
+  visit_summary(run, writing_to(json));
+  json["step_seconds"] = Json::object();
+  for (const auto& [part, seconds] : run.step_parts) {
+    json["step_seconds"][part] = seconds;
+  }
+  return json;
+}
+
+RunSummary read_summary(const Json& json) {
+  RunSummary run;
+  visit_summary(run, reading_from(json));
+  for (const auto& [part, seconds] : json.at("step_seconds").items()) {
+    run.step_parts.emplace_back(part, seconds.get<double>());
+  }
+  return run;
+}
+
 }  // namespace
 
 Json write_settings(const Settings& config) {
@@ -70,6 +101,9 @@ Json write_settings(const Settings& config) {
   for (const auto& key : config.others) {
     json[key] = true;
   }
+  if (!config.refused_calls.empty()) {
+    json["refused_calls"] = config.refused_calls;
+  }
   return json;
 }
 
@@ -77,6 +111,7 @@ Settings read_settings(const Json& json) {
   Settings config{.precision = parse_precision(json.at("precision").get<std::string>()),
                   .compile = parse_compile_mode(json.at("compile").get<std::string>())};
   // A file from an earlier release lacks the settings that were added since.
+  config.refused_calls = json.value("refused_calls", config.refused_calls);
   auto others = json;
   for_each_member(config, [&](const char* name, auto& value) {
     value = json.value(name, value);
@@ -109,6 +144,9 @@ std::string Report::to_json() const {
   if (partial) {
     json["partial"] = true;
   }
+  if (run) {
+    json["run"] = write_summary(*run);
+  }
   return dump(json);
 }
 
@@ -123,6 +161,9 @@ Report Report::from_json(const std::string& text) {
                 .partial = json.value("partial", false)};
   for (const auto& row : json.at("trials")) {
     report.trials.push_back(read_trial(row));
+  }
+  if (json.contains("run")) {
+    report.run = read_summary(json.at("run"));
   }
   require(report.winner == 0 || report.winner < report.trials.size(),
           "the report's winner is none of its trials");

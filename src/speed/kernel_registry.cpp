@@ -3,6 +3,7 @@
 #include "speed/kernel_registry.h"
 
 #include <limits>
+#include <mutex>
 
 #include "autotrainer/base/log.h"
 #include "base/errors.h"
@@ -26,6 +27,15 @@ std::function<void(const std::string&)>& kernel_warner() {
   return *warn;
 }
 
+/// Returns a copy that is never freed, since a backward pass may need it at any later time.
+const decltype(Settings::refused_calls)* kept_for_good(
+    const decltype(Settings::refused_calls)& calls) {
+  static auto* const all = new std::set<decltype(Settings::refused_calls)>;
+  static std::mutex mutex;
+  const std::scoped_lock lock(mutex);
+  return calls.empty() ? nullptr : &*all->insert(calls).first;
+}
+
 }  // namespace
 
 UseCount& register_kernels(Technique technique, std::vector<Replacement> replacements) {
@@ -43,11 +53,12 @@ UseCount& register_kernels(Technique technique, std::vector<Replacement> replace
   return uses;
 }
 
-KernelSet kernels_for(const Settings& settings, bool is_trial) {
-  KernelSet kernels{.is_quiet = is_trial};
+KernelSet kernels_for(const Settings& settings, bool is_trial, const std::set<std::string>& timed) {
+  KernelSet kernels{.is_quiet = is_trial, .refused = kept_for_good(settings.refused_calls)};
   for (const auto& [owner, replacements] : kernel_techniques()) {
-    if (settings.has(owner.technique->key)) {
-      kernels.bits |= owner.bit;
+    const bool is_timed = timed.contains(owner.technique->key);
+    if (is_timed || settings.has(owner.technique->key)) {
+      (is_timed ? kernels.timed : kernels.bits) |= owner.bit;
       for (const auto& replacement : replacements) {
         replacement.intercept();
       }

@@ -33,9 +33,10 @@ struct Replacement {
 /// Registers a technique and its kernels, while the library loads. Returns its count of uses.
 UseCount& register_kernels(Technique technique, std::vector<Replacement> replacements);
 
-/// Returns the kernels of the techniques that `settings` has. torch's dispatcher is left untouched
-/// until this function is first asked for a kernel.
-KernelSet kernels_for(const Settings& settings, bool is_trial);
+/// Returns the kernels of the techniques that `settings` has, and the `timed` ones. torch's
+/// dispatcher is left untouched until this function is first asked for a kernel.
+KernelSet kernels_for(const Settings& settings, bool is_trial,
+                      const std::set<std::string>& timed = {});
 
 /// Returns the names of the operators that each technique replaces, by its key.
 std::map<std::string, std::vector<std::string>> replaced_operators();

@@ -12,6 +12,7 @@
 #include <pthread.h>
 #include <torch/csrc/autograd/function.h>
 
+#include <atomic>
 #include <deque>
 #include <map>
 #include <mutex>
@@ -73,6 +74,7 @@ class NodeSpans {
 };
 
 thread_local NodeSpan open_span;
+std::atomic<const KernelSet*> kernels_everywhere = nullptr;
 
 /// Returns whether hooks handle saved tensors, as they do in both passes of a checkpointed region.
 bool has_saved_tensor_hooks() {
@@ -106,14 +108,35 @@ KernelSet kernels_of_current_node(bool has_node) {
 
 }  // namespace
 
+KernelSet KernelSet::with(const KernelSet& other) const {
+  return {.bits = bits | other.bits,
+          .is_quiet = is_quiet || other.is_quiet,
+          .timed = timed | other.timed,
+          .refused = other.refused != nullptr ? other.refused : refused};
+}
+
+void set_kernels_everywhere(KernelSet kernels) {
+  // Another thread may still be reading an earlier set, so none is ever freed.
+  static auto* const all = [] {
+    pthread_atfork(nullptr, nullptr, [] { kernels_everywhere = nullptr; });
+    return new std::set<KernelSet>;
+  }();
+  static std::mutex mutex;
+  const std::scoped_lock lock(mutex);
+  kernels_everywhere = kernels.empty() ? nullptr : &*all->insert(kernels).first;
+}
+
 KernelScope::KernelScope(KernelSet kernels) : outer_(open_span.kernels) {
-  begin_span({.bits = outer_.bits | kernels.bits, .is_quiet = outer_.is_quiet || kernels.is_quiet});
+  begin_span(outer_.with(kernels));
 }
 
 KernelScope::~KernelScope() { begin_span(outer_); }
 
 KernelSet kernels_in_force(bool has_node) {
-  return open_span.kernels.empty() ? kernels_of_current_node(has_node) : open_span.kernels;
+  const auto scoped =
+      open_span.kernels.empty() ? kernels_of_current_node(has_node) : open_span.kernels;
+  const auto* everywhere = kernels_everywhere.load();
+  return everywhere == nullptr ? scoped : everywhere->with(scoped);
 }
 
 }  // namespace autotrainer

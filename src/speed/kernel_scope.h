@@ -4,17 +4,28 @@
 // a scope, and the autograd nodes that are made there carry the scope into the backward pass.
 
 #include <cstdint>
+#include <set>
+#include <string>
 
 #pragma GCC visibility push(default)
 namespace autotrainer {
 
 /// Some of the techniques that replace operators. `kernels_for` makes one from settings.
 struct KernelSet {
-  std::uint64_t bits = 0;  ///< One bit for each technique.
-  bool is_quiet = false;   ///< In a trial, a call that goes back to torch is not named.
+  std::uint64_t bits = 0;   ///< One bit for each technique.
+  bool is_quiet = false;    ///< In a trial, a call that goes back to torch is not named.
+  std::uint64_t timed = 0;  ///< These run beside torch's kernels, whose results are the ones used.
+  /// The kinds of call that are left to torch. It is null, or lives as long as the process.
+  const std::set<std::string, std::less<>>* refused = nullptr;
 
-  bool empty() const { return bits == 0; }
+  bool empty() const { return (bits | timed) == 0; }
+  /// Returns the kernels of both sets.
+  KernelSet with(const KernelSet& other) const;
+  auto operator<=>(const KernelSet&) const = default;
 };
+
+/// Has these kernels serve all threads, also outside any scope. A forked process has none.
+void set_kernels_everywhere(KernelSet kernels);
 
 /// Adds kernels to those of this thread while it lives. They also serve the backward pass of all
 /// that is computed meanwhile, on whichever thread that runs, and what it recomputes.

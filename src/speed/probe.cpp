@@ -6,6 +6,7 @@
 #include <ATen/CPUGeneratorImpl.h>
 
 #include <algorithm>
+#include <cmath>
 
 namespace autotrainer {
 namespace {
@@ -53,6 +54,19 @@ std::vector<GradientSketch> sketch_gradients(const NamedTensors& parameters, dou
     const auto& grad = parameter.grad();
     sketches.push_back(
         {.parameter = name, .sums = grad.defined() ? fold(grad, scale) : std::vector<double>()});
+  }
+  return sketches;
+}
+
+std::vector<GradientSketch> sketch_values(const NamedTensors& tensors) {
+  std::vector<GradientSketch> sketches;
+  sketches.reserve(tensors.size());
+  for (const auto& [name, tensor] : tensors) {
+    // Masks and caches hold infinities on purpose, and those count as zeros.
+    const bool is_real = tensor.defined() && tensor.is_floating_point() && !tensor.is_sparse();
+    const auto values = is_real ? tensor.detach().nan_to_num(std::nan(""), 0, 0) : tensor;
+    sketches.push_back(
+        {.parameter = name, .sums = values.defined() ? fold(values, 1) : std::vector<double>()});
   }
   return sketches;
 }

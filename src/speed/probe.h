@@ -17,6 +17,9 @@ void perturb(const NamedTensors& parameters, double amount);
 /// Returns the parameters' gradients, divided by `scale`, in a form cheap to keep and compare.
 std::vector<GradientSketch> sketch_gradients(const NamedTensors& parameters, double scale = 1);
 
+/// Returns the tensors themselves in that form. An undefined one has no sums.
+std::vector<GradientSketch> sketch_values(const NamedTensors& tensors);
+
 /// Returns tensors that take up as much memory as Adam's state will need.
 std::vector<at::Tensor> room_for_optimizer(const std::vector<at::Tensor>& parameters);
 

@@ -22,6 +22,26 @@ void apply_backend(const Settings& settings) {
   }
 }
 
+std::vector<std::string> switch_backend(const Settings& from, const Settings& to) {
+  const auto differ_in = [](const std::string& key, const Settings& one, const Settings& other) {
+    auto changed = one;
+    changed.copy(key, other);
+    return changed != one;
+  };
+  const auto current = current_backend();
+  std::vector<std::string> taken_over;
+  for (const auto* technique : techniques()) {
+    if (technique->write_process && differ_in(technique->key, from, to)) {
+      if (differ_in(technique->key, from, current)) {
+        taken_over.push_back(technique->key);
+      } else {
+        technique->write_process(to);
+      }
+    }
+  }
+  return taken_over;
+}
+
 UseCount& register_switch(Technique technique, bool (*is_on)(), void (*set)(bool)) {
   const auto key = technique.key;
   technique.read_process = [key, is_on](Settings& settings) { settings.set(key, is_on()); };

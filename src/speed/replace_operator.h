@@ -12,11 +12,13 @@
 #include <algorithm>
 #include <mutex>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "kernels/attempt.h"
 #include "speed/kernel_registry.h"
 #include "speed/operator_call.h"
+#include "speed/timed_call.h"
 
 namespace autotrainer {
 
@@ -70,6 +72,23 @@ class ReplacedOperator<Operator, Result(Args...)> {
     return offer.kernel(c10::unpackSymInt<Args>(args)...);
   }
 
+  /// Runs the call on torch's kernel, whose result it returns, and on ours with spare arguments.
+  static Result run_both(const Offer& offer, const OperatorCall& call, c10::DispatchKeySet keys,
+                         const Args&... args) {
+    TimedCall timed(*offer.owner.technique, kind_of_call(name(), args...));
+    std::optional<std::tuple<std::decay_t<Args>...>> spares;
+    timed.prepare([&] { spares.emplace(spare_of<Args>(args)...); });
+    const auto run_own = [&] {
+      const auto outcome =
+          std::apply([&](auto&... each) { return attempt(offer, call, each...); }, *spares);
+      return outcome.index() == 1 ? tensors_of(std::get<1>(outcome)) : std::vector<at::Tensor>();
+    };
+    timed.before_stock(run_own);
+    Result result = Operator::redispatch(keys, args...);
+    timed.after_stock(tensors_of(result), run_own);
+    return result;
+  }
+
   // NOLINTNEXTLINE(performance-unnecessary-value-param): the dispatcher sets the signature.
   static Result dispatch(c10::DispatchKeySet keys, Args... args) {
     keys = keys &
@@ -82,7 +101,12 @@ class ReplacedOperator<Operator, Result(Args...)> {
     const auto kernels = kernels_in_force(call.has_node());
     std::vector<std::pair<std::string_view, std::string_view>> reasons_by_key;
     for (const auto& offer : offers()) {
-      if ((kernels.bits & offer.owner.bit) == 0) {
+      if ((kernels.timed & offer.owner.bit) != 0) {
+        return run_both(offer, call, keys, args...);
+      }
+      if ((kernels.bits & offer.owner.bit) == 0 ||
+          (kernels.refused != nullptr &&
+           kernels.refused->contains(kind_of_call(name(), args...)))) {
         continue;
       }
       auto outcome = attempt(offer, call, args...);

@@ -76,4 +76,19 @@ std::string describe_kept(const Model& model) {
   return describe_kept(names);
 }
 
+void switch_off_dropout(const Model& model) {
+  const auto modules = model.ptr()->modules();
+  std::vector<torch::nn::Module*> keep;
+  for (const auto& module : modules) {
+    if (module->is_training() && (module->named_buffers(false).contains("running_mean") ||
+                                  module->named_parameters(false).contains("weight_hh_l0"))) {
+      keep.push_back(module.get());
+    }
+  }
+  model.eval();
+  for (auto* module : keep) {
+    module->train();
+  }
+}
+
 }  // namespace autotrainer

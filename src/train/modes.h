@@ -25,5 +25,9 @@ void start_training(const Model& model);
 std::string describe_kept(const std::vector<std::string>& names);
 std::string describe_kept(const Model& model);
 
+/// Puts the model in evaluation mode, but for batch norm, which must keep using the batch, and
+/// recurrent layers, which have no backward pass in that mode under cuDNN.
+void switch_off_dropout(const Model& model);
+
 }  // namespace autotrainer
 #pragma GCC visibility pop

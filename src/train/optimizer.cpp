@@ -76,7 +76,7 @@ std::string Optimizer::fusion_obstacle() const { return FusedUpdate::obstacle_to
 Optimizer Optimizer::fused_if_possible() const {
   const bool fuses = fusion_obstacle().empty() && TechniqueFilter::read().allows("fused_optimizer");
   auto changed = *this;
-  if (fuses) {
+  if (fuses && !is_live_) {
     changed.faster_step_ = faster_step(*optimizer_, {.fused_optimizer = true});
   }
   return changed;

@@ -9,6 +9,7 @@
 #include "search/prepare_record.h"
 #include "speed/probe.h"
 #include "speed/process_settings.h"
+#include "train/live/live_tuning.h"
 #include "train/modes.h"
 #include "train/setup.h"
 #include "train/undo.h"
@@ -22,6 +23,7 @@ FitsInMemory memory_probe(const Model& model, const TrySize& try_size) {
   return [model, try_size](std::int64_t size) {
     bool fits = true;
     try {
+      const LiveTuning::Pause pause;
       const Undo undo(model);
       try_size(size);
       synchronize(model.device());
@@ -59,7 +61,8 @@ Setup set_up(const Model& model, const Optimizer& optimizer, const PrepareOption
                         .autotune = options.autotune,
                         .sets_max_bs = options.max_bs != usual.max_bs,
                         .sets_search = options.budget.seconds() != usual.budget.seconds() ||
-                                       options.cache != usual.cache};
+                                       options.cache != usual.cache,
+                        .is_live = options.autotune.is_live};
   return {model, optimizer, request, options.verbose, options.auto_launch};
 }
 
@@ -83,9 +86,26 @@ PreparedStep apply_unmeasured(Setup& setup, const Loss& loss, const Settings& se
                                          : apply_winner(setup, loss, {.config = settings});
 }
 
+/// Hands the model and the optimizer to the tuner that `enable` began, or to one of their own.
+PreparedStep go_live(Setup& setup, const PrepareOptions& options) {
+  auto tuning = LiveTuning::enabled();
+  if (!tuning) {
+    const bool allows_amp = setup.request().lower_precision();
+    tuning = LiveTuning::start({.amp = allows_amp ? options.amp : std::optional(false),
+                                .cache = options.cache,
+                                .verbose = options.verbose},
+                               /*is_process_wide=*/false);
+  }
+  const auto step = apply_rules(setup, setup.plan().settings);
+  return tuning->adopt(step.model, step.optimizer);
+}
+
 PreparedStep choose_and_apply(Setup& setup, const Batch& example, const Loader* loader,
                               const PrepareOptions& options) {
   announce(setup.plan(), setup.log());
+  if (options.autotune.is_live || (!options.autotune && LiveTuning::enabled())) {
+    return go_live(setup, options);
+  }
   if (!setup.request().measures()) {
     return apply_unmeasured(setup, options.loss, setup.plan().settings);
   }
@@ -98,7 +118,8 @@ PreparedStep choose_and_apply(Setup& setup, const Batch& example, const Loader* 
     const auto why = c10::str(
         "the step loss(model->forward(batch.data), batch.target) fails (", first_line(error.what()),
         "). Give a loss and a Model(module, function) that do what your loop does");
-    report = *go_on_unmeasured(setup.plan().settings, why, setup.log());
+    warn_of_going_live(why, setup.log());
+    return go_live(setup, options);
   }
   return apply_winner(setup, options.loss, std::move(report));
 }
@@ -119,13 +140,14 @@ Prepared prepare(const Model& model, const Loader& loader, const Optimizer& opti
                  const PrepareOptions& options) {
   auto setup = set_up(model, optimizer, options);
   auto batches = setup.add_loader(loader);
-  require(!options.autotune || batches.size() > 0,
+  const bool rehearses = options.autotune && !options.autotune.is_live;
+  require(!rehearses || batches.size() > 0,
           "The loader yields no batch to measure on. Give it more samples, or drop_last = false.");
   if (setup.plan().grow_batch) {
     batches = setup.add_loader(with_grown_batch(setup, batches, options));
   }
   const auto full_batch = std::min(batches.options().batch_size, batches.samples());
-  const auto example = options.autotune ? batches.example(full_batch) : Batch();
+  const auto example = rehearses ? batches.example(full_batch) : Batch();
   auto step = choose_and_apply(setup, example, &batches, options);
   batches.set_epoch(0);
   return {.model = std::move(step.model), .loader = batches, .optimizer = step.optimizer};

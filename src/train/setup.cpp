@@ -23,6 +23,7 @@
 #include "search/prepare_record.h"
 #include "speed/inspect.h"
 #include "system/interrupt.h"
+#include "train/live/live_tuning.h"
 #include "train/modes.h"
 #include "train/optimizer_state.h"
 #include "train/step_subject.h"
@@ -79,7 +80,8 @@ std::string workload_key(const Model& model, const Optimizer& optimizer, const L
   return key.str();
 }
 
-/// Names the program's own classes in a step, since C++ offers no way to find their members.
+}  // namespace
+
 void name_own_classes(const Model& model, const Optimizer& optimizer, const Log& log) {
   const auto& plain_optimizer = optimizer.get();
   std::set names = {c10::demangle(typeid(plain_optimizer).name())};
@@ -95,8 +97,6 @@ void name_own_classes(const Model& model, const Optimizer& optimizer, const Log&
         join({names.begin(), names.end()}, ", "));
   }
 }
-
-}  // namespace
 
 Group join_and_place(const Model& model, bool fsdp) {
   require(!model.parallel(), "The model is prepared already. Pass the plain module.");
@@ -128,12 +128,13 @@ Setup::Setup(const Model& model, const Optimizer& optimizer, const Request& requ
                        {"cuda_graph", cuda_graph_obstacle()}};
   traits_.dropout = true;  // A module may call it as a function.
   traits_.spread_obstacle = spread_obstacle();
-  require(!model.parallel() || !(request.autotune || request.auto_bs), kMeasureFirst);
+  const bool rehearses = (request.autotune && !request.is_live) || request.auto_bs;
+  require(!model.parallel() || !rehearses, kMeasureFirst);
   const bool shards = will_shard(job_, traits_, request_);
   require(!shards || is_elementwise(optimizer_),
           "Sharding needs an optimizer that updates each element by itself. Use SGD, Adam, AdamW, "
           "RMSprop or Adagrad, or leave out fsdp.");
-  if (!shards || request.autotune || request.auto_bs) {
+  if (!shards || rehearses) {
     place();
   }
 }
@@ -229,12 +230,16 @@ Report Setup::search(const Loss& loss, const Batch& example, const Loader* loade
   name_own_classes(model_, optimizer_, log_);
   options.workload = workload_key(model_, optimizer_, loss, example);
   const InterruptGuard interrupt;
+  const LiveTuning::Pause pause;
   StepSubject subject(model_, optimizer_, loss, example, loader);
   return *record_report(search_jointly(
       group_.peers(), subject, search_space(machine_, job_, traits_, request_), options, log_));
 }
 
 Report last_report() {
+  if (const auto tuning = LiveTuning::latest()) {
+    return tuning->report();
+  }
   const auto report = prepare_record().report;
   return report ? *report : Report();
 }

@@ -21,6 +21,9 @@ Group join_and_place(const Model& model, bool fsdp = false);
 /// Returns the GPU behind a device, or no value for the CPU.
 std::optional<Gpu> gpu_at(c10::Device device);
 
+/// Names the program's own classes in a step, since C++ offers no way to find their members.
+void name_own_classes(const Model& model, const Optimizer& optimizer, const Log& log);
+
 /// Runs `prepare` with settings that it chose before, by a search or by rules as `options` say.
 Prepared prepare_with(const Model& model, const Loader& loader, const Optimizer& optimizer,
                       const PrepareOptions& options, const Settings& settings);

@@ -2,8 +2,6 @@
 
 #include "train/step_subject.h"
 
-#include <torch/nn/module.h>
-
 #include "device/accelerator.h"
 #include "speed/probe.h"
 #include "train/graphed_step.h"
@@ -11,23 +9,6 @@
 
 namespace autotrainer {
 namespace {
-
-/// Puts the model in evaluation mode, but for batch norm, which must keep using the batch, and
-/// recurrent layers, which have no backward pass in that mode under cuDNN.
-void switch_off_dropout(const Model& model) {
-  const auto modules = model.ptr()->modules();
-  std::vector<torch::nn::Module*> keep;
-  for (const auto& module : modules) {
-    if (module->is_training() && (module->named_buffers(false).contains("running_mean") ||
-                                  module->named_parameters(false).contains("weight_hh_l0"))) {
-      keep.push_back(module.get());
-    }
-  }
-  model.eval();
-  for (auto* module : keep) {
-    module->train();
-  }
-}
 
 at::Tensor copy_on(const at::Tensor& tensor, c10::Device device) {
   return tensor.defined() ? tensor.detach().to(device, false, /*copy=*/true) : tensor;

@@ -23,6 +23,7 @@ class Comparison {
   void add(double reference_seconds, double candidate_seconds);
 
   int rounds() const { return static_cast<int>(log_ratios_.size()); }
+  const std::vector<double>& log_ratios() const { return log_ratios_; }
   double speedup() const;
   /// Returns the relative uncertainty of `speedup`, at about 95% confidence.
   double noise() const;

@@ -2,6 +2,7 @@
 
 // What a search may try: the candidates that the registered techniques offer for one step.
 
+#include <cstdint>
 #include <functional>
 #include <string>
 #include <vector>
@@ -13,6 +14,29 @@
 #pragma GCC visibility push(default)
 namespace autotrainer {
 
+/// The smallest part of a step that a candidate changes, which is the part that is timed.
+enum class Part : std::uint8_t {
+  step,
+  model,   ///< The step without the wait for data and the optimizers' updates.
+  data,    ///< A loader's next batch.
+  update,  ///< An optimizer's step.
+  calls    ///< The calls of the operators that a kernel replaces.
+};
+
+/// The kind of object that a candidate is installed on.
+enum class SiteKind : std::uint8_t { model, optimizer, loader, process };
+
+/// What is expected of a candidate before it is measured. It decides how soon a run can afford the
+/// trial.
+struct Prior {
+  double gain = 0.03;        ///< The share of its part's time that it saves on average.
+  double risk = 0.1;         ///< The share of a step that it loses where it is slower.
+  int warm_up = 0;           ///< The steps that are slow after each switch.
+  bool is_safe_bet = false;  ///< A run switches it on at once, and measures it later.
+
+  bool operator==(const Prior&) const = default;
+};
+
 /// One change that the search may try on top of the fastest settings so far.
 struct Candidate {
   std::string label;
@@ -23,6 +47,13 @@ struct Candidate {
   std::string key = {};          ///< The technique that offered it. `search_space` fills this in.
   /// The least set-up time for each operation of the step, which shows only once the step has run.
   double seconds_per_operation = 0;
+  // `search_space` fills in the rest from the technique, but for a prior of the candidate's own.
+  Prior prior = {};
+  Part part = Part::step;
+  SiteKind site = SiteKind::model;
+  bool is_exact = false;     ///< Its results equal stock's bit for bit.
+  bool needs_check = true;   ///< Its results are compared with stock's before a run uses them.
+  bool is_demanded = false;  ///< The user asked for its trial, whatever that costs.
 };
 
 struct SearchSpace {

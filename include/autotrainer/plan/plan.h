@@ -53,6 +53,10 @@ Plan plan(const Machine& machine, const Job& job, const Traits& traits, const Re
 /// Whether the model will be sharded, and so need not fit on one device.
 bool will_shard(const Job& job, const Traits& traits, const Request& request);
 
+/// Returns whether added workers would cost more than they save.
+bool is_quicker_alone(const LoaderTraits& loader);
+inline constexpr auto kQuickerAlone = "its batches take less time to make than workers would cost";
+
 /// Returns whether a GPU should use cudnn.benchmark, which is a rule even under `autotune`.
 bool wants_cudnn_benchmark(const Traits& traits, const Request& request);
 

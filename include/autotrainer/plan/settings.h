@@ -58,6 +58,8 @@ struct Settings {
   bool cuda_graph = false;  ///< The whole step as one graph; C++ only.
   LoaderSettings loader = {};
   std::set<std::string, std::less<>> others = {};  ///< The keys that have no member of their own.
+  /// The kinds of operator call that the kernels leave to torch, which was measured to be as fast.
+  std::set<std::string, std::less<>> refused_calls = {};
 
   bool operator==(const Settings&) const = default;
 

@@ -25,7 +25,8 @@ struct LoaderTraits {
   /// The time in which one batch is made. It is unset if that draws random numbers: workers would
   /// change those, and a result must not depend on a timing.
   std::optional<double> batch_seconds = {};
-  std::int64_t batches = 0;  ///< The number in an epoch.
+  std::int64_t batches = 0;      ///< The number in an epoch.
+  bool is_native_exact = false;  ///< Whether the native loader's batches would be stock's.
 };
 
 /// What the Python or C++ `prepare` found out about the user's model, optimizer, loader and
@@ -77,6 +78,7 @@ struct Request {
   bool sets_max_bs = false;  ///< Whether `max_bs` differs from its default.
   bool sets_search = false;  ///< Whether the budget or the cache option does.
   TechniqueFilter filter = {};
+  bool is_live = false;  ///< Whether `autotune` means to measure the run's own steps.
 
   /// Returns whether a search picks the settings.
   bool measures() const { return autotune && !filter.only; }

@@ -12,6 +12,7 @@
 
 #include "autotrainer/base/log.h"
 #include "autotrainer/base/peers.h"
+#include "autotrainer/plan/settings.h"
 #include "autotrainer/recipe/recipe.h"
 
 #pragma GCC visibility push(default)
@@ -46,8 +47,9 @@ struct Saved {
   Identity identity = {};
   Position position = {};
   std::filesystem::path file = {};
-  std::uint64_t payload_bytes = 0;    ///< The payload is at the start of `file`.
-  std::filesystem::path shards = {};  ///< A folder; empty unless the run was sharded.
+  std::uint64_t payload_bytes = 0;       ///< The payload is at the start of `file`.
+  std::filesystem::path shards = {};     ///< A folder; empty unless the run was sharded.
+  std::optional<Settings> choices = {};  ///< The speed settings, if the run has tuned itself.
 };
 
 /// A run's checkpoint, and the one before it at `<path>.previous`. All ranks make the same calls.
@@ -69,6 +71,9 @@ class Checkpoints {
   /// damaged, or if it is of another run or a newer format.
   std::optional<Saved> load();
 
+  /// Has each later checkpoint carry the speed settings that `choices` returns, if any.
+  void carry(std::function<std::optional<Settings>()> choices) { choices_ = std::move(choices); }
+
   /// Writes a new checkpoint. After an error or a crash, the earlier ones are as they were.
   void save(const Params& params, const Position& position, const Collect& collect);
 
@@ -76,7 +81,8 @@ class Checkpoints {
   std::filesystem::path beside(const char* ending) const;
   std::optional<Saved> load_here();
   Saved read(const std::filesystem::path& file);
-  void write(const Params& params, const Position& position, const Write& payload) const;
+  void write(const Params& params, const Position& position, const std::optional<Settings>& choices,
+             const Write& payload) const;
   void remove_unfinished_save() const;
   void keep_previous() const;
   void remove_other_shards(std::int64_t previous) const;
@@ -86,6 +92,7 @@ class Checkpoints {
   Identity identity_;
   Peers peers_;
   Log log_;
+  std::function<std::optional<Settings>()> choices_;
   std::int64_t serial_ = 0;
   bool is_whole_ = false;  ///< Whether the file at `path_` is worth keeping.
 };

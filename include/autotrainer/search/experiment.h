@@ -40,7 +40,8 @@ struct Probe {
 
 struct Timing {
   double seconds_per_step = 0;
-  double data_share = 0;  ///< The fraction of the time spent waiting for data.
+  double data_share = 0;    ///< The fraction of the time spent waiting for data.
+  double update_share = 0;  ///< The fraction spent in the optimizer's step, or 0 if unknown.
 };
 
 /// A training step that the Python or C++ side offers for measuring. Every `apply` starts from the
@@ -104,8 +105,10 @@ class Experiment {
   /// Returns the fewest seconds that `compare` is expected to take.
   double shortest_comparison() const;
 
- private:
+  /// Returns the steps with which both settings are warmed up and timed.
   Block block_for(const Settings& a, const Settings& b) const;
+
+ private:
   void check_limits() const;
   void run(const Settings& settings, const std::function<void()>& work);
   Timing time_steps(int steps);

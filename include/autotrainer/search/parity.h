@@ -24,6 +24,8 @@ struct Fingerprint {
   std::vector<GradientSketch> gradients = {};
   bool drew_random_numbers = false;
   int operations = 0;  ///< The size of the autograd graph, if the subject counts it.
+  /// The outputs and buffers, which stand in for the loss where that is unknown.
+  std::vector<GradientSketch> values = {};
 
   bool finite() const;
 };
@@ -34,6 +36,8 @@ struct Deviation {
   double gradient = 0;       ///< The error of the parameter whose gradient is furthest off.
   double gradient_norm = 0;  ///< The error of the norm of all gradients together.
   std::string parameter = {};
+  double value = 0;  ///< The error of the output or buffer that is furthest off.
+  std::string value_name = {};
 };
 
 Deviation deviation(const Fingerprint& candidate, const Fingerprint& reference);

@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "autotrainer/plan/settings.h"
@@ -40,6 +41,24 @@ struct Trial {
   std::string reason = {};
 };
 
+/// What the tuner has seen of a real run, and what it has gained there.
+struct RunSummary {
+  std::int64_t steps = 0;    ///< The steps of all optimizers.
+  double seconds = 0;        ///< The time from the first step to the last.
+  double saved_seconds = 0;  ///< An estimate from the trials' ratios, less what the trials cost.
+  double trial_seconds = 0;
+  bool is_settled = false;
+  std::string chosen_by = {};  ///< The plan file or the variable that chose; empty if measured.
+  /// The seconds of a recent step that went to data, forward, backward, optimizer and other.
+  std::vector<std::pair<std::string, double>> step_parts = {};
+  std::vector<std::string> changes = {};  ///< The techniques that are on, with their gains.
+  std::vector<std::string> advice = {};   ///< What only the user can change.
+  /// Points of the run: the steps so far, and the mean seconds of a step since the point before.
+  std::vector<std::pair<std::int64_t, double>> history = {};
+
+  double step_seconds() const;
+};
+
 struct Report {
   std::vector<Trial> trials = {};  ///< All trials, the baseline first; empty if none ran.
   std::size_t winner = 0;
@@ -51,6 +70,7 @@ struct Report {
   bool partial = false;
   /// Why the result says too little to be cached; empty if it is sound. It is not stored.
   std::string doubt = {};
+  std::optional<RunSummary> run = {};  ///< It is set if a real run was tuned.
 
   double speedup() const;
   /// Returns the number of steps after which the search has paid for itself, if it ever does.
@@ -59,6 +79,8 @@ struct Report {
   /// Returns a table of every trial, followed by the break-even line.
   std::string to_text() const;
   std::string to_json() const;
+  /// Returns a web page with charts, which needs no other file.
+  std::string to_html() const;
   /// Parses a report. Throws unless `text` is a whole report from `to_json`.
   static Report from_json(const std::string& text);
 };

@@ -11,9 +11,8 @@
 namespace autotrainer {
 
 /// Finds the fastest settings of a step. Each candidate is tried on top of the best settings so
-/// far, and is kept if it agrees with the baseline and is clearly faster. The final settings must
-/// then beat the baseline again. The subject is restored afterwards. An error in the baseline
-/// itself is rethrown.
+/// far, and is kept if it agrees with the baseline and is clearly faster. The subject is restored
+/// afterwards. An error in the baseline itself is rethrown.
 Report search_step(Subject& subject, const SearchSpace& space, Budget budget, const Log& log,
                    Clock clock = steady_seconds);
 

@@ -39,7 +39,7 @@ class Optimizer {
 
   /// Returns why it cannot be fused; nothing for SGD, Adam and AdamW on dense fp32 or fp64.
   std::string fusion_obstacle() const;
-  bool is_fused() const { return static_cast<bool>(faster_step_); }
+  bool is_fused() const { return faster_step_ && !is_live_; }
 
   Optimizer fused_if_possible() const;
   /// Returns the same optimizer under `settings`. For fp16 it gets a scaler.
@@ -53,8 +53,11 @@ class Optimizer {
   GradScaler& scaler() const { return *scaler_; }
 
  private:
+  friend class LiveTuning;
+
   torch::optim::Optimizer* optimizer_;
   std::function<void(torch::optim::Optimizer&)> faster_step_;  ///< Empty for the optimizer's own.
+  bool is_live_ = false;  ///< Whether that step is the tuner's, which chooses one each time.
   std::shared_ptr<Parallel> parallel_;
   std::shared_ptr<GradScaler> scaler_ =
       std::make_shared<GradScaler>(ScalerOptions{.enabled = false});

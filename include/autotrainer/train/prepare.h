@@ -12,13 +12,28 @@
 #pragma GCC visibility push(default)
 namespace autotrainer {
 
+struct Live {};
+/// The value of `autotune` that tunes the run's own steps, so that `prepare` returns at once.
+inline constexpr Live live;
+
+/// The `autotune` option: false, true or `live`. It reads as a bool.
+struct Autotune {
+  constexpr Autotune(bool on = false) : is_on(on) {}
+  constexpr Autotune(Live /*live*/) : is_on(true), is_live(true) {}
+  constexpr operator const bool&() const { return is_on; }
+  constexpr operator bool&() { return is_on; }
+
+  bool is_on;
+  bool is_live = false;
+};
+
 struct PrepareOptions {
   bool optimize = true;          ///< Whether a GPU follows the rules, such as TF32 and AMP.
   std::optional<bool> amp = {};  ///< Whether `train_step` uses AMP; by default, `optimize`.
   bool auto_bs = false;          ///< Whether to grow the batch to fill a GPU's memory.
   std::int64_t max_bs = 4096;
-  Loss loss = {};         ///< The loss for `autotune` and `auto_bs`; by default, `default_loss`.
-  bool autotune = false;  ///< Whether to measure which settings make the loop fastest.
+  Loss loss = {};  ///< The loss for `autotune` and `auto_bs`; by default, `default_loss`.
+  Autotune autotune = false;  ///< Whether to measure which settings make the loop fastest.
   Budget budget = "fast";
   Cache cache = Cache::use;
   bool fsdp = false;  ///< Whether several ranks shard the model instead of copying it.

@@ -4,7 +4,7 @@ against the installed torch, so that a release which renames one fails a test.""
 import functools
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
@@ -133,6 +133,50 @@ def seed_of_workers(loader: Any) -> int | None:
     return None if loader._iterator is None else int(loader._iterator._base_seed)
 
 
+def is_plain_iterator(iterator: Any, loader: Any) -> bool:
+    """Return whether this is torch's own iterator, on the order that a plain loader would give."""
+    module = torch.utils.data.dataloader
+    kinds = module._SingleProcessDataLoaderIter, module._MultiProcessingDataLoaderIter
+    return type(iterator) in kinds and iterator._index_sampler is loader._index_sampler
+
+
+def next_batch_of(kind: Any) -> Callable[[Any], Any]:
+    """Return the method with which a class of DataLoader iterators makes its next batch."""
+    method: Callable[[Any], Any] = kind._next_data
+    return method
+
+
+def set_next_batch(iterator: Any, function: Callable[[], Any]) -> None:
+    iterator._next_data = function
+
+
+def order_of(iterator: Any) -> Iterator[Any]:
+    """Return the iterator from which a DataLoader's iterator draws its indices."""
+    order: Iterator[Any] = iterator._sampler_iter
+    return order
+
+
+def set_order(iterator: Any, order: Iterator[Any]) -> None:
+    iterator._sampler_iter = order
+
+
+def seed_of(iterator: Any) -> int:
+    return int(iterator._base_seed)
+
+
+def has_batches_due(iterator: Any) -> bool:
+    """Return whether an iterator's workers have been given batches that it has not yet yielded."""
+    return bool(iterator._send_idx > iterator._rcvd_idx)
+
+
+def resume_workers(iterator: Any, order: Any) -> None:
+    """Give an iterator an order again, and fill its workers' queues from that."""
+    iterator._sampler_iter = order
+    depth = iterator._prefetch_factor * iterator._num_workers
+    for _ in range(depth - (iterator._send_idx - iterator._rcvd_idx)):
+        iterator._try_put_index()
+
+
 def stop_workers(loader: Any) -> None:
     if loader._iterator is not None:
         loader._iterator._shutdown_workers()
@@ -203,6 +247,22 @@ def act_as_worker(dataset: Any, seed: int) -> None:
     """Make `get_worker_info` answer as it does in a loader's only worker."""
     worker = torch.utils.data._utils.worker
     worker._worker_info = worker.WorkerInfo(id=0, num_workers=1, seed=seed, dataset=dataset)
+
+
+def is_in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def count_collectives() -> int:
+    """Return how many collectives this rank has begun, in all of its process groups."""
+    groups = torch.distributed.distributed_c10d._world.pg_map
+    return sum(group._get_sequence_number_for_group() for group in groups)  # type: ignore[attr-defined]
+
+
+def count_compiled_graphs() -> int:
+    """Return how many graphs torch.compile has made, without loading it."""
+    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
+    return int(counters.get("stats", {}).get("unique_graphs", 0))
 
 
 def after_this_backward(work: Callable[[], None]) -> None:

@@ -1,7 +1,7 @@
 """Writes the C++ core's log to sys.stdout and sys.stderr, where notebooks can see it."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -15,9 +15,15 @@ def _write(is_warning: bool, line: bytes) -> None:
     print(line.decode(errors="replace"), file=sys.stderr if is_warning else sys.stdout, flush=True)
 
 
-def make_log(verbose: bool = True) -> _core.Log:
-    """Return a log that prints on rank 0 only, for messages that are the same on all ranks."""
-    return _core.Log(rank(), bool(verbose) and _verbose.get(), _write)
+def make_log(verbose: bool = True, is_heard: Callable[[], bool] | None = None) -> _core.Log:
+    """Return a log that prints on rank 0 only, for messages that are the same on all ranks.
+    `is_heard` may silence it later."""
+
+    def write(is_warning: bool, line: bytes) -> None:
+        if is_heard is None or is_heard():
+            _write(is_warning, line)
+
+    return _core.Log(rank(), bool(verbose) and _verbose.get(), write)
 
 
 def is_verbose() -> bool:

@@ -93,6 +93,10 @@ def counts_epochs(*roots: object) -> bool:
         return True
 
 
+def has_given_up(loader: DataLoader[Any]) -> bool:
+    return loader in _given_up
+
+
 def describe_workers(loader: DataLoader[Any]) -> str:
     """Return what a program can notice of the workers that were added to its loader."""
     ahead = loader.num_workers * (loader.prefetch_factor or 0)

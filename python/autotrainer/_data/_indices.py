@@ -1,6 +1,7 @@
 """Inspects a loader's sampler and Subsets, to tell which rows it reads now and will read next."""
 
 import copy
+import functools
 import itertools
 import numbers
 import sys
@@ -142,11 +143,20 @@ def read_ahead(items: Iterable[Any], depth: int) -> Iterator[Any]:
 def foresee(loader: DataLoader[Any]) -> Iterator[Any]:
     """Yield what a pass that begins now is expected to draw from a stock sampler, and nothing for
     any other. The random generators stay as they are, so the pass itself draws as it always did."""
+    yield from forecast(loader)()
+
+
+def forecast(loader: DataLoader[Any]) -> Callable[[], Iterator[Any]]:
+    """Return a function that does at any later time what `foresee` would do now."""
     if not has_stock_order(loader):
-        return
-    sampler, at_once = _compat.index_sampler(loader), 64
+        return lambda: iter(())
+    sampler = _compat.index_sampler(loader)
     generators = Generators([sampler], beside=loader.dataset)
-    states, items = generators.read(), map(copy.copy, itertools.chain(sampler))
+    return functools.partial(_drawn_apart, sampler, generators, generators.read())
+
+
+def _drawn_apart(sampler: Any, generators: Generators, states: list[Any]) -> Iterator[Any]:
+    items, at_once = map(copy.copy, itertools.chain(sampler)), 64
     while True:
         with generators.kept():
             generators.write(states)

@@ -147,6 +147,13 @@ def start_training(model: nn.Module) -> None:
     _set_modes([(module, module.training and module not in kept) for module in model.modules()])
 
 
+def switch_off_dropout(model: nn.Module) -> None:
+    """Set evaluation mode, but for batch norm, which must keep using the batch, and recurrent
+    layers, which have no backward pass in that mode under cuDNN."""
+    for module in model.modules():
+        module.training = module.training and isinstance(module, _compat.RunningNorm | nn.RNNBase)
+
+
 def eval_mode(model: Model) -> AbstractContextManager[Model]:
     """Return a context with `model` in evaluation mode, which restores each submodule's mode."""
     return _mode(model, training=False)

@@ -1,5 +1,6 @@
 """`Undo`, the guard that lets a trial run a model and then restores all that it changed."""
 
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -9,10 +10,18 @@ from torch.optim import Optimizer
 from autotrainer._base import _compat
 from autotrainer._base._native import native
 from autotrainer._base._signals import uninterrupted
+from autotrainer._model._batches import tensors_in
 from autotrainer._model._modules import parameters_of
 from autotrainer._model._random import Generators, gpu_in_use
 from autotrainer._model._state._saved import SavedState
 from autotrainer._model._state._walk import Place, Scope
+
+_rehearsals = weakref.WeakSet["Undo"]()
+
+
+def is_rehearsing() -> bool:
+    """Return whether a model's steps are now being taken only to be undone."""
+    return bool(_rehearsals)
 
 
 def _tensors_of(module: nn.Module) -> list[Tensor]:
@@ -46,7 +55,7 @@ class Undo:
 
     That is whatever can be reached from the model, the loss, the optimizer and the data, the
     process-wide settings and the random generators. Objects keep their identity. What cannot be put
-    back is named in a warning.
+    back is named in a warning. With `steps_optimizer`, trials use the optimizer itself.
     """
 
     def __init__(
@@ -56,6 +65,7 @@ class Undo:
         *,
         optimizer: Optimizer | None = None,
         data: object = None,
+        steps_optimizer: bool = False,
     ) -> None:
         roots: list[tuple[Place, object]] = []
         for label, root in (("model", model), ("loss_fn", loss_fn)):
@@ -64,15 +74,22 @@ class Undo:
             )
             roots += [(Place(Scope.TRIAL, name), part) for name, part in parts]
         self.modules = [part for _, part in roots if isinstance(part, nn.Module)]
-        roots += [(Place(Scope.DATA, "optimizer"), optimizer), (Place(Scope.DATA, "data"), data)]
+        roots.append(
+            (Place(Scope.TRIAL if steps_optimizer else Scope.DATA, "optimizer"), optimizer)
+        )
+        roots.append((Place(Scope.DATA, "data"), data))
         if model is not None:
             roots += [(Place(Scope.TRIAL, "a global hook"), h) for h in _compat.global_hooks()]
         own = [*parameters_of(optimizer), *(t for m in self.modules for t in _tensors_of(m))]
+        if steps_optimizer and optimizer is not None:
+            own += tensors_in(list(optimizer.state.values()))
         self._state = SavedState(roots, own, len(self.modules))
         self.tensors = self._state.tensors
         self._generators = Generators([data, *self._state.generators], gpu_in_use())
         self._random_states = self._generators.read()
         self._backend, self._precision = native.current_backend(), native.prepared_precision()
+        if model is not None:
+            _rehearsals.add(self)
 
     def __enter__(self) -> "Undo":
         """Begin a trial, whose steps then find no gradients."""
@@ -92,6 +109,7 @@ class Undo:
 
     @uninterrupted()
     def finish(self) -> None:
+        _rehearsals.discard(self)
         self._state.restore_data()
         self.restore()
         self._state.report()

@@ -14,7 +14,7 @@ from autotrainer._data._loader import Loader, require_loader
 from autotrainer._data._resumable import make_resumable
 from autotrainer._loop._optimizers import is_fused
 from autotrainer._model._batches import LossFn
-from autotrainer._model._modules import has_batch_norm, load_weights
+from autotrainer._model._modules import has_batch_norm, load_weights, unwrap
 from autotrainer._model._undo import Undo
 from autotrainer._recipes import _state_file
 from autotrainer._recipes._hooks import reproducible
@@ -23,7 +23,8 @@ from autotrainer._recipes._recipe_optimizer import fused, make_optimizer
 from autotrainer._recipes._recipe_search import RecipeSearch, SearchOptions, search_card
 from autotrainer._recipes._start import start_run
 from autotrainer._recipes._trainable import fastest, name_shortcuts
-from autotrainer._speed._setup import budget_of
+from autotrainer._speed._live._enable import stop_tuning
+from autotrainer._speed._setup import budget_of, is_live
 from autotrainer._study._journal import optuna
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -125,7 +126,8 @@ def fit(
             SIGUSR2 and SIGTERM then save the run and raise Preempted.
         study_storage: `tune`'s `storage`, always resumed. By default it is beside the checkpoint.
         card: A file for the card that `replay` reads. By default it is beside one of those files.
-        autotune, fsdp: As for `prepare`, in the winner's training.
+        autotune, fsdp: As for `prepare`, in the winner's training. "live" tunes until the
+            first checkpoint, which carries the choices.
         trials, epochs_per_trial, space, loss, metric, direction: As for `tune`.
         seed, verbose, lr_scaling, sanity: As for `tune`.
     """
@@ -133,7 +135,8 @@ def fit(
     options.autotune = autotune
     described = search_card(options, seed, direction, lr_scaling)
     described.epochs, described.patience, described.min_delta = epochs, patience, min_delta
-    described.autotuned, described.config.fsdp = budget_of(autotune) is not None, bool(fsdp)
+    described.autotuned = budget_of(autotune) is not None or is_live(autotune)
+    described.config.fsdp = bool(fsdp)
     if test_loader is not None:
         require_loader(test_loader)
     stored = Path(checkpoint) if checkpoint else None
@@ -145,7 +148,11 @@ def fit(
     ):
         hooks = FitHooks(run.card, model, train_loader, val_loader, options)
         with Undo():  # The process-wide settings would make the next search round differently.
-            run.fit(hooks, hooks.peers)
+            try:
+                run.fit(hooks, hooks.peers)
+            finally:
+                if hasattr(hooks, "learner"):
+                    stop_tuning(unwrap(hooks.learner.model))
         if test_loader is not None:
             hooks.score_on_test(test_loader)
     return hooks.model, run.card.recipe, hooks.study

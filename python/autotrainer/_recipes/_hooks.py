@@ -10,13 +10,17 @@ import torch
 from torch import nn
 
 from autotrainer import _core
-from autotrainer._base._ranks import PathLike
+from autotrainer._base._ranks import PathLike, world_size
 from autotrainer._model._modules import load_weights, state_dict, unwrap
 from autotrainer._model._random import seeded
+from autotrainer._parallel import _group
 from autotrainer._recipes import _identity, _state_file
 from autotrainer._recipes._learner import Learner
+from autotrainer._speed._apply import apply_settings
+from autotrainer._speed._live._enable import stop_tuning
 from autotrainer._speed._prepare_module import prepare_module
-from autotrainer._speed._setup import gpu_at
+from autotrainer._speed._setup import is_live
+from autotrainer._speed._traits import gpu_at
 
 
 @contextmanager
@@ -51,9 +55,20 @@ class RunHooks:
     def _prepare(self, settings: _core.Settings | None, *parts: Any, **options: Any) -> Any:
         """Call `prepare` on a model, a loader and an optimizer, under `settings` if given."""
         if settings is not None:
-            options["autotune"] = self.card.autotuned
+            options["autotune"] = (
+                "live" if is_live(options.get("autotune")) else self.card.autotuned
+            )
+        self._optimizer = parts[2] if len(parts) > 2 else None
         with seeded(self.card.seed, parts[1]):
             return prepare_module(*parts, settings=settings, is_our_loop=True, **options)
+
+    def fix_choices(self) -> _core.Settings | None:
+        """End the tuning of the learner's run, and keep what rank 0 has chosen so far."""
+        if (choices := stop_tuning(model := unwrap(self.learner.model))) is None:
+            return None
+        choices = _group.all_gather(choices)[0] if world_size() > 1 else choices
+        apply_settings(model, self._optimizer, choices, {}, is_checked=True)
+        return choices
 
     def use_best_weights(self) -> None:
         load_weights(unwrap(self.model), self.learner.best)

@@ -30,7 +30,7 @@ from autotrainer._recipes._trainable import fastest, name_modes, name_shortcuts
 from autotrainer._runs._deepspeed import ZeroUpdates
 from autotrainer._runs._updates import LossScale, Updates
 from autotrainer._runs._workload_learner import WorkloadLearner
-from autotrainer._speed._setup import gpu_at
+from autotrainer._speed._traits import gpu_at
 from autotrainer._workloads._instance import WorkloadInstance
 from autotrainer._workloads._workload import load_workload
 

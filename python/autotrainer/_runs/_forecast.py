@@ -16,7 +16,7 @@ from autotrainer._model._batches import tensors_in
 from autotrainer._model._layers import choose_modules
 from autotrainer._recipes._learner import Learner
 from autotrainer._runs._config_run import ConfigHooks
-from autotrainer._speed._setup import gpu_at
+from autotrainer._speed._traits import gpu_at
 
 
 def _bytes(tensors: Any) -> int:

@@ -39,32 +39,56 @@ def apply_settings(
     compiled: dict[str, CompiledCall],
     *,
     trial: bool = False,
+    is_checked: bool = False,
 ) -> None:
     """Install every technique that is on, except the loader's, which `derive` applies."""
     native.apply_backend(settings)
-    target = _registry.Target(model, optimizer, settings, compiled, trial)
+    fast, keys = _install(_registry.Target(model, optimizer, settings, compiled, trial, is_checked))
+    if trial:
+        set_fast_call(model, fast)
+        return
+    (sped_up.add if fast else sped_up.discard)(model)
+    install_call(model, fast and _named_if_bypassed(model, fast, keys))
+
+
+def _install(target: _registry.Target) -> tuple[Call | None, list[str]]:
+    """Run the installers. Return the model's call if any of them acts on it, and their keys."""
     in_call: list[str] = []
     for key in _core.technique_keys():
-        if key in settings and key in _registry.installers:
+        if key in target.settings and key in _registry.installers:
             before = target.call, len(target.wrappers)
             _registry.installers[key](target)
             in_call += [key] if (target.call, len(target.wrappers)) != before else []
-    stock = users_own_call(model) or plain_call(model)
+    stock = users_own_call(target.model) or plain_call(target.model)
     call = target.call or stock
     for wrap in target.wrappers:
         call = wrap(call)
-    if in_call and not trial:
-        call = _named_if_bypassed(model, call, in_call)
-    fast = _unless_traced(call, stock, in_call) if in_call else None
-    set_fast_call(model, fast if trial else _for_the_script(model, fast))
+    return _unless_traced(call, stock, in_call) if in_call else None, in_call
 
 
-def _for_the_script(model: nn.Module, fast: Call | None) -> Call | None:
-    """Note whether the model is sped up, and return the call that the script gets."""
-    (sped_up.add if fast else sped_up.discard)(model)
-    if model not in moved_by_us:
-        return fast
-    return TakingHostInputs(model, fast or users_own_call(model) or weak_plain_call(model))
+def fast_call(
+    model: nn.Module,
+    settings: _core.Settings,
+    compiled: dict[str, CompiledCall],
+    *,
+    trial: bool,
+    is_checked: bool,
+) -> Call | None:
+    """Return the model's call under the settings, or None if they leave it as it is."""
+    return _install(_registry.Target(model, None, settings, compiled, trial, is_checked))[0]
+
+
+def install_update(optimizer: Optimizer, settings: _core.Settings) -> None:
+    """Install the optimizer's techniques among the settings."""
+    own = _core.only_of(_core.SiteKind.optimizer, settings)
+    _install(_registry.Target(nn.Module(), optimizer, own, {}, is_trial=False))
+
+
+def install_call(model: nn.Module, fast: Call | None) -> None:
+    """Give the script this call for its model, or with None the stock one."""
+    if model in moved_by_us:
+        fast = TakingHostInputs(model, fast or users_own_call(model) or weak_plain_call(model))
+    set_fast_call(model, fast)
 
 
 def _named_if_bypassed(model: nn.Module, fast: Call, keys: list[str]) -> Call:

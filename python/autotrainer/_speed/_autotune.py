@@ -13,7 +13,8 @@ from autotrainer._loop._step import train_step, use_scaler
 from autotrainer._model._amp import autocast_in
 from autotrainer._model._batches import LossFn, split_for, tensors_in
 from autotrainer._model._modules import device_of
-from autotrainer._speed._setup import Setup, make_request, parse_budget
+from autotrainer._speed._live._enable import cache_mode
+from autotrainer._speed._setup import Search, Setup, make_request, parse_budget
 
 MakeOptimizer = Callable[[Iterable[nn.Parameter]], Optimizer]
 
@@ -23,9 +24,17 @@ _OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {"adamw": AdamW, "adam": Adam
 class Tuned:
     """A model and an optimizer with the chosen settings applied, and their training step."""
 
+    _users_step: Callable[[Any], Any] | None = None  # A pickle of release 0.1.0 has none.
+
     def __init__(
-        self, model: nn.Module, optimizer: Optimizer, loss_fn: LossFn | None, report: _core.Report
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        loss_fn: LossFn | None,
+        report: _core.Report,
+        step: Callable[[Any], Any] | None = None,
     ) -> None:
+        self._users_step = step
         self.model = model
         self.optimizer = optimizer
         self.report = report
@@ -44,6 +53,9 @@ class Tuned:
 
     def step(self, batch: Any, targets: Any = None) -> Tensor:
         """Train one step on `(x, y)` or on a whole batch, and return the detached loss."""
+        if self._users_step is not None:
+            loss: Tensor = self._users_step(batch if targets is None else (batch, targets))
+            return loss.detach() if isinstance(loss, Tensor) else loss
         inputs, targets = split_for(self.model, batch) if targets is None else (batch, targets)
         return train_step(
             self.model,
@@ -84,6 +96,7 @@ def autotune(
     cache: bool | str = True,
     allow_cudagraphs: bool = True,
     verbose: bool = True,
+    step: Callable[[Any], Any] | None = None,
 ) -> Tuned:
     """Measure which settings make the step of `model` on `example_batch` fastest, and apply them.
 
@@ -91,21 +104,23 @@ def autotune(
     "adamw", "adam" or "sgd" at the rate `lr`, a function of the parameters, or an optimizer.
     `budget` is "fast" (2 minutes), "balanced" (6), "max" (15) or seconds. `cache` is True, False or
     "refresh". `allow_cudagraphs` lets CUDA graphs be tried, and `verbose` prints the report.
-    Measuring leaves no trace, and Ctrl-C keeps the best so far.
+    `step(batch)` is your own whole step, which is then the one measured and returned; give its
+    optimizer too. Measuring leaves no trace, and Ctrl-C keeps the best so far.
     """
-    seconds, factory = parse_budget(budget), _optimizer_factory(optimizer, lr)
-    if cache not in (True, False, "refresh"):
-        raise ValueError(f"Unknown cache {cache!r}. Use one of: True, False, 'refresh'.")
+    search = Search(parse_budget(budget), cache_mode(cache), step)
+    factory = _optimizer_factory(optimizer, lr)
     if not tensors_in(example_batch):
         raise ValueError("example_batch holds no tensor. Pass one batch, as the loader yields it.")
-    request = make_request(autotune=True, owns_step=True, allow_cudagraphs=allow_cudagraphs)
+    request = make_request(autotune=True, owns_step=step is None, allow_cudagraphs=allow_cudagraphs)
     setup = Setup(model, loss_fn, request, verbose)
     if not isinstance(optimizer, str) and lr != 1e-3:
         setup.log.warn("lr is ignored: your optimizer has its own")
+    if step is not None and not isinstance(optimizer, Optimizer):
+        setup.log.warn("step's own optimizer is not tuned. Pass that object as optimizer")
     made = _make_optimizer(setup, model, factory)
     _core.announce(setup.plan(), setup.log)
-    report = setup.search_step(example_batch, seconds, cache)
-    return Tuned(setup.apply(report.config), made, loss_fn, report)
+    report = setup.search_step(example_batch, search)
+    return Tuned(setup.apply(report.config), made, loss_fn, report, step)
 
 
 def quick_optimize(model: nn.Module) -> Tuned:

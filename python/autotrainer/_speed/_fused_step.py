@@ -26,6 +26,10 @@ from autotrainer._speed._registry import count_use, give_way
 
 Group = dict[str, Any]
 
+OWN_HOOK = (
+    "_autotrainer_hook"  # It marks a step hook of ours, which needs none of torch's wrapping.
+)
+
 _is_capturing = torch.cuda.is_current_stream_capturing
 _LARGEST = 1e30  # Near fp32's limit the plain update raises, and the kernels overflow.
 
@@ -63,7 +67,7 @@ def _group_obstacle(group: Group, kernel: Kernel) -> str:
 
 def obstacle(model: nn.Module, optimizer: Optimizer, kernel: Kernel) -> str:
     """Return why the kernel could not take this optimizer's steps, or ""."""
-    if optimizer not in fused_by_us and not _compat.has_own_step(optimizer):
+    if optimizer not in _installed and not _compat.has_own_step(optimizer):
         return "the optimizer's step has been replaced"
     if any(getattr(module, "sparse", None) is True for module in model.modules()):
         return "the model has sparse gradients"
@@ -101,11 +105,14 @@ class _Options:
     def __init__(self, kernel: Kernel, watch: CopyWatch) -> None:
         self._kernel, self._watch = kernel, watch
         self.mark: tuple[Any, ...] = ()
+        self.is_off = False
 
     def read(self, optimizer: Optimizer) -> None:
         self._watch.uncover_wrappers(optimizer)
         groups, hooks = optimizer.param_groups, _compat.step_hook_tables(optimizer)
-        self.has_own_step, self.has_hooks = _compat.class_has_own_step(optimizer), any(hooks)
+        self.has_own_step = _compat.class_has_own_step(optimizer) and not self.is_off
+        self.has_hooks = not all(hasattr(h, OWN_HOOK) for table in hooks for h in table.values())
+        self.before, self.after = (tuple(table.values()) for table in hooks[-2:])
         reasons = (_group_obstacle(group, self._kernel) for group in groups)
         self.obstacle = next(filter(None, reasons), "") if self.has_own_step else ""
         fractions = [group.get(self._kernel.fractions or "") for group in groups]
@@ -131,10 +138,8 @@ def _try_update(optimizer: Optimizer, kernel: Kernel) -> bool:
     return True
 
 
-def _guarded_step(kernel: Kernel, watch: CopyWatch) -> Callable[..., Any]:
+def _guarded_step(kernel: Kernel, options: _Options) -> Callable[..., Any]:
     """Return a function that does what the class's `step` does, hooks and closure included."""
-
-    options = _Options(kernel, watch)
 
     def update(optimizer: Optimizer) -> None:
         with torch.no_grad():
@@ -161,18 +166,67 @@ def _guarded_step(kernel: Kernel, watch: CopyWatch) -> Callable[..., Any]:
         if not native.is_as_marked(optimizer, options.mark):
             options.read(optimizer)
         if not options.has_own_step:
-            give_way(kernel.key, "the optimizer's step has been replaced")
+            if not options.is_off:
+                give_way(kernel.key, "the optimizer's step has been replaced")
             return type(optimizer).step(optimizer, *args, **kwargs)
         if args or kwargs or options.has_hooks or _compat.is_profiling():
             return with_hooks(optimizer, *args, **kwargs)
-        return update(optimizer)
+        if not options.before:
+            return update(optimizer)
+        for hook in options.before:
+            hook(optimizer, (optimizer,), kwargs)
+        update(optimizer)
+        for hook in options.after:
+            hook(optimizer, (optimizer,), kwargs)
+        return None
 
+    vars(step)["without_hooks"] = after_closure
     return step
+
+
+@dataclass(frozen=True)
+class _Installed:
+    options: _Options
+    step: Any
+    replaced: object  # A scheduler's wrapper of `step`, or None.
+
+    def switch(self, optimizer: Optimizer, on: bool) -> None:
+        self.options.is_off, self.options.mark = not on, ()
+        (fused_by_us.add if on else fused_by_us.discard)(optimizer)
+
+
+_installed = weakref.WeakKeyDictionary[Optimizer, _Installed]()
+
+
+def update_of(optimizer: Optimizer) -> Callable[[Optimizer], Any]:
+    """Return the function that updates this optimizer's parameters, without any hook."""
+    if optimizer not in fused_by_us:
+        return _compat.step_without_hooks
+    update: Callable[[Optimizer], Any] = _installed[optimizer].step.__func__.without_hooks
+    return update
+
+
+def unfuse(optimizer: Optimizer) -> None:
+    """Make the optimizer's steps its own again."""
+    if (installed := _installed.get(optimizer)) is None:
+        return
+    installed.switch(optimizer, on=False)
+    attributes = vars(optimizer)
+    # Code that has wrapped our `step` since, or a scheduler that relies on it, must keep it.
+    has_new_scheduler = not installed.replaced and "initial_lr" in optimizer.param_groups[0]
+    if attributes.get("step") is installed.step and not has_new_scheduler:
+        del _installed[optimizer], attributes["step"], attributes[TOKEN]
+        attributes.update({"step": installed.replaced} if installed.replaced else {})
+    elif TOKEN not in attributes:  # The undo guard has taken ours away.
+        del _installed[optimizer]
 
 
 def fuse(optimizer: Optimizer, kernel: Kernel) -> None:
     """Put the kernel behind this optimizer's `step`, unless the script has put its own there."""
     if optimizer in fused_by_us or any(group["fused"] for group in optimizer.param_groups):
+        return
+    if optimizer in _installed:
+        _installed[optimizer].switch(optimizer, on=True)
         return
     if not _compat.has_own_step(optimizer):
         give_way(kernel.key, "the optimizer's step has been replaced")
@@ -181,7 +235,8 @@ def fuse(optimizer: Optimizer, kernel: Kernel) -> None:
         give_way(kernel.key, "a wrapper shares the optimizer's __dict__")
         return
     watch = CopyWatch(optimizer)
-    unbound = _guarded_step(kernel, watch)
+    options = _Options(kernel, watch)
+    unbound = _guarded_step(kernel, options)
     reference = weakref.ref(optimizer)  # A cycle would keep its state alive until a collection.
 
     @_compat.run_while_compiling
@@ -201,6 +256,7 @@ def fuse(optimizer: Optimizer, kernel: Kernel) -> None:
     step.__doc__ = optimizer.step.__doc__
     vars(step).update(__func__=unbound, __signature__=inspect.signature(method))
     vars(step).update({"__self__": weakref.proxy(optimizer), _compat.SCHEDULER_MARK: True})
+    _installed[optimizer] = _Installed(options, step, vars(optimizer).get("step"))
     vars(optimizer)["step"] = step
     watch.step = weakref.ref(step)
     fused_by_us.add(optimizer)

@@ -33,6 +33,8 @@ class Options(TypedDict, total=False):
     autotune: bool | str | float
     gradient_checkpointing: bool
     activation_offload: bool
+    step: Callable[[Any], Any] | None
+    cache: bool | str
 
 
 @overload
@@ -67,6 +69,8 @@ def prepare(
     autotune: bool | str | float = False,
     gradient_checkpointing: bool = False,
     activation_offload: bool = False,
+    step: Callable[[Any], Any] | None = None,
+    cache: bool | str = True,
 ) -> Any:
     """Make a training loop faster without changing its recipe, and say what was done.
 
@@ -75,9 +79,11 @@ def prepare(
     and the loader yields this rank's share. An estimator gets this process's cores as `n_jobs`.
 
     Args:
-        autotune: Measure which settings are fastest, for True or "fast" (2 minutes), "balanced",
-            "max" or a number of seconds; `last_report()` has every trial. Without it, fixed rules
-            apply on a GPU and nothing changes on a CPU.
+        autotune: Measure which settings are fastest: with "live" on the run's own steps, or now for
+            True or "fast" (2 minutes), "balanced", "max" or a number of seconds. `last_report()`
+            has every trial. Without it, fixed rules apply on a GPU and nothing changes on a CPU.
+        step: Your whole training step, as a function of one batch, for trials to run now.
+        cache: Whether to use what an earlier run has measured, or "refresh".
         loss_fn: The function of (output, target) for trials; by default it is inferred.
         optimize, amp: Allow the GPU's rules, and lower precision (by default as `optimize`).
         compile, compile_mode: Use torch.compile in this mode; with `autotune`, only if faster.

@@ -4,6 +4,7 @@ A technique needs no code to remove itself: a trial gives it a stand-in for the 
 undo guard restores whatever it changes on the model.
 """
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -28,6 +29,7 @@ class Target:
     settings: _core.Settings
     compiled: dict[str, CompiledCall]  # What earlier trials have compiled, by mode.
     is_trial: bool  # In a trial, a technique that fails must raise instead of falling back.
+    is_checked: bool = False  # Its results on this model's real calls have agreed with stock's.
     call: Call | None = None  # A technique may replace the model's call,
     wrappers: list[Callable[[Call], Call]] = field(default_factory=list)  # or add one around it.
 
@@ -37,6 +39,10 @@ Obstacle = Callable[[nn.Module, Optimizer | None, torch.device], str | None]
 
 installers: dict[str, Callable[[Target], None]] = {}
 obstacles: dict[str, Obstacle] = {}
+
+
+def keys_serving(part: str) -> list[str]:
+    return [each["key"] for each in json.loads(_core.techniques_json()) if each["serves"] == part]
 
 
 def count_use(key: str) -> None:

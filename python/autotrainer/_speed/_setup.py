@@ -1,11 +1,11 @@
 """The stages that `prepare`, `autotune` and `quick_optimize` share: join, plan, search, apply."""
 
 import copy
-import json
 import numbers
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -37,13 +37,22 @@ from autotrainer._parallel._wrapping import wrap
 from autotrainer._speed import _registry
 from autotrainer._speed._apply import apply_settings, sped_up
 from autotrainer._speed._cache_key import workload_key
-from autotrainer._speed._subject import StepSubject
+from autotrainer._speed._subject import StepSubject, UsersStepSubject
+from autotrainer._speed._traits import machine_for, traits_of
 from autotrainer._speed._trial_step import StepError, cause_of
 
 
-def last_report() -> _core.Report | None:
-    """Return the report of this process's last search, or None before the first."""
-    return _core.last_report()
+@dataclass(frozen=True)
+class Search:
+    """The options of a search on rehearsed steps."""
+
+    budget: _core.Budget
+    cache: _core.Cache
+    step: Callable[[Any], Any] | None = None
+
+    def __post_init__(self) -> None:
+        if self.step is not None and not callable(self.step):
+            raise TypeError(f"step is {self.step!r}. Pass a function of one batch, or None.")
 
 
 def parse_budget(budget: object) -> _core.Budget:
@@ -52,9 +61,13 @@ def parse_budget(budget: object) -> _core.Budget:
     return _core.Budget(str(budget))
 
 
+def is_live(autotune: object) -> bool:
+    return isinstance(autotune, str) and autotune.strip().lower() == "live"
+
+
 def budget_of(autotune: object) -> _core.Budget | None:
-    """Return the budget that the `autotune` option gives, or None if it asks for no search."""
-    if autotune is False or autotune is None:
+    """Return the budget that the `autotune` option gives, or None if it asks for no rehearsal."""
+    if autotune is False or autotune is None or is_live(autotune):
         return None
     return parse_budget("fast" if autotune is True else autotune)
 
@@ -65,47 +78,6 @@ def make_request(*, compile_mode: str = "default", **switches: object) -> _core.
             raise TypeError(f"{name} is {value!r}. Use True or False.")
     given = {name: bool(value) for name, value in switches.items() if value is not None}
     return _core.Request(compile_mode=compile_mode, filter=_core.TechniqueFilter(), **given)
-
-
-def _machine(device: torch.device) -> _core.Machine:
-    """Describe the machine, with GPUs in torch's order, which may differ from NVML's."""
-    machine = _core.detect()
-    count = torch.cuda.device_count() if device.type == "cuda" else 0
-    machine.gpus = [
-        _core.Gpu(
-            name=gpu.name, capability=10 * gpu.major + gpu.minor, memory_bytes=gpu.total_memory
-        )
-        for gpu in map(torch.cuda.get_device_properties, range(count))
-    ]
-    return machine
-
-
-def gpu_at(device: torch.device) -> _core.Gpu | None:
-    return _machine(device).gpus[device.index or 0] if device.type == "cuda" else None
-
-
-def _may_drop(module: nn.Module) -> bool:
-    """Guess whether a module has dropout, from its name, attributes and forward's calls."""
-    code = getattr(getattr(type(module), "forward", None), "__code__", None)
-    calls = code.co_names if code else ()
-    return any("drop" in name.lower() for name in (type(module).__name__, *vars(module), *calls))
-
-
-def _traits_of(model: nn.Module, device: torch.device, request: _core.Request) -> _core.Traits:
-    traits = native.inspect(list(model.named_parameters()), device)
-    traits.layers = sum(next(module.children(), None) is None for module in model.modules())
-    traits.dropout = any(map(_may_drop, model.modules()))
-    is_trainable = any(parameter.requires_grad for parameter in model.parameters())
-    traits.spread_obstacle = _core.spread_obstacle_of(is_spread(model), is_trainable)
-    traits.casts_shards = not any(
-        getattr(module, "track_running_stats", False) for module in model.modules()
-    )
-    if any(isinstance(m, nn.DataParallel) and len(m.device_ids) > 1 for m in model.modules()):
-        traits.bf16_obstacle = "DataParallel's replicas would compute in fp16, with no loss scaler"
-    if request.gradient_checkpointing:
-        require_initialized(model)
-        traits.checkpoint_obstacle = _activations.checkpoint_obstacle(unwrap(model))
-    return traits
 
 
 def _failure_of(error: Exception) -> str:
@@ -123,7 +95,7 @@ def _unless_trainer_replaces(
     if not is_lightning(module) or any(part is optimizer for part in vars(module).values()):
         return obstacles
     reason = "a Trainer builds its own optimizer; pass fused=True in configure_optimizers"
-    keys = {t["key"] for t in json.loads(_core.techniques_json()) if t["serves"] == "optimizer"}
+    keys = _registry.keys_serving("optimizer")
     return {key: text or (reason if key in keys else "") for key, text in obstacles.items()}
 
 
@@ -151,22 +123,24 @@ class Setup:
         self._averages_outside = False
         self._compiled: dict[str, CompiledCall] = {}
         self._unreadable = ""  # This says why the loader gives no example.
-        self._may_change = not request.follows_rules or self.device.type == "cuda"
-        self._machine = _machine(self.device)
-        self._traits = _traits_of(model, self.device, request)
+        is_left_alone = request.follows_rules or request.is_live
+        self._may_change = not is_left_alone or self.device.type == "cuda"
+        self._machine = machine_for(self.device)
+        self._traits = traits_of(model, self.device, request)
         is_there = device_of(model) == self.device
         self.script_has_placed = is_there and moved_by_us.isdisjoint(model.modules())
         # A second `prepare`, as for a validation loader, must not undo what the first has chosen.
         asks_anew = request.compile or request.owns_step or request.amp is False
         is_sped_up = not sped_up.isdisjoint(model.modules())
-        self.keeps_earlier_choice = is_sped_up and request.follows_rules and not asks_anew
+        self.keeps_earlier_choice = is_sped_up and is_left_alone and not asks_anew
         self._place()
         # Checkpointing comes first, so that trials measure with it.
         if self.plan().wrapping.gradient_checkpointing:
             _activations.recompute_activations(unwrap(model))
 
     def _place(self) -> None:
-        model, measures = self._model, self._request.autotune or self._request.auto_bs
+        model, request = self._model, self._request
+        measures = (request.autotune and not request.is_live) or request.auto_bs
         if isinstance(self._loss_fn, nn.Module) and self.device.type == "cuda":
             self._loss_fn.to(self.device)
         if is_spread(model):
@@ -218,7 +192,9 @@ class Setup:
         """Return settings from an earlier run, without the techniques that are ruled out now."""
         return self._request.filter.restricted(stored, self.plan().settings)
 
-    def apply(self, settings: _core.Settings, *, with_precision: bool = True) -> nn.Module:
+    def apply(
+        self, settings: _core.Settings, *, with_precision: bool = True, is_checked: bool = False
+    ) -> nn.Module:
         """Apply the settings, and return the model to train, which under DDP is a wrapper."""
         model, optimizer, wrapping = self._model, self._optimizer, self.plan().wrapping
         if wrapping.ddp or wrapping.fsdp:
@@ -230,7 +206,7 @@ class Setup:
             applied.precision = settings.precision if with_precision else "fp32"
             if self._may_change and not self.keeps_earlier_choice:
                 inner = unwrap(model) if is_spread(model) else model
-                apply_settings(inner, optimizer, applied, self._compiled)
+                apply_settings(inner, optimizer, applied, self._compiled, is_checked=is_checked)
             else:
                 native.apply_backend(applied)
 
@@ -244,41 +220,46 @@ class Setup:
         if not self._averages_outside and (finding := _core.check_outside_parameters(len(outside))):
             self.log.tell(finding)
 
-    def search_loop(self, source: BatchSource, budget: _core.Budget) -> _core.Report:
-        """Search on a guess at the user's own step. Their loop may work where no guess does, so a
-        failure is only a warning."""
+    def search_loop(self, source: BatchSource, search: Search) -> _core.Report | None:
+        """Search on the user's own step, or on a guess at it. Their loop may work where no guess
+        does, so a failure gives a warning and no report."""
         if not self._request.measures:  # AUTOTRAINER_ONLY has made the choice.
             return _core.Report(config=self.plan().settings)
         if _group.count_ranks(bool(self._unreadable)) if world_size() > 1 else self._unreadable:
             why = self._unreadable or "another rank's loader cannot make a batch yet"
-            return _core.go_on_unmeasured(self.plan().settings, why, self.log)
+            _core.warn_of_going_live(why, self.log)
+            return None
         example = source.example
         try:
             require_initialized(self._model)
-            return self._search(example, source, budget, cache=True)
+            return self._search(example, source, search)
         except Exception as error:
-            return _core.go_on_unmeasured(self.plan().settings, _failure_of(error), self.log)
+            _core.warn_of_going_live(_failure_of(error), self.log)
+            return None
 
-    def search_step(self, example: Any, budget: _core.Budget, cache: bool | str) -> _core.Report:
+    def search_step(self, example: Any, search: Search) -> _core.Report:
         """Search on the step that `autotune` returns, which must therefore work."""
         if not self._request.measures:
             return _core.Report(config=self.plan().settings)
         require_initialized(self._model)
         try:
-            return self._search(example, None, budget, cache)
+            return self._search(example, None, search)
         except Exception as error:
             raise RuntimeError(f"autotune cannot measure: {_failure_of(error)}") from error
 
-    def _search(
-        self, example: Any, source: BatchSource | None, budget: _core.Budget, cache: bool | str
-    ) -> _core.Report:
-        model, optimizer, loss_fn = self._model, self._optimizer, self._loss_fn
-        key = workload_key(model, optimizer, loss_fn, example, source.loader if source else None)
+    def _search(self, example: Any, source: BatchSource | None, search: Search) -> _core.Report:
+        model, optimizer, code = self._model, self._optimizer, search.step or self._loss_fn
+        key = workload_key(model, optimizer, code, example, source.loader if source else None)
         space = _core.search_space(self._machine, self._job, self._traits, self._request)
-        subject = StepSubject(model, optimizer, loss_fn, example, source, self.log)
-        caching = bool(cache), cache == "refresh", key
+        subject = (
+            StepSubject(model, optimizer, self._loss_fn, example, source, self.log)
+            if search.step is None
+            else UsersStepSubject(model, optimizer, search.step, example, source, self.log)
+        )
         try:
-            report = _core.search(_group.peers(), subject, space, budget, *caching, self.log)
+            report = _core.search(
+                _group.peers(), subject, space, search.budget, search.cache, key, self.log
+            )
         finally:
             subject.finish()
             if subject.compiled:

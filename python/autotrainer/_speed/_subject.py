@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import Iterator
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -12,11 +13,12 @@ from autotrainer import _core
 from autotrainer._base import _compat, _deadline, _signals
 from autotrainer._base._native import native
 from autotrainer._data._batch_source import BatchSource
-from autotrainer._loop._optimizers import needs_closure, stand_in
+from autotrainer._loop._optimizers import is_fused, needs_closure, stand_in
 from autotrainer._model._batches import LossFn, map_tensors, to_device
 from autotrainer._model._compiled import CompiledCall
-from autotrainer._model._modules import device_of, start_training
+from autotrainer._model._modules import device_of, start_training, switch_off_dropout
 from autotrainer._model._undo import Undo
+from autotrainer._speed import _fused_step
 from autotrainer._speed._apply import apply_settings
 from autotrainer._speed._trial_step import (
     Stage,
@@ -26,8 +28,6 @@ from autotrainer._speed._trial_step import (
     own_step,
 )
 
-# Without dropout, batch norm still uses the batch, and cuDNN's RNNs still need their backward.
-_ALWAYS_TRAINING = (_compat.RunningNorm, nn.RNNBase)
 _LONGEST_STALL = 60  # In seconds. A forked worker can wait for ever on a lock of the program's.
 
 
@@ -66,6 +66,7 @@ class StepSubject:
         self._log = log
         self._saved: Undo | None = None
         self._fitted: TrialStep | None = None
+        self.update_share = self._in_updates = 0.0
         self._end_trial()
 
     def _end_trial(self) -> None:
@@ -88,6 +89,9 @@ class StepSubject:
             if words := self._fitted.words():
                 self._log.info(f"trials {words}")
         return self._fitted
+
+    def _fit_step(self) -> None:
+        self._step()
 
     def _rehearse(self, step: TrialStep) -> None:
         try:
@@ -115,7 +119,7 @@ class StepSubject:
         self._deadline = _deadline.Deadline(seconds)
         if self.compiled:
             _compat.stop_compile_workers()
-        self._step()
+        self._fit_step()
         self._begin_trial(fp16=settings.precision == "fp16")
         self._make_twin()
         apply_settings(self._model, self._twin, settings, self.compiled, trial=True)
@@ -142,31 +146,93 @@ class StepSubject:
 
     def probe(self, without_dropout: bool, weight_noise: float) -> _core.Fingerprint:
         parameters = list(self._model.named_parameters())
-        for module in self._model.modules() if without_dropout else ():
-            module.training = module.training and isinstance(module, _ALWAYS_TRAINING)
+        if without_dropout:
+            switch_off_dropout(self._model)
         native.perturb(parameters, weight_noise)
         with torch.enable_grad():
-            loss = self._step().gradients(self._fresh_example(), self._scaler)
+            return self._fingerprint(parameters)
+
+    def _fingerprint(self, parameters: list[tuple[str, nn.Parameter]]) -> _core.Fingerprint:
+        loss = self._step().gradients(self._fresh_example(), self._scaler)
         drew = self._state().tensors.drew_random_numbers()
         fingerprint = native.fingerprint(loss.item(), parameters, self._scaler.get_scale(), drew)
         fingerprint.operations = _count_operations(loss)
         return fingerprint
 
     def advance(self, steps: int) -> float:
-        step, waited = self._step(), 0.0
+        waited, start, self._in_updates = 0.0, time.perf_counter(), 0.0
         with torch.enable_grad():
             for _ in range(steps):
                 self._deadline.check()
                 began = time.perf_counter()
                 batch = self._fresh_example() if self._batches is None else next(self._batches)
                 waited += time.perf_counter() - began
-                self._take(step, to_device(batch, self._device))
+                self._train_on(to_device(batch, self._device))
             native.synchronize(self._device)
+        # A GPU's update has only been queued when the call returns.
+        is_timed = self._device.type == "cpu"
+        self.update_share = is_timed * self._in_updates / (time.perf_counter() - start)
         return waited
+
+    def _train_on(self, batch: Any) -> None:
+        self._take(self._step(), batch)
 
     def _take(self, step: TrialStep, batch: Any) -> None:
         step.gradients(batch, self._scaler)
         if self._twin is None:
             self._model.zero_grad()
         else:
+            began = time.perf_counter()
             step.update(batch, self._twin, self._scaler)
+            self._in_updates += 0 if step.gives_closure else time.perf_counter() - began
+
+
+class UsersStepSubject(StepSubject):
+    """The step that the user has given as a function. It updates with the real optimizer, whose
+    state, like all else that the function can reach, is put back after each trial."""
+
+    def _state(self) -> Undo:
+        if self._saved is None:
+            loader = self._source.loader if self._source else None
+            self._saved = Undo(
+                self._model,
+                self._loss_fn,
+                optimizer=self._optimizer,
+                data=loader,
+                steps_optimizer=True,
+            )
+            self._was_fused = is_fused(self._optimizer)
+        return self._saved
+
+    def _fit_step(self) -> None:
+        pass
+
+    def _make_twin(self) -> None:
+        self._twin = self._optimizer
+
+    def _end_trial(self) -> None:
+        if getattr(self, "_twin", None) is not None and not self._was_fused:
+            _fused_step.unfuse(cast(Optimizer, self._twin))
+        super()._end_trial()
+
+    def _train_on(self, batch: Any) -> Any:
+        return cast(LossFn, self._loss_fn)(batch)
+
+    def _fingerprint(self, parameters: list[tuple[str, nn.Parameter]]) -> _core.Fingerprint:
+        """The step clears its gradients, so each is copied as it arrives."""
+        gradients: dict[str, Any] = dict.fromkeys(name for name, _ in parameters)
+
+        def keep(name: str, parameter: Any) -> None:
+            gradients[name] = parameter.grad.clone()
+
+        trained = ((name, each) for name, each in parameters if each.requires_grad)
+        hooks = [p.register_post_accumulate_grad_hook(partial(keep, name)) for name, p in trained]
+        try:
+            self._train_on(self._fresh_example())
+        finally:
+            for hook in hooks:
+                hook.remove()
+        if all(gradient is None for gradient in gradients.values()):
+            raise ValueError("step gave the model no gradient. Pass the whole training step")
+        drew = self._state().tensors.drew_random_numbers()
+        return native.fingerprint_of(list(gradients.items()), [], drew)

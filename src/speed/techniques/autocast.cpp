@@ -51,6 +51,7 @@ Candidates offer_fp16(const SearchContext& context) {
         .exactness = Exactness::lower_precision,
         .guard = kGuard,
         .order = 90,
+        .prior = {.gain = 0.2, .risk = 0.3},
         .offer = offer_bf16,
     },
     hooks_for(Precision::bf16));

@@ -99,6 +99,7 @@ ForwardPass wrap_forward(ForwardPass inner, const ModelTarget& model) {
             "In Python, an activation gets its plain layout back before any operator that could "
             "tell. In C++, a view() that fails puts the layout back and reruns the call.",
         .order = 110,  // It comes after precision, on which its gain depends.
+        .prior = {.gain = 0.2, .risk = 0.1},
         .offer = offer,
     },
     {.wrap_forward = wrap_forward});

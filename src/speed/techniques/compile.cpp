@@ -46,7 +46,8 @@ Candidates offer(const SearchContext& context) {
          .change = [mode](Settings& settings) { settings.compile = mode; },
          .obstacle = first_of({*obstacle, unasked_graphs ? no_graphs : ""}),
          .setup_seconds = compile_seconds(context, mode),
-         .seconds_per_operation = kSecondsPerOperation * core_factor(context) * mode_factor(mode)});
+         .seconds_per_operation = kSecondsPerOperation * core_factor(context) * mode_factor(mode),
+         .is_demanded = request.compile});
   }
   return candidates;
 }
@@ -60,6 +61,7 @@ Candidates offer(const SearchContext& context) {
     .guard = "The model has no hooks, and one plain backward pass uses all its outputs. Calls "
              "under no_grad, short last batches and calls that fail to compile run eagerly.",
     .order = 140,
+    .prior = {.gain = 0.15, .risk = 0.1},
     .offer = offer,
 });
 

@@ -20,6 +20,7 @@ Candidates offer(const SearchContext& context) {
         .exactness = Exactness::bit_for_bit,
         .guard = "Only blocks of 128 KiB or more are kept, up to 1.25 times the peak in use.",
         .order = 50,
+        .prior = {.gain = 0.1, .warm_up = 1, .is_safe_bet = true},
         .offer = offer,
     },
     memory_pool_enabled, enable_memory_pool);

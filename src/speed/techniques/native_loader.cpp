@@ -13,6 +13,9 @@ Candidates offer(const SearchContext& context) {
   }
   auto candidate = switch_on("native_loader", traits.loader->native_obstacle);
   candidate.needs_data_wait = traits.current.loader.workers == 0;
+  // The script's workers take cores from the whole step, even while no batch is waited for.
+  candidate.part = candidate.needs_data_wait ? Part::data : Part::step;
+  candidate.is_exact = traits.loader->is_native_exact && candidate.needs_data_wait;
   return {candidate};
 }
 
@@ -24,6 +27,7 @@ Candidates offer(const SearchContext& context) {
     .exactness = Exactness::rounding,
     .guard = "The data set, its subsets and its transforms are recognised anew for each batch.",
     .order = 10,
+    .prior = {.gain = 0.3},
     .offer = offer,
 });
 

@@ -29,6 +29,7 @@ void enable(bool on) {
         .serves = Serves::operators,
         .exactness = Exactness::lower_precision,
         .order = 80,
+        .prior = {.gain = 0.2},
         .offer = offer,
     },
     tf32_enabled, enable);

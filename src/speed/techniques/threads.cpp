@@ -10,18 +10,33 @@
 namespace autotrainer::threads_technique {
 namespace {
 
+std::string obstacle(const SearchContext& context) {
+  const bool is_live = context.request.is_live;
+  const bool is_lowered = context.traits.current.threads < context.share.threads;
+  return first_of(
+      {when(context.traits.threads_set_by_user, "OMP_NUM_THREADS is set"),
+       when(is_live && context.job.world_size > 1, "replicas must all round their updates alike"),
+       when(is_live && is_lowered, "the program has chosen its number of threads"),
+       context.traits.obstacle_to("threads").value_or("")});
+}
+
 Candidates offer(const SearchContext& context) {
   const int most = context.share.threads;
   std::set<int, std::greater<>> counts = {most, 1};
   if (context.gpu == nullptr) {
     counts.insert({std::max(1, most / 2), std::max(1, most / 4)});
   }
+  const int before = context.traits.current.threads;
   Candidates candidates;
   for (const int count : counts) {
     candidates.push_back(
         {.label = "threads=" + std::to_string(count),
          .change = [count](Settings& settings) { settings.threads = count; },
-         .obstacle = when(context.traits.threads_set_by_user, "OMP_NUM_THREADS is set")});
+         .obstacle = obstacle(context),
+         // More threads than cores wait for each other. With fewer, a step may lose in proportion.
+         .prior = {.gain = before > most && count == most ? 0.5 : Prior{}.gain,
+                   .risk = std::max(Prior{}.risk, (1.0 * std::min(before, most) / count) - 1),
+                   .warm_up = 1}});
   }
   return candidates;
 }

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <set>
 
+#include "autotrainer/plan/plan.h"
 #include "plan/technique.h"
 
 namespace autotrainer::workers_technique {
@@ -25,11 +26,12 @@ Candidates offer(const SearchContext& context) {
         settings.loader.prefetch = std::max(1, most.prefetch);
       }
     };
-    candidates.push_back({.label = "workers=" + std::to_string(count),
-                          .change = change,
-                          .obstacle = first_of({traits.loader->worker_obstacle,
-                                                most.workers == 0 ? most.reason : ""}),
-                          .needs_data_wait = count > traits.current.loader.workers});
+    candidates.push_back(
+        {.label = "workers=" + std::to_string(count),
+         .change = change,
+         .obstacle = first_of({traits.loader->worker_obstacle, most.workers == 0 ? most.reason : "",
+                               when(is_quicker_alone(*traits.loader), kQuickerAlone)}),
+         .needs_data_wait = count > traits.current.loader.workers});
   }
   return candidates;
 }
@@ -44,6 +46,7 @@ Candidates offer(const SearchContext& context) {
     .guard = "A worker's batch is used only if its copy of the data set equals the program's.",
     .order = 20,
     .excludes = {"native_loader"},
+    .prior = {.gain = 0.3, .risk = 0.2},
     .offer = offer,
 });
 

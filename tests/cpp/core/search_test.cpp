@@ -86,14 +86,10 @@ TEST_CASE("a gain that a burst of noise hides is found once the burst is over") 
   CHECK(found >= 185);
 }
 
-TEST_CASE_METHOD(Simulation, "a leader that does not win again gives way") {
-  bool pool_was_tried = false;
-  seconds = [&](auto& settings) {
-    pool_was_tried |= settings.memory_pool;
-    return settings.fused_optimizer && !pool_was_tried ? 0.005 : 0.01;
-  };
+TEST_CASE_METHOD(Simulation, "a candidate that leads only in its first rounds gives way") {
+  seconds = [&](auto& settings) { return settings.fused_optimizer && now < 0.6 ? 0.005 : 0.01; };
   const auto report = search();
-  CHECK(report.trials[1].status == Status::unconfirmed);
+  CHECK(report.trials[1].status == Status::not_faster);
   CHECK(report.winner == 0);
   CHECK_THAT(report.to_text(), has("no break-even"));
 }
@@ -157,6 +153,7 @@ TEST_CASE_METHOD(Simulation,
 TEST_CASE_METHOD(Simulation, "what cannot finish within the budget is skipped and listed") {
   seconds = [](auto& settings) { return 50 * both_help(settings); };
   offer("compile", &Settings::cuda_graph, 100);
+  space.candidates.back().is_demanded = true;
   const auto report = search(60);
   CHECK(now <= 60);
   CHECK(report.config.memory_pool);
@@ -169,6 +166,7 @@ TEST_CASE_METHOD(Simulation,
                  "a compile that overruns the budget does not cost the gains before it") {
   seconds = both_help;
   offer("compile", &Settings::cuda_graph, 40);
+  space.candidates.back().prior.gain = 1;
   alter = [&](auto& settings, auto&, auto&) { now += settings.cuda_graph ? 200 : 0; };
   const auto report = search(120);
   CHECK(report.speedup() == Approx(2.5));
@@ -181,12 +179,23 @@ TEST_CASE_METHOD(Simulation, "a step of many operations is not compiled, however
   bool compiled = false;
   offer("compile", &Settings::cuda_graph, 20);
   space.candidates.back().seconds_per_operation = 0.5;
+  space.candidates.back().prior.gain = 0.5;
   alter = [&](auto& settings, auto&, auto& result) {
     result.operations = operations;
     compiled |= settings.cuda_graph;
   };
   search(120);
   CHECK(compiled == (operations == 50));
+}
+
+TEST_CASE_METHOD(Simulation, "quick steps are not compiled, as no run would pay that back") {
+  const double step = GENERATE(0.002, 0.1);
+  seconds = [&](auto& settings) { return settings.cuda_graph ? step / 2 : step; };
+  offer("compile", &Settings::cuda_graph, 20);
+  space.candidates.back().prior.gain = 0.15;
+  const auto report = search(120);
+  CHECK(report.config.cuda_graph == (step == 0.1));
+  CHECK((report.to_text().find("to pay back") == std::string::npos) == (step == 0.1));
 }
 
 TEST_CASE_METHOD(Simulation, "slow first steps do not decide that nothing fits") {
@@ -196,9 +205,9 @@ TEST_CASE_METHOD(Simulation, "slow first steps do not decide that nothing fits")
 
 TEST_CASE_METHOD(Simulation,
                  "state that trials leave behind is reported, and blames no candidate") {
-  const double from = GENERATE(0.05, 1.0);  // Before the first candidate, or after the last.
+  const double from = GENERATE(0.05, 0.5);  // Before the first candidate, or after the last.
   seconds = both_help;
-  space.candidates.resize(from < 1 ? 2 : 1);
+  space.candidates.resize(from < 0.5 ? 2 : 1);
   alter = [&](auto&, auto&, auto& result) { result.loss += now > from ? 1 : 0; };
   const auto report = search();
   CHECK_THAT(output, has("warning: the plain step does not repeat"));
@@ -207,7 +216,7 @@ TEST_CASE_METHOD(Simulation,
 }
 
 TEST_CASE_METHOD(Simulation, "a slow step gets its first candidate, and the remedy for the rest") {
-  seconds = [](auto& settings) { return settings.fused_optimizer ? 2.4 : 3.0; };
+  seconds = [](auto& settings) { return settings.fused_optimizer ? 3.6 : 4.5; };
   const auto report = search(120);
   CHECK(now <= 120);
   CHECK(report.config.fused_optimizer);

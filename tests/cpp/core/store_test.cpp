@@ -133,8 +133,9 @@ TEST_CASE("a search that could not measure is not cached") {
        },
        "no candidate could be timed"},
       {[](auto& search) { return search.applied.memory_pool ? 400.0 : 0.01; }, "much slower"},
-      {[](auto& search) {
-         return search.applied.fused_optimizer && search.now < 2.5 ? 0.005 : 0.01;
+      {[calls = 0](auto& search) mutable {
+         const bool is_fused = search.applied.fused_optimizer;
+         return !is_fused ? 0.01 : calls++ / 2 % 5 < 3 ? 0.005 : 0.03;
        },
        "could not be confirmed"}};
   for (const auto& machine : machines) {
@@ -155,8 +156,8 @@ TEST_CASE("a search that had time for a part is reused, unless the machine was b
     search.seconds = [&](auto& settings) { return settings.fused_optimizer ? 0.8 * step : step; };
     return search.run();
   };
-  CHECK(run(3).trials.back().status == Status::skipped);
-  CHECK(run(2.5).cached);
+  CHECK(run(4.5).trials.back().status == Status::skipped);
+  CHECK(run(4).cached);
   const auto idle = run(0.3);
   CHECK_FALSE(idle.cached);
   CHECK(idle.trials.back().status == Status::not_faster);

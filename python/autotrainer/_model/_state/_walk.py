@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from autotrainer._base import _compat
@@ -152,7 +153,7 @@ class Walk:
         if place.scope < Scope.WATCHED:
             return place
         # These are restored wherever they are kept, as a teacher in a global variable is.
-        if _is_a(value, nn.Module, nn.Parameter, Optimizer):
+        if _is_a(value, nn.Module, nn.Parameter, Optimizer, LRScheduler, torch.amp.GradScaler):
             return place.within(Scope.TRIAL if place.scope == Scope.WATCHED else Scope.DATA)
         code = value if type(value) is types.FunctionType else type(value)
         is_users = place.scope == Scope.LIBRARY and _origins.is_users(code)

@@ -30,7 +30,7 @@ class _InChannelsLast:
         self._calls_compiled_code = False
         self._is_trial = target.is_trial
         # Only a call with gradients can show that it enters such code, so the first just watches.
-        self._has_looked = target.is_trial
+        self._has_looked = target.is_trial or target.is_checked
 
     def _obstacle(self) -> str:
         if torch.compiler.is_compiling():

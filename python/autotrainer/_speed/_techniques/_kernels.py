@@ -29,7 +29,7 @@ def _in_scope(kernels: native.Kernels, keys: tuple[str, ...], inner: Call) -> Ca
 def _install(key: str, target: Target) -> None:
     keys = tuple(each for each in _KEYS if each in target.settings)
     if key == keys[0]:
-        kernels = native.Kernels(keys, target.is_trial)
+        kernels = native.Kernels(target.settings, target.is_trial)
         target.wrappers.append(functools.partial(_in_scope, kernels, keys))
     else:  # The first one's scope serves this technique too, which is still named if it gives way.
         target.wrappers.append(lambda inner: inner)

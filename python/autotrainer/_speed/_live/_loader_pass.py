@@ -1,0 +1,195 @@
+"""One pass over a script's own DataLoader, whose way of making batches can change at any batch.
+
+The script keeps torch's iterator, which has drawn the seeds and the order as it always does. Only
+the method that makes the next batch is ours.
+"""
+
+import itertools
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from autotrainer import _core
+from autotrainer._base import _compat
+from autotrainer._base._log import fall_back
+from autotrainer._base._ranks import rank
+from autotrainer._data._added_workers import AddedWorkers, describe_workers, has_given_up
+from autotrainer._data._indices import NotNative, Order, forecast
+from autotrainer._data._loader import describe_native
+from autotrainer._data._native_loader import TensorData, bound_for, native_source
+from autotrainer._speed._live._context import Context
+
+Loader = DataLoader[Any]
+
+_NO_ORDER: Iterator[Any] = iter(())
+
+
+def twin_of(loader: Loader, **changes: Any) -> Loader:
+    """Return a plain DataLoader with the loader's present attributes, as its iterator keeps them."""
+    twin: Loader = object.__new__(DataLoader)
+    vars(twin).update({**vars(loader), _compat.LOADER_ITERATOR: None, **changes})
+    return twin
+
+
+class LoaderSite:
+    """What the passes of all loaders of one kind share."""
+
+    def __init__(self, site: int, context: Context, is_gathered: bool) -> None:
+        self.site, self.context, self.is_gathered = site, context, is_gathered
+        self.settings = self.stock = context.run.baseline(site)
+        self.is_on_trial = self.has_spoken = False
+        self.passes = 0
+        self.skipped = 0  # The batches that the core has not been told of.
+        self.longest_pass = 0.0
+
+    def follow_orders(self) -> None:
+        orders = self.context.run.orders(self.site)
+        self.is_on_trial = orders.is_on_trial
+        # A pass sees a change by the identity of this object.
+        self.settings = self.stock if orders.settings == self.stock else orders.settings
+
+    def say_once(self, message: str) -> None:
+        if not self.has_spoken:
+            self.has_spoken = True
+            self.context.log.info(message)
+
+
+class TunedPass:
+    def __init__(
+        self,
+        iterator: Any,
+        twin: Loader,
+        site: LoaderSite | None,
+        find_site: Callable[[Loader, Any, float], LoaderSite | None],
+    ) -> None:
+        # A cycle would keep the iterator's workers alive until a collection.
+        self._iterator, self._twin = weakref.proxy(iterator), twin
+        self._stock_next = _compat.next_batch_of(type(iterator))
+        self._site, self._find_site = site, find_site
+        self._batches: Iterator[Any] | None = None  # They come from torch's code if this is None.
+        self._applied: _core.Settings | None = None  # The settings that were last tried to apply,
+        self._used: _core.Settings | None = None  # and those of `_batches`.
+        self._forecast: Callable[[], Iterator[Any]] | None = None
+        self._parked: Iterator[Any] | None = None  # The order, while the script's workers get none.
+        self._with_workers: Loader | None = None
+        self._taken, self._began = 0, time.monotonic()
+        self.stays_native = False  # The script's workers have not been started for this pass.
+
+    def __call__(self) -> Any:
+        site = self._site
+        if not self._taken or site is None or site.context.is_watching or site.is_on_trial:
+            return self._timed(site)
+        if site.settings is not self._applied:
+            return self._timed(site)
+        self._taken += 1
+        site.skipped += 1
+        return self._stock_next(self._iterator) if self._batches is None else self._next()
+
+    def _is_parked(self) -> bool:
+        """Persistent workers begin each pass with a new order, which leaves ours out of date."""
+        if self._parked is not None and _compat.order_of(self._iterator) is not _NO_ORDER:
+            self._parked = self._batches = self._used = None
+        return self._parked is not None
+
+    def _next(self) -> Any:
+        if self._batches is None or (self._is_parked() and _compat.has_batches_due(self._iterator)):
+            return self._stock_next(self._iterator)
+        try:
+            return next(self._batches or _NO_ORDER)
+        except StopIteration:
+            self._batches = None
+        return self._stock_next(self._iterator)  # This ends the pass and its workers as torch does.
+
+    def _timed(self, site: LoaderSite | None) -> Any:
+        if not self._taken and not self._twin.num_workers and self._may_look_ahead(site):
+            self._forecast = forecast(self._twin)
+        if site is None:
+            return self._until_there_is_a_site()
+        context = site.context
+        site.longest_pass = max(site.longest_pass, time.monotonic() - self._began)
+        if site.settings is not self._applied:
+            with context.contained(site.site):
+                self._switch(site)
+        self._taken += 1
+        if not context.is_in_run():  # A thread that reads ahead is not what the steps wait for.
+            return self._next()
+        before = context.enter(_core.Phase.data)
+        try:
+            batch = self._next()
+        except BaseException:
+            context.run.enter(before)
+            raise
+        if self._with_workers and has_given_up(self._with_workers):
+            why = _core.TrialError.skipped("the workers have given way")
+            context.run.give_up(site.site, "workers", why)
+        if context.run.end_batch(site.site, self._used or site.stock, before):
+            site.follow_orders()
+        return batch
+
+    def _may_look_ahead(self, site: LoaderSite | None) -> bool:
+        """A forecast takes too long for the passes of a small data set that has no use for it."""
+        if site is None or site.longest_pass > 0.1:
+            return True
+        return site.settings is not site.stock and not site.is_gathered
+
+    def _until_there_is_a_site(self) -> Any:
+        self._taken += 1
+        began = time.perf_counter()
+        batch = self._stock_next(self._iterator)
+        self._site = self._find_site(self._twin, batch, time.perf_counter() - began)
+        return batch
+
+    def _switch(self, site: LoaderSite) -> None:
+        self._applied = settings = site.settings
+        if self.stays_native and self._batches is not None:
+            return
+        self._batches = self._used = self._with_workers = None
+        if settings.loader.native:
+            try:
+                self._batches = self._native_batches(site)
+            except NotNative as cause:
+                fall_back("native_loader", str(cause))
+        elif settings is not site.stock and self._forecast:
+            self._batches = self._batches_from_workers(site, settings.loader)
+        if self._batches is not None:
+            self._used = settings
+        elif self._is_parked():
+            _compat.resume_workers(self._iterator, self._parked)
+            self._parked = None
+
+    def _foreseen(self) -> Iterator[Any]:
+        return itertools.islice(self._forecast() if self._forecast else (), self._taken, None)
+
+    def _native_batches(self, site: LoaderSite) -> Iterator[Any]:
+        source, iterator = native_source(self._twin), self._iterator
+        foreseen: Iterator[Any] = iter(())
+        if self.stays_native:
+            order, foreseen = itertools.tee(_compat.order_of(iterator))
+        elif self._twin.num_workers:
+            # The script's own workers would have drawn that far ahead too.
+            order, foreseen = itertools.tee(self._parked or _compat.order_of(iterator))
+            self._parked = order
+            _compat.set_order(iterator, _NO_ORDER)
+        else:
+            order = _compat.order_of(iterator)
+            # A trial times a batch's whole work, none of which may be done ahead.
+            foreseen = foreseen if site.is_on_trial else self._foreseen()
+        if self._twin.num_workers or not isinstance(source, TensorData):
+            site.say_once(f"native loader: {describe_native(self._twin, None)}")
+        _core.count_use("native_loader")
+        site.passes += 1
+        seed = _core.epoch_seed(_compat.seed_of(iterator), site.passes)
+        seed = _core.epoch_seed(seed, rank()) // 2
+        return source.batches(order, seed, bound_for(self._twin, None), foreseen)
+
+    def _batches_from_workers(
+        self, site: LoaderSite, loader: _core.LoaderSettings
+    ) -> Iterator[Any]:
+        twin = twin_of(self._twin, num_workers=loader.workers, prefetch_factor=loader.prefetch)
+        if not site.has_spoken:
+            site.say_once(describe_workers(twin))
+        self._with_workers = twin
+        return AddedWorkers(twin, Order(_compat.order_of(self._iterator), self._foreseen()), None)

@@ -1,0 +1,144 @@
+"""Takes part in each pass over a script's DataLoaders, and gives each kind of loader a site."""
+
+import functools
+from typing import Any
+
+import torch
+from torch.utils.data import IterableDataset, Subset
+
+from autotrainer import _core
+from autotrainer._base import _compat
+from autotrainer._base._native import native
+from autotrainer._data._image_data import holds_images
+from autotrainer._data._indices import NotNative, has_stock_order, length_of, read_ahead
+from autotrainer._data._loader import settings_of, why_not_native
+from autotrainer._data._native_loader import native_source
+from autotrainer._model._batches import tensors_in
+from autotrainer._model._undo import is_rehearsing
+from autotrainer._speed._live._context import Context
+from autotrainer._speed._live._loader_pass import Loader, LoaderSite, TunedPass, twin_of
+
+_MOST_SITES = 16
+
+
+def _name_and_key(loader: Loader) -> tuple[str, str]:
+    """Loaders that a script builds anew for each epoch must come out the same."""
+    dataset = loader.dataset
+    while isinstance(dataset, Subset):
+        dataset = dataset.dataset
+    transform = getattr(dataset, "__dict__", {}).get("transform")
+    steps = getattr(transform, "transforms", None)
+    parts = [loader.sampler, *(steps if isinstance(steps, list) else [transform])]
+    collate = getattr(loader.collate_fn, "__qualname__", type(loader.collate_fn).__name__)
+    facts = [type(each).__name__ for each in parts], collate, loader.batch_size, loader.num_workers
+    name = type(dataset).__name__
+    return f"the {name} loader", f"{name}-{_core.digest(ascii(facts))[:8]}"
+
+
+def _traits_of(loader: Loader, batch: Any, seconds: float | None) -> _core.LoaderTraits:
+    tensors, shared, for_workers = tensors_in(batch), "", ""
+    if isinstance(loader.dataset, IterableDataset):
+        shared = "an IterableDataset's samples come only from its own code"
+    elif loader.num_workers and not getattr(loader, "in_order", True):
+        shared = "its batches come in no fixed order"
+    elif not has_stock_order(loader):
+        for_workers = "workers would read ahead of a custom sampler"
+    elif not all(tensor.is_cpu for tensor in tensors):
+        for_workers = "the data set makes its samples on the GPU"
+    return _core.LoaderTraits(
+        batch_bytes=sum(tensor.numel() * tensor.element_size() for tensor in tensors),
+        native_obstacle=shared or why_not_native(loader),
+        worker_obstacle=shared or for_workers,
+        batch_seconds=seconds,
+        batches=0 if shared else length_of(loader),
+        is_native_exact=not holds_images(loader.dataset),
+    )
+
+
+class Loaders:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._sites: dict[str, LoaderSite] = {}
+        self.has_trained = False  # Until then, a loader may well be for something else.
+
+    def begin_pass(self, loader: Loader, stock_iter: Any) -> Any:
+        """Return torch's iterator for the loader, with our pass behind it where that may help."""
+        context, site, twin = self._context, None, None
+        with context.contained(None):
+            if not is_rehearsing() and not context.is_over:
+                twin = twin_of(loader)
+                site = self._site_at_start(loader, twin)
+        stays_native = twin is not None and site is not None and self._needs_no_workers(twin, site)
+        iterator = self._without_workers(loader, stock_iter) if stays_native else stock_iter(loader)
+        if twin is not None and _compat.is_plain_iterator(iterator, twin):
+            tuned = TunedPass(iterator, twin, site, functools.partial(self._site_for, loader))
+            tuned.stays_native = stays_native
+            _compat.set_next_batch(iterator, tuned)
+        return iterator
+
+    def _site_at_start(self, loader: Loader, twin: Loader) -> LoaderSite | None:
+        is_known = self._context.is_fixed() or _name_and_key(twin)[1] in self._sites
+        return self._site_for(loader, twin, None, None) if is_known else None
+
+    @staticmethod
+    def _needs_no_workers(twin: Loader, site: LoaderSite) -> bool:
+        """Persistent workers draw their seed only once, so torch's own iterator must keep them."""
+        has_own = twin.num_workers > 0 and not twin.persistent_workers
+        if not has_own or not site.settings.loader.native or site.is_on_trial:
+            return False
+        try:
+            native_source(twin)
+        except NotNative:
+            return False
+        return True
+
+    @staticmethod
+    def _without_workers(loader: Loader, stock_iter: Any) -> Any:
+        """Return an iterator that draws its seed and its order when one with workers would."""
+        iterator = stock_iter(twin_of(loader, num_workers=0, prefetch_factor=None, timeout=0))
+        ahead = loader.num_workers * (loader.prefetch_factor or 0)
+        _compat.set_order(iterator, read_ahead(_compat.order_of(iterator), ahead))
+        return iterator
+
+    def _is_ours(self, loader: Loader) -> bool:
+        scope = self._context.scope
+        if scope is None:
+            return self.has_trained or self._context.is_fixed()
+        is_prepared = loader in scope.loaders and (self.has_trained or self._context.is_fixed())
+        return is_prepared or (self.has_trained and scope.owns_loader(loader))
+
+    def _site_for(
+        self, loader: Loader, twin: Loader, batch: Any, seconds: float | None
+    ) -> LoaderSite | None:
+        context = self._context
+        with context.contained(None):
+            if context.is_over or not self._is_ours(loader):
+                return None
+            name, key = _name_and_key(twin)
+            if key not in self._sites and len(self._sites) < _MOST_SITES and context.is_in_run():
+                traits = native.inspect([], torch.device("cpu"))
+                traits.current.loader = settings_of(twin)
+                traits.loader = facts = _traits_of(
+                    twin, batch, None if context.is_fixed() else seconds
+                )
+                number = context.add_site(_core.SiteKind.loader, name, key, traits)
+                is_gathered = facts.is_native_exact and not facts.native_obstacle
+                self._sites[key] = LoaderSite(number, context, is_gathered)
+                self._sites[key].follow_orders()
+            return self._sites.get(key)
+        return None
+
+    def follow_orders(self, sites: set[int]) -> None:
+        for each in self._sites.values():
+            if each.site in sites:
+                each.follow_orders()
+
+    def count_skipped(self) -> None:
+        for each in self._sites.values():
+            skipped, each.skipped = each.skipped, 0
+            self._context.run.count(each.site, skipped)
+
+    def restore(self) -> None:
+        """A pass that is under way goes back to torch's code at its next batch."""
+        for each in self._sites.values():
+            each.settings, each.is_on_trial = each.stock, False

@@ -1,0 +1,35 @@
+"""The process of a tuned run, which has the kernels, the memory pool, TF32 and the threads."""
+
+from autotrainer import _core
+from autotrainer._base._native import native
+from autotrainer._speed._live._context import Context
+
+
+class TunedProcess:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        traits = native.inspect([], context.device)
+        traits.image_weights = traits.dropout = True  # The calls themselves will tell.
+        self._stock = self._applied = native.current_backend()
+        self.site = context.add_site(_core.SiteKind.process, "the process", "process", traits)
+        self.is_checked = True
+        self.times_kernels = False
+
+    def follow_orders(self) -> None:
+        orders = self._context.run.orders(self.site)
+        self.is_checked, self.times_kernels = orders.check is None, bool(orders.timed_kernels)
+        self._apply(orders.settings, orders.timed_kernels)
+
+    def _apply(self, settings: _core.Settings, timed: set[str]) -> None:
+        context, kernels = self._context, native.Kernels(settings, False, timed)
+        if context.scope is None:
+            kernels.serve_everywhere()
+        else:
+            context.kernels = kernels or None
+        before, self._applied = self._applied, settings
+        for key in native.switch_backend(before, settings):
+            context.run.give_up(self.site, key, _core.TrialError.skipped("the script has set it"))
+
+    def restore(self) -> None:
+        self._apply(self._stock, set())
+        native.take_call_timings()

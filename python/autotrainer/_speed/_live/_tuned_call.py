@@ -1,0 +1,194 @@
+"""`TunedCall`, the call of a model whose techniques change during the run."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from autotrainer import _core
+from autotrainer._base import _compat
+from autotrainer._base._native import native
+from autotrainer._model._batches import tensors_in
+from autotrainer._model._compiled import CompiledCall
+from autotrainer._model._forward import Call, users_own_call, weak_plain_call
+from autotrainer._model._modules import device_of
+from autotrainer._model._random import Generators
+from autotrainer._speed._apply import fast_call
+from autotrainer._speed._live._context import Context
+from autotrainer._speed._live._effects import EffectWatch
+from autotrainer._speed._live._recording import Recording, Unrepeatable
+from autotrainer._speed._trial_step import cause_of
+
+Phase = _core.Phase
+
+
+def _of_model(settings: _core.Settings) -> _core.Settings:
+    """Return the settings that a model's call applies. Kernels belong to the process."""
+    return _core.only_of(_core.SiteKind.model, settings)
+
+
+class _WithRetry:
+    """Runs a call in lower precision, and in stock PyTorch if only that fails. No check can reach
+    every branch of a model."""
+
+    def __init__(self, model: nn.Module, fast: Call, stock: Call, give_up: Callable[[str], None]):
+        self._fast, self._stock, self._give_up = fast, stock, give_up
+        self._buffers = [each for each in model.buffers() if each.numel() < 1 << 16]
+        self._generators = Generators([], device_of(model))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        states = self._generators.read()
+        buffers = [each.detach().clone() for each in self._buffers]
+        try:
+            return self._fast(*args, **kwargs)
+        except Exception as error:
+            cause = cause_of(error)
+        self._generators.write(states)
+        for buffer, before in zip(self._buffers, buffers, strict=True):
+            buffer.data.copy_(before)
+        output = self._stock(*args, **kwargs)  # If the fault is the caller's, this raises it.
+        self._fast = self._stock
+        self._give_up(f"a call failed ({cause}), and began again in stock PyTorch")
+        return output
+
+
+class TunedCall:
+    """Only the model holds this object, so that the model is freed with all that was made for it."""
+
+    def __init__(self, model: nn.Module, context: Context) -> None:
+        self.site: int | None = None  # It is unset until the script has been seen to call this.
+        self.was_trained = False
+        self.checks: list[int] = []  # The sites whose orders ask for a check on this model.
+        self.recording: Recording | None = None
+        self.compiled: dict[str, CompiledCall] = {}
+        self._model, self._context = weakref.ref(model), context
+        self._fast = self._stock = users_own_call(model) or weak_plain_call(model)
+        self._calls: list[tuple[_core.Settings, Call]] = []
+        self._has_recorded = self._is_repeatable = False
+
+    def is_needed_at_rest(self) -> bool:
+        return self._fast is not self._stock or bool(self.compiled or self._context.kernels)
+
+    def _call_for(self, settings: _core.Settings, *, is_trial: bool, is_checked: bool) -> Call:
+        model: Any = self._model()
+        call = fast_call(model, settings, self.compiled, trial=is_trial, is_checked=is_checked)
+        return call or self._stock
+
+    def apply(self, settings: _core.Settings) -> None:
+        own = _of_model(settings)
+        known = (call for each, call in self._calls if each == own)
+        if (call := next(known, None)) is None:
+            call = self._call_for(own, is_trial=False, is_checked=not self._context.is_fixed())
+            if own.precision != "fp32" and call is not self._stock:
+                model: Any = self._model()
+                call = _WithRetry(model, call, self._stock, self._giving_up(own.precision))
+            self._calls.append((own, call))
+        self._fast = call
+
+    def _giving_up(self, key: str) -> Callable[[str], None]:
+        run, site = self._context.run, self.site
+        return lambda why: run.give_up(site or 0, key, _core.TrialError.failed(why))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return self._stock(*args, **kwargs)
+        context = self._context
+        if self.site is None or context.is_watching:
+            return self._watched(args, kwargs)
+        if context.kernels:
+            return context.kernels.run(self._fast, args, kwargs)
+        return self._fast(*args, **kwargs)
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        kernels = self._context.kernels
+        return kernels.run(self._fast, args, kwargs) if kernels else self._fast(*args, **kwargs)
+
+    def _watched(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        context = self._context
+        if not context.is_in_run() or _compat.is_in_backward() or _compat.is_traced():
+            return self._run(args, kwargs)
+        self.was_trained |= torch.is_grad_enabled()
+        if self.site is None:
+            return self._run(args, kwargs)
+        before = context.enter(Phase.forward)
+        try:
+            if self.checks and not self._has_recorded and torch.is_grad_enabled():
+                return self._recorded(args, kwargs)
+            return self._run(args, kwargs)
+        finally:
+            context.enter(Phase.forward)
+            are_plain = not kwargs and all(type(each) is Tensor for each in args)
+            inputs = args if are_plain else tensors_in((args, kwargs))
+            context.run.end_call(self.site, sum(map(Tensor.numel, inputs)), before)
+
+    def _recorded(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        model: Any = self._model()
+        context, recording, effects = self._context, None, None
+        self._has_recorded = True
+        context.enter(Phase.tuner)
+        try:
+            recording = Recording(model, args, kwargs)
+            effects = None if self._is_repeatable else EffectWatch(model)
+        except Exception as error:
+            self._fail_checks(error)
+        context.enter(Phase.forward)
+        output = self._run(args, kwargs)
+        context.enter(Phase.tuner)
+        try:
+            if effects and (obstacle := effects.obstacle()):
+                raise Unrepeatable(obstacle)
+            if recording and self.checks:
+                recording.end_call(output)
+                self.recording, self._is_repeatable = recording, True
+        except Exception as error:
+            self._fail_checks(error)
+        return output
+
+    def _fail_checks(self, error: Exception) -> None:
+        if isinstance(error, Unrepeatable):
+            why = _core.TrialError.skipped(
+                f"the model's call cannot be repeated for a check: {error}"
+            )
+        else:
+            why = _core.TrialError.failed(cause_of(error))
+        for site in self.checks:
+            self._context.run.fail_check(site, why)
+        self.checks = []
+
+    def begin_step(self) -> None:
+        """Let the next call be recorded, so that an update lies between two checks."""
+        self._has_recorded = False
+
+    def check(self) -> None:
+        """Run the checks that are due on the recording, once its gradients have arrived."""
+        if self.recording is None or not self.recording.gradients:
+            return
+        recording, self.recording = self.recording, None
+        try:
+            recorded = recording.fingerprint()
+            with recording.repeating() as repeat:
+
+                def probe(settings: _core.Settings, quiet: bool, noise: float) -> _core.Fingerprint:
+                    _apply_tf32(settings)
+                    call = self._call_for(_of_model(settings), is_trial=True, is_checked=True)
+                    return repeat(call, quiet, noise)
+
+                for site in self.checks:
+                    self._context.run.check(site, probe, recorded)
+        except Exception as error:
+            self._fail_checks(error)
+        finally:
+            for compiled in self.compiled.values():
+                compiled.falls_back = True
+            if self.compiled:
+                _compat.stop_compile_workers()
+
+
+def _apply_tf32(settings: _core.Settings) -> None:
+    """Switch TF32 on for a repeated call that is to check it. The undo guard switches it back."""
+    if settings.tf32:
+        backend = native.current_backend()
+        backend.tf32 = True
+        native.apply_backend(backend)

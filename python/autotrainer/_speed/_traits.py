@@ -1,0 +1,50 @@
+"""Describes the machine and a Python model to the core, which plans from those facts."""
+
+import torch
+from torch import nn
+
+from autotrainer import _core
+from autotrainer._base._native import native
+from autotrainer._model import _activations
+from autotrainer._model._modules import is_spread, require_initialized, unwrap
+
+
+def machine_for(device: torch.device) -> _core.Machine:
+    """Describe the machine, with GPUs in torch's order, which may differ from NVML's."""
+    machine = _core.detect()
+    count = torch.cuda.device_count() if device.type == "cuda" else 0
+    machine.gpus = [
+        _core.Gpu(
+            name=gpu.name, capability=10 * gpu.major + gpu.minor, memory_bytes=gpu.total_memory
+        )
+        for gpu in map(torch.cuda.get_device_properties, range(count))
+    ]
+    return machine
+
+
+def gpu_at(device: torch.device) -> _core.Gpu | None:
+    return machine_for(device).gpus[device.index or 0] if device.type == "cuda" else None
+
+
+def _may_drop(module: nn.Module) -> bool:
+    """Guess whether a module has dropout, from its name, attributes and forward's calls."""
+    code = getattr(getattr(type(module), "forward", None), "__code__", None)
+    calls = code.co_names if code else ()
+    return any("drop" in name.lower() for name in (type(module).__name__, *vars(module), *calls))
+
+
+def traits_of(model: nn.Module, device: torch.device, request: _core.Request) -> _core.Traits:
+    traits = native.inspect(list(model.named_parameters()), device)
+    traits.layers = sum(next(module.children(), None) is None for module in model.modules())
+    traits.dropout = any(map(_may_drop, model.modules()))
+    is_trainable = any(parameter.requires_grad for parameter in model.parameters())
+    traits.spread_obstacle = _core.spread_obstacle_of(is_spread(model), is_trainable)
+    traits.casts_shards = not any(
+        getattr(module, "track_running_stats", False) for module in model.modules()
+    )
+    if any(isinstance(m, nn.DataParallel) and len(m.device_ids) > 1 for m in model.modules()):
+        traits.bf16_obstacle = "DataParallel's replicas would compute in fp16, with no loss scaler"
+    if request.gradient_checkpointing:
+        require_initialized(model)
+        traits.checkpoint_obstacle = _activations.checkpoint_obstacle(unwrap(model))
+    return traits
