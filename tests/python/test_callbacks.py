@@ -10,13 +10,13 @@ import lightning.pytorch
 import pytest
 import torch
 import transformers
-from autotrainer._speed._live._enable import Tuning, current
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import autotrainer.huggingface
 import autotrainer.lightning
 from autotrainer import _core
+from autotrainer._speed._live._enable import Tuning, current
 from autotrainer._workloads import _trainer_run
 from support import (
     assert_same_weights,
@@ -156,7 +156,7 @@ def test_manual_optimization_with_two_optimizers_is_tuned_and_logged(lengths):
     before = fused_steps()
     trainer.fit(Pair(), rows())
     assert fused_steps() > before
-    assert lengths == [trainer.global_step]
+    assert lengths == [24]
     assert list(logged_by(trainer, RATE)) == [11, 23]
 
 

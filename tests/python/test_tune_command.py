@@ -122,7 +122,7 @@ def test_each_worker_of_nproc_is_tuned():
 def test_the_plan_is_written_and_then_applied(monkeypatch):
     training_script("import os; os.chdir(os.sep)")
     tune("--plan", "plan.json", "train.py", check=True)
-    assert "fused_optimizer" in Path("plan.json").read_text()
+    assert "fused optimizer" in Path("plan.json").read_text()
     monkeypatch.delenv("AUTOTRAINER_ONLY")
     assert "fused: True" in tune("--plan", "plan.json", "train.py", check=True).stdout
 

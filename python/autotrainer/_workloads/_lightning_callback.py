@@ -41,12 +41,14 @@ def _owns_loader(trainer: Any, loader: object) -> bool:
 
 
 def _steps_left(trainer: Any) -> int | None:
-    """Return how many optimizer steps remain at most, or None if the trainer sets no limit."""
+    """Return how many steps remain at most, or None if the trainer sets no limit. Lightning counts
+    each optimizer's step, and the tuner counts one step for all of them."""
+    optimizers = max(1, len(trainer.optimizers))
     limits = [trainer.max_steps] if trainer.max_steps >= 0 else []
     if trainer.max_epochs >= 0 and math.isfinite(trainer.num_training_batches):
         updates = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
-        limits.append(updates * trainer.max_epochs * max(1, len(trainer.optimizers)))
-    return int(min(limits) - trainer.global_step) if limits else None
+        limits.append(updates * trainer.max_epochs * optimizers)
+    return int(min(limits) - trainer.global_step) // optimizers if limits else None
 
 
 class Callback(_Base):  # type: ignore[misc]
