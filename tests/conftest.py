@@ -9,6 +9,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+import autotrainer
 from autotrainer import _core
 from autotrainer._base._native import native
 from support import ROOT, run
@@ -45,6 +46,7 @@ def sandbox(request, tmp_path, monkeypatch):
     _core.forget_fallbacks()
     backend = native.current_backend()
     yield
+    autotrainer.disable()
     native.apply_backend(backend)
     native.set_prepared_precision("fp32")
 

@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import autotrainer
+from habits.live import tune_live
 from support import next_random_numbers, seed_everything
 
 # The parts of a step that a habit can touch, by the names that techniques give in `serves`.
@@ -39,6 +40,7 @@ class Conditions:
     device: str = "cpu"
     data_device: str = "cpu"
     drops: bool = True
+    is_live: bool = False  # Whether the script's one added line is `enable()`.
 
 
 conditions = Conditions()  # A cell's process may replace these before it runs its habit.
@@ -116,7 +118,9 @@ class Script:
     def prepare(self, **options):
         """Do what the one added line of the README does. In the stock run, that is nothing."""
         self.was_prepared = True
-        if not self._is_stock:
+        if conditions.is_live and not self._is_stock:
+            tune_live(self, options)
+        elif not self._is_stock:
             parts = autotrainer.prepare(self.model, self.loader, self.optimizer, **options)
             self.model, self.loader, self.optimizer = parts
 
@@ -145,7 +149,7 @@ class Script:
     def start(self):
         """Prepare and train a little, so that every technique is at work when the habit comes."""
         self.prepare()
-        self.train()
+        self.train(3 if conditions.is_live else 2)
 
     def ending(self):
         """Return all that a user could see at the end. Ranks are compared by their weights."""

@@ -1,10 +1,11 @@
 """Runs cells of the matrix. Each runs in a process of its own, forked from one warm parent.
 
-cd tests; python -m habits.matrix [--habit PATTERN] [--technique PATTERN] [--gpu] [--jobs N]
+cd tests; python -m habits.matrix [--habit PATTERN] [--technique PATTERN] [--live] [--gpu]
 """
 
 import argparse
 import functools
+import gc
 import importlib
 import json
 import multiprocessing
@@ -22,13 +23,13 @@ import torch
 
 from autotrainer import _core
 from autotrainer._speed._setup import Setup
-from habits import catalogue
+from habits import catalogue, live
 from habits.catalogue import OPTIMIZERS, Conditions, Script, all_habits
 from habits.outcomes import TOLERANCES, Raised, differences, outcome_of
 
 TECHNIQUES = {row["key"]: row for row in json.loads(_core.techniques_json())}
 SECONDS = 600
-on_gpu = False
+on_gpu = is_live = False
 
 
 class NotForThisDevice(Exception):
@@ -68,11 +69,18 @@ def _in_child(function, *arguments):
 
 
 def _force(key):
+    if key == live.MEASURED:
+        live.measure_at_once()
+        return
     os.environ["AUTOTRAINER_ONLY"] = key
+    if is_live:
+        live.switch_in_turns(in_bf16=key == "bf16")
     os.environ.pop("OMP_NUM_THREADS", None)
     if key == "threads":
         torch.set_num_threads(os.cpu_count() + 1)  # No candidate has this count.
-    if key == "bf16":  # torch emulates the instructions where the processor lacks them.
+    if (
+        key == "bf16" and not is_live
+    ):  # torch emulates the instructions where the processor lacks them.
         apply = Setup.apply
 
         def in_bf16(setup, settings, **_):
@@ -84,11 +92,11 @@ def _force(key):
 
 def conditions_for(key):
     if not on_gpu:
-        return Conditions()
+        return Conditions(is_live=is_live)
     technique = TECHNIQUES[key]
     data_device = "cpu" if technique["serves"] == "loader" else "cuda"
     # A GPU's dropout gives other masks for another type, which the run says.
-    return Conditions("cuda", data_device, drops=key not in ("bf16", "fp16"))
+    return Conditions("cuda", data_device, key not in ("bf16", "fp16"), is_live)
 
 
 def _run(folder, name, optimizer, conditions, key):
@@ -100,9 +108,9 @@ def _run(folder, name, optimizer, conditions, key):
         torch.backends.cudnn.deterministic = True
     if key:
         _force(key)
-    before = _core.uses_of(key) if key else 0
+    before = live.uses_of(key) if key else 0
     outcome = outcome_of(all_habits()[name], Script(optimizer, folder, is_stock=not key))
-    return outcome, _core.uses_of(key) - before if key else 0
+    return outcome, live.uses_of(key) - before if key else 0
 
 
 def run(name, optimizer, conditions, key=None):
@@ -135,14 +143,19 @@ def faults_of(name, optimizer, key):
     ours = run(name, optimizer, conditions_for(key), key)
     tolerance = TOLERANCES[TECHNIQUES[key]["exactness"]]
     faults = list(differences(ours.outcome, stock.outcome, tolerance))
-    if not ours.uses and not raised and not re.search(f"{key} (gives way|is ignored)", ours.said):
+    has_said_why = re.search(f"{key} (gives way|is ignored)|stays as it is", ours.said)
+    if "warning: a part of the run is not tuned" in ours.said:
+        faults.append("The tuner has failed.")
+    # Under enable(), a kernel has nothing to say of a tracer's calls, which never reach it.
+    may_be_idle = key == live.MEASURED or (is_live and TECHNIQUES[key]["serves"] == "operators")
+    if not (ours.uses or raised or has_said_why or may_be_idle):
         faults.append("The technique neither ran nor said why not.")
     return [*faults[:6], ours.said] if faults else [], bool(ours.uses)
 
 
 def cells(name, keys):
     for key in keys:
-        if TECHNIQUES[key]["serves"] in all_habits()[name].touches:
+        if key == live.MEASURED or TECHNIQUES[key]["serves"] in all_habits()[name].touches:
             yield from ((name, optimizer, key) for optimizer in optimizers_for(key))
 
 
@@ -194,18 +207,23 @@ def count_all(keys, names, jobs):
 
 
 def main():
-    global on_gpu
+    global on_gpu, is_live
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--habit", default="")
     parser.add_argument("--technique", default="")
+    parser.add_argument("--live", action="store_true", help="switch mid-run, under enable()")
+    parser.add_argument("--every", type=int, default=1, metavar="N", help="run each Nth habit")
     parser.add_argument("--gpu", action="store_true", help="put each script's model on the GPU")
     parser.add_argument("--jobs", type=int, default=1)
     arguments = parser.parse_args()
-    on_gpu = arguments.gpu
+    on_gpu, is_live = arguments.gpu, arguments.live
+    TECHNIQUES.update(live.EXTRA_ROWS if is_live else {})
     keys = [key for key in TECHNIQUES if re.search(arguments.technique, key)]
     warm_up(compiles="compile" in keys)
+    gc.freeze()  # A child's search of the heap would otherwise copy all of its pages.
     names = [name for name in all_habits() if re.search(arguments.habit, name)]
-    counts = count_all(keys, names, arguments.jobs)
+    counts = count_all(keys, names[:: arguments.every], arguments.jobs)
+    gc.unfreeze()
     print(json.dumps(counts))
     return any(count["failed"] for count in counts.values())
 

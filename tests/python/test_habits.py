@@ -32,6 +32,16 @@ def test_every_habit_ends_as_in_stock_pytorch(keys):
         assert counts[key]["fast"] > counts[key]["cells"] / 2, key
 
 
+@pytest.mark.parametrize(("pattern", "every"), [("^(?!compile)", 1), ("compile", 8)])
+def test_every_habit_ends_as_in_stock_while_enable_switches_techniques(pattern, every):
+    options = "--live", "--technique", pattern, "--every", every
+    result = python("-m", "habits.matrix", *options, cwd=ROOT / "tests", check=True)
+    counts = json.loads(result.stdout.splitlines()[-1])
+    absent = NEEDS_A_GPU | (set() if native.bernoulli_matches_torch() else {"fast_dropout"})
+    for key in set(counts) - absent:
+        assert counts[key]["fast"] > counts[key]["cells"] / 3, key
+
+
 def test_every_optimizer_equals_stock_on_optimizerinfo():
     result = json.loads(python(ROOT / "tests/optimizer_tables.py", check=True).stdout)
     assert result["differences"] == {}

@@ -59,9 +59,9 @@ def start_tuning() -> None:
     main = getattr(sys.modules.get("__main__"), "__spec__", None)
     if main and main.name == _LOADER_TRIAL:  # `tune_loader` must time exactly the knobs it chose.
         return
-    from autotrainer._speed._live._enable import enable, write_report_at_exit
+    from autotrainer._speed._live._enable import command_line, enable
 
-    report, plan = (os.environ.get(_VARIABLES[name]) for name in ("report", "plan"))
-    enable(plan=Path(plan) if plan else None)
-    if report:
-        write_report_at_exit(Path(report))
+    for name, variable in _VARIABLES.items():
+        if path := os.environ.get(variable):
+            setattr(command_line, name, Path(path))
+    enable()

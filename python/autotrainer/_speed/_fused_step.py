@@ -26,9 +26,7 @@ from autotrainer._speed._registry import count_use, give_way
 
 Group = dict[str, Any]
 
-OWN_HOOK = (
-    "_autotrainer_hook"  # It marks a step hook of ours, which needs none of torch's wrapping.
-)
+OWN_HOOK = "_autotrainer_hook"  # It marks our own step hooks, which need no wrapper of torch's.
 
 _is_capturing = torch.cuda.is_current_stream_capturing
 _LARGEST = 1e30  # Near fp32's limit the plain update raises, and the kernels overflow.
@@ -160,6 +158,7 @@ def _guarded_step(kernel: Kernel, options: _Options) -> Callable[..., Any]:
     with_hooks = Optimizer.profile_hook_step(after_closure)
 
     def step(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        # Dynamo would run a function that does not name `torch`, and compile those that it calls.
         if torch.compiler.is_dynamo_compiling():
             give_way(kernel.key, "the script compiles the optimizer's step")
             return type(optimizer).step(optimizer, *args, **kwargs)
@@ -247,7 +246,8 @@ def fuse(optimizer: Optimizer, kernel: Kernel) -> None:
         owner = reference()
         if owner is None:
             raise ReferenceError("This step's optimizer is gone. Keep a reference to it.")
-        if not getattr(owner, _compat.STEP_CALLED, False):
+        # The compiler may trace this twice, and must take the same branch each time.
+        if torch.compiler.is_dynamo_compiling() or not getattr(owner, _compat.STEP_CALLED, False):
             note_call()
         return unbound(owner, *args, **kwargs)
 

@@ -1,4 +1,4 @@
-"""What all parts of one tuned run share: the core's LiveRun, the options and the training thread."""
+"""What all parts of a tuned run share: the core's LiveRun, the options and the thread."""
 
 import sys
 import threading
@@ -63,6 +63,7 @@ class Context:
         self.is_watching = self.has_joined = self.is_over = False
         self.graphs_at_start = _compat.count_compiled_graphs()
         self._thread, self._last_seen = threading.current_thread(), time.monotonic()
+        self._said: set[str] = set()
         self._machine: _core.Machine | None = None
 
     def is_fixed(self) -> bool:
@@ -73,6 +74,11 @@ class Context:
         if not self.has_joined and (group := process_group()) and group.get_world_size() > 1:
             self.has_joined, self.rank = True, group.get_rank()
             self.run.join(_rank_store(group))
+
+    def say_once(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            self.log.info(message)
 
     def script_compiles(self) -> bool:
         """Return whether torch.compile is at work, which recompiles if a module's call changes."""
@@ -89,10 +95,12 @@ class Context:
             self._thread = threading.current_thread()
         if is_ours := self.is_in_run():
             self._last_seen = now
+        elif not self.is_over and not is_rehearsing():
+            self.say_once("a second thread trains too, and only the first one's steps are tuned")
         return is_ours
 
     def enter(self, phase: _core.Phase) -> _core.Phase:
-        """Begin a phase of the step once the device has finished the one before, and return that."""
+        """Begin a phase once the device has finished the one before, and return that one."""
         if self.is_watching and self.device.type == "cuda":
             native.synchronize(self.device)
         return self.run.enter(phase)

@@ -34,6 +34,10 @@ def _members(module: nn.Module) -> Iterator[Iterable[Any]]:
         yield list(table.values()) if isinstance(table, dict) else []
 
 
+def own_parameters(module: nn.Module) -> list[Tensor]:
+    return [each for each in next(_members(module)) if each is not None]
+
+
 def roots_holding(parameters: Iterable[Tensor], modules: Iterable[nn.Module]) -> list[nn.Module]:
     """Return the outermost of the modules that hold any of the parameters, without wrappers."""
     wanted, parents, waiting = set(map(id, parameters)), defaultdict(list), []

@@ -71,6 +71,14 @@ def cache_mode(cache: object) -> _core.Cache:
     )
 
 
+@dataclass
+class CommandLine:
+    """The files that `autotrainer run --tune` was given. A script's own `enable` keeps them."""
+
+    plan: Path | None = None
+    report: Path | None = None
+
+
 class Tuning:
     """What `enable` returns. Leaving it as a context does as `disable`."""
 
@@ -117,7 +125,7 @@ class Tuning:
 
 
 _current: list[Tuning] = []  # It holds the tuning that is under way, if there is one.
-_report_paths: list[Path] = []
+command_line = CommandLine()
 
 
 def current() -> Tuning | None:
@@ -145,11 +153,12 @@ def enable(
         loaders: False leaves data loading alone.
         plan: A JSON file. If it exists, its choices apply from the first step and nothing is
             measured. Otherwise this run's choices are written there.
-        expected_steps: The run's length, if it is known.
+        expected_steps: The run's length, if it is known. A step of several optimizers is one.
         cache: Whether to start from what earlier runs of this command found, or "refresh".
         verbose: Whether to print each change, and a summary at the end.
     """
     tuning = current() or Tuning()
+    plan = command_line.plan if plan is None else plan
     tuning._start(Options(amp, compile, loaders, plan, expected_steps, cache, verbose), None)
     return tuning
 
@@ -212,10 +221,6 @@ def last_report() -> _core.Report | None:
     return report if report.steps or recorded is tuning._search_before else recorded
 
 
-def write_report_at_exit(path: Path) -> None:
-    _report_paths[:] = [path]
-
-
 @atexit.register
 def _finish_at_exit() -> None:
     tuning = current()
@@ -223,19 +228,19 @@ def _finish_at_exit() -> None:
     is_main = live.context.rank == 0 if live else rank() == 0
     if tuning:  # Python sets `last_value` when an exception ends the program.
         tuning._finish(is_complete=not hasattr(sys, "last_value") or hasattr(sys, "ps1"))
-    report = _core.last_report()
+    path, report = command_line.report, _core.last_report()
     # A launcher or a loader's worker has trained nothing, and must not replace the report.
-    for path in _report_paths if is_main and report and (report.steps or report.trials) else ():
+    if path and is_main and report and (report.steps or report.trials):
+        is_page = path.suffix.lower() in (".html", ".htm")
         try:
-            is_page = path.suffix.lower() in (".html", ".htm")
-            _core.write_file(path, report.to_html() if is_page else report.to_json())  # type: ignore[union-attr]
+            _core.write_file(path, report.to_html() if is_page else report.to_json())
         except OSError as error:
             make_log().warn(f"the report was not written: {error}")
 
 
 def _forget_in_child() -> None:
     """A forked process keeps the techniques that are on, and neither measures nor reports."""
-    _report_paths.clear()
+    command_line.report = None
     if (tuning := current()) and tuning._live:
         tuning._live.remove_hooks()
         tuning._live = None

@@ -16,7 +16,6 @@ from autotrainer._speed._live._steps import Steps
 
 Phase = _core.Phase
 
-_is_compiling = torch.compiler.is_compiling
 _is_deterministic = torch.are_deterministic_algorithms_enabled
 
 
@@ -58,7 +57,7 @@ class LiveTuning:
         find = steps.optimizers.get
 
         def before(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-            if _is_compiling():
+            if torch.compiler.is_compiling():
                 return None
             tuned = find(id(optimizer))
             if tuned is not None and tuned.countdown.left:
@@ -68,7 +67,11 @@ class LiveTuning:
 
         def after(optimizer: Optimizer, _args: Any, _kwargs: Any) -> None:
             # A subclass that calls its base's step comes here twice for one step.
-            if _is_compiling() or (tuned := find(id(optimizer))) is None or not tuned.is_stepping:
+            if (
+                torch.compiler.is_compiling()
+                or (tuned := find(id(optimizer))) is None
+                or not tuned.is_stepping
+            ):
                 return
             tuned.is_stepping = False
             if not tuned.countdown.left:
@@ -87,7 +90,7 @@ class LiveTuning:
 
     def _around_backward(self, stock: Any, *args: Any, **kwargs: Any) -> Any:
         context, steps = self.context, self._steps
-        if _is_compiling() or _compat.is_in_backward():
+        if torch.compiler.is_compiling() or _compat.is_in_backward():
             return stock(*args, **kwargs)
         if not context.claim_thread(is_first=not steps.loaders.has_trained):
             return stock(*args, **kwargs)
@@ -104,7 +107,11 @@ class LiveTuning:
             context.run.enter(before)
 
     def _around_iter(self, stock: Any, loader: DataLoader[Any]) -> Any:
-        return stock(loader) if _is_compiling() else self._steps.loaders.begin_pass(loader, stock)
+        return (
+            stock(loader)
+            if torch.compiler.is_compiling()
+            else self._steps.loaders.begin_pass(loader, stock)
+        )
 
     def _around_new_optimizer(self, stock: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         stock(optimizer, *args, **kwargs)

@@ -28,7 +28,7 @@ _NO_ORDER: Iterator[Any] = iter(())
 
 
 def twin_of(loader: Loader, **changes: Any) -> Loader:
-    """Return a plain DataLoader with the loader's present attributes, as its iterator keeps them."""
+    """Return a plain DataLoader with the attributes that the loader has now."""
     twin: Loader = object.__new__(DataLoader)
     vars(twin).update({**vars(loader), _compat.LOADER_ITERATOR: None, **changes})
     return twin
@@ -49,7 +49,8 @@ class LoaderSite:
         orders = self.context.run.orders(self.site)
         self.is_on_trial = orders.is_on_trial
         # A pass sees a change by the identity of this object.
-        self.settings = self.stock if orders.settings == self.stock else orders.settings
+        if orders.settings != self.settings:
+            self.settings = self.stock if orders.settings == self.stock else orders.settings
 
     def say_once(self, message: str) -> None:
         if not self.has_spoken:

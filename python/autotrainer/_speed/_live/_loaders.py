@@ -102,10 +102,11 @@ class Loaders:
 
     def _is_ours(self, loader: Loader) -> bool:
         scope = self._context.scope
+        if not self.has_trained and not self._context.is_fixed():
+            return False
         if scope is None:
-            return self.has_trained or self._context.is_fixed()
-        is_prepared = loader in scope.loaders and (self.has_trained or self._context.is_fixed())
-        return is_prepared or (self.has_trained and scope.owns_loader(loader))
+            return True
+        return loader in scope.loaders or scope.owns_loader(loader)
 
     def _site_for(
         self, loader: Loader, twin: Loader, batch: Any, seconds: float | None
@@ -115,7 +116,9 @@ class Loaders:
             if context.is_over or not self._is_ours(loader):
                 return None
             name, key = _name_and_key(twin)
-            if key not in self._sites and len(self._sites) < _MOST_SITES and context.is_in_run():
+            if key not in self._sites and not context.is_in_run() and not is_rehearsing():
+                context.say_once(f"{name}: it stays as it is, since another thread reads it")
+            elif key not in self._sites and len(self._sites) < _MOST_SITES and context.is_in_run():
                 traits = native.inspect([], torch.device("cpu"))
                 traits.current.loader = settings_of(twin)
                 traits.loader = facts = _traits_of(

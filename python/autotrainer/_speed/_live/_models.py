@@ -68,12 +68,12 @@ class Models:
         self._searched += time.monotonic() - began
         return modules
 
-    def find(self, parameters: list[Tensor]) -> None:
+    def find(self, parameters: list[Tensor], among: list[nn.Module] | None = None) -> None:
         """Begin to watch the outermost modules that hold these parameters."""
         known = {id(each) for root in self._known for each in root.parameters()}
         if all(id(each) in known for each in parameters):
             return
-        for root in roots_holding(parameters, self.modules_in_scope()):
+        for root in roots_holding(parameters, among or self.modules_in_scope()):
             if root not in self._known:
                 self._known.add(root)
                 self._suspect(root)
@@ -85,7 +85,7 @@ class Models:
             return
         if context.script_compiles() or _is_compiled(module) or module in sped_up:
             why = "`prepare` has chosen for it" if module in sped_up else "the script compiles code"
-            context.log.info(f"{type(module).__name__}: its call stays as it is, since {why}")
+            context.say_once(f"{type(module).__name__}: its call stays as it is, since {why}")
             return
         if context.run.has_plan() and not context.run.plans_for(_model_key(module)):
             parts = [m for m in module.modules() if context.run.plans_for(_model_key(m))]
@@ -124,6 +124,10 @@ class Models:
             elif not trained.isdisjoint(map(id, model.parameters())):
                 self._entries.remove(entry)
                 self._uninstall(entry, model)
+                name = type(model).__name__
+                self._context.say_once(
+                    f"{name}: its call stays as it is, since only its parts are called"
+                )
                 for part in trained_parts(model):
                     if not self._is_part_of_a_model(part):
                         self._suspect(part)

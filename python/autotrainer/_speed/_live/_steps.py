@@ -15,11 +15,12 @@ from autotrainer._base._native import native
 from autotrainer._base._ranks import world_size
 from autotrainer._model._modules import local_part, parameters_of
 from autotrainer._speed._live._context import Context
-from autotrainer._speed._live._discovery import instances_of
+from autotrainer._speed._live._discovery import instances_of, own_parameters
 from autotrainer._speed._live._loaders import Loaders
 from autotrainer._speed._live._models import Models
 from autotrainer._speed._live._optimizers import Countdown, TunedOptimizer
 from autotrainer._speed._live._process import TunedProcess
+from autotrainer._speed._trial_step import cause_of
 
 Phase = _core.Phase
 
@@ -176,7 +177,8 @@ class Steps:
                 self._end_step(self._backward_site)
 
     def _begin_without_optimizer(self) -> None:
-        own = (p for m in self.models.modules_in_scope() for p in m.parameters(recurse=False))
+        modules = self.models.modules_in_scope()
+        own = (each for module in modules for each in own_parameters(module))
         parameters: list[Tensor] = [each for each in own if each.grad is not None]
         if not parameters:
             self._passes_to_wait = 2 * self._passes
@@ -187,7 +189,7 @@ class Steps:
         self._backward_site, self._countdowns[site] = site, Countdown()
         self.context.run.count(site, self._passes - 1)
         self._trained = list(map(weakref.ref, parameters))
-        self.models.find(parameters)
+        self.models.find(parameters, modules)
 
     def _end_step(self, site: int) -> None:
         context, countdown = self.context, self._countdowns[site]
@@ -198,9 +200,7 @@ class Steps:
             self.loaders.count_skipped()
             rest = context.run.end_step(site, countdown.take_skipped())
         except Exception as error:  # The ranks' store has gone.
-            context.log.warn(
-                f"the techniques stay as they are now, since {_core.first_line(str(error))}"
-            )
+            context.log.warn(f"the techniques stay as they are now ({cause_of(error)})")
             rest = 1 << 62
         countdown.left = countdown.granted = rest
         self._follow_orders()
@@ -213,9 +213,7 @@ class Steps:
         was_watching, context.is_watching = context.is_watching, context.run.is_watching()
         concerns_all = was_watching != context.is_watching
         if process and process.site in changes:
-            concerns_all = (
-                True  # A model checks the process's techniques, and may host its kernels.
-            )
+            concerns_all = True  # Models check the process's techniques, and may host its kernels.
             with context.contained(process.site):
                 process.follow_orders()
         if changes or concerns_all:

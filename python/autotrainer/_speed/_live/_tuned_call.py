@@ -33,12 +33,16 @@ class _WithRetry:
     """Runs a call in lower precision, and in stock PyTorch if only that fails. No check can reach
     every branch of a model."""
 
-    def __init__(self, model: nn.Module, fast: Call, stock: Call, give_up: Callable[[str], None]):
+    def __init__(
+        self, model: nn.Module, fast: Call, stock: Call, give_up: Callable[[str], None]
+    ) -> None:
         self._fast, self._stock, self._give_up = fast, stock, give_up
         self._buffers = [each for each in model.buffers() if each.numel() < 1 << 16]
         self._generators = Generators([], device_of(model))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if _compat.is_in_backward() or _compat.is_traced():  # A checkpoint ends a rerun by raising.
+            return self._fast(*args, **kwargs)
         states = self._generators.read()
         buffers = [each.detach().clone() for each in self._buffers]
         try:
@@ -55,7 +59,7 @@ class _WithRetry:
 
 
 class TunedCall:
-    """Only the model holds this object, so that the model is freed with all that was made for it."""
+    """Only the model holds this object, so that both are freed together."""
 
     def __init__(self, model: nn.Module, context: Context) -> None:
         self.site: int | None = None  # It is unset until the script has been seen to call this.

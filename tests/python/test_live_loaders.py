@@ -1,0 +1,127 @@
+"""A tuned run changes how a script's own DataLoader makes batches, at any batch of an epoch."""
+
+import itertools
+import time
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
+from torchvision import transforms
+
+import autotrainer
+from autotrainer import _core
+from habits.live import switch_in_turns
+from live_runs import eagerly, report, row_of
+from pictures import cifar
+from support import next_random_numbers, seed_everything
+
+
+class Rows(Dataset):
+    def __init__(self, pause=0.0):
+        self.pause = pause
+
+    def __len__(self):
+        return 120
+
+    def __getitem__(self, row):
+        time.sleep(self.pause)
+        return torch.full((3,), float(row)), row
+
+
+def tensors():
+    return TensorDataset(torch.arange(360.0).view(120, 3), torch.arange(120))
+
+
+def batches_of(make_data, lengths=(None, 7, None), **options):
+    """Trains for some whole and broken epochs, and returns all batches and what is drawn next."""
+    seed_everything()
+    model, loader = nn.Linear(1, 1), DataLoader(make_data(), 4, **{"shuffle": True, **options})
+    optimizer, seen = torch.optim.SGD(model.parameters(), 0), []
+    for length in lengths:
+        for batch in itertools.islice(loader, length):
+            model(batch[0].view(-1, 1)).sum().backward()
+            optimizer.step()
+            seen.append((*batch, torch.rand(())))
+    return seen, next_random_numbers()
+
+
+CASES = {
+    "tensors": ("native_loader", tensors, {}),
+    "own workers": ("native_loader", tensors, {"num_workers": 1, "prefetch_factor": 1}),
+    "persistent": (
+        "native_loader",
+        tensors,
+        {"num_workers": 1, "prefetch_factor": 1, "persistent_workers": True},
+    ),
+    "images": ("native_loader", lambda: cifar(transforms.ToTensor(), 120, (8, 8)), {}),
+    "added workers": ("workers", Rows, {}),
+}
+
+
+@pytest.mark.parametrize("in_turns", [True, False], ids=["switching", "settled"])
+@pytest.mark.parametrize(("key", "make_data", "options"), CASES.values(), ids=CASES)
+def test_the_batches_and_the_random_numbers_are_stocks(
+    key, make_data, options, in_turns, monkeypatch
+):
+    stock, before = batches_of(make_data, **options), _core.uses_of(key)
+    monkeypatch.setenv("AUTOTRAINER_ONLY", key)
+    if in_turns:
+        switch_in_turns(patch=monkeypatch.setattr)
+    with autotrainer.enable():
+        ours = batches_of(make_data, **options)
+    torch.testing.assert_close(ours, stock, rtol=0, atol=1e-6)
+    assert _core.uses_of(key) > before
+
+
+def test_a_loader_with_workers_is_measured_within_its_first_epoch(search_among):
+    search_among("native_loader")
+    stock, before = batches_of(tensors, [None], num_workers=1), _core.uses_of("native_loader")
+    with eagerly():
+        ours = batches_of(tensors, [None], num_workers=1)
+    torch.testing.assert_close(ours, stock, rtol=0, atol=0)
+    assert _core.uses_of("native_loader") > before
+
+
+def test_a_slow_data_set_gets_workers_tried(search_among, capsys):
+    search_among("workers")
+    before = _core.uses_of("workers")
+    with eagerly():
+        seen, _ = batches_of(lambda: Rows(pause=0.005), [None])
+    assert sorted(torch.cat([rows for _, rows, _ in seen]).tolist()) == list(range(120))
+    assert _core.uses_of("workers") > before
+    assert "read up to" in capsys.readouterr().out
+
+
+def test_persistent_workers_are_whole_after_tuning_ends_in_a_broken_epoch(monkeypatch):
+    monkeypatch.setenv("AUTOTRAINER_ONLY", "native_loader")
+    loader = DataLoader(tensors(), 4, num_workers=1, persistent_workers=True)
+    with autotrainer.enable():
+        assert len(list(itertools.islice(loader, 9))) == 9
+    assert torch.cat([rows for _, rows in loader]).tolist() == list(range(120))
+
+
+def test_random_augmentation_differs_between_batches_and_epochs(monkeypatch):
+    monkeypatch.setenv("AUTOTRAINER_ONLY", "native_loader")
+    switch_in_turns(patch=monkeypatch.setattr)
+    crop = transforms.Compose([transforms.RandomCrop(4), transforms.ToTensor()])
+
+    def same_images():
+        data = cifar(crop, 36)
+        data.data[:] = data.data[0]
+        return data
+
+    with autotrainer.enable():
+        seen, _ = batches_of(same_images, [None] * 3, shuffle=False)
+    assert len({tuple(images.flatten().tolist()) for images, *_ in seen}) == 27
+
+
+def test_a_stream_is_timed_and_left_as_it_is():
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return map(Rows(pause=0.001).__getitem__, range(80))
+
+    with eagerly():
+        batches_of(Stream, [None], shuffle=False)
+    assert "IterableDataset" in row_of("native loader")["reason"]
+    assert any("waits for the Stream loader" in advice for advice in report()["run"]["advice"])
