@@ -1,4 +1,8 @@
-"""Train on scikit-learn's digits with a stock loop, then with the same loop after one more line."""
+"""Train on scikit-learn's digits. This is a stock PyTorch script, which knows nothing of us:
+
+python examples/digits.py
+autotrainer run --tune examples/digits.py
+"""
 
 import time
 
@@ -7,9 +11,7 @@ from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-import autotrainer
-
-EPOCHS = 100
+EPOCHS = 200
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
@@ -20,19 +22,13 @@ def digits() -> tuple[TensorDataset, TensorDataset]:
     return TensorDataset(x[~held_out], y[~held_out]), TensorDataset(x[held_out], y[held_out])
 
 
-def run(accelerate: bool) -> tuple[float, float]:
-    """Returns the seconds that training took, and the test accuracy."""
+def main() -> None:
     torch.manual_seed(0)
     train, test = digits()
     layers = nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 10)
     model = nn.Sequential(*layers).to(DEVICE)
     loader = DataLoader(train, batch_size=64, shuffle=True)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
-
-    if accelerate:  # On one GPU, like the stock loop.
-        model, loader, optimizer = autotrainer.prepare(
-            model, loader, optimizer, autotune=True, auto_launch=False
-        )
 
     began = time.perf_counter()
     for _ in range(EPOCHS):
@@ -44,10 +40,8 @@ def run(accelerate: bool) -> tuple[float, float]:
     with torch.no_grad():
         x, y = test.tensors
         accuracy = (model(x.to(DEVICE)).argmax(1).cpu() == y).float().mean().item()
-    return time.perf_counter() - began, accuracy
+    print(f"{EPOCHS} epochs in {time.perf_counter() - began:.2f} s, test accuracy {accuracy:.4f}")
 
 
 if __name__ == "__main__":
-    results = {"stock": run(accelerate=False), "autotrainer": run(accelerate=True)}
-    for name, (seconds, accuracy) in results.items():
-        print(f"{name:<12} {EPOCHS} epochs in {seconds:.2f} s, test accuracy {accuracy:.4f}")
+    main()

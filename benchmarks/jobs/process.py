@@ -20,6 +20,15 @@ from peers import serve
 class Stock:
     def __init__(self, name: str, verbose: bool) -> None:
         self.job, self.verbose = {**JOBS, **MINIMAL_JOBS}[name], verbose
+        self.seconds, self.began = 0.0, None  # The time of all past turns, and this one's start.
+
+    def clock(self) -> float:
+        """Returns the time that this process has had in its turns."""
+        return self.seconds + (0 if self.began is None else time.perf_counter() - self.began)
+
+    def end_turn(self) -> float:
+        before, self.seconds, self.began = self.seconds, self.clock(), None
+        return self.seconds - before
 
     def load(self) -> int:
         """Makes the data, and returns the id of a new process group that any workers will join."""
@@ -38,18 +47,18 @@ class Stock:
 
     def run(self, steps: int) -> float:
         """Takes this many steps, and returns their seconds. The first step includes all set-up."""
-        began = time.perf_counter()
+        self.began = time.perf_counter()
         for _ in range(steps):
             self.loss = next(self.losses)
-        return time.perf_counter() - began
+        return self.end_turn()
 
     def run_for(self, seconds: float) -> tuple[int, float]:
         """Takes whole steps until the time has passed, and returns their number and seconds."""
-        steps, began = 0, time.perf_counter()
-        while not steps or time.perf_counter() - began < seconds:
+        steps, self.began = 0, time.perf_counter()
+        while not steps or time.perf_counter() - self.began < seconds:
             self.loss = next(self.losses)
             steps += 1
-        return steps, time.perf_counter() - began
+        return steps, self.end_turn()
 
     def last_loss(self) -> float:
         return torch.as_tensor(self.loss).item()
@@ -62,6 +71,9 @@ class Ours(Stock):
     def train(self) -> Losses:
         import autotrainer  # A user pays for this import, so it is timed with the first step.
 
+        # The rival's turns are no part of this run, and must not add to the tuner's budget.
+        make_run = autotrainer._core.LiveRun
+        autotrainer._core.LiveRun = lambda options, log: make_run(options, log, self.clock)
         autotrainer.enable()
         yield from self.job.train(self.data, unchanged)
 

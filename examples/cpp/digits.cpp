@@ -1,5 +1,5 @@
-// Trains on scikit-learn's digits with a stock LibTorch loop, then with the same loop after
-// `prepare`. export_digits.py writes the data.
+// Trains on scikit-learn's digits with a stock LibTorch loop, then with the same loop tuned
+// while it runs. export_digits.py writes the data.
 
 #include <chrono>
 #include <cstdio>
@@ -8,7 +8,9 @@
 
 namespace {
 
-constexpr int kEpochs = 100;
+using Clock = std::chrono::steady_clock;
+
+constexpr int kEpochs = 200;
 constexpr int kBatchSize = 64;
 
 struct Digits : torch::data::Dataset<Digits> {
@@ -35,9 +37,9 @@ torch::nn::Sequential make_model() {
 }
 
 /// The one loop, for LibTorch's objects and for the prepared ones.
-std::string train(auto& model, auto& loader, auto& optimizer, const Digits& test) {
+std::string train(auto& model, auto& loader, auto& optimizer, const Digits& test,
+                  Clock::time_point began) {
   torch::manual_seed(1);
-  const auto began = std::chrono::steady_clock::now();
   for (int epoch = 0; epoch < kEpochs; ++epoch) {
     for (auto& batch : loader) {
       optimizer.zero_grad();
@@ -48,20 +50,22 @@ std::string train(auto& model, auto& loader, auto& optimizer, const Digits& test
   }
   const torch::Tensor guesses = model->forward(test.pixels.to(device())).argmax(1).cpu();
   const auto accuracy = guesses.eq(test.labels).to(torch::kFloat).mean().item<double>();
-  const std::chrono::duration<double> took = std::chrono::steady_clock::now() - began;
+  const std::chrono::duration<double> took = Clock::now() - began;
   return c10::str(kEpochs, " epochs in ", std::round(took.count() * 100) / 100,
                   " s, test accuracy ", std::round(accuracy * 1e4) / 1e4);
 }
 
 std::string train_stock(Digits data, const Digits& test) {
+  const auto began = Clock::now();
   auto model = make_model();
   auto loader =
       torch::data::make_data_loader(data.map(torch::data::transforms::Stack<>()), kBatchSize);
   torch::optim::AdamW optimizer(model->parameters(), 1e-3);
-  return train(model, *loader, optimizer, test);
+  return train(model, *loader, optimizer, test, began);
 }
 
 std::string train_prepared(const Digits& data, const Digits& test) {
+  const auto began = Clock::now();
   const auto net = make_model();
   const autotrainer::TensorLoader batches(data.pixels, data.labels,
                                           {.batch_size = kBatchSize, .shuffle = true});
@@ -69,9 +73,9 @@ std::string train_prepared(const Digits& data, const Digits& test) {
 
   // On one GPU, like the stock loop.
   auto [model, loader, optimizer] =
-      autotrainer::prepare(net, batches, adamw, {.autotune = true, .auto_launch = false});
+      autotrainer::prepare(net, batches, adamw, {.autotune = autotrainer::live, .auto_launch = false});
 
-  return train(model, loader, optimizer, test);
+  return train(model, loader, optimizer, test, began);
 }
 
 }  // namespace

@@ -27,6 +27,7 @@ std::string ParityCheck::objection(const Settings& settings, const Fingerprint& 
       tolerance = tolerance.widened_by(deviation(perturbed, expected));
     }
   }
+  last_tolerance_ = tolerance;
   return tolerance.accepts(found) ? "" : tolerance.explain(found);
 }
 

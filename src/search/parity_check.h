@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <map>
+#include <optional>
 #include <utility>
 
 #include "autotrainer/plan/candidates.h"
@@ -26,6 +27,9 @@ class ParityCheck {
   /// Throws a TrialError unless `settings`, which gave `fingerprint`, agree with the baseline.
   void check(const Settings& settings, const Fingerprint& fingerprint);
 
+  /// Returns the tolerance of the last check, which the model's sensitivity may have widened.
+  const std::optional<Tolerance>& last_tolerance() const { return last_tolerance_; }
+
   /// Throws a TrialError unless the baseline gives its first fingerprint again.
   void check_that_baseline_repeats();
 
@@ -35,6 +39,7 @@ class ParityCheck {
 
   RunProbe probe_;
   const SearchSpace& space_;
+  std::optional<Tolerance> last_tolerance_;
   std::map<std::pair<bool, double>, Fingerprint> references_;
 };
 

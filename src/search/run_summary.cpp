@@ -3,7 +3,7 @@
 #include "search/run_summary.h"
 
 #include <algorithm>
-#include <map>
+#include <set>
 
 #include "base/format.h"
 #include "base/text.h"
@@ -25,9 +25,12 @@ std::string parts_line(const RunSummary& run) {
 std::vector<std::string> declined_lines(const Report& report) {
   std::vector<std::string> tried;
   std::vector<std::string> untried;
+  std::set<std::string> named;  // One reason for each candidate is enough here; the rows have all.
   for (const auto& trial : report.trials) {
-    if (trial.status == Status::skipped) {
-      untried.push_back(fmt::format("{} ({})", trial.label, trial.reason));
+    if (trial.status == Status::skipped && !trial.changes.empty()) {
+      if (named.insert(trial.changes.back()).second) {
+        untried.push_back(fmt::format("{} ({})", trial.label, trial.reason));
+      }
     } else if (trial.status > Status::faster) {
       tried.push_back(fmt::format("{} ({})", trial.label, name_of(trial.status)));
     }
@@ -37,7 +40,7 @@ std::vector<std::string> declined_lines(const Report& report) {
     lines.push_back("tried and left off: " + join(tried, "; "));
   }
   if (!untried.empty()) {
-    lines.push_back("not tried: " + join(untried, "; "));
+    lines.push_back("not tried:\n    " + join(untried, "\n    "));
   }
   return lines;
 }

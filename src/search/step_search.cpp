@@ -212,7 +212,7 @@ class Rehearsal {
     if (tally.judged == 0 && tally.without_time > 0) {
       return "there was time to judge no candidate";
     }
-    if (tally.drowned > tally.judged && !has_winner) {
+    if (tally.drowned >= std::max(1, tally.judged) && !has_winner) {
       return "noise drowned most timings";
     }
     if (tally.judged == 0 && tally.offered > 0) {

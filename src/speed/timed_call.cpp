@@ -5,6 +5,7 @@
 #include <ATen/ATen.h>
 #include <ATen/CPUGeneratorImpl.h>
 
+#include <algorithm>
 #include <atomic>
 #include <bit>
 #include <mutex>
@@ -78,15 +79,27 @@ at::Generator spare_generator(const std::optional<at::Generator>& generator) {
 
 TimedCall::TimedCall(const Technique& technique, std::string kind)
     : timing_{.key = technique.key, .kind = std::move(kind)},
-      must_be_exact_(technique.exactness == Exactness::bit_for_bit) {}
+      must_be_exact_(technique.exactness == Exactness::bit_for_bit),
+      began_(steady_seconds()) {}
 
 void TimedCall::prepare(const std::function<void()>& make_spares) {
   constexpr std::size_t kMostCalls = 512;  // A long validation must not run twice to its end.
-  try {
-    const InsideKernel inside;
-    if (const std::scoped_lock lock(timings_mutex); kept_timings().size() >= kMostCalls) {
+  constexpr int kCallsOfKind = 3;
+  {
+    const std::scoped_lock lock(timings_mutex);
+    const auto& kept = kept_timings();
+    if (kept.size() >= kMostCalls) {
       return;
     }
+    is_of_known_kind_ = std::ranges::count_if(kept, [&](auto& other) {
+      return other.kind == timing_.kind && other.key == timing_.key;
+    }) >= kCallsOfKind;
+  }
+  if (is_of_known_kind_) {
+    return;
+  }
+  try {
+    const InsideKernel inside;
     make_spares();
     is_due_ = true;
   } catch (const std::exception&) {
@@ -119,7 +132,7 @@ void TimedCall::after_stock(const std::vector<at::Tensor>& expected, const RunOw
   if (is_due_) {
     time_own(run_own);
   }
-  if (own_.empty() && timing_.fault.empty()) {
+  if (own_.empty() && timing_.fault.empty() && !is_of_known_kind_) {
     return;
   }
   try {
@@ -128,6 +141,7 @@ void TimedCall::after_stock(const std::vector<at::Tensor>& expected, const RunOw
   } catch (const std::exception& error) {
     timing_.fault = first_line(error.what());
   }
+  timing_.extra_seconds = steady_seconds() - began_ - timing_.stock_seconds;
   const std::scoped_lock lock(timings_mutex);
   kept_timings().push_back(std::move(timing_));
 }

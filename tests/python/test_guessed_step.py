@@ -219,18 +219,19 @@ def narrowed(model, batch):
     ],
     ids=["model", "loss", "optimizer", "lazy", "no forward"],
 )
-def test_a_step_that_no_guess_fits_goes_on_unmeasured(script, options, cause, remedy, capsys):
+def test_a_step_that_no_guess_fits_is_tuned_live(script, options, cause, remedy, capsys):
     model = train(*script, autotune=True, **options)
     (warning,) = capsys.readouterr().err.splitlines()
-    assert "nothing is measured" in warning
+    assert "own steps are tuned instead" in warning
     assert cause in warning
     assert remedy in warning
     assert ("loss_fn" in warning) == ("loss_fn" in options)
-    assert autotrainer.last_report().trials == []
-    assert_same_weights(model, train(*script))
+    assert autotrainer.last_report().steps > 0
+    autotrainer.disable()
+    assert_same_weights(model, train(*script), 1e-6)
 
 
-def test_a_data_set_that_needs_its_epoch_first_goes_on_unmeasured(capsys):
+def test_a_data_set_that_needs_its_epoch_first_is_tuned_live(capsys):
     class ByEpoch(TensorDataset):
         def __getitem__(self, index):
             return self.tensors[0][index] + self.epoch

@@ -62,8 +62,9 @@ def test_the_readmes_python(no_compiler):
 
 
 def test_the_readmes_commands():
-    """The other one is the command that runs this test."""
-    (snippet,) = snippets("sh")
+    """The last one is the command that runs this test."""
+    headline, snippet = snippets("sh")
+    assert headline.startswith("autotrainer run --tune ")  # The demo runs this on an example.
     demo, test = (shlex.split(line, comments=True) for line in snippet.splitlines())
     assert test == ["scripts/test"]
     output = run(*demo, cwd=ROOT, check=True).stdout
@@ -71,7 +72,7 @@ def test_the_readmes_commands():
     assert len(accuracies) == 4  # Stock and prepared, in each language.
     assert min(accuracies) > 0.95
     assert max(accuracies) - min(accuracies) < 0.025
-    assert output.count("* winner: ") == 2
+    assert output.count("4600 steps in ") == 2
 
 
 def anchors(page):

@@ -99,6 +99,7 @@ class LiveRun {
     Settings used = {};    ///< What its latest use ran under.
     std::set<std::string> given_up = {};
     int passes = 0;  ///< Of the present check.
+    std::optional<Tolerance> tolerance = {};  ///< That of its first pass, if that was widened.
     int iterations_in_check = 0;
     double check_seconds = 0;
   };

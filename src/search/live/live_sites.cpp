@@ -166,6 +166,7 @@ void LiveRun::give(SiteId site, const Orders& orders) {
   if (orders.check_number != state.given.check_number) {
     state.passes = state.iterations_in_check = 0;
     state.check_seconds = 0;
+    state.tolerance.reset();
   }
   auto usable = state.given = orders;
   for (const auto& key : state.given_up) {
@@ -188,6 +189,9 @@ std::vector<SiteId> LiveRun::take_changes() {
 
 void LiveRun::give_up(SiteId site, const std::string& key, const TrialError& error) {
   auto& state = states_.at(site);
+  if (key.empty()) {
+    fail_check(site, error);  // The other ranks must hear of it.
+  }
   const auto is_named = [&](auto& trial) { return key.empty() || trial.candidate.key == key; };
   for (const auto& trial : tuner_.sites()[site].trials) {
     if (is_named(trial)) {
@@ -215,19 +219,26 @@ void LiveRun::check(SiteId site, const ParityCheck::RunProbe& probe,
   if (!settings) {
     return;
   }
+  const auto is_checked = [&](auto& key) { return settings->has(key) && !baseline(site).has(key); };
+  if (std::ranges::any_of(states_[site].given_up, is_checked)) {
+    fail_check(site, {Status::failed, "a technique that it needs has failed here before"});
+    return;
+  }
   const auto& space = tuner_.sites()[site].space;
   const double begin = clock_();
   try {
     const auto fingerprint = probe(*settings, {});
     ParityCheck parity(probe, space);
+    const auto tolerance = states_[site].tolerance.value_or(tolerance_of(*settings, space));
     const bool agrees = recorded && recorded->finite() && fingerprint.finite() &&
-                        tolerance_of(*settings, space).accepts(deviation(fingerprint, *recorded));
+                        tolerance.accepts(deviation(fingerprint, *recorded));
     // A step that overflows, as under a loss scaler, says nothing about the candidate.
     if (!agrees && !parity.reference().finite()) {
       return;
     }
     if (!agrees) {
       parity.check(*settings, fingerprint);
+      states_[site].tolerance = parity.last_tolerance();
     }
   } catch (const TrialError& error) {
     fail_check(site, error);

@@ -96,7 +96,7 @@ void LiveRun::count_steps(SiteId optimizer, std::int64_t steps) {
 void LiveRun::take(const Iteration& iteration) {
   double doubled = 0;  // The time in which kernels have repeated torch's work.
   for (const auto& call : calls_) {
-    doubled += call.own_seconds;
+    doubled += call.extra_seconds;
   }
   tuner_.charge(doubled);
   const double whole = std::max(0.0, iteration.seconds() - doubled);

@@ -73,10 +73,12 @@ CandidateTrial::Turns turns_for(const CandidateTrial& trial, const Site& site,
   const double fitting = std::ceil(kLeastBlockSeconds / std::max(pace.step_seconds, 1e-9));
   CandidateTrial::Turns turns{.block_size = static_cast<int>(std::clamp(fitting, 1.0, 16.0)),
                               .warm_up = trial.candidate.prior.warm_up};
-  if (trial.candidate.site == SiteKind::loader) {  // The workers' queues fill or drain first.
-    const auto loader = site.settings(&trial, true).loader;
-    turns.warm_up = 2 + (loader.workers * loader.prefetch);
-    turns.block_size = std::max(turns.block_size, 2 * std::max(2, loader.workers));
+  if (trial.candidate.site == SiteKind::loader) {
+    // Added workers start within two batches. The script's own must also drain their queues.
+    const auto& own = site.space.baseline.loader;
+    turns.warm_up = 2 + (own.workers * own.prefetch);
+    const int workers = site.settings(&trial, true).loader.workers;
+    turns.block_size = std::max(turns.block_size, 2 * std::max(2, workers));
   }
   return turns;
 }

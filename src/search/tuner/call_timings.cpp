@@ -8,7 +8,9 @@ namespace autotrainer {
 
 void CallTimings::add(const CallTiming& call) {
   auto& kind = kinds_[call.kind];
-  kind.ratios.push_back(call.stock_seconds / std::max(call.own_seconds, 1e-9));
+  if (call.own_seconds > 0 || kind.ratios.empty()) {
+    kind.ratios.push_back(call.own_seconds > 0 ? call.stock_seconds / call.own_seconds : 1);
+  }
   kind.stock_seconds += call.stock_seconds;
 }
 

@@ -17,8 +17,13 @@ Candidates offer(const SearchContext& context) {
   }
   const auto most = plan_workers(context.share, traits.loader->batch_bytes);
   const int workers = std::max(1, most.workers);
+  // Each trial of workers takes many steps, so a real run has only one. It comes only if the loop
+  // waits for data, and the loop's own core is then free as well.
+  const bool has_spare_core = most.workers == context.share.cores - 1;
+  const auto counts = context.request.is_live ? std::set{workers + (has_spare_core ? 1 : 0)}
+                                              : std::set{std::min(2, workers), workers};
   Candidates candidates;
-  for (const int count : std::set{std::min(2, workers), workers}) {
+  for (const int count : counts) {
     // The native loader has no workers, so on top of it this changes nothing.
     const auto change = [count, most](Settings& settings) {
       if (!settings.loader.native) {

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 from autotrainer import _core
 from autotrainer._base import _compat
-from autotrainer._base._log import make_log
+from autotrainer._base._log import make_log, warn_here
 from autotrainer._base._native import native
 from autotrainer._base._ranks import current_job, process_group, rank
 from autotrainer._model._undo import is_rehearsing
@@ -117,9 +117,9 @@ class Context:
         try:
             yield
         except Exception as error:
-            if site is None:
-                self.log.warn(f"a part of the run is not tuned: {cause_of(error)}")
-            else:
+            if site is None or self.rank:  # Only rank 0 names what the core switches off.
+                warn_here(f"a part of the run is not tuned: {cause_of(error)}")
+            if site is not None:
                 self.run.give_up(site, "", _core.TrialError.failed(cause_of(error)))
 
 
