@@ -72,8 +72,8 @@ std::string train_prepared(const Digits& data, const Digits& test) {
   torch::optim::AdamW adamw(net->parameters(), 1e-3);
 
   // On one GPU, like the stock loop.
-  auto [model, loader, optimizer] =
-      autotrainer::prepare(net, batches, adamw, {.autotune = autotrainer::live, .auto_launch = false});
+  auto [model, loader, optimizer] = autotrainer::prepare(
+      net, batches, adamw, {.autotune = autotrainer::live, .auto_launch = false});
 
   return train(model, loader, optimizer, test, began);
 }

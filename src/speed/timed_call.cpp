@@ -92,8 +92,8 @@ void TimedCall::prepare(const std::function<void()>& make_spares) {
       return;
     }
     is_of_known_kind_ = std::ranges::count_if(kept, [&](auto& other) {
-      return other.kind == timing_.kind && other.key == timing_.key;
-    }) >= kCallsOfKind;
+                          return other.kind == timing_.kind && other.key == timing_.key;
+                        }) >= kCallsOfKind;
   }
   if (is_of_known_kind_) {
     return;

@@ -71,7 +71,7 @@ class TimedCall {
 
   CallTiming timing_;
   bool must_be_exact_;
-  bool is_due_ = false;  ///< Whether our kernel has yet to run.
+  bool is_due_ = false;            ///< Whether our kernel has yet to run.
   bool is_of_known_kind_ = false;  ///< Whether it has run often enough on such calls in this step.
   double began_;
   double stock_began_ = 0;

@@ -180,6 +180,36 @@ def test_a_loaders_way_of_making_a_batch(monkeypatch):
     assert not _compat.stacks_tensors()
 
 
+def test_an_iterator_can_be_given_another_order_and_another_way_to_its_batches():
+    loader = DataLoader(range(9), num_workers=1, prefetch_factor=2)
+    iterator = iter(loader)
+    assert _compat.is_plain_iterator(iterator, loader)
+    assert not _compat.is_plain_iterator(iterator, DataLoader(range(9)))
+    assert _compat.seed_of(iterator) != _compat.seed_of(iter(DataLoader(range(9))))
+    order, stock = _compat.order_of(iterator), _compat.next_batch_of(type(iterator))
+    _compat.set_order(iterator, iter(()))
+    assert [(int(next(iterator)), _compat.has_batches_due(iterator)) for _ in range(2)] == [
+        (0, True),
+        (1, False),
+    ]
+    _compat.set_next_batch(iterator, lambda: next(order))
+    assert next(iterator) == [2]
+    _compat.resume_workers(iterator, order)
+    assert [int(stock(iterator)) for _ in range(6)] == [3, 4, 5, 6, 7, 8]
+    with pytest.raises(StopIteration):
+        stock(iterator)
+
+
+def test_a_backward_pass_and_a_compile_are_noticed():
+    seen, x = [], torch.ones((), requires_grad=True)
+    x.register_hook(lambda _: seen.append(_compat.is_in_backward()))
+    x.exp().backward()
+    assert (seen, _compat.is_in_backward()) == ([True], False)
+    before = _compat.count_compiled_graphs()
+    torch.compile(lambda y: y.cos(), backend="eager")(x)
+    assert _compat.count_compiled_graphs() == before + 1
+
+
 def test_a_worker_can_forget_that_it_is_one():
     def is_in_worker(_):
         return torch.utils.data.get_worker_info() is not None
@@ -345,6 +375,9 @@ def test_the_profiler_and_the_scaler():
 def test_a_process_group():
     dist.init_process_group("gloo", store=(store := dist.HashStore()), rank=0, world_size=1)
     try:
+        before = _compat.count_collectives()
+        dist.all_reduce(torch.ones(1))
+        assert _compat.count_collectives() == before + 1
         keys = store.num_keys()
         _compat.default_store().set("key", "value")
         assert store.num_keys() == keys + 1

@@ -1,6 +1,7 @@
 """`enable`: its options, its report, and how it lives with the rest of a program."""
 
 import gc
+import os
 import pickle
 import threading
 import weakref
@@ -18,7 +19,7 @@ from autotrainer._base import _compat
 from autotrainer._base._native import native
 from autotrainer._speed._live import _models, _optimizers, _process
 from live_runs import assert_same_ending, eagerly, ending_of, report, row_of, train
-from support import conv_net, image_loader, images, plain_step, python, script
+from support import conv_net, eventually, image_loader, images, plain_step, python, script
 
 
 def uses(*keys):
@@ -178,6 +179,35 @@ def test_models_and_optimizers_are_freed_and_many_of_them_share_one_trial():
         gc.collect()
         assert [model() for model in held] == [None] * 4
     assert sum("channels_last" in row["label"] for row in report()["trials"]) == 1
+
+
+def test_a_script_with_an_optimizer_for_each_step_or_shape_still_settles():
+    with autotrainer.enable(cache=False):
+        for width in range(1, 601):
+            model = nn.Linear(2, width)
+            model(torch.ones(2)).sum().backward()
+            torch.optim.SGD(model.parameters()).step()
+        assert report()["run"]["steps"] == 600
+        assert sum("fused" in row["label"] for row in report()["trials"]) < 30
+        train(model := conv_net(), torch.optim.AdamW(model.parameters()), image_loader(), 200)
+    assert row_of("AdamW: fused")["speedup"] is not None
+
+
+def test_threads_that_are_on_trial_end_with_the_steps(search_among, monkeypatch):
+    search_among("threads")
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    torch.set_num_threads(threads := os.cpu_count() + 1)
+    model = conv_net()
+    optimizer = torch.optim.SGD(model.parameters())
+    with eagerly():
+        for _ in range(200):
+            plain_step(model, optimizer, *images(4))
+            if torch.get_num_threads() != threads:
+                break
+        assert torch.get_num_threads() != threads
+        assert eventually(
+            lambda: model(images(2)[0]) is not None and torch.get_num_threads() == threads
+        )
 
 
 def test_a_model_that_the_script_calls_by_its_parts_is_found():

@@ -9,6 +9,7 @@ import autotrainer
 from autotrainer import _core
 from autotrainer._cli._main import main
 from courses import Tripwire, blobs, mlp, stoppable_fit
+from live_runs import ending_of
 from support import ROOT, run
 
 
@@ -41,6 +42,15 @@ def test_a_configs_run_is_replayed_and_goes_on(stored, monkeypatch):
     assert autotrainer.replay("run.card.json").scores == pytest.approx(scores, 1e-3)
     assert main(["train", "job.py", "--config", "config.yaml"]) == 0
     assert _core.read_card("run.card.json").scores[:2] == scores
+
+
+def test_a_plan_applies(stored):
+    """It is of `ending_of` under AUTOTRAINER_ONLY."""
+    keys = "fused_optimizer", "channels_last", "native_loader", "small_conv"
+    before = list(map(_core.uses_of, keys))
+    with autotrainer.enable(plan=stored / "plan.json"):
+        ending_of()
+    assert all(_core.uses_of(key) > uses for key, uses in zip(keys, before, strict=True))
 
 
 def test_a_cpp_fit_resumes(stored):

@@ -1,4 +1,4 @@
-"""A tuned run checks a model's technique by repeating a recorded call, which must leave no trace."""
+"""A tuned run checks a technique by repeating a recorded call, which must leave no trace."""
 
 import collections
 import functools
@@ -146,6 +146,22 @@ def test_a_faulty_technique_never_reaches_the_run(fault, status, reason, capsys)
     both_endings(lambda _, y: fault(y) if torch.overrides.has_torch_function((y,)) else y)
     assert row_of("channels_last")["status"] == status
     assert reason in capsys.readouterr().err
+
+
+def test_a_batched_backward_pass_goes_through_a_recorded_call():
+    def losses():
+        torch.manual_seed(0)
+        model, x = nn.Sequential(nn.Conv2d(3, 2, 3), nn.Tanh()), torch.randn(1, 3, 4, 4)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(8):
+            slopes = torch.autograd.functional.jacobian(model, x, create_graph=True, vectorize=True)
+            (loss := slopes.square().sum()).backward()
+            optimizer.step()
+            yield loss.item()
+
+    stock = list(losses())
+    with eagerly():
+        assert list(losses()) == pytest.approx(stock, rel=1e-4)
 
 
 def test_ctrl_c_in_a_repeat_reaches_the_script_with_its_model_whole():

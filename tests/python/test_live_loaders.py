@@ -1,6 +1,8 @@
 """A tuned run changes how a script's own DataLoader makes batches, at any batch of an epoch."""
 
+import gc
 import itertools
+import multiprocessing
 import time
 
 import pytest
@@ -99,6 +101,32 @@ def test_persistent_workers_are_whole_after_tuning_ends_in_a_broken_epoch(monkey
     with autotrainer.enable():
         assert len(list(itertools.islice(loader, 9))) == 9
     assert torch.cat([rows for _, rows in loader]).tolist() == list(range(120))
+
+
+@pytest.mark.parametrize("in_turns", [True, False], ids=["switching", "settled"])
+@pytest.mark.parametrize("persistent", [True, False])
+def test_a_samplers_generator_is_drawn_from_as_workers_would(persistent, in_turns, monkeypatch):
+    def batches():
+        options = {"num_workers": 1, "persistent_workers": persistent}
+        return batches_of(tensors, [30, 29, 28, 27, 3], generator=torch.Generator(), **options)
+
+    stock = batches()
+    monkeypatch.setenv("AUTOTRAINER_ONLY", "native_loader")
+    if in_turns:
+        switch_in_turns(patch=monkeypatch.setattr)
+    with autotrainer.enable():
+        torch.testing.assert_close(batches(), stock, rtol=0, atol=0)
+
+
+def test_persistent_workers_end_with_their_loader():
+    others = set(multiprocessing.active_children())
+    gc.disable()
+    try:
+        with eagerly():
+            batches_of(tensors, [5], num_workers=1, persistent_workers=True)
+            assert set(multiprocessing.active_children()) <= others
+    finally:
+        gc.enable()
 
 
 def test_random_augmentation_differs_between_batches_and_epochs(monkeypatch):

@@ -99,6 +99,19 @@ def test_a_trial_that_fails_on_one_rank_is_off_on_all(owner, name, label, monkey
     assert f"rank {WORLD - 1}: ZeroDivisionError" in reason_on_rank_0(label)
 
 
+def test_ranks_that_each_update_a_part_keep_in_step(capsys):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    model, before = DistributedDataParallel(Net()), _core.uses_of("fused_optimizer")
+    with eagerly():
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW)
+        for _ in range(STEPS):
+            plain_step(model, optimizer, torch.randn(4, 3, 6, 6), torch.arange(4))
+    assert_same_on_all_ranks([each.tolist() for each in model.parameters()])
+    assert _core.uses_of("fused_optimizer") > before + 2
+    assert "no longer step together" not in capsys.readouterr().out
+
+
 def test_a_call_that_talks_to_other_ranks_is_not_repeated():
     with eagerly():
         weights, _ = train(DistributedDataParallel(Net(talks=True)))

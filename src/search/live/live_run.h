@@ -93,12 +93,13 @@ class LiveRun {
   struct SiteState {
     std::string key;
     std::string identity;  ///< The key with the candidates' obstacles.
+    std::string address;   ///< What the other ranks know it by.
     bool is_local;         ///< Whether each rank decides for itself, as for its own batches.
     Orders given = {};     ///< As the tuner or rank 0 gave them.
     Orders orders = {};    ///< Without what has failed on this rank, or is done here.
     Settings used = {};    ///< What its latest use ran under.
     std::set<std::string> given_up = {};
-    int passes = 0;  ///< Of the present check.
+    int passes = 0;                           ///< Of the present check.
     std::optional<Tolerance> tolerance = {};  ///< That of its first pass, if that was widened.
     int iterations_in_check = 0;
     double check_seconds = 0;

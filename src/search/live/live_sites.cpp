@@ -111,9 +111,15 @@ SiteId LiveRun::add_site(SiteKind kind, const std::string& name, const std::stri
       is_fixed || std::ranges::any_of(site.trials, [](auto& trial) {
         return trial.candidate.part == Part::data && trial.candidate.obstacle.empty();
       });
+  // Ranks that each update a part of the model have optimizers of different shapes.
+  const auto address = kind == SiteKind::optimizer ? site.name : identity;
   const Orders stock{.settings = site.space.baseline};
   const auto id = tuner_.add_site(std::move(site));
-  states_.push_back({.key = key, .identity = identity, .is_local = is_local, .orders = stock});
+  states_.push_back({.key = key,
+                     .identity = identity,
+                     .address = address,
+                     .is_local = is_local,
+                     .orders = stock});
   if (kind == SiteKind::model) {
     reconsider_process();
   }

@@ -152,7 +152,7 @@ Instructions LiveRun::decide(SiteId optimizer) {
   Instructions instructions{.serial = ++serial_};
   for (SiteId id = 0; id < states_.size(); ++id) {
     if (!states_[id].is_local) {
-      instructions.orders[states_[id].identity] = tuner_.sites()[id].orders();
+      instructions.orders[states_[id].address] = tuner_.sites()[id].orders();
     }
   }
   const auto window = static_cast<int>(window_for(typical_.seconds()));
@@ -180,7 +180,7 @@ std::int64_t LiveRun::follow(const Instructions& instructions, SiteId optimizer)
     // Only an optimizer's own steps are sure to be the same ones on every rank.
     const bool is_due =
         link_ && tuner_.sites()[id].kind == SiteKind::optimizer ? id == optimizer : is_latest;
-    const auto given = instructions.orders.find(states_[id].identity);
+    const auto given = instructions.orders.find(states_[id].address);
     if (is_due && given != instructions.orders.end() && !states_[id].is_local) {
       give(id, given->second);
     }
@@ -229,7 +229,7 @@ std::int64_t LiveRun::end_step(SiteId optimizer, std::int64_t skipped) {
   if (!link_) {
     return follow(next, optimizer);
   }
-  const auto& channel = states_.at(optimizer).identity;
+  const auto& channel = states_.at(optimizer).address;
   const auto due = link_->exchange(channel, next);
   if (link_->is_halted(channel)) {
     return halt();

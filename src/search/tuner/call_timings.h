@@ -17,8 +17,8 @@ struct CallTiming {
   std::string key;   ///< The technique.
   std::string kind;  ///< The operator, and the size classes of its tensors.
   double stock_seconds = 0;
-  double own_seconds = 0;  ///< It is 0 if enough calls of this kind had run both ways.
-  std::string fault = {};  ///< How our result differed from torch's; empty if it agreed.
+  double own_seconds = 0;    ///< It is 0 if enough calls of this kind had run both ways.
+  std::string fault = {};    ///< How our result differed from torch's; empty if it agreed.
   double extra_seconds = 0;  ///< All that the call has cost beyond torch's kernel.
 };
 

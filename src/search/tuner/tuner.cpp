@@ -198,8 +198,8 @@ bool Tuner::is_settled() const {
     const bool has_no_wait = candidate.needs_data_wait && site.data_share < kLeastWaitForWorkers;
     // Fewer threads hardly ever speed up a long step, so their trial may wait for a long run.
     const bool is_unlikely = candidate.prior.risk > 0.5 && pace_.step_seconds > 0.1;
-    return trial.stage != Stage::decided && urgency_of(trial) == 0 && !is_unlikely && site.share > least &&
-           (trial.is_active() || !has_no_wait);
+    return trial.stage != Stage::decided && urgency_of(trial) == 0 && !is_unlikely &&
+           site.share > least && (trial.is_active() || !has_no_wait);
   };
   return !is_busy() && std::ranges::none_of(sites_, [&](const Site& site) {
     return std::ranges::any_of(site.trials, [&](auto& trial) { return may_gain(trial, site); });

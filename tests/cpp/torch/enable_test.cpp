@@ -87,7 +87,8 @@ TEST_CASE_METHOD(Sandbox, "a C++ plan repeats a run bit for bit") {
     const auto tuning = enable(options);
     return train_live(PrepareOptions{}).net;
   };
-  std::optional<ScopedVariable> only(std::in_place, "AUTOTRAINER_ONLY", "fused_optimizer,small_conv");
+  std::optional<ScopedVariable> only(std::in_place, "AUTOTRAINER_ONLY",
+                                     "fused_optimizer,small_conv");
   const auto first = run();
   only.reset();
   const auto before = uses_of("fused_optimizer").load();

@@ -1,5 +1,6 @@
 """What all parts of a tuned run share: the core's LiveRun, the options and the thread."""
 
+import math
 import sys
 import threading
 import time
@@ -23,6 +24,7 @@ from autotrainer._speed._traits import machine_for
 from autotrainer._speed._trial_step import cause_of
 
 _IDLE_SECONDS = 10  # After so long without a step, another thread may be the one that trains.
+_LEAST_PAUSE, _STEPS_OF_PAUSE = 0.2, 4  # A pause is longer than these seconds, and these steps.
 
 
 @dataclass
@@ -63,6 +65,8 @@ class Context:
         self.is_watching = self.has_joined = self.is_over = False
         self.graphs_at_start = _compat.count_compiled_graphs()
         self._thread, self._last_seen = threading.current_thread(), time.monotonic()
+        self.on_pause: Callable[[], None] = lambda: None
+        self._last_step, self._pause_begins = time.monotonic(), math.inf
         self._said: set[str] = set()
         self._machine: _core.Machine | None = None
 
@@ -98,6 +102,17 @@ class Context:
         elif not self.is_over and not is_rehearsing():
             self.say_once("a second thread trains too, and only the first one's steps are tuned")
         return is_ours
+
+    def note_step(self) -> None:
+        now = time.monotonic()
+        self._pause_begins = now + max(_LEAST_PAUSE, _STEPS_OF_PAUSE * (now - self._last_step))
+        self._last_step = now
+
+    def note_work(self) -> None:
+        """Notice that the script goes on without steps, as it does to validate or to generate."""
+        if time.monotonic() > self._pause_begins:
+            self._pause_begins = math.inf
+            self.on_pause()
 
     def enter(self, phase: _core.Phase) -> _core.Phase:
         """Begin a phase once the device has finished the one before, and return that one."""

@@ -52,6 +52,11 @@ class LoaderSite:
         if orders.settings != self.settings:
             self.settings = self.stock if orders.settings == self.stock else orders.settings
 
+    def give_up_workers(self) -> None:
+        why = _core.TrialError.skipped("the workers have given way")
+        self.context.run.give_up(self.site, "workers", why)
+        self.follow_orders()
+
     def say_once(self, message: str) -> None:
         if not self.has_spoken:
             self.has_spoken = True
@@ -77,7 +82,9 @@ class TunedPass:
         self._parked: Iterator[Any] | None = None  # The order, while the script's workers get none.
         self._with_workers: Loader | None = None
         self._taken, self._began = 0, time.monotonic()
-        self.stays_native = False  # The script's workers have not been started for this pass.
+        self._lead: Iterator[Any] = _NO_ORDER  # It draws the order when those workers would.
+        # The coming indices, if the script's workers have not been started for this pass.
+        self.without_workers: Iterator[Any] | None = None
 
     def __call__(self) -> Any:
         site = self._site
@@ -96,47 +103,59 @@ class TunedPass:
         return self._parked is not None
 
     def _next(self) -> Any:
-        if self._batches is None or (self._is_parked() and _compat.has_batches_due(self._iterator)):
-            return self._stock_next(self._iterator)
+        if self._is_parked():
+            next(self._lead, None)
+            if _compat.has_batches_due(self._iterator):
+                return self._stock_next(self._iterator)
         try:
             return next(self._batches or _NO_ORDER)
         except StopIteration:
             self._batches = None
+        finally:
+            if self._with_workers and self._site and has_given_up(self._with_workers):
+                self._site.give_up_workers()
         return self._stock_next(self._iterator)  # This ends the pass and its workers as torch does.
 
     def _timed(self, site: LoaderSite | None) -> Any:
-        if not self._taken and not self._twin.num_workers and self._may_look_ahead(site):
-            self._forecast = forecast(self._twin)
         if site is None:
             return self._until_there_is_a_site()
         context = site.context
         site.longest_pass = max(site.longest_pass, time.monotonic() - self._began)
-        if site.settings is not self._applied:
-            with context.contained(site.site):
-                self._switch(site)
-        self._taken += 1
+        if self._taken:  # Only a switch at a pass's start recurs, and so belongs to its batch.
+            self._follow(site)
         if not context.is_in_run():  # A thread that reads ahead is not what the steps wait for.
-            return self._next()
+            return self._next_under_orders(site)
+        context.note_work()
         before = context.enter(_core.Phase.data)
         try:
-            batch = self._next()
+            batch = self._next_under_orders(site)
         except BaseException:
             context.run.enter(before)
             raise
-        if self._with_workers and has_given_up(self._with_workers):
-            why = _core.TrialError.skipped("the workers have given way")
-            context.run.give_up(site.site, "workers", why)
         if context.run.end_batch(site.site, self._used or site.stock, before):
             site.follow_orders()
         return batch
 
-    def _may_look_ahead(self, site: LoaderSite | None) -> bool:
-        """A forecast takes too long for the passes of a small data set that has no use for it."""
-        if site is None or site.longest_pass > 0.1:
-            return True
-        return site.settings is not site.stock and not site.is_gathered
+    def _next_under_orders(self, site: LoaderSite) -> Any:
+        # A forecast takes too long for the passes of a small data set that has no use for it.
+        may_work_ahead = site.settings is not site.stock or site.longest_pass > 0.1
+        if may_work_ahead and not site.is_gathered:
+            self._forecast_at_start()
+        self._follow(site)
+        self._taken += 1
+        return self._next()
+
+    def _forecast_at_start(self) -> None:
+        if not self._taken and not self._twin.num_workers:
+            self._forecast = forecast(self._twin)
+
+    def _follow(self, site: LoaderSite) -> None:
+        if site.settings is not self._applied:
+            with site.context.contained(site.site):
+                self._switch(site)
 
     def _until_there_is_a_site(self) -> Any:
+        self._forecast_at_start()
         self._taken += 1
         began = time.perf_counter()
         batch = self._stock_next(self._iterator)
@@ -145,7 +164,7 @@ class TunedPass:
 
     def _switch(self, site: LoaderSite) -> None:
         self._applied = settings = site.settings
-        if self.stays_native and self._batches is not None:
+        if self.without_workers and self._batches is not None:
             return
         self._batches = self._used = self._with_workers = None
         if settings.loader.native:
@@ -164,16 +183,20 @@ class TunedPass:
     def _foreseen(self) -> Iterator[Any]:
         return itertools.islice(self._forecast() if self._forecast else (), self._taken, None)
 
+    def _take_order(self) -> Iterator[Any]:
+        """Leave the script's workers without further batches to make, and return their order."""
+        order, self._lead = itertools.tee(_compat.order_of(self._iterator))
+        _compat.set_order(self._iterator, _NO_ORDER)
+        return order
+
     def _native_batches(self, site: LoaderSite) -> Iterator[Any]:
         source, iterator = native_source(self._twin), self._iterator
         foreseen: Iterator[Any] = iter(())
-        if self.stays_native:
-            order, foreseen = itertools.tee(_compat.order_of(iterator))
+        if self.without_workers:
+            order, foreseen = _compat.order_of(iterator), self.without_workers
         elif self._twin.num_workers:
-            # The script's own workers would have drawn that far ahead too.
-            order, foreseen = itertools.tee(self._parked or _compat.order_of(iterator))
+            order, foreseen = itertools.tee(self._parked or self._take_order())
             self._parked = order
-            _compat.set_order(iterator, _NO_ORDER)
         else:
             order = _compat.order_of(iterator)
             # A trial times a batch's whole work, none of which may be done ahead.

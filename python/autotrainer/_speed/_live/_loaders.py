@@ -1,6 +1,9 @@
 """Takes part in each pass over a script's DataLoaders, and gives each kind of loader a site."""
 
 import functools
+import itertools
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -69,16 +72,22 @@ class Loaders:
                 twin = twin_of(loader)
                 site = self._site_at_start(loader, twin)
         stays_native = twin is not None and site is not None and self._needs_no_workers(twin, site)
-        iterator = self._without_workers(loader, stock_iter) if stays_native else stock_iter(loader)
+        iterator, foreseen = (
+            self._without_workers(loader, stock_iter)
+            if stays_native
+            else (stock_iter(loader), None)
+        )
         if twin is not None and _compat.is_plain_iterator(iterator, twin):
-            tuned = TunedPass(iterator, twin, site, functools.partial(self._site_for, loader))
-            tuned.stays_native = stays_native
+            # A loader holds its persistent workers, which a cycle would keep until a collection.
+            find_site = functools.partial(self._site_for, weakref.ref(loader))
+            tuned = TunedPass(iterator, twin, site, find_site)
+            tuned.without_workers = foreseen
             _compat.set_next_batch(iterator, tuned)
         return iterator
 
     def _site_at_start(self, loader: Loader, twin: Loader) -> LoaderSite | None:
         is_known = self._context.is_fixed() or _name_and_key(twin)[1] in self._sites
-        return self._site_for(loader, twin, None, None) if is_known else None
+        return self._site_for(lambda: loader, twin, None, None) if is_known else None
 
     @staticmethod
     def _needs_no_workers(twin: Loader, site: LoaderSite) -> bool:
@@ -93,27 +102,29 @@ class Loaders:
         return True
 
     @staticmethod
-    def _without_workers(loader: Loader, stock_iter: Any) -> Any:
-        """Return an iterator that draws its seed and its order when one with workers would."""
+    def _without_workers(loader: Loader, stock_iter: Any) -> tuple[Any, Iterator[Any]]:
+        """Return an iterator that draws its seed and its order when one with workers would, and
+        the indices that it will yield."""
         iterator = stock_iter(twin_of(loader, num_workers=0, prefetch_factor=None, timeout=0))
         ahead = loader.num_workers * (loader.prefetch_factor or 0)
-        _compat.set_order(iterator, read_ahead(_compat.order_of(iterator), ahead))
-        return iterator
+        order, foreseen = itertools.tee(_compat.order_of(iterator))
+        _compat.set_order(iterator, read_ahead(order, ahead))
+        return iterator, foreseen
 
-    def _is_ours(self, loader: Loader) -> bool:
+    def _is_ours(self, loader: Loader | None) -> bool:
         scope = self._context.scope
         if not self.has_trained and not self._context.is_fixed():
             return False
         if scope is None:
             return True
-        return loader in scope.loaders or scope.owns_loader(loader)
+        return loader is not None and (loader in scope.loaders or scope.owns_loader(loader))
 
     def _site_for(
-        self, loader: Loader, twin: Loader, batch: Any, seconds: float | None
+        self, loader: Callable[[], Loader | None], twin: Loader, batch: Any, seconds: float | None
     ) -> LoaderSite | None:
         context = self._context
         with context.contained(None):
-            if context.is_over or not self._is_ours(loader):
+            if context.is_over or not self._is_ours(loader()):
                 return None
             name, key = _name_and_key(twin)
             if key not in self._sites and not context.is_in_run() and not is_rehearsing():

@@ -172,6 +172,7 @@ class Models:
         call = entry.tuned() or self._install(entry, model)
         call.site, call.checks = site, [*checks, *([site] if orders.check else [])]
         call.apply(orders.settings)
+        call.tries_precision = orders.is_on_trial and orders.settings.precision != "fp32"
         is_idle = entry.is_confirmed and not context.is_watching and not call.is_needed_at_rest()
         if is_idle and not context.script_compiles():
             self._uninstall(entry, model)

@@ -20,7 +20,7 @@ from autotrainer._speed._apply import install_update
 from autotrainer._speed._live._context import Context, key_of
 
 _MOST_TENSORS, _MOST_VALUES = 8, 1 << 14  # So much of each group is checked.
-_ALONE = "without a torch.distributed group, the ranks could not all switch at the same step"
+ALONE = "without a torch.distributed group, the ranks could not all switch at the same step"
 
 
 def _sample_of(value: Any, parameter: Tensor) -> Any:
@@ -65,27 +65,42 @@ class Countdown:
     """The steps of a site that are only counted. Optimizers that share a site share this too."""
 
     def __init__(self) -> None:
-        self.left = self.granted = 0
+        self.left = self.granted = self.length = 0
 
     def take_skipped(self) -> int:
         skipped, self.granted = self.granted - self.left, self.left
         return skipped
 
 
-class TunedOptimizer:
+class CountedOptimizer:
+    """An optimizer whose steps only mark time, as a script may make too many to tune them all."""
+
+    def __init__(self, site: int) -> None:
+        self.site, self.countdown = site, Countdown()
+        self.is_stepping = False
+        self.needs_models = False  # Its parameters' models have yet to be looked for,
+        self.has_doubts = False  # and to be confirmed.
+        self.is_checked = True
+
+    def follow_orders(self) -> None:
+        pass
+
+    def apply(self, settings: _core.Settings) -> None:
+        pass
+
+    def check(self, optimizer: Optimizer) -> None:
+        pass
+
+
+class TunedOptimizer(CountedOptimizer):
     def __init__(self, optimizer: Optimizer, context: Context) -> None:
         self._optimizer, self._context = weakref.ref(optimizer), context
-        self.countdown = Countdown()
-        self.is_stepping = False
-        self.needs_models = True  # Its parameters' models have yet to be looked for,
-        self.has_doubts = True  # and to be confirmed.
-        parameters, name = parameters_of(optimizer), type(optimizer).__name__
-        self.site = context.add_site(
-            _core.SiteKind.optimizer, name, key_of(name, parameters), self._traits(optimizer)
-        )
+        name, traits = type(optimizer).__name__, self._traits(optimizer)
+        key = key_of(name, parameters_of(optimizer))
+        super().__init__(context.add_site(_core.SiteKind.optimizer, name, key, traits))
+        self.needs_models = self.has_doubts = True
         self._was_fused = is_fused(optimizer)
         self._applied = _core.Settings()
-        self.is_checked = True
 
     def _traits(self, optimizer: Optimizer) -> _core.Traits:
         device = local_part(parameters_of(optimizer)[0]).device
@@ -95,7 +110,7 @@ class TunedOptimizer:
         keys = _registry.keys_serving("optimizer")
         found = {key: _registry.obstacles[key](nn.Module(), optimizer, device) for key in keys}
         traits.obstacles = {
-            key: why or _ALONE * is_alone for key, why in found.items() if why is not None
+            key: why or ALONE * is_alone for key, why in found.items() if why is not None
         }
         return traits
 

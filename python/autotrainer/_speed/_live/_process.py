@@ -13,12 +13,21 @@ class TunedProcess:
         self._stock = self._applied = native.current_backend()
         self.site = context.add_site(_core.SiteKind.process, "the process", "process", traits)
         self.is_checked = True
-        self.times_kernels = False
+        self.times_kernels = self.has_paused = self._is_on_trial = False
+        context.on_pause = self._pause
 
     def follow_orders(self) -> None:
         orders = self._context.run.orders(self.site)
         self.is_checked, self.times_kernels = orders.check is None, bool(orders.timed_kernels)
+        self.has_paused, self._is_on_trial = False, orders.is_on_trial
         self._apply(orders.settings, orders.timed_kernels)
+
+    def _pause(self) -> None:
+        """A number of threads that is only on trial must not slow the script's other work."""
+        if self._is_on_trial and self._applied.threads != self._stock.threads:
+            settings = self._context.run.orders(self.site).settings
+            settings.threads, self.has_paused = self._stock.threads, True
+            self._apply(settings, set())
 
     def _apply(self, settings: _core.Settings, timed: set[str]) -> None:
         context, kernels = self._context, native.Kernels(settings, False, timed)

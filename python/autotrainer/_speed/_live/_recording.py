@@ -7,7 +7,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any
 
 import torch
@@ -134,8 +134,14 @@ class Recording:
         recording = weakref.ref(self)  # The script may keep its graph.
 
         def keep(gradients: Any) -> None:
-            if (owner := recording()) is not None and gradients[number] is not None:
-                owner.gradients[place] = gradients[number].detach().clone()
+            # This runs inside the script's backward pass, whose gradients may be batched by vmap.
+            with suppress(RuntimeError):
+                if (
+                    (owner := recording())
+                    and gradients[number] is not None
+                    and not _compat.is_traced()
+                ):
+                    owner.gradients[place] = gradients[number].detach().clone()
 
         return keep
 

@@ -12,19 +12,19 @@ from torch.optim import Optimizer
 from autotrainer import _core
 from autotrainer._base import _compat
 from autotrainer._base._native import native
-from autotrainer._base._ranks import world_size
+from autotrainer._base._ranks import process_group, world_size
 from autotrainer._model._modules import local_part, parameters_of
 from autotrainer._speed._live._context import Context
 from autotrainer._speed._live._discovery import instances_of, own_parameters
 from autotrainer._speed._live._loaders import Loaders
 from autotrainer._speed._live._models import Models
-from autotrainer._speed._live._optimizers import Countdown, TunedOptimizer
+from autotrainer._speed._live._optimizers import ALONE, Countdown, CountedOptimizer, TunedOptimizer
 from autotrainer._speed._live._process import TunedProcess
 from autotrainer._speed._trial_step import cause_of
 
 Phase = _core.Phase
 
-_MOST_OPTIMIZERS = 64
+_MOST_OPTIMIZERS, _FIRST_ADOPTIONS, _STEPS_PER_ADOPTION = 64, 16, 64
 # So many backward passes without an optimizer's step show that the script updates by itself.
 _PASSES_WITHOUT_OPTIMIZER, _PASSES_BESIDE_OPTIMIZER = 2, 256
 
@@ -34,12 +34,14 @@ class Steps:
         self.context, self._on_watch = context, on_watch
         self.models, self.loaders = Models(context), Loaders(context)
         # By the optimizer's id. None stands for one that is not tuned.
-        self.optimizers: dict[int, TunedOptimizer | None] = {}
+        self.optimizers: dict[int, CountedOptimizer | None] = {}
         self.is_exact = False  # Whether deterministic algorithms have been asked for.
-        self.has_optimizer = False
+        self.has_optimizer = self._has_late_group = False
         self._process: TunedProcess | None = None
         self._countdowns: dict[int, Countdown] = {}
         self._backward_site: int | None = None
+        self._counted_site: int | None = None
+        self._adoptions = self._steps = 0
         self._passes, self._passes_to_wait = 0, _PASSES_WITHOUT_OPTIMIZER
         self._trained: list[weakref.ref[Tensor]] = []  # Those of a script without an optimizer.
 
@@ -64,20 +66,40 @@ class Steps:
         own = {id(each) for model in scope.models for each in model.parameters()}
         return not own.isdisjoint(map(id, parameters))
 
-    def adopt(self, optimizer: Optimizer) -> TunedOptimizer | None:
+    def adopt(self, optimizer: Optimizer) -> CountedOptimizer | None:
         """Give a new optimizer its site, unless it is none of this tuning's."""
         key, tuned = id(optimizer), None
         with self.context.contained(None):
             parameters = parameters_of(optimizer)
-            if self._is_in_scope(parameters) and len(self._countdowns) < _MOST_OPTIMIZERS:
-                self._begin(parameters)
-                tuned = TunedOptimizer(optimizer, self.context)
+            if self._is_in_scope(parameters):
+                tuned = self._tuned(optimizer) if self._may_tune_another() else self._counted()
                 tuned.countdown = self._countdowns.setdefault(tuned.site, tuned.countdown)
                 tuned.follow_orders()
         if tuned is not None or self.context.scope is None:  # A scope may yet get its model.
             self.optimizers[key] = tuned
             weakref.finalize(optimizer, self.optimizers.pop, key, None).atexit = False
         return tuned
+
+    def _may_tune_another(self) -> bool:
+        """Setting an optimizer up costs about a millisecond, and some scripts make one for each
+        step. This is decided by counts, so that all ranks agree."""
+        is_affordable = self._adoptions < _FIRST_ADOPTIONS + self._steps // _STEPS_PER_ADOPTION
+        return is_affordable and len(self._countdowns) < _MOST_OPTIMIZERS
+
+    def _tuned(self, optimizer: Optimizer) -> TunedOptimizer:
+        self._adoptions += 1
+        self._begin(parameters_of(optimizer))
+        return TunedOptimizer(optimizer, self.context)
+
+    def _counted(self) -> CountedOptimizer:
+        if self._counted_site is None:
+            self._counted_site = self._add_plain_site("the other optimizers", "others")
+            self.context.log.info("the script makes many optimizers, and only some are tuned")
+        return CountedOptimizer(self._counted_site)
+
+    def _add_plain_site(self, name: str, key: str) -> int:
+        traits = native.inspect([], torch.device("cpu"))
+        return self.context.add_site(_core.SiteKind.optimizer, name, key, traits)
 
     def adopt_early(self, optimizer: Optimizer) -> None:
         """Apply a plan before the first step. Ranks must have their group, to agree on the plan."""
@@ -107,7 +129,7 @@ class Steps:
             context.run.enter(Phase.update)
 
     def _prepare_update(
-        self, tuned: TunedOptimizer, optimizer: Optimizer, args: Any, kwargs: Any
+        self, tuned: CountedOptimizer, optimizer: Optimizer, args: Any, kwargs: Any
     ) -> Any:
         """A closure makes the gradients within the step, so the check must wait for it."""
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
@@ -128,7 +150,7 @@ class Steps:
             return (args[0], timed_closure, *args[2:]), kwargs
         return args, {**kwargs, "closure": timed_closure}
 
-    def _check(self, tuned: TunedOptimizer, optimizer: Optimizer) -> None:
+    def _check(self, tuned: CountedOptimizer, optimizer: Optimizer) -> None:
         self.check_models()
         if not tuned.is_checked:
             tuned.is_checked = True
@@ -138,7 +160,7 @@ class Steps:
         for call in self.models.calls():
             call.check()
 
-    def after_step(self, tuned: TunedOptimizer, optimizer: Optimizer) -> None:
+    def after_step(self, tuned: CountedOptimizer, optimizer: Optimizer) -> None:
         context = self.context
         context.enter(Phase.tuner)
         try:
@@ -152,6 +174,8 @@ class Steps:
             self._end_step(tuned.site)
             with context.contained(tuned.site):
                 tuned.follow_orders()
+            if tuned.site == self._counted_site and self._may_tune_another():
+                del self.optimizers[id(optimizer)]  # If it steps again, it gets a site of its own.
         finally:
             context.run.enter(Phase.other)
 
@@ -184,8 +208,7 @@ class Steps:
             self._passes_to_wait = 2 * self._passes
             return
         self._begin(parameters)
-        traits = native.inspect([], torch.device("cpu"))
-        site = self.context.add_site(_core.SiteKind.optimizer, "the update", "backward", traits)
+        site = self._add_plain_site("the update", "backward")
         self._backward_site, self._countdowns[site] = site, Countdown()
         self.context.run.count(site, self._passes - 1)
         self._trained = list(map(weakref.ref, parameters))
@@ -198,21 +221,31 @@ class Steps:
             if self._process and self._process.times_kernels:
                 context.run.add_calls(native.take_call_timings())
             self.loaders.count_skipped()
+            self._steps += 1 + countdown.length
+            self._notice_late_group()
             rest = context.run.end_step(site, countdown.take_skipped())
         except Exception as error:  # The ranks' store has gone.
             context.log.warn(f"the techniques stay as they are now ({cause_of(error)})")
             rest = 1 << 62
-        countdown.left = countdown.granted = rest
+        countdown.left = countdown.granted = countdown.length = rest
+        context.note_step()
         self._follow_orders()
         for call in self.models.calls():
             call.begin_step()
+
+    def _notice_late_group(self) -> None:
+        """An optimizer that stepped before the ranks met has no step that all are sure to share."""
+        if not self.context.has_joined and not self._has_late_group and process_group():
+            self._has_late_group = True
+            for site in self._countdowns if world_size() > 1 else ():
+                self.context.run.give_up(site, "", _core.TrialError.skipped(ALONE))
 
     def _follow_orders(self) -> None:
         context, process = self.context, self._process
         changes = set(context.run.take_changes())
         was_watching, context.is_watching = context.is_watching, context.run.is_watching()
         concerns_all = was_watching != context.is_watching
-        if process and process.site in changes:
+        if process and (process.site in changes or process.has_paused):
             concerns_all = True  # Models check the process's techniques, and may host its kernels.
             with context.contained(process.site):
                 process.follow_orders()

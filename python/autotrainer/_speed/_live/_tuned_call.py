@@ -63,7 +63,7 @@ class TunedCall:
 
     def __init__(self, model: nn.Module, context: Context) -> None:
         self.site: int | None = None  # It is unset until the script has been seen to call this.
-        self.was_trained = False
+        self.was_trained = self.tries_precision = False
         self.checks: list[int] = []  # The sites whose orders ask for a check on this model.
         self.recording: Recording | None = None
         self.compiled: dict[str, CompiledCall] = {}
@@ -106,8 +106,13 @@ class TunedCall:
         return self._fast(*args, **kwargs)
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        kernels = self._context.kernels
-        return kernels.run(self._fast, args, kwargs) if kernels else self._fast(*args, **kwargs)
+        # An evaluation must not be scored in a precision that may yet be dropped.
+        is_stock = self.tries_precision and not torch.is_grad_enabled() and not self._model_trains()
+        kernels, call = self._context.kernels, self._stock if is_stock else self._fast
+        return kernels.run(call, args, kwargs) if kernels else call(*args, **kwargs)
+
+    def _model_trains(self) -> bool:
+        return bool(getattr(self._model(), "training", False))
 
     def _watched(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         context = self._context
@@ -116,6 +121,7 @@ class TunedCall:
         self.was_trained |= torch.is_grad_enabled()
         if self.site is None:
             return self._run(args, kwargs)
+        context.note_work()
         before = context.enter(Phase.forward)
         try:
             if self.checks and not self._has_recorded and torch.is_grad_enabled():
