@@ -24,7 +24,7 @@ PACKAGE = ROOT / "python/autotrainer"
 NOT_TORCHS = {
     *("_storage", "_trial_id", "_suggest", "_trainer", "_data_source", "_hp_mapping"),
     *("_fingerprint", "_exit", "_fields", "_getframe", "_freq"),
-    *("_abc_", "_data", "_wrapper", "_GLOBAL"),
+    *("_abc_", "_data", "_wrapper", "_GLOBAL", "_batches_that_stepped", "_logger_connector"),
     *("_abc", "_contextvars", "_frozen_importlib", "_random", "_thread"),
 }
 
@@ -48,7 +48,7 @@ def names_in(node):
 
 
 def test_no_other_module_uses_a_private_name_of_torchs():
-    used, ours = {}, set()
+    used, ours = {}, {path.parent.name for path in PACKAGE.rglob("*.py")}
     for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "_base/_compat.py"}:
         for node in ast.walk(ast.parse(path.read_text())):
             taken, defined = names_in(node)

@@ -1,5 +1,7 @@
 #pragma once
 
+// How an optimizer of a running program is checked without being stepped.
+
 #include "autotrainer/plan/settings.h"
 #include "autotrainer/search/parity.h"
 
