@@ -109,7 +109,10 @@ void LiveRun::take(const Iteration& iteration) {
       const auto used = kind == SiteKind::loader ? states_[id].used : orders(id).settings;
       tuner_.add_sample(id, Part::step, used, sample);
       tuner_.add_sample(id, Part::model, used,
-                        {std::max(0.0, whole - outside), outside, sample.work, sample.kind});
+                        {.seconds = std::max(0.0, whole - outside),
+                         .other_seconds = outside,
+                         .work = sample.work,
+                         .kind = sample.kind});
     }
     if (!orders(id).timed_kernels.empty() && decides()) {
       tuner_.add_calls(id, calls_, whole);

@@ -92,7 +92,7 @@ bool CandidateTrial::add(const Sample& sample) {
   turns.samples = 0;
   if (++turns.blocks % 2 == 1) {  // The other side's turn begins.
     // A check has run a model's new path already. Any other path sets itself up in its first use.
-    const bool is_cold = uses == 0 && !(is_checked && candidate.part == Part::model);
+    const bool is_cold = uses == 0 && (!is_checked || candidate.part != Part::model);
     turns.warm_up_left = std::max(turns.warm_up, is_cold && turns.blocks == 1 ? 1 : 0);
     return false;
   }

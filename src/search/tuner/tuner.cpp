@@ -158,7 +158,8 @@ void Tuner::begin(CandidateTrial& trial, const Site& site) {
       return other.stage == Stage::waiting && why_waiting(other, site).empty();
     });
     const double setup = trial.is_checked ? 0 : setup_seconds_of(candidate, pace_);
-    const double share = (*deadline_ - clock_() - setup) / std::max<double>(1, 1.0 * rivals);
+    const double share =
+        (*deadline_ - clock_() - setup) / std::max(1.0, static_cast<double>(rivals));
     end_of_turn_ = clock_() + setup + share;
   }
   if (candidate.needs_check && !trial.is_checked && candidate.part != Part::calls) {
@@ -312,8 +313,9 @@ void Tuner::add_calls(SiteId id, std::span<const CallTiming> calls, double step_
     } else if (trial.calls.is_decided() && trial.calls.empty()) {
       decide(trial, site, Status::skipped, "a step makes no call that it serves");
     } else if (trial.calls.is_decided()) {
-      trial.gain = trial.calls.gain();
-      const bool wins = trial.gain->seconds > 0;
+      const auto gain = trial.calls.gain();
+      const bool wins = gain.seconds > 0;
+      trial.gain = gain;
       decide(trial, site, wins ? Status::faster : Status::not_faster,
              wins ? "" : "torch's kernel is as fast on all of these sizes");
     }

@@ -46,17 +46,17 @@ class Tuner {
 
   /// Counts steps or batches that a site has run with these settings.
   void count_uses(SiteId site, const Settings& used, double count);
-  void add_sample(SiteId site, Part part, const Settings& used, const Sample& sample);
+  void add_sample(SiteId id, Part part, const Settings& used, const Sample& sample);
   /// Takes the calls of one step that ran both ways.
-  void add_calls(SiteId site, std::span<const CallTiming> calls, double step_seconds);
+  void add_calls(SiteId id, std::span<const CallTiming> calls, double step_seconds);
   /// Ends a site's check, which passed unless there is an error.
-  void end_check(SiteId site, const std::optional<TrialError>& error, double compile_seconds = 0);
+  void end_check(SiteId id, const std::optional<TrialError>& error, double compile_seconds = 0);
 
   using Filter = std::function<bool(const CandidateTrial&)>;
   /// Ends the chosen trials of a site for good, and switches their candidates off.
-  void rule_out(SiteId site, const Filter& is_chosen, const TrialError& error);
+  void rule_out(SiteId id, const Filter& is_chosen, const TrialError& error);
   /// Starts the chosen trials of a site afresh, since the steps have changed.
-  void reopen(SiteId site, const Filter& is_chosen);
+  void reopen(SiteId id, const Filter& is_chosen);
 
  private:
   using Stage = CandidateTrial::Stage;

@@ -10,6 +10,7 @@
 
 #include <iostream>
 
+#include "autotrainer/parallel/group.h"
 #include "base/files.h"
 #include "device/accelerator.h"
 #include "search/prepare_record.h"

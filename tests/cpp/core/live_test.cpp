@@ -199,8 +199,13 @@ TEST_CASE_METHOD(SimulatedRun, "a kernel serves the sizes on which it is faster,
   for (int i = 0; i < 4; ++i) {
     CHECK(live().orders(process).settings.small_conv == (i > 2 && fault.empty()));
     if (live().orders(process).timed_kernels.contains("small_conv") && i > 0) {
-      live().add_calls({{"small_conv", "small", 0.002, 0.0005, i == 2 ? fault : ""},
-                        {"small_conv", "large", 0.002, 0.003}});
+      live().add_calls(
+          {{.key = "small_conv",
+            .kind = "small",
+            .stock_seconds = 0.002,
+            .own_seconds = 0.0005,
+            .fault = i == 2 ? fault : ""},
+           {.key = "small_conv", .kind = "large", .stock_seconds = 0.002, .own_seconds = 0.003}});
     }
     step();
   }
