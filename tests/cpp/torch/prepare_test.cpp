@@ -114,13 +114,13 @@ TEST_CASE_METHOD(Sandbox, "a call that channels_last breaks counts once, with th
   CHECK(distance(net, plain_net) < 1e-6);
 }
 
-TEST_CASE_METHOD(Sandbox, "prepare goes on unmeasured if its step does not fit the batch") {
+TEST_CASE_METHOD(Sandbox, "prepare tunes the live run if its step does not fit the batch") {
   auto net = conv_net();
   optim::SGD sgd(net->parameters(), 0.1);
   const auto batch = images(4);
   const Batch doubles{.data = batch.data.to(at::kDouble), .target = batch.target};
   const auto [model, optimizer] = prepare(net, doubles, sgd, {.autotune = true, .budget = 5});
-  CHECK(last_report().trials.empty());
+  CHECK(last_report().run.has_value());  // Only a live run has a summary.
   CHECK(model->forward(batch.data).equal(conv_net()->forward(batch.data)));
 }
 
