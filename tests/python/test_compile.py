@@ -74,8 +74,17 @@ def test_a_failed_compile_falls_back_to_eager_with_one_warning(broken_compiler, 
     assert capsys.readouterr().err.count("torch.compile failed, so the model runs eagerly") == 1
 
 
-def test_a_failed_compile_is_listed_and_cannot_win(broken_compiler):
-    report = autotrainer.autotune(Pooled(), tokens(4, 5), budget=60).report
+def search_with_compile(monkeypatch):
+    """So small a model could not repay a compile, which must therefore be asked for."""
+    monkeypatch.setenv("AUTOTRAINER_WITHOUT", "memory_pool,fast_dropout,threads,workers")
+    model, data = Pooled(), torch.utils.data.TensorDataset(*tokens(32, 5))
+    loader, optimizer = torch.utils.data.DataLoader(data, 8), torch.optim.AdamW(model.parameters())
+    autotrainer.prepare(model, loader, optimizer, autotune=300, compile=True)
+    return autotrainer.last_report()
+
+
+def test_a_failed_compile_is_listed_and_cannot_win(broken_compiler, monkeypatch):
+    report = search_with_compile(monkeypatch)
     trial = trial_with(report, "compile")
     assert trial.status == "failed"
     assert "CompileError" in trial.reason
@@ -94,7 +103,7 @@ def test_a_search_measures_the_compiled_step_and_then_stops_the_compiler(monkeyp
     events, stop, step = [], _compat.stop_compile_workers, CompiledCall.__call__
     monkeypatch.setattr(_compat, "stop_compile_workers", lambda: events.append("stop") or stop())
     monkeypatch.setattr(CompiledCall, "__call__", lambda *all: events.append("step") or step(*all))
-    trial = trial_with(autotrainer.autotune(Pooled(), tokens(8, 5), budget=300).report, "compile")
+    trial = trial_with(search_with_compile(monkeypatch), "compile")
     assert "step stop step" in " ".join(events)  # The timings that follow have the cores alone.
     assert trial.status in ("faster", "not faster", "unconfirmed")
     assert trial.compile_seconds > 0
