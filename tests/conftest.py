@@ -1,5 +1,6 @@
 """Fixtures and settings that all the Python tests share."""
 
+import gc
 import os
 import shutil
 import signal
@@ -49,6 +50,14 @@ def sandbox(request, tmp_path, monkeypatch):
     autotrainer.disable()
     native.apply_backend(backend)
     native.set_prepared_precision("fp32")
+
+
+@pytest.fixture
+def alone():
+    """Hides the models and optimizers that other tests have left, which the tuner would find."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import gc
 import os
 import pickle
 import threading
+import time
 import weakref
 from pathlib import Path
 
@@ -19,7 +20,9 @@ from autotrainer._base import _compat
 from autotrainer._base._native import native
 from autotrainer._speed._live import _models, _optimizers, _process
 from live_runs import assert_same_ending, eagerly, ending_of, report, row_of, train
-from support import conv_net, eventually, image_loader, images, plain_step, python, script
+from support import ROOT, conv_net, eventually, image_loader, images, plain_step, python, script
+
+pytestmark = pytest.mark.usefixtures("alone")
 
 
 def uses(*keys):
@@ -220,6 +223,15 @@ def test_a_model_that_the_script_calls_by_its_parts_is_found():
     with eagerly():
         train(pair.parts[0], torch.optim.AdamW(pair.parameters()), image_loader(), 40)
     assert row_of("channels_last")["label"] == "Sequential: channels_last"
+    assert uses("channels_last") > before
+
+
+def test_a_plan_reaches_a_model_however_long_the_search_for_others_took(monkeypatch):
+    search, before, other = _models.instances_of, uses("channels_last"), nn.Linear(2, 2)
+    monkeypatch.setattr(_models, "instances_of", lambda kind: time.sleep(0.6) or search(kind))
+    with autotrainer.enable(plan=ROOT / "tests/fixtures/format-1/plan.json"):
+        torch.optim.AdamW(other.parameters())
+        ending_of()
     assert uses("channels_last") > before
 
 

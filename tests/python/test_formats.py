@@ -44,7 +44,7 @@ def test_a_configs_run_is_replayed_and_goes_on(stored, monkeypatch):
     assert _core.read_card("run.card.json").scores[:2] == scores
 
 
-def test_a_plan_applies(stored):
+def test_a_plan_applies(stored, alone):
     """It is of `ending_of` under AUTOTRAINER_ONLY."""
     keys = "fused_optimizer", "channels_last", "native_loader", "small_conv"
     before = list(map(_core.uses_of, keys))

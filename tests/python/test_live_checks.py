@@ -15,6 +15,8 @@ from autotrainer._speed._live._recording import Recording
 from habits.live import switch_in_turns
 from live_runs import assert_same_ending, eagerly, ending_of, report, row_of
 
+pytestmark = pytest.mark.usefixtures("alone")
+
 CALLS = []
 
 

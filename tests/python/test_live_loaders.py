@@ -18,6 +18,8 @@ from live_runs import eagerly, report, row_of
 from pictures import cifar
 from support import next_random_numbers, seed_everything
 
+pytestmark = pytest.mark.usefixtures("alone")
+
 
 class Rows(Dataset):
     def __init__(self, pause=0.0):

@@ -9,6 +9,8 @@ import torch
 import autotrainer
 from loops import LOOPS
 
+pytestmark = pytest.mark.usefixtures("alone")
+
 STEPS = 60
 
 OPTIMIZER_STEPS_A_ROUND = {"gan": 2, "wasserstein_gan": 6}

@@ -122,7 +122,8 @@ def test_everything_is_put_back(on_call, raised, optimizer_type, monkeypatch, ct
     else:
         autotrainer.prepare(model, loader, optimizer, autotune=120)
         report = autotrainer.last_report()
-        assert report.trials == [] if on_call is fail else report.interrupted
+        assert report.search_seconds == 0 if on_call is fail else report.interrupted
+        autotrainer.disable()  # A failed search leaves the run's own steps to be tuned.
     assert observe(model, optimizer) == before
 
 

@@ -22,6 +22,7 @@ from autotrainer._speed._traits import traits_of
 
 _MOST_MODELS = 32
 _SHARE_FOR_SEARCHES = 0.02  # A script may make new models all the time, and each needs a search.
+_MOST_SEARCHES_FOR_A_PLAN = 64
 
 
 def _model_key(model: nn.Module) -> str:
@@ -57,14 +58,23 @@ class Models:
         self._entries: list[_Entry] = []
         self._known = weakref.WeakSet[nn.Module]()  # The roots that have been looked at.
         self._began, self._searched = time.monotonic(), 0.0
+        self._searches = 0
+
+    def _may_search(self) -> bool:
+        """A search of all objects can be slow. Under a plan, no timing may decide what is found."""
+        if self._context.is_fixed():
+            return self._searches < _MOST_SEARCHES_FOR_A_PLAN
+        return self._searched <= 0.5 + _SHARE_FOR_SEARCHES * (time.monotonic() - self._began)
 
     def modules_in_scope(self) -> list[nn.Module]:
         if (scope := self._context.scope) is not None:
             return [module for model in scope.models for module in model.modules()]
-        began = time.monotonic()
-        if self._searched > 0.5 + _SHARE_FOR_SEARCHES * (began - self._began):
+        if not self._may_search():
+            self._context.say_once("finding models takes long here, so some may not be tuned")
             return []
+        began = time.monotonic()
         modules = instances_of(nn.Module)
+        self._searches += 1
         self._searched += time.monotonic() - began
         return modules
 
