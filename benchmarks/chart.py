@@ -7,13 +7,7 @@ import matplotlib.pyplot as plt
 from peers import HERE
 
 DOCS = HERE.parent / "docs"
-COLOURS = {
-    "`torch.compile`": "#c6c6c6",
-    "Accelerate": "#a9bdd6",
-    "Lightning": "#c5b0d5",
-    "Best of the grid": "#5f6b7a",
-    "autotrainer": "#e8590c",
-}
+COLOURS = {"Run of 3 s": "#c6c6c6", "Run of 20 s": "#e8590c", "Settled": "#5f6b7a"}
 
 
 def first_table() -> list[dict[str, str]]:
@@ -24,16 +18,16 @@ def first_table() -> list[dict[str, str]]:
 
 
 def main() -> None:
-    rows, width = first_table(), 0.17
+    rows, width = first_table(), 0.27
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "speed", "font.size": 9})
-    figure, axes = plt.subplots(figsize=(8.5, 2.6), layout="constrained")
+    figure, axes = plt.subplots(figsize=(8.5, 3.2), layout="constrained")
     for number, (column, colour) in enumerate(COLOURS.items()):
-        places = [place + (number - 2) * width for place in range(len(rows))]
+        places = [place + (number - 1) * width for place in range(len(rows))]
         heights = [float(row[column].split()[0]) for row in rows]
-        bars = axes.bar(places, heights, width, color=colour, label=column.strip("`"))
-    axes.bar_label(bars, fmt="%.2f", fontweight="bold")
+        axes.bar(places, heights, width, color=colour, label=column)
     axes.axhline(1, color="black", linewidth=0.6)
-    axes.set_xticks(range(len(rows)), [row["Workload"].split(",")[0] for row in rows])
+    names = [row["Job"].split(",")[0] for row in rows]
+    axes.set_xticks(range(len(rows)), names, rotation=30, ha="right")
     axes.set_ylabel("times the stock script")
     axes.margins(y=0.1)
     axes.spines[["top", "right"]].set_visible(False)
