@@ -22,7 +22,7 @@ from autotrainer._speed._traits import traits_of
 
 _MOST_MODELS = 32
 _SHARE_FOR_SEARCHES = 0.02  # A script may make new models all the time, and each needs a search.
-_MOST_SEARCHES_FOR_A_PLAN = 64
+_MOST_SEARCHES_FOR_A_PLAN = 64  # A count, unlike a time, is the same in every rerun.
 
 
 def _model_key(model: nn.Module) -> str:
