@@ -4,6 +4,7 @@ import gc
 import os
 import shutil
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -54,7 +55,9 @@ def sandbox(request, tmp_path, monkeypatch):
 
 @pytest.fixture
 def alone():
-    """Hides the models and optimizers that other tests have left, which the tuner would find."""
+    """Hides the models, optimizers and graphs that other tests have left from the tuner."""
+    if compiler := sys.modules.get("torch._dynamo.utils"):
+        compiler.counters.clear()
     gc.freeze()
     yield
     gc.unfreeze()

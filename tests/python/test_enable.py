@@ -18,7 +18,7 @@ import autotrainer
 from autotrainer import _core
 from autotrainer._base import _compat
 from autotrainer._base._native import native
-from autotrainer._speed._live import _models, _optimizers, _process
+from autotrainer._speed._live import _discovery, _models, _optimizers, _process
 from live_runs import assert_same_ending, eagerly, ending_of, report, row_of, train
 from support import ROOT, conv_net, eventually, image_loader, images, plain_step, python, script
 
@@ -226,9 +226,45 @@ def test_a_model_that_the_script_calls_by_its_parts_is_found():
     assert uses("channels_last") > before
 
 
+def watch_searches(monkeypatch, action):
+    search = _discovery.instances_of
+    monkeypatch.setattr(_discovery, "instances_of", lambda *kinds: action() or search(*kinds))
+
+
+def test_one_search_finds_the_models_of_a_gan_and_a_later_model_gets_another(monkeypatch):
+    def train_in_turns(models):
+        pairs = [(model, torch.optim.Adam(model.parameters())) for model in models]
+        for model, optimizer in pairs * 6:
+            for _ in range(2):
+                model(torch.ones(2, model.in_features)).sum().backward()
+            optimizer.step()
+
+    searches = []
+    watch_searches(monkeypatch, lambda: searches.append(1))
+    with eagerly():
+        train_in_turns([nn.Linear(2, 2), nn.Linear(3, 3)])
+        assert len(searches) == 1
+        train_in_turns([nn.Linear(4, 4)])
+    assert len(searches) == 2
+    sites = {trial["label"].split(":")[0] for trial in report()["trials"]}
+    assert sites >= {"Linear", "Linear #2", "Linear #3"}
+
+
+def test_a_plans_searches_end_in_a_script_that_makes_models_for_ever(monkeypatch, capsys):
+    searches = []
+    watch_searches(monkeypatch, lambda: searches.append(1))
+    monkeypatch.setattr(_discovery, "_MOST_SEARCHES_FOR_A_PLAN", 3)
+    with autotrainer.enable(plan=ROOT / "tests/fixtures/format-1/plan.json"):
+        for _ in range(6):
+            model = nn.Linear(2, 2)
+            torch.optim.AdamW(model.parameters())
+    assert len(searches) == 3
+    assert capsys.readouterr().out.count("some may not be tuned") == 1
+
+
 def test_a_plan_reaches_a_model_however_long_the_search_for_others_took(monkeypatch):
-    search, before, other = _models.instances_of, uses("channels_last"), nn.Linear(2, 2)
-    monkeypatch.setattr(_models, "instances_of", lambda kind: time.sleep(0.6) or search(kind))
+    before, other = uses("channels_last"), nn.Linear(2, 2)
+    watch_searches(monkeypatch, lambda: time.sleep(0.6))
     with autotrainer.enable(plan=ROOT / "tests/fixtures/format-1/plan.json"):
         torch.optim.AdamW(other.parameters())
         ending_of()
@@ -284,7 +320,9 @@ def test_a_forked_child_trains_and_leaves_the_reporting_to_its_parent(tmp_path):
 
 
 @pytest.mark.parametrize("part", ["model", "function"])
-def test_code_that_the_script_compiles_is_not_compiled_again(part):
+def test_code_that_the_script_compiles_is_not_compiled_again(part, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    torch.set_num_threads(os.cpu_count() + 1)
     graphs = []
     model = conv_net()
     optimizer = torch.optim.AdamW(model.parameters())
@@ -293,6 +331,7 @@ def test_code_that_the_script_compiles_is_not_compiled_again(part):
         compiled = torch.compile(target, backend=lambda graph, _: graphs.append(graph) or graph)
         train(compiled, optimizer, image_loader(32), 60)
     assert len(graphs) == 1
+    assert "compile again" in row_of("threads=")["reason"]
     assert row_of("fused optimizer")["speedup"] is not None
 
 

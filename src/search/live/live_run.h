@@ -80,6 +80,8 @@ class LiveRun {
   void fail_check(SiteId site, const TrialError& error);
   /// Switches a technique off for good, or all of the site's if `key` is empty.
   void give_up(SiteId site, const std::string& key, const TrialError& error);
+  /// Ends a technique's trials, since each switch would cost too much. If it is on, it stays on.
+  void hold(SiteId site, const std::string& key, const std::string& why);
   /// Switches off all techniques that differ from stock in any bit, unless a plan names them.
   void keep_exact();
   void advise(const std::string& advice) { advice_.insert(advice); }

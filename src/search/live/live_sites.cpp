@@ -208,6 +208,10 @@ void LiveRun::give_up(SiteId site, const std::string& key, const TrialError& err
   give(site, state.is_local ? tuner_.sites()[site].orders() : state.given);
 }
 
+void LiveRun::hold(SiteId site, const std::string& key, const std::string& why) {
+  tuner_.hold(site, [&](auto& trial) { return trial.candidate.key == key; }, why);
+}
+
 void LiveRun::keep_exact() {
   keeps_exact_ = true;
   for (SiteId id = 0; id < states_.size() && !plan_; ++id) {

@@ -10,11 +10,14 @@
 namespace autotrainer {
 namespace {
 
-// Trials may cost this share of the remaining run, of a candidate's expected gain in it, and of
-// what has been gained so far.
+// Trials may cost these shares of the remaining run and of what has been gained so far, beside what
+// a candidate is expected to gain.
 constexpr double kShareOfRun = 0.03;
-constexpr double kShareOfExpectedGain = 0.5;
 constexpr double kShareOfGained = 0.3;
+// If a trial gains nothing and the run then ends, the run is at most so much slower than stock.
+constexpr double kMostLoss = 0.04;
+// A check takes two passes. The first is cold, and a doubtful one needs stock's beside it.
+constexpr double kPassesToCheck = 4;
 constexpr double kFreeSeconds = 0.03;    // No one misses these.
 constexpr double kSecondsToUndo = 0.02;  // A check saves and restores the model.
 constexpr double kLeastBlockSeconds = 0.02;
@@ -42,7 +45,7 @@ double cost_of(const CandidateTrial& trial, const Site& site, const RunPace& pac
     return trial.is_active() ? 0 : 2 * block * candidate.prior.risk;
   }
   const double pass = pace.step_seconds * std::min(site.share, pace.model_share);
-  return setup_seconds_of(candidate, pace) + (2 * (pass + kSecondsToUndo));
+  return setup_seconds_of(candidate, pace) + (kPassesToCheck * pass) + (2 * kSecondsToUndo);
 }
 
 }  // namespace
@@ -107,12 +110,15 @@ std::string why_unaffordable(const CandidateTrial& trial, const Site& site, cons
   const double measured = trial.gain.value_or(Gain{}).of_step - 1;
   const double expected = trial.won_before ? std::max(measured, candidate.prior.gain)
                                            : expected_gain(candidate, site, pace);
-  const double bonus = trial.has_had_first_look ? 0 : kShareOfExpectedGain * expected;
-  const double allowed = kFreeSeconds + (kShareOfGained * balance.gained) +
-                         ((kShareOfRun + bonus) * pace.remaining_steps * pace.step_seconds);
+  const double bonus = trial.has_had_first_look ? 0 : expected;
+  const double remaining = pace.remaining_steps * pace.step_seconds;
+  const double cost = cost_of(trial, site, pace) + balance.spent - kFreeSeconds;
+  const bool repays = cost + balance.missed <=
+                      (kShareOfGained * balance.gained) + ((kShareOfRun + bonus) * remaining);
+  const bool is_known_good = trial.is_on || trial.won_before;
+  const bool is_safe = is_known_good || cost <= balance.gained + (kMostLoss * remaining);
   const bool is_demanded = candidate.is_demanded && !trial.has_had_first_look;
-  const bool fits = cost_of(trial, site, pace) + balance.spent + balance.missed <= allowed;
-  return fits || is_demanded ? "" : "the run was too short to repay its trial";
+  return (repays && is_safe) || is_demanded ? "" : "the run was too short to repay its trial";
 }
 
 std::string why_no_time(const CandidateTrial& trial, const RunPace& pace, double left) {

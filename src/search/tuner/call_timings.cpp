@@ -5,6 +5,17 @@
 #include <algorithm>
 
 namespace autotrainer {
+namespace {
+
+/// Returns whether the middle half of the ratios shows a gain, or too little to be worth more
+/// steps.
+bool is_clear(std::vector<double> ratios) {
+  std::ranges::sort(ratios);
+  const auto wild = ratios.size() / 4;
+  return ratios[wild] > 1.1 || ratios[ratios.size() - 1 - wild] < 1.1 || ratios.size() >= 16;
+}
+
+}  // namespace
 
 void CallTimings::add(const CallTiming& call) {
   auto& kind = kinds_[call.kind];
@@ -25,9 +36,8 @@ bool CallTimings::is_decided() const {
   double all = 0;
   double unclear = 0;
   for (const auto& [name, kind] : kinds_) {
-    const auto [worst, best] = std::ranges::minmax(kind.ratios);
     all += kind.stock_seconds;
-    unclear += worst > 1.1 || best < 1 || kind.ratios.size() >= 16 ? 0 : kind.stock_seconds;
+    unclear += is_clear(kind.ratios) ? 0 : kind.stock_seconds;
   }
   return steps_ >= kMostSteps || (steps_ >= kLeastSteps && unclear <= all / 4);
 }

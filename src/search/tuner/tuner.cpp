@@ -13,6 +13,7 @@ namespace {
 constexpr double kLeastModelShare =
     0.05;  // A smaller model's gain would drown in the step's noise.
 constexpr double kLeastWaitForWorkers = 0.1;
+constexpr int kRoundsOfEstimate = 3;
 
 /// Returns the rank of a trial in the queue. First looks come first, and compiles last.
 int urgency_of(const CandidateTrial& trial) {
@@ -30,6 +31,19 @@ bool disturbs(const CandidateTrial& one, const CandidateTrial& other) {
     return true;
   }
   return !one.is_timed_alone() && !other.is_timed_alone() && (a != Part::calls || b != Part::calls);
+}
+
+/// Returns whether a trial's turns show in the time of a step.
+bool shows_in_steps(const CandidateTrial& trial, const Site& site) {
+  return site.share > (trial.is_timed_alone() ? 0.02 : 0);
+}
+
+/// Returns whether a model's candidate waits for its check, which is the dearest of early trials.
+bool awaits_check(const Site& site) {
+  return site.share > kLeastModelShare && std::ranges::any_of(site.trials, [](auto& trial) {
+           return trial.stage == CandidateTrial::Stage::waiting && urgency_of(trial) == 0 &&
+                  trial.candidate.part == Part::model;
+         });
 }
 
 bool is_used_in(const Settings& settings, const Candidate& candidate) {
@@ -80,8 +94,14 @@ std::string Tuner::why_waiting(const CandidateTrial& trial, const Site& site) co
   if (auto why = why_no_payback(candidate, pace_); !why.empty() && !trial.is_checked) {
     return why;
   }
-  return deadline_ ? why_no_time(trial, pace_, *deadline_ - clock_())
-                   : why_unaffordable(trial, site, pace_, balance());
+  if (deadline_) {
+    return why_no_time(trial, pace_, *deadline_ - clock_());
+  }
+  // What a safe bet has gained can pay for other trials, but only once it is measured.
+  const bool may_fund = trial.is_on && candidate.prior.is_safe_bet &&
+                        trial.timings.comparison().rounds() < kRoundsOfEstimate &&
+                        std::ranges::any_of(sites_, awaits_check);
+  return may_fund ? "" : why_unaffordable(trial, site, pace_, balance());
 }
 
 /// A trial that is suspended keeps its timings, and goes on with them later.
@@ -127,7 +147,7 @@ void Tuner::begin_if_free(CandidateTrial& trial, Site& site) {
   for (auto& other_site : sites_) {
     for (auto& other : other_site.trials) {
       const bool shares_site = &other_site == &site && other.candidate.part != Part::calls;
-      const bool is_in_steps = other_site.share > 0 && site.share > 0;
+      const bool is_in_steps = shows_in_steps(other, other_site) && shows_in_steps(trial, site);
       if (other.is_active() && (shares_site || (is_in_steps && disturbs(trial, other)))) {
         in_the_way.push_back(&other);
       }
@@ -344,6 +364,15 @@ void Tuner::rule_out(SiteId id, const Filter& is_chosen, const TrialError& error
   for (auto& trial : site.trials) {
     if ((trial.is_on || trial.stage != Stage::decided) && is_chosen(trial)) {
       decide(trial, site, error.status(), error.what());
+    }
+  }
+}
+
+void Tuner::hold(SiteId id, const Filter& is_chosen, const std::string& why) {
+  auto& site = sites_.at(id);
+  for (auto& trial : site.trials) {
+    if (trial.stage != Stage::decided && is_chosen(trial)) {
+      decide(trial, site, trial.is_on ? Status::faster : Status::skipped, why);
     }
   }
 }

@@ -55,6 +55,8 @@ class Tuner {
   using Filter = std::function<bool(const CandidateTrial&)>;
   /// Ends the chosen trials of a site for good, and switches their candidates off.
   void rule_out(SiteId id, const Filter& is_chosen, const TrialError& error);
+  /// Ends the chosen trials of a site, and leaves their candidates on or off as they are.
+  void hold(SiteId id, const Filter& is_chosen, const std::string& why);
   /// Starts the chosen trials of a site afresh, since the steps have changed.
   void reopen(SiteId id, const Filter& is_chosen);
 

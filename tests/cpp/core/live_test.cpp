@@ -116,7 +116,6 @@ TEST_CASE_METHOD(SimulatedRun, "each model and optimizer of a GAN gets its own c
 
 TEST_CASE("a run of any length is hardly slower, even if every candidate is") {
   const double step = GENERATE(0.001, 0.02, 0.3, 2.0);
-  const double seconds = GENERATE(3.0, 8.0, 20.0, 200.0);
   SimulatedRun run;
   run.data_seconds = run.update_seconds = 0.05 * step;
   run.model_seconds = 0.9 * step;
@@ -124,10 +123,36 @@ TEST_CASE("a run of any length is hardly slower, even if every candidate is") {
   run.space.candidates.push_back(offer_of("tf32", SiteKind::process, Part::step, {.risk = 1}));
   run.factors = {{"native_loader", 1.2}, {"fused_optimizer", 1.2}, {"channels_last", 1.2},
                  {"memory_pool", 1.05},  {"cuda_graph", 1.2},      {"tf32", 1.9}};
-  run.train_for(seconds);
-  CAPTURE(step, seconds);
-  CHECK(run.speedup() > (seconds < 20 ? 0.88 : 0.94));
+  // The run might end after any step, such as the last one of a trial.
+  const auto worst_until = [&](double seconds) {
+    double worst = run.speedup();
+    while (run.stock_now < seconds) {
+      run.step();
+      worst = std::min(worst, run.speedup());
+    }
+    return worst;
+  };
+  CAPTURE(step);
+  run.train_for(3);
+  CHECK(worst_until(20) > 0.93);
+  CHECK(worst_until(std::min(1500.0, 100'000 * step)) > 0.95);
   CHECK(run.live().report().config == Settings{});
+}
+
+TEST_CASE("what a safe bet gains pays for an earlier check") {
+  const auto steps_until_on = [](double factor_of_bet) {
+    SimulatedRun run;
+    run.model_seconds = 0.3;
+    run.space.candidates[3].prior.is_safe_bet = true;
+    run.factors = {{"memory_pool", factor_of_bet}, {"channels_last", 0.7}};
+    int steps = 0;
+    for (; steps < 1000 && !run.is_on("channels_last"); ++steps) {
+      run.step();
+    }
+    return steps;
+  };
+  CHECK(steps_until_on(0.8) < 35);
+  CHECK(steps_until_on(1) > 70);
 }
 
 TEST_CASE_METHOD(SimulatedRun, "a run that ends early says what it had no time for") {
@@ -162,8 +187,8 @@ TEST_CASE("a compile is tried only where the rest of the run can pay for it") {
     return run.is_on("cuda_graph");
   };
   CHECK_FALSE(compiles([](auto&) {}, 1500));
-  CHECK(compiles([](auto&) {}, 5000));
-  CHECK(compiles([](auto& run) { run.options.expected_steps = 5000; }, 30));
+  CHECK(compiles([](auto&) {}, 9000));
+  CHECK(compiles([](auto& run) { run.options.expected_steps = 9000; }, 30));
   CHECK_FALSE(compiles([](auto& run) { run.options.expected_steps = 1500; }, 1500));
   CHECK(compiles([](auto& run) { run.space.candidates[0].is_demanded = true; }, 30));
 }
@@ -213,6 +238,17 @@ TEST_CASE_METHOD(SimulatedRun, "a kernel serves the sizes on which it is faster,
   CHECK(report.config.small_conv == fault.empty());
   CHECK(report.config.refused_calls.contains("large") == fault.empty());
   CHECK_FALSE(report.config.refused_calls.contains("small"));
+}
+
+TEST_CASE("a kernel that is as fast as torch's is not timed for long, even if a call is slow") {
+  CallTimings timings;
+  for (int step = 0; step < 2; ++step) {
+    for (const double stock_seconds : {0.98, 1.05, step == 0 ? 1.5 : 1.0}) {
+      timings.add({.kind = "even", .stock_seconds = stock_seconds, .own_seconds = 1});
+    }
+    timings.end_step(10);
+  }
+  CHECK(timings.is_decided());
 }
 
 TEST_CASE_METHOD(SimulatedRun, "fewer threads are given up when the steps grow") {

@@ -5,26 +5,74 @@ compile again once it is gone.
 """
 
 import gc
+import time
+import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from autotrainer._base import _compat
 from autotrainer._model._modules import unwrap
+from autotrainer._speed._live._context import Context
 
-Kind = TypeVar("Kind")
+_SHARE_FOR_SEARCHES = 0.02  # A script may make new models all the time, and each needs a search.
+_MOST_SEARCHES_FOR_A_PLAN = 64  # A count, unlike a time, is the same in every rerun.
 
 
 def _with_subclasses(kind: type) -> set[type]:
     return {kind}.union(*map(_with_subclasses, type.__subclasses__(kind)))
 
 
-def instances_of(kind: type[Kind]) -> list[Kind]:
+def instances_of(*bases: type) -> list[Any]:
     """Return all live instances. `isinstance` is avoided, as it runs code of the object's."""
-    kinds = _with_subclasses(kind)
+    kinds = set().union(*map(_with_subclasses, bases))
     return [each for each in gc.get_objects() if type(each) in kinds]
+
+
+class Heap:
+    """The process's modules and optimizers. A search takes a tenth of a second, so the modules that
+    one has found serve for as long as they can."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._modules: list[weakref.ref[nn.Module]] = []
+        self._began, self._seconds, self._searches = time.monotonic(), 0.0, 0
+
+    def _search(self) -> list[Any]:
+        began = time.monotonic()
+        found = instances_of(nn.Module, Optimizer)
+        self._modules = [weakref.ref(each) for each in found if isinstance(each, nn.Module)]
+        self._searches += 1
+        self._seconds += time.monotonic() - began
+        return found
+
+    def _may_search(self) -> bool:
+        """Under a plan, no timing may decide what is found."""
+        if self._context.is_fixed():
+            return self._searches < _MOST_SEARCHES_FOR_A_PLAN
+        return self._seconds <= 0.5 + _SHARE_FOR_SEARCHES * (time.monotonic() - self._began)
+
+    def optimizers(self) -> list[Optimizer]:
+        """Return the optimizers, apart from any that is still being built."""
+        found = (each for each in self._search() if isinstance(each, Optimizer))
+        return [each for each in found if "param_groups" in vars(each)]
+
+    def modules(self, suffice: Callable[[list[Tensor]], bool]) -> list[nn.Module]:
+        """Return the modules in scope. It searches unless the known ones' parameters suffice."""
+        if (scope := self._context.scope) is not None:
+            return [module for model in scope.models for module in model.modules()]
+        known = [module for held in self._modules if (module := held()) is not None]
+        # A plan may name a new wrapper of known modules, which only a search would find.
+        is_fixed = self._context.is_fixed()
+        if not is_fixed and suffice([each for module in known for each in own_parameters(module)]):
+            return known
+        if not self._may_search():
+            self._context.say_once("finding models takes long here, so some may not be tuned")
+            return known
+        return [each for each in self._search() if isinstance(each, nn.Module)]
 
 
 def _members(module: nn.Module) -> Iterator[Iterable[Any]]:

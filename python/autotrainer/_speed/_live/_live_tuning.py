@@ -10,7 +10,6 @@ from autotrainer import _core
 from autotrainer._base import _compat
 from autotrainer._model._undo import is_rehearsing
 from autotrainer._speed._live._context import Context, Scope
-from autotrainer._speed._live._discovery import instances_of
 from autotrainer._speed._live._hooks import Patch, hook_all_optimizers
 from autotrainer._speed._live._steps import Steps
 
@@ -47,9 +46,8 @@ class LiveTuning:
 
     def adopt_existing(self) -> None:
         """Apply a plan to the optimizers that are there already, and to their models."""
-        for optimizer in instances_of(Optimizer) if self.context.is_fixed() else ():
-            if "param_groups" in vars(optimizer):
-                self._steps.adopt_early(optimizer)
+        for optimizer in self._steps.heap.optimizers() if self.context.is_fixed() else ():
+            self._steps.adopt_early(optimizer)
 
     def _step_hooks(self) -> tuple[Any, Any]:
         """Return the hooks around each step. They are all that a settled run still pays for."""

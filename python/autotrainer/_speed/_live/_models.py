@@ -1,6 +1,5 @@
 """Finds out which modules a script calls as its models, and carries out their orders."""
 
-import time
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -16,13 +15,11 @@ from autotrainer._model._modules import device_of, is_spread
 from autotrainer._speed import _registry
 from autotrainer._speed._apply import install_call, sped_up
 from autotrainer._speed._live._context import Context, key_of
-from autotrainer._speed._live._discovery import instances_of, roots_holding, trained_parts
+from autotrainer._speed._live._discovery import Heap, roots_holding, trained_parts
 from autotrainer._speed._live._tuned_call import TunedCall
 from autotrainer._speed._traits import traits_of
 
 _MOST_MODELS = 32
-_SHARE_FOR_SEARCHES = 0.02  # A script may make new models all the time, and each needs a search.
-_MOST_SEARCHES_FOR_A_PLAN = 64  # A count, unlike a time, is the same in every rerun.
 
 
 def _model_key(model: nn.Module) -> str:
@@ -53,37 +50,19 @@ class _Entry:
 
 
 class Models:
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self, context: Context, heap: Heap) -> None:
+        self._context, self._heap = context, heap
         self._entries: list[_Entry] = []
         self._known = weakref.WeakSet[nn.Module]()  # The roots that have been looked at.
-        self._began, self._searched = time.monotonic(), 0.0
-        self._searches = 0
-
-    def _may_search(self) -> bool:
-        """A search of all objects can be slow. Under a plan, no timing may decide what is found."""
-        if self._context.is_fixed():
-            return self._searches < _MOST_SEARCHES_FOR_A_PLAN
-        return self._searched <= 0.5 + _SHARE_FOR_SEARCHES * (time.monotonic() - self._began)
-
-    def modules_in_scope(self) -> list[nn.Module]:
-        if (scope := self._context.scope) is not None:
-            return [module for model in scope.models for module in model.modules()]
-        if not self._may_search():
-            self._context.say_once("finding models takes long here, so some may not be tuned")
-            return []
-        began = time.monotonic()
-        modules = instances_of(nn.Module)
-        self._searches += 1
-        self._searched += time.monotonic() - began
-        return modules
 
     def find(self, parameters: list[Tensor], among: list[nn.Module] | None = None) -> None:
         """Begin to watch the outermost modules that hold these parameters."""
-        known = {id(each) for root in self._known for each in root.parameters()}
-        if all(id(each) in known for each in parameters):
+        wanted = set(map(id, parameters))
+        wanted.difference_update(id(each) for root in self._known for each in root.parameters())
+        if not wanted:
             return
-        for root in roots_holding(parameters, among or self.modules_in_scope()):
+        among = among or self._heap.modules(lambda held: wanted.issubset(map(id, held)))
+        for root in roots_holding(parameters, among):
             if root not in self._known:
                 self._known.add(root)
                 self._suspect(root)

@@ -15,7 +15,7 @@ from autotrainer._base._native import native
 from autotrainer._base._ranks import process_group, world_size
 from autotrainer._model._modules import local_part, parameters_of
 from autotrainer._speed._live._context import Context
-from autotrainer._speed._live._discovery import instances_of, own_parameters
+from autotrainer._speed._live._discovery import Heap, own_parameters
 from autotrainer._speed._live._loaders import Loaders
 from autotrainer._speed._live._models import Models
 from autotrainer._speed._live._optimizers import ALONE, Countdown, CountedOptimizer, TunedOptimizer
@@ -32,7 +32,8 @@ _PASSES_WITHOUT_OPTIMIZER, _PASSES_BESIDE_OPTIMIZER = 2, 256
 class Steps:
     def __init__(self, context: Context, on_watch: Callable[[], None]) -> None:
         self.context, self._on_watch = context, on_watch
-        self.models, self.loaders = Models(context), Loaders(context)
+        self.heap = Heap(context)
+        self.models, self.loaders = Models(context, self.heap), Loaders(context)
         # By the optimizer's id. None stands for one that is not tuned.
         self.optimizers: dict[int, CountedOptimizer | None] = {}
         self.is_exact = False  # Whether deterministic algorithms have been asked for.
@@ -183,7 +184,7 @@ class Steps:
         """Take a backward pass for a step, in a script that shows no optimizer's."""
         self._passes += 1
         if self._passes == _PASSES_WITHOUT_OPTIMIZER <= self._passes_to_wait:
-            has_one = any(self._is_in_scope(parameters_of(each)) for each in _whole_optimizers())
+            has_one = any(map(self._is_in_scope, map(parameters_of, self.heap.optimizers())))
             self._passes_to_wait = _PASSES_BESIDE_OPTIMIZER if has_one else 0
         if self._passes < max(self._passes_to_wait, _PASSES_WITHOUT_OPTIMIZER):
             return
@@ -201,7 +202,7 @@ class Steps:
                 self._end_step(self._backward_site)
 
     def _begin_without_optimizer(self) -> None:
-        modules = self.models.modules_in_scope()
+        modules = self.heap.modules(lambda held: any(each.grad is not None for each in held))
         own = (each for module in modules for each in own_parameters(module))
         parameters: list[Tensor] = [each for each in own if each.grad is not None]
         if not parameters:
@@ -218,8 +219,8 @@ class Steps:
         context, countdown = self.context, self._countdowns[site]
         self.loaders.has_trained = True
         try:
-            if self._process and self._process.times_kernels:
-                context.run.add_calls(native.take_call_timings())
+            if self._process:
+                self._process.before_decision()
             self.loaders.count_skipped()
             self._steps += 1 + countdown.length
             self._notice_late_group()
@@ -273,7 +274,3 @@ class Steps:
             tuned.apply(_core.Settings())
         if self._process:
             self._process.restore()
-
-
-def _whole_optimizers() -> list[Optimizer]:
-    return [each for each in instances_of(Optimizer) if "param_groups" in vars(each)]
