@@ -1,7 +1,7 @@
 """Times whole runs under `autotrainer.enable()` against stock PyTorch, on the CPU.
 
 Ours starts from a cold cache, and its time includes its import, its trials and its summary. As the
-machine's speed drifts, the two processes take turns of about a second, with equal numbers of steps.
+machine's speed drifts, the two processes take short turns, with equal numbers of steps.
 Run it with nothing else running. It fails if a target is missed.
 """
 
@@ -20,7 +20,8 @@ from jobs import JOBS
 from jobs.turns import Player, settle, start, take_turns, wait_for
 from ratios import ratios, spread
 
-SHORT_SECONDS, LONG_SECONDS, TURN_SECONDS = 3.0, 20.0, 1.0
+SHORT_SECONDS, LONG_SECONDS = 3.0, 20.0
+TURNS_OF_RUN = 15  # With fewer, one slow spell of the machine would decide a short run.
 SETTLING_SECONDS, SETTLED_ROUNDS, SETTLED_TURN_SECONDS = 15.0, 5, 0.7
 LONG_MEAN, LONG_LEAST, SHORT_LEAST = 1.25, 0.95, 0.9
 
@@ -77,7 +78,8 @@ def play_round(stock: Player, ours: Player, past: Progress, seconds: float) -> P
 
 def run_until(stock: Player, ours: Player, progress: Progress, seconds: float) -> Progress:
     while progress.stock < seconds:
-        progress = play_round(stock, ours, progress, min(TURN_SECONDS, seconds - progress.stock))
+        turn = min(seconds / TURNS_OF_RUN, seconds - progress.stock)
+        progress = play_round(stock, ours, progress, turn)
     return progress
 
 

@@ -62,6 +62,7 @@ def test_a_step_that_cannot_be_guessed_is_tuned_live(capsys):
 @pytest.mark.parametrize("through", ["prepare", "autotune"])
 def test_a_search_on_the_users_step_leaves_no_trace(through, search_among):
     search_among("fused_optimizer", "channels_last")
+    torch.set_num_threads(1)  # On a busy machine, waiting for threads would use up the budget.
 
     def ending(searches):
         torch.manual_seed(0)
