@@ -112,13 +112,17 @@ std::string why_unaffordable(const CandidateTrial& trial, const Site& site, cons
                                            : expected_gain(candidate, site, pace);
   const double bonus = trial.has_had_first_look ? 0 : expected;
   const double remaining = pace.remaining_steps * pace.step_seconds;
-  const double cost = cost_of(trial, site, pace) + balance.spent - kFreeSeconds;
-  const bool repays = cost + balance.missed <=
+  const double cost = cost_of(trial, site, pace) - kFreeSeconds;
+  const bool repays = cost + balance.spent + balance.missed <=
                       (kShareOfGained * balance.gained) + ((kShareOfRun + bonus) * remaining);
-  const bool is_known_good = trial.is_on || trial.won_before;
-  const bool is_safe = is_known_good || cost <= balance.gained + (kMostLoss * remaining);
+  // Confirming a leader seldom changes anything, so it gets no part of the gains.
+  const bool is_modest = trial.is_on
+                             ? cost + balance.missed <= kShareOfRun * remaining
+                             : cost + balance.spent <= balance.gained + (kMostLoss * remaining);
   const bool is_demanded = candidate.is_demanded && !trial.has_had_first_look;
-  return (repays && is_safe) || is_demanded ? "" : "the run was too short to repay its trial";
+  return (repays && (is_modest || (trial.won_before && !trial.is_on))) || is_demanded
+             ? ""
+             : "the run was too short to repay its trial";
 }
 
 std::string why_no_time(const CandidateTrial& trial, const RunPace& pace, double left) {

@@ -55,6 +55,9 @@ double worst_of(const Comparison& comparison) {
 
 bool is_hopeless(const Comparison& comparison, const Prior& prior) {
   const double best = std::exp(std::ranges::max(comparison.log_ratios()));
+  if (prior.is_safe_bet && comparison.rounds() < kRoundsOfFirstLook) {
+    return false;  // A few slow rounds are more likely noise.
+  }
   if (comparison.rounds() < 3) {
     // One slow round may be a pause of the script's, so it decides only if another would cost much.
     return comparison.rounds() == 1 ? best < 0.7 && prior.risk > 0.5 : best < 0.8;

@@ -266,9 +266,10 @@ void Tuner::end_round(CandidateTrial& trial, const Site& site) {
   }
   const auto detail = comparison.describe();
   // A bet that was safe at first stays so, unless the timings speak against it.
-  const bool stays = trial.is_on && trial.candidate.prior.is_safe_bet && !is_rehearsal() &&
-                     comparison.speedup() > 1;
-  if (outcome == RoundOutcome::wins || (outcome == RoundOutcome::undecided && stays)) {
+  const bool is_safe_bet = trial.is_on && trial.candidate.prior.is_safe_bet && !is_rehearsal();
+  const bool stays = is_safe_bet && comparison.speedup() > 1;
+  const bool is_unproven = outcome == RoundOutcome::undecided || outcome == RoundOutcome::loses;
+  if (outcome == RoundOutcome::wins || (is_unproven && stays)) {
     decide(trial, site, Status::faster, "");
   } else if (outcome == RoundOutcome::loses) {
     decide(trial, site, Status::not_faster, detail);
@@ -276,7 +277,8 @@ void Tuner::end_round(CandidateTrial& trial, const Site& site) {
     decide(trial, site, Status::unconfirmed, "no clear gain: " + detail);
   } else if (outcome == RoundOutcome::leads) {
     lead(trial, site);
-  } else if (trial.is_on && comparison.rounds() >= 4 && comparison.speedup() < 0.97) {
+  } else if (trial.is_on && !is_safe_bet && comparison.rounds() >= 4 &&
+             comparison.speedup() < 0.97) {
     switch_to(false, trial, site, detail);  // Its lead was luck, and the run must not pay for that.
   } else if (outcome == RoundOutcome::postponed) {
     trial.stage = Stage::waiting;

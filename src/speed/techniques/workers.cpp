@@ -36,7 +36,9 @@ Candidates offer(const SearchContext& context) {
          .change = change,
          .obstacle = first_of({traits.loader->worker_obstacle, most.workers == 0 ? most.reason : "",
                                when(is_quicker_alone(*traits.loader), kQuickerAlone)}),
-         .needs_data_wait = count > traits.current.loader.workers});
+         .needs_data_wait = count > traits.current.loader.workers,
+         // Workers that must share a few cores with the step seldom repay their start in a trial.
+         .prior = {.gain = 0.3, .risk = context.share.cores < 4 ? 0.5 : 0.1}});
   }
   return candidates;
 }
@@ -51,7 +53,6 @@ Candidates offer(const SearchContext& context) {
     .guard = "A worker's batch is used only if its copy of the data set equals the program's.",
     .order = 20,
     .excludes = {"native_loader"},
-    .prior = {.gain = 0.3, .risk = 0.2},
     .offer = offer,
 });
 

@@ -139,6 +139,33 @@ TEST_CASE("a run of any length is hardly slower, even if every candidate is") {
   CHECK(run.live().report().config == Settings{});
 }
 
+TEST_CASE("a few noisy rounds do not end a safe bet") {
+  CHECK(count_runs([](auto& run) {
+          run.model_seconds = 0.03;
+          run.space.candidates[3].prior.is_safe_bet = true;
+          run.factors = {{"memory_pool", 0.9}};
+          run.noise = 0.25;
+          run.train(4000);
+          return run.is_on("memory_pool");
+        }) >= 85);
+}
+
+TEST_CASE("confirming a leader costs little, however much the run has gained") {
+  CHECK(count_runs([](auto& run) {
+          run.data_seconds = 0.5;
+          run.model_seconds = 0.05;
+          run.factors = {{"native_loader", 0.001}, {"channels_last", 0.7}};
+          run.noise = 0.5;
+          int missed = 0;
+          for (int step = 0; step < 300; ++step) {
+            run.step();
+            const bool is_used = run.live().orders(run.model).settings.channels_last;
+            missed += run.is_on("channels_last") && !is_used ? 1 : 0;
+          }
+          return missed < 35;
+        }) >= 85);
+}
+
 TEST_CASE("what a safe bet gains pays for an earlier check") {
   const auto steps_until_on = [](double factor_of_bet) {
     SimulatedRun run;
@@ -210,7 +237,7 @@ TEST_CASE_METHOD(SimulatedRun, "a candidate that fails its check is never used, 
 }
 
 TEST_CASE_METHOD(SimulatedRun, "a safe bet is on at once, and goes off if it gains nothing") {
-  const double factor = GENERATE(0.8, 1.0);
+  const double factor = GENERATE(0.8, 0.98, 1.0);
   space.candidates[3].prior.is_safe_bet = true;
   factors = {{"memory_pool", factor}};
   CHECK(live().orders(process).settings.memory_pool);
