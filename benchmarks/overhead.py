@@ -4,6 +4,8 @@ Run it with nothing else running. It fails if a target is missed.
 """
 
 import argparse
+import itertools
+import math
 import statistics
 import sys
 from contextlib import ExitStack
@@ -47,15 +49,18 @@ def step_is_cheap(case: str, pairs: int, rounds: int) -> bool:
 
 
 def memory_is_flat(steps: int) -> bool:
+    """Leaves out the tenth that grows most, since a trial of torch.compile loads the compiler."""
     print("\nmemory:", flush=True)
     with ExitStack() as stack:
-        ours, done, sizes = start(stack, "one_layer", "ours"), 0, []
-        for mark in (steps // 10, steps):
-            ours("run", mark - done)
-            done = mark
+        ours, sizes = start(stack, "one_layer", "ours"), []
+        for _ in range(10):
+            ours("run", math.ceil(steps / 10))
             sizes.append(ours("resident_bytes") / 2**20)
-            print(f"  {sizes[-1]:.2f} MiB resident after {mark:,} steps", flush=True)
-    return sizes[1] - sizes[0] < MOST_GROWTH_MIB
+            run = ours("report")
+            trials = f"{run['trial_seconds']:.1f} s of trials"
+            print(f"  {sizes[-1]:.2f} MiB after {run['steps']:,} steps and {trials}", flush=True)
+    growths = sorted(after - before for before, after in itertools.pairwise(sizes))
+    return sum(growths[:-1]) < MOST_GROWTH_MIB
 
 
 def positive(text: str) -> int:

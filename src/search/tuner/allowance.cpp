@@ -119,10 +119,10 @@ std::string why_unaffordable(const CandidateTrial& trial, const Site& site, cons
   const bool is_modest = trial.is_on
                              ? cost + balance.missed <= kShareOfRun * remaining
                              : cost + balance.spent <= balance.gained + (kMostLoss * remaining);
+  const bool is_past_winner = trial.won_before && !trial.is_on;
+  const bool fits = repays && (is_modest || is_past_winner);
   const bool is_demanded = candidate.is_demanded && !trial.has_had_first_look;
-  return (repays && (is_modest || (trial.won_before && !trial.is_on))) || is_demanded
-             ? ""
-             : "the run was too short to repay its trial";
+  return fits || is_demanded ? "" : "the run was too short to repay its trial";
 }
 
 std::string why_no_time(const CandidateTrial& trial, const RunPace& pace, double left) {
