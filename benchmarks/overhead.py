@@ -15,6 +15,8 @@ from ratios import ratios
 
 MOST_COST, MOST_GROWTH_MIB = 1.01, 2.0
 TURN_SECONDS, SETTLING_SECONDS = 0.03, 30.0
+# A run that counts as settled still finishes the trials that were too close to call.
+LEAD_SECONDS = 8
 
 # Each case names a job, and the environment variables for our side.
 CASES = {
@@ -29,7 +31,7 @@ def cost_in_one_pair(case: str, rounds: int) -> float:
     with ExitStack() as stack:
         stock, ours = start(stack, name, "stock"), start(stack, name, "ours", **variables)
         wait_for(stock, ours)
-        ours("run", stock("run_for", 1)[0])
+        ours("run", stock("run_for", 1)[0] * LEAD_SECONDS)
         settled = settle(ours, SETTLING_SECONDS)
         steps, seconds = stock("run_for", TURN_SECONDS)
         times = take_turns({"stock": stock, "ours": ours}, steps, rounds)

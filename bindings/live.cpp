@@ -82,6 +82,7 @@ void bind_live(py::module_& module) {
       .def("count", &LiveRun::count)
       .def("check", check_with)
       .def("fail_check", &LiveRun::fail_check)
+      .def("may_change", &LiveRun::may_change)
       .def("hold", &LiveRun::hold)
       .def("give_up", &LiveRun::give_up)
       .def("keep_exact", &LiveRun::keep_exact)

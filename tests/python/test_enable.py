@@ -1,5 +1,6 @@
 """`enable`: its options, its report, and how it lives with the rest of a program."""
 
+import ctypes
 import gc
 import os
 import pickle
@@ -211,6 +212,17 @@ def test_threads_that_are_on_trial_end_with_the_steps(search_among, monkeypatch)
         assert eventually(
             lambda: model(images(2)[0]) is not None and torch.get_num_threads() == threads
         )
+
+
+@pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="torch is built without MKL")
+@pytest.mark.parametrize("is_dynamic", [0, 1])
+def test_a_switch_of_threads_leaves_mkl_its_own_choice_for_small_products(is_dynamic):
+    mkl = ctypes.CDLL(str(Path(torch.__file__).parent / "lib/libtorch_cpu.so"))
+    mkl.mkl_serv_set_dynamic(is_dynamic)
+    backend = native.current_backend()
+    backend.threads += 1
+    native.apply_backend(backend)
+    assert (torch.get_num_threads(), mkl.mkl_serv_get_dynamic()) == (backend.threads, is_dynamic)
 
 
 def test_a_model_that_the_script_calls_by_its_parts_is_found():

@@ -55,6 +55,8 @@ class LiveRun {
                   SearchSpace space);
   const Orders& orders(SiteId site) const { return states_.at(site).orders; }
   const Settings& baseline(SiteId site) const { return tuner_.sites().at(site).space.baseline; }
+  /// Returns whether a site has any candidate without an obstacle.
+  bool may_change(SiteId site) const;
   /// Returns the sites whose orders have changed since the last call.
   std::vector<SiteId> take_changes();
   /// Returns whether the phases of each step are to be told. Otherwise steps are only counted.

@@ -188,6 +188,11 @@ void LiveRun::give(SiteId site, const Orders& orders) {
   }
 }
 
+bool LiveRun::may_change(SiteId site) const {
+  return std::ranges::any_of(tuner_.sites().at(site).trials,
+                             [](auto& trial) { return trial.candidate.obstacle.empty(); });
+}
+
 std::vector<SiteId> LiveRun::take_changes() {
   const auto changed = std::exchange(changed_, {});
   return {changed.begin(), changed.end()};

@@ -7,6 +7,10 @@
 
 #include "plan/technique.h"
 
+// These are null where torch is built without MKL.
+extern "C" [[gnu::weak, gnu::visibility("default")]] int mkl_serv_get_dynamic();
+extern "C" [[gnu::weak, gnu::visibility("default")]] void mkl_serv_set_dynamic(int is_dynamic);
+
 namespace autotrainer::threads_technique {
 namespace {
 
@@ -41,9 +45,19 @@ Candidates offer(const SearchContext& context) {
   return candidates;
 }
 
+/// torch also forbids MKL to use fewer threads for small products, for good. That would leave small
+/// steps slower after a trial than before it.
+void set_threads(int count) {
+  const bool is_dynamic = mkl_serv_get_dynamic != nullptr && mkl_serv_get_dynamic() != 0;
+  at::set_num_threads(count);
+  if (is_dynamic && mkl_serv_set_dynamic != nullptr) {
+    mkl_serv_set_dynamic(1);
+  }
+}
+
 void write_process(const Settings& settings) {
   if (settings.threads != at::get_num_threads()) {
-    at::set_num_threads(settings.threads);
+    set_threads(settings.threads);
     ++uses_of("threads");
   }
 }

@@ -52,10 +52,10 @@ class LiveTuning:
     def _step_hooks(self) -> tuple[Any, Any]:
         """Return the hooks around each step. They are all that a settled run still pays for."""
         steps = self._steps
-        find = steps.optimizers.get
+        find, is_compiling = steps.optimizers.get, torch.compiler.is_dynamo_compiling
 
         def before(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-            if torch.compiler.is_compiling():
+            if is_compiling():
                 return None
             tuned = find(id(optimizer))
             if tuned is not None and tuned.countdown.left:
@@ -65,11 +65,7 @@ class LiveTuning:
 
         def after(optimizer: Optimizer, _args: Any, _kwargs: Any) -> None:
             # A subclass that calls its base's step comes here twice for one step.
-            if (
-                torch.compiler.is_compiling()
-                or (tuned := find(id(optimizer))) is None
-                or not tuned.is_stepping
-            ):
+            if is_compiling() or (tuned := find(id(optimizer))) is None or not tuned.is_stepping:
                 return
             tuned.is_stepping = False
             if not tuned.countdown.left:

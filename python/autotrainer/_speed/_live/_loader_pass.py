@@ -40,6 +40,7 @@ class LoaderSite:
     def __init__(self, site: int, context: Context, is_gathered: bool) -> None:
         self.site, self.context, self.is_gathered = site, context, is_gathered
         self.settings = self.stock = context.run.baseline(site)
+        self.may_change = context.run.may_change(site)
         self.is_on_trial = self.has_spoken = False
         self.passes = 0
         self.skipped = 0  # The batches that the core has not been told of.
@@ -86,7 +87,7 @@ class TunedPass:
         # The coming indices, if the script's workers have not been started for this pass.
         self.without_workers: Iterator[Any] | None = None
 
-    def __call__(self) -> Any:
+    def next_batch(self) -> Any:
         site = self._site
         if not self._taken or site is None or site.context.is_watching or site.is_on_trial:
             return self._timed(site)
@@ -138,7 +139,9 @@ class TunedPass:
 
     def _next_under_orders(self, site: LoaderSite) -> Any:
         # A forecast takes too long for the passes of a small data set that has no use for it.
-        may_work_ahead = site.settings is not site.stock or site.longest_pass > 0.1
+        may_work_ahead = site.settings is not site.stock or (
+            site.may_change and site.longest_pass > 0.1
+        )
         if may_work_ahead and not site.is_gathered:
             self._forecast_at_start()
         self._follow(site)

@@ -82,7 +82,7 @@ class Loaders:
             find_site = functools.partial(self._site_for, weakref.ref(loader))
             tuned = TunedPass(iterator, twin, site, find_site)
             tuned.without_workers = foreseen
-            _compat.set_next_batch(iterator, tuned)
+            _compat.set_next_batch(iterator, tuned.next_batch)
         return iterator
 
     def _site_at_start(self, loader: Loader, twin: Loader) -> LoaderSite | None:
