@@ -159,7 +159,8 @@ def test_info_lists_every_technique(capsys):
 def test_a_python_technique_reaches_the_search_the_report_and_the_cache(no_compiler, monkeypatch):
     monkeypatch.setenv("AUTOTRAINER_WITHOUT", ",".join(TECHNIQUES.keys() - {"fused_adagrad"}))
     for cached in (False, True):
-        model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(40)))
+        # The update takes most of this step. A search that noise has drowned would not be cached.
+        model = nn.Sequential(nn.Linear(8, 2048), nn.Linear(2048, 2048), nn.Linear(2048, 8))
         optimizer = torch.optim.Adagrad(model.parameters(), 1e-3, lr_decay=0.1, weight_decay=0.1)
         batch = torch.randn(4, 8), torch.randint(8, (4,))
         tuned = autotrainer.autotune(model, batch, optimizer=optimizer, budget=30)
