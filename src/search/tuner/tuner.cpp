@@ -265,7 +265,7 @@ void Tuner::end_round(CandidateTrial& trial, const Site& site) {
     trial.gain = trial.timings.gain();
   }
   const auto detail = comparison.describe();
-  // A bet that was safe at first stays so, if the timings show any gain at all.
+  // A bet that was safe at first stays so, if the timings show even a small gain.
   const bool is_safe_bet = trial.is_on && trial.candidate.prior.is_safe_bet && !is_rehearsal();
   const bool stays = is_safe_bet && comparison.speedup() > 1.01;
   const bool is_unproven = outcome == RoundOutcome::undecided || outcome == RoundOutcome::loses;
