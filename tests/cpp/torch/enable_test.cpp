@@ -41,6 +41,11 @@ bool was_timed(const Report& report, const std::string& label) {
   });
 }
 
+/// The timings decide whether a trial of threads comes first, and it can outlast a test's steps.
+struct WithoutThreads : Sandbox {
+  ScopedVariable without{"AUTOTRAINER_WITHOUT", "threads"};
+};
+
 const EnableOptions kEagerly{.amp = false, .expected_steps = 1'000'000'000, .cache = Cache::off};
 
 }  // namespace
@@ -61,7 +66,7 @@ TEST_CASE_METHOD(Sandbox, "enable tunes a loop on LibTorch's own objects, and en
   CHECK(uses_of("small_conv") == uses);
 }
 
-TEST_CASE_METHOD(Sandbox, "prepared handles get their layout and their update tuned too") {
+TEST_CASE_METHOD(WithoutThreads, "prepared handles get their layout and their update tuned too") {
   const auto stock = train_live({});
   const auto before = uses_of("channels_last").load();
   const auto tuning = enable(kEagerly);
@@ -97,7 +102,7 @@ TEST_CASE_METHOD(Sandbox, "a C++ plan repeats a run bit for bit") {
   CHECK_THROWS_WITH(enable({.expected_steps = 0}), has("number of steps"));
 }
 
-TEST_CASE_METHOD(Sandbox, "a layout that a C++ model cannot run in never reaches the run") {
+TEST_CASE_METHOD(WithoutThreads, "a layout that a C++ model cannot run in never reaches the run") {
   torch::nn::Conv2d conv(3, 8, 3);
   const Model viewing(conv.ptr(), [&](auto& x) { return conv(x).view({x.size(0), -1}); });
   torch::optim::SGD sgd(conv->parameters(), 0.01);
