@@ -70,6 +70,13 @@ def no_compiler(monkeypatch):
 
 
 @pytest.fixture
+def without_threads(monkeypatch):
+    """Rules out the trial of threads. The timings decide whether it comes before a model's trials,
+    and it can outlast a test's steps."""
+    monkeypatch.setenv("AUTOTRAINER_WITHOUT", "threads")
+
+
+@pytest.fixture
 def search_among(monkeypatch):
     """Returns a function that keeps searches short, by ruling out all but the given techniques."""
 

@@ -96,16 +96,20 @@ class Rehearsal {
     tuner_.add_site(Site::of("", SiteKind::process, std::move(space)));
     baseline_seconds_ = {timing.seconds_per_step};
     first_round_seconds_ = experiment_.shortest_comparison() / 3;
+    round_seconds_.assign(3, first_round_seconds_);
     note_pace(timing, first_round_seconds_);
   }
 
+  /// The median of the latest rounds counts, as one pause must not decide that nothing else fits.
   void note_pace(const Timing& timing, double round_seconds) {
+    std::shift_left(round_seconds_.begin(), round_seconds_.end(), 1);
+    round_seconds_.back() = round_seconds;
     tuner_.set_shares(0, 1, timing.data_share);
     tuner_.set_pace({.step_seconds = timing.seconds_per_step,
                      .model_share = 1 - timing.data_share - timing.update_share,
                      .remaining_steps = kStepsPerBudgetSecond * std::max(budget_, 120.0),
                      .operations = parity_.reference().operations,
-                     .round_seconds = round_seconds});
+                     .round_seconds = median(round_seconds_)});
   }
 
   /// Warns if the baseline no longer gives its first result. Trials have then changed state that
@@ -266,6 +270,7 @@ class Rehearsal {
   ParityCheck parity_;
   Tuner tuner_;
   std::vector<double> baseline_seconds_;
+  std::vector<double> round_seconds_;
   double first_round_seconds_ = 0;
   bool baseline_repeats_ = true;
   bool has_overrun_ = false;  ///< Whether the budget ended in the middle of a trial.

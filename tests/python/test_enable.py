@@ -36,6 +36,7 @@ def patched_parts():
     return list(map(len, hooks)), functions, native.current_backend()
 
 
+@pytest.mark.usefixtures("without_threads")
 def test_every_kind_of_technique_gets_its_turn_and_the_run_ends_as_stock(capsys):
     keys = "native_loader", "fused_optimizer", "channels_last"
     stock, before = ending_of(steps=40)[1], uses(*keys)
@@ -225,6 +226,7 @@ def test_a_switch_of_threads_leaves_mkl_its_own_choice_for_small_products(is_dyn
     assert (torch.get_num_threads(), mkl.mkl_serv_get_dynamic()) == (backend.threads, is_dynamic)
 
 
+@pytest.mark.usefixtures("without_threads")
 def test_a_model_that_the_script_calls_by_its_parts_is_found():
     class Pair(nn.Module):
         def __init__(self):

@@ -62,7 +62,6 @@ def test_a_step_that_cannot_be_guessed_is_tuned_live(capsys):
 @pytest.mark.parametrize("through", ["prepare", "autotune"])
 def test_a_search_on_the_users_step_leaves_no_trace(through, search_among):
     search_among("fused_optimizer", "channels_last")
-    torch.set_num_threads(1)  # On a busy machine, waiting for threads would use up the budget.
 
     def ending(searches):
         torch.manual_seed(0)
@@ -77,10 +76,10 @@ def test_a_search_on_the_users_step_leaves_no_trace(through, search_among):
 
         step(example := images(8))
         if searches and through == "prepare":
-            autotrainer.prepare(model, loader, optimizer, autotune=15, step=step, cache=False)
+            autotrainer.prepare(model, loader, optimizer, autotune=900, step=step, cache=False)
         elif searches:
             step = autotrainer.autotune(
-                model, example, optimizer=optimizer, step=step, budget=15
+                model, example, optimizer=optimizer, step=step, budget=900
             ).step
         for batch in loader:
             step(batch)

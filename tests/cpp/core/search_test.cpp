@@ -203,6 +203,19 @@ TEST_CASE_METHOD(Simulation, "slow first steps do not decide that nothing fits")
   CHECK(search(4).config.fused_optimizer);
 }
 
+TEST_CASE("one pause, whenever it comes, does not decide that nothing else fits") {
+  for (int paused_call = 0; paused_call < 120; ++paused_call) {
+    Simulation simulation;
+    int calls = 0;
+    simulation.seconds = [&](auto& settings) {
+      simulation.now += calls++ == paused_call ? 5 : 0;
+      return settings.memory_pool ? 0.005 : 0.01;
+    };
+    CAPTURE(paused_call);
+    CHECK(simulation.search(30).config.memory_pool);
+  }
+}
+
 TEST_CASE_METHOD(Simulation,
                  "state that trials leave behind is reported, and blames no candidate") {
   const double from = GENERATE(0.05, 0.5);  // Before the first candidate, or after the last.
