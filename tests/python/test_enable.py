@@ -159,6 +159,23 @@ def test_deterministic_mode_ends_with_stocks_bits():
     assert "deterministic" in row_of("fused optimizer")["reason"]
 
 
+def test_deterministic_mode_that_begins_in_a_settled_run_holds_from_the_next_step(monkeypatch):
+    monkeypatch.setenv("AUTOTRAINER_ONLY", "fused_optimizer")
+    model, loader = conv_net(), image_loader()
+    optimizer = torch.optim.AdamW(model.parameters())
+    with autotrainer.enable():
+        before = uses("fused_optimizer")
+        train(model, optimizer, loader, 200)
+        torch.use_deterministic_algorithms(True)
+        try:
+            train(model, optimizer, loader, 1)
+            fused = uses("fused_optimizer")
+            train(model, optimizer, loader, 5)
+        finally:
+            torch.use_deterministic_algorithms(False)
+    assert before < fused == uses("fused_optimizer")
+
+
 def test_a_plan_repeats_a_run_bit_for_bit_from_its_first_step(tmp_path, monkeypatch):
     plan, keys = tmp_path / "plans/plan.json", ("fused_optimizer", "small_conv", "native_loader")
     with monkeypatch.context() as patch:  # No measuring is sure to choose these.
