@@ -54,7 +54,9 @@ std::vector<std::string> advice_for(const Iteration& typical, const Tuner& tuner
   if (typical.seconds() <= 0) {
     return advice;
   }
-  for (const auto& site : tuner.sites()) {
+  // Only these have a measured share. A test set's loader may come after the last step.
+  for (const auto& [id, use] : typical.uses) {
+    const auto& site = tuner.sites().at(id);
     if (site.share >= kNotableShare && site.kind == SiteKind::loader) {
       advice.push_back(advice_on_loader(site));
     } else if (site.share >= kNotableShare && site.kind == SiteKind::optimizer) {

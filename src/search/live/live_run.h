@@ -3,6 +3,7 @@
 // Feeds the tuner with the steps of a real run. Each language tells it what the training thread
 // does, and carries out the orders for each site.
 
+#include <algorithm>
 #include <cstdint>
 #include <deque>
 #include <filesystem>
@@ -110,6 +111,7 @@ class LiveRun {
   };
 
   bool decides() const { return !link_ || link_->rank() == 0; }
+  double steps_per_iteration() const { return std::max(typical_.steps, 1.0); }
   void choose_at_start(Site& site, const std::string& key);
   void reconsider_process();
   void give(SiteId site, const Orders& orders);

@@ -29,7 +29,7 @@ double share_of_site(SiteId id, SiteKind kind, const Iteration& typical) {
 }  // namespace
 
 void LiveRun::expect_steps(std::int64_t remaining) {
-  const double done = static_cast<double>(counter_.steps()) / std::max(typical_.steps, 1.0);
+  const double done = static_cast<double>(counter_.steps()) / steps_per_iteration();
   last_iteration_ = done + static_cast<double>(remaining);
 }
 
@@ -75,17 +75,17 @@ void LiveRun::count(SiteId site, std::int64_t skipped) {
 
 void LiveRun::count_steps(SiteId optimizer, std::int64_t steps) {
   const double each = counter_.add(steps, clock_());
-  const double steps_per_iteration = std::max(typical_.steps, 1.0);
   tuner_.count_uses(optimizer, orders(optimizer).settings, static_cast<double>(steps));
   for (SiteId id = 0; id < states_.size(); ++id) {
     const auto& site = tuner_.sites()[id];
     if (site.share > 0 && (site.kind == SiteKind::model || site.kind == SiteKind::process)) {
-      tuner_.count_uses(id, orders(id).settings, static_cast<double>(steps) / steps_per_iteration);
+      tuner_.count_uses(id, orders(id).settings,
+                        static_cast<double>(steps) / steps_per_iteration());
     }
   }
   // One long rest has held a validation or a pause. Many in a row mean that the steps have grown.
   constexpr int kRestsOfNewPace = 8;
-  const bool is_slow = !is_watching_ && each * steps_per_iteration > 3 * typical_.seconds();
+  const bool is_slow = !is_watching_ && each * steps_per_iteration() > 3 * typical_.seconds();
   slow_rests_ = is_slow ? slow_rests_ + 1 : 0;
   if (slow_rests_ == kRestsOfNewPace) {
     reconsider_process();
@@ -132,11 +132,10 @@ void LiveRun::take(const Iteration& iteration) {
 }
 
 void LiveRun::update_pace() {
-  const double steps_per_iteration = std::max(typical_.steps, 1.0);
-  const double done = static_cast<double>(counter_.steps()) / steps_per_iteration;
+  const double done = static_cast<double>(counter_.steps()) / steps_per_iteration();
   const auto earlier = cache_ && options_.cache == Cache::use ? cache_->steps() : std::nullopt;
   const double last =
-      last_iteration_.value_or(static_cast<double>(earlier.value_or(0)) / steps_per_iteration);
+      last_iteration_.value_or(static_cast<double>(earlier.value_or(0)) / steps_per_iteration());
   // A run that is told its length stops then. Any other may go on for as long as it has run.
   const double remaining =
       last_iteration_ && done <= last ? last - done : std::max(done, last - done);

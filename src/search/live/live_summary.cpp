@@ -24,7 +24,7 @@ RunSummary LiveRun::summary() const {
   }
   constexpr std::array kPhases = {"data", "forward", "backward", "optimizer", "other"};
   for (std::size_t i = 0; i < kPhases.size() && !recent_.empty(); ++i) {
-    run.step_parts.emplace_back(kPhases.at(i), typical_.phases.at(i));
+    run.step_parts.emplace_back(kPhases.at(i), typical_.phases.at(i) / steps_per_iteration());
   }
   for (const auto& site : tuner_.sites()) {
     for (const auto* trial : site.trials_in_turn()) {
@@ -40,7 +40,8 @@ RunSummary LiveRun::summary() const {
 
 Report LiveRun::report() const {
   // The baseline's time follows from today's and from the gains, so that drift does not count.
-  auto report = report_of(tuner_, typical_.seconds() * report_of(tuner_, 0).speedup());
+  const double step_seconds = typical_.seconds() / steps_per_iteration();
+  auto report = report_of(tuner_, step_seconds * report_of(tuner_, 0).speedup());
   report.run = summary();
   report.search_seconds = report.run->trial_seconds;
   report.cached = cache_ && cache_->has_entry();

@@ -32,8 +32,9 @@ struct Site {
   SiteKind kind;
   SearchSpace space;  ///< Its candidates have moved into `trials`.
   std::vector<CandidateTrial> trials = {};
-  double share = 1;       ///< Its share of a recent step, which is 0 if it took no part.
-  double data_share = 0;  ///< The share of a step that is spent waiting for its batches.
+  double share = 1;            ///< Its share of a recent step, which is 0 if it took no part.
+  double data_share = 0;       ///< The share of a step that is spent waiting for its batches.
+  double most_data_share = 0;  ///< The highest so far. A faster loader's turn hides the wait.
 
   /// Returns a site that has a trial for each of the space's candidates.
   static Site of(std::string name, SiteKind kind, SearchSpace space);

@@ -33,6 +33,15 @@ bool disturbs(const CandidateTrial& one, const CandidateTrial& other) {
   return !one.is_timed_alone() && !other.is_timed_alone() && (a != Part::calls || b != Part::calls);
 }
 
+/// Returns whether an active trial is suspended so that `newcomer` can have its first look.
+bool gives_way(const CandidateTrial& active, const Site& site, const CandidateTrial& newcomer) {
+  // Second looks can last long and promise less. So does a loader's trial if no step waits for it.
+  const bool is_idle_loader =
+      site.kind == SiteKind::loader && site.most_data_share < kLeastWaitForWorkers;
+  return !newcomer.has_had_first_look &&
+         (active.has_had_first_look || (is_idle_loader && newcomer.candidate.part == Part::model));
+}
+
 /// Returns whether a trial's turns show in the time of a step.
 bool shows_in_steps(const CandidateTrial& trial, const Site& site) {
   return site.share > (trial.is_timed_alone() ? 0.02 : 0);
@@ -76,8 +85,10 @@ SiteId Tuner::add_site(Site site) {
 }
 
 void Tuner::set_shares(SiteId site, double share, double data_share) {
-  sites_.at(site).share = share;
-  sites_.at(site).data_share = data_share;
+  auto& measured = sites_.at(site);
+  measured.share = share;
+  measured.data_share = data_share;
+  measured.most_data_share = std::max(measured.most_data_share, data_share);
 }
 
 std::string Tuner::why_waiting(const CandidateTrial& trial, const Site& site) const {
@@ -149,15 +160,14 @@ void Tuner::begin_if_free(CandidateTrial& trial, Site& site) {
       const bool shares_site = &other_site == &site && other.candidate.part != Part::calls;
       const bool is_in_steps = shows_in_steps(other, other_site) && shows_in_steps(trial, site);
       if (other.is_active() && (shares_site || (is_in_steps && disturbs(trial, other)))) {
+        if (is_rehearsal() || !gives_way(other, other_site, trial)) {
+          return;
+        }
         in_the_way.push_back(&other);
       }
     }
   }
-  // A first look takes the place of second looks, which can last long and promise less.
-  const auto yields = [&](auto* other) {
-    return !is_rehearsal() && other->has_had_first_look && !trial.has_had_first_look;
-  };
-  if (std::ranges::all_of(in_the_way, yields) && why_waiting(trial, site).empty()) {
+  if (why_waiting(trial, site).empty()) {
     for (auto* other : in_the_way) {
       other->stage = Stage::waiting;
     }

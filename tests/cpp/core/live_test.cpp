@@ -114,6 +114,43 @@ TEST_CASE_METHOD(SimulatedRun, "each model and optimizer of a GAN gets its own c
   CHECK(live().report().config == Settings{.fast_dropout = true, .channels_last = true});
 }
 
+TEST_CASE_METHOD(SimulatedRun,
+                 "the summary's step is the one that it counts, with two optimizers") {
+  start();
+  Stepper second{.site = live().add_site(SiteKind::optimizer, "second", "second", {})};
+  for (int turn = 0; turn < 500; ++turn) {
+    step();
+    update(second);
+  }
+  live().count(second.site, second.skipped);
+  const auto report = finish();
+  const auto summary = report.run.value_or(RunSummary{});
+  CHECK(summary.steps == 1000);
+  CHECK(summary.step_seconds() == Approx(summary.seconds / 1000).epsilon(0.02));
+  CHECK(report.trials.front().ms_per_step.value_or(0) == Approx(1000 * summary.step_seconds()));
+}
+
+TEST_CASE_METHOD(SimulatedRun, "a loader's long trial gives way to a model's, unless steps wait") {
+  const bool waits = GENERATE(false, true);
+  model_seconds = 0.5;
+  data_seconds = waits ? 0.2 : 0.001;
+  space.baseline.loader.workers = 2;
+  space.candidates[0].part = Part::step;  // It replaces the script's workers.
+  factors = {{"native_loader", 0.01}, {"channels_last", 0.5}};
+  for (int i = 0; i < 1000 && !live().orders(loader).settings.loader.native; ++i) {
+    step();
+  }
+  train(5);  // The candidate's own turn has no wait for data.
+  REQUIRE(live().orders(loader).is_on_trial);
+  REQUIRE(passes["channels_last"] == 0);
+  live().expect_steps(1000);  // This makes the model's check affordable.
+  train(12);
+  CHECK(is_on("channels_last") == !waits);
+  train(900);
+  CHECK(is_on("channels_last"));
+  CHECK(is_on("native_loader") == waits);
+}
+
 TEST_CASE("a run of any length is hardly slower, even if every candidate is") {
   const double step = GENERATE(0.001, 0.02, 0.3, 2.0);
   SimulatedRun run;
@@ -301,6 +338,14 @@ TEST_CASE_METHOD(SimulatedRun, "deterministic mode keeps only exact techniques, 
   CHECK_FALSE(live().orders(optimizer.site).settings.fused_optimizer);
   train(1000);
   CHECK(finish().config == Settings{.memory_pool = true});
+}
+
+TEST_CASE_METHOD(SimulatedRun, "a loader that only tests the trained model gets no advice") {
+  train(300);
+  loader = live().add_site(SiteKind::loader, "the test loader", "test", {});
+  fetch();
+  finish();
+  CHECK_THAT(output, has("300 steps in") && !has("waits for"));
 }
 
 TEST_CASE_METHOD(SimulatedRun, "the advice and the page name the slow part, and names stay text") {
