@@ -102,8 +102,8 @@ class Rehearsal {
 
   /// The median of the latest rounds counts, as one pause must not decide that nothing else fits.
   void note_pace(const Timing& timing, double round_seconds) {
-    std::shift_left(round_seconds_.begin(), round_seconds_.end(), 1);
-    round_seconds_.back() = round_seconds;
+    round_seconds_.erase(round_seconds_.begin());
+    round_seconds_.push_back(round_seconds);
     tuner_.set_shares(0, 1, timing.data_share);
     tuner_.set_pace({.step_seconds = timing.seconds_per_step,
                      .model_share = 1 - timing.data_share - timing.update_share,
