@@ -3,15 +3,22 @@
 #include "autotrainer/plan/technique_filter.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/errors.h"
 #include "base/text.h"
+#include "plan/ruled_out.h"
 #include "plan/technique.h"
 
 namespace autotrainer {
 namespace {
 
 constexpr auto kEveryTechnique = "all";
+
+TechniqueFilter::Keys& ruled_out_in_thread() {
+  thread_local TechniqueFilter::Keys keys;
+  return keys;
+}
 
 TechniqueFilter::Keys listed_keys(std::string list) {
   std::ranges::replace(list, ' ', ',');
@@ -25,10 +32,32 @@ TechniqueFilter::Keys listed_keys(std::string list) {
 
 }  // namespace
 
+TechniqueFilter::Keys techniques_ruled_out() {
+  const auto filter = TechniqueFilter::read();
+  TechniqueFilter::Keys keys;
+  for (const auto* technique : techniques()) {
+    if (!filter.allows(technique->key)) {
+      keys.insert(technique->key);
+    }
+  }
+  return keys;
+}
+
+RuledOut::RuledOut(const TechniqueFilter::Keys& keys) : before_(ruled_out_in_thread()) {
+  for (const auto& key : keys) {
+    if (find_technique(key) != nullptr) {
+      ruled_out_in_thread().insert(key);
+    }
+  }
+}
+
+RuledOut::~RuledOut() { ruled_out_in_thread() = std::move(before_); }
+
 TechniqueFilter TechniqueFilter::read(const Environment& environment) {
   const auto only = listed_keys(environment.text("AUTOTRAINER_ONLY"));
-  return {.only = only.empty() ? std::nullopt : std::optional(only),
-          .without = listed_keys(environment.text("AUTOTRAINER_WITHOUT"))};
+  auto without = listed_keys(environment.text("AUTOTRAINER_WITHOUT"));
+  without.insert(ruled_out_in_thread().begin(), ruled_out_in_thread().end());
+  return {.only = only.empty() ? std::nullopt : std::optional(only), .without = std::move(without)};
 }
 
 void TechniqueFilter::validate() const {

@@ -46,6 +46,9 @@ fs::path folder_of(const fs::path& card) { return resolved(card).parent_path(); 
 Json to_json(const Card& card, const fs::path& path) {
   Json run = {{"patience", or_null(card.patience)}};
   visit_run(card, writing_to(run));
+  if (!card.ruled_out.empty()) {
+    run["ruled_out"] = card.ruled_out;
+  }
   Json curve;
   visit_curve(card, writing_to(curve));
   auto config = write_config(card.config);
@@ -101,6 +104,7 @@ Card from_json(const Json& json, const fs::path& path) {
     card.workload = (folder_of(path) / workload).lexically_normal();
   }
   visit_run(card, reading_exactly_from(run));
+  card.ruled_out = run.value("ruled_out", TechniqueFilter::Keys());
   visit_curve(card, reading_exactly_from(json.at("curve")));
   json.at("environment").get_to(card.environment);
   json.at("identity").get_to(card.identity);

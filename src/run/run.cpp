@@ -7,6 +7,7 @@
 #include "base/files.h"
 #include "base/format.h"
 #include "base/text.h"
+#include "plan/ruled_out.h"
 #include "run/run_files.h"
 #include "run/run_lock.h"
 #include "run/trial.h"
@@ -97,7 +98,13 @@ RunLearner& Run::make_learner(RunHooks& hooks, const Recipe& recipe,
   } else if (original_) {
     card_.autotuned = false;
   }
+  // Our own loop takes shortcuts beside the settings, such as a fused optimizer.
+  if (original_ && !original_->ruled_out.empty()) {
+    log_.info("the card's run ruled techniques out, so they count as in AUTOTRAINER_WITHOUT here");
+  }
+  const RuledOut as_before(original_ ? original_->ruled_out : TechniqueFilter::Keys());
   auto& learner = hooks.make_learner(recipe, settings);
+  card_.ruled_out = techniques_ruled_out();
   card_.settings = prepare_record().settings;
   // A replay must apply what AUTOTRAINER_ONLY chose as it applies the winner of a search.
   card_.autotuned |= TechniqueFilter::read().only.has_value();

@@ -102,6 +102,27 @@ def test_a_run_under_only_is_replayed_without_it(monkeypatch, tmp_path):
     assert _core.uses_of("channels_last") > uses
 
 
+@pytest.mark.parametrize("function", ["train", "fit"])
+@pytest.mark.parametrize(
+    ("variable", "keys"), [("ONLY", "fast_dropout"), ("WITHOUT", "fused_optimizer,native_loader")]
+)
+def test_a_replay_leaves_out_what_its_first_run_did(
+    function, variable, keys, monkeypatch, tmp_path, capsys
+):
+    def parts():
+        model, loader, _ = job()
+        return (model, loader) if function == "train" else (model, loader, loader)
+
+    options = {"lr": 1e-3} if function == "train" else {"trials": 1, "epochs_per_trial": 1}
+    monkeypatch.setenv(f"AUTOTRAINER_{variable}", keys)
+    getattr(autotrainer, function)(*parts(), epochs=1, card=tmp_path / "card.json", **options)
+    monkeypatch.delenv(f"AUTOTRAINER_{variable}")
+    assert autotrainer.replay(tmp_path / "card.json", *parts()).exact
+    assert "the training loop uses" not in capsys.readouterr().out
+    autotrainer.train(*job()[:2], epochs=1, lr=1e-3)
+    assert "a fused optimizer" in capsys.readouterr().out
+
+
 def test_without_all_is_stock_everywhere(monkeypatch, tmp_path):
     def train():
         model, loader, _ = job()

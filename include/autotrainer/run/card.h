@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "autotrainer/plan/config.h"
+#include "autotrainer/plan/technique_filter.h"
 #include "autotrainer/run/checkpoints.h"
 
 #pragma GCC visibility push(default)
@@ -42,6 +43,7 @@ struct Card {
   std::vector<double> losses = {};  ///< The training loss of each epoch.
   std::vector<double> scores = {};  ///< Each epoch's validation score, or else its loss.
   int best_epoch = -1;
+  TechniqueFilter::Keys ruled_out = {};  ///< By AUTOTRAINER_ONLY or AUTOTRAINER_WITHOUT.
 
   void set_curve(const Position& position);
 };
