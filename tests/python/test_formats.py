@@ -36,6 +36,17 @@ def test_a_fits_card_is_replayed(stored):
     assert "the card is of another" not in str(result)
 
 
+def test_a_card_keeps_what_its_run_ruled_out(stored, capsys):
+    """It is of `train` under AUTOTRAINER_WITHOUT=fused_optimizer."""
+    card = stored / "ruled-out.card.json"
+    torch.manual_seed(0)
+    result = autotrainer.replay(card, mlp(), blobs()[0])
+    assert result.losses == pytest.approx(_core.read_card(card).losses, 1e-3)
+    said = capsys.readouterr().out
+    assert "the card's run ruled techniques out" in said
+    assert "a fused optimizer" not in said
+
+
 def test_a_configs_run_is_replayed_and_goes_on(stored, monkeypatch):
     monkeypatch.chdir(stored / "config-run")
     scores = _core.read_card("run.card.json").scores
