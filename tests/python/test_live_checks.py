@@ -3,6 +3,7 @@
 import collections
 import functools
 import logging
+import re
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch import nn
 import autotrainer
 from autotrainer import _core
 from autotrainer._model._undo import is_rehearsing
+from autotrainer._speed._apply import fast_call
 from autotrainer._speed._live._recording import Recording
 from habits.live import switch_in_turns
 from live_runs import assert_same_ending, eagerly, ending_of, report, row_of
@@ -202,6 +204,15 @@ def test_a_branch_that_fails_in_lower_precision_runs_in_stock(monkeypatch):
         model, (losses, *_) = ending_of(functools.partial(Net, converts))
     assert _core.uses_of("bf16") > before
     assert len(losses) == model.norm.num_batches_tracked == 12
+
+
+def test_lower_precision_is_announced_once_for_each_model(capsys):
+    first, second = Net(lambda _, features: features), nn.Linear(1, 1)
+    for model, channels_last in [(first, False), (first, True), (second, False)]:
+        settings = _core.Settings(precision="bf16", channels_last=channels_last)
+        assert fast_call(model, settings, {}, trial=False, is_checked=True)
+    said = capsys.readouterr().out
+    assert re.findall(r"(\w+): the model computes in bf16", said) == ["Net", "Linear"]
 
 
 def test_a_compile_that_is_asked_for_is_checked_and_then_takes_its_turns(search_among):

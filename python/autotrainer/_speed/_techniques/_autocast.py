@@ -12,7 +12,7 @@ from torch.distributions import Distribution
 from torch.optim import Optimizer
 
 from autotrainer._base import _compat
-from autotrainer._base._log import make_log
+from autotrainer._base._log import is_verbose, make_log
 from autotrainer._base._reach import is_library
 from autotrainer._model._amp import is_lowered
 from autotrainer._model._batches import tensors_in
@@ -25,6 +25,9 @@ _EDITED = "an input or a weight was changed in place between a forward pass and 
 _FAILS_IN_EVALUATION = "the model's evaluation mode fails in that precision"
 
 Table = dict[str, Any]
+
+# A tuned run installs a precision anew with each technique that joins it, and says so only once.
+_announced = weakref.WeakKeyDictionary[nn.Module, str]()
 
 
 def _newly_lowered(tables: list[Table], before: list[Table]) -> Iterator[tuple[Table, str]]:
@@ -134,14 +137,22 @@ class _InLowerPrecision:
                 each.grad_fn.register_prehook(check)
 
 
+def _announce(model: nn.Module, precision: str) -> None:
+    if not is_verbose() or _announced.get(model) == precision:
+        return
+    _announced[model] = precision
+    masks = "" if device_of(model).type == "cpu" else ", dropout can give other masks"
+    make_log().info(
+        f"{type(model).__name__}: the model computes in {precision}, so results differ beyond "
+        f"rounding{masks}, and tensors in its lists, globals or caches are in {precision}; "
+        "amp=False rules it out"
+    )
+
+
 def _install(target: Target) -> None:
     precision = target.settings.precision
     if not target.is_trial:
-        masks = "" if device_of(target.model).type == "cpu" else ", dropout can give other masks"
-        make_log().info(
-            f"the model computes in {precision}, so results differ beyond rounding{masks}, and "
-            f"tensors in its lists, globals or caches are in {precision}; amp=False rules it out"
-        )
+        _announce(target.model, precision)
     target.wrappers.append(lambda inner: _InLowerPrecision(target.model, precision, inner))
 
 
