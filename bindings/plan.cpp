@@ -101,6 +101,7 @@ void bind_request(py::module_& module) {
       .def_readwrite("activation_offload", &Request::activation_offload)
       .def_readwrite("autotune", &Request::autotune)
       .def_readwrite("is_live", &Request::is_live)
+      .def_readwrite("reuses_settings", &Request::reuses_settings)
       .def_readwrite("sets_search", &Request::sets_search)
       .def_readwrite("sets_max_bs", &Request::sets_max_bs)
       .def_readwrite("filter", &Request::filter)

@@ -150,6 +150,7 @@ class Request(_Struct):
     activation_offload: bool
     autotune: bool
     is_live: bool
+    reuses_settings: bool
     sets_search: bool
     sets_max_bs: bool
     filter: TechniqueFilter

@@ -317,6 +317,18 @@ class Planner {
     }
   }
 
+  /// Says where the settings will come from, for a plan that has chosen none by rule.
+  const char* source_of_settings() const {
+    if (!request_.measures()) {
+      return "no settings changed; autotune measures what is faster";
+    }
+    if (request_.reuses_settings) {
+      return "keeping the settings that the earlier run chose";
+    }
+    return request_.is_live ? "tuning the run while it runs"
+                            : "measuring which settings are fastest";
+  }
+
   void summarize() {
     std::vector<std::string> names;
     names.reserve(plan_.choices.size());
@@ -324,11 +336,7 @@ class Planner {
       names.push_back(choice.what);
     }
     if (names.empty()) {
-      const auto* measuring = request_.is_live ? "tuning the run while it runs"
-                                               : "measuring which settings are fastest";
-      names.emplace_back(request_.measures()
-                             ? measuring
-                             : "no settings changed; autotune measures what is faster");
+      names.emplace_back(source_of_settings());
     }
     plan_.summary =
         fmt::format("{}: {}{} (hyperparameters untouched)", plan_.device, join(names, ", "),

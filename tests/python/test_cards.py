@@ -53,7 +53,7 @@ def test_a_fit_is_replayed_exactly_without_a_search(tmp_path, monkeypatch):
     assert_same_weights(model, noisy_task()[0])
 
 
-def test_the_measured_settings_are_taken_from_the_card(tmp_path, monkeypatch):
+def test_the_measured_settings_are_taken_from_the_card(tmp_path, monkeypatch, capsys):
     def search(*_, **__):
         settings = native.current_backend()
         settings.precision, settings.threads = "bf16", 1
@@ -65,6 +65,7 @@ def test_the_measured_settings_are_taken_from_the_card(tmp_path, monkeypatch):
     monkeypatch.setattr(_setup.Setup, "search_loop", None)
     threads = torch.get_num_threads()
     assert autotrainer.replay(tmp_path / "card", model, train, val).exact
+    assert "keeping the settings that the earlier run chose" in capsys.readouterr().out
     assert torch.get_num_threads() == threads
 
     edit(tmp_path / "card", lambda card: card["environment"].update(cpu="another"))

@@ -78,7 +78,8 @@ struct Request {
   bool sets_max_bs = false;  ///< Whether `max_bs` differs from its default.
   bool sets_search = false;  ///< Whether the budget or the cache option does.
   TechniqueFilter filter = {};
-  bool is_live = false;  ///< Whether `autotune` means to measure the run's own steps.
+  bool is_live = false;          ///< Whether `autotune` means to measure the run's own steps.
+  bool reuses_settings = false;  ///< Whether a card or a checkpoint gives the settings.
 
   /// Returns whether a search picks the settings.
   bool measures() const { return autotune && !filter.only; }

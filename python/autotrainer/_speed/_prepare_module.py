@@ -66,6 +66,7 @@ def prepare_module(
         **switches,
         autotune=budget is not None or is_live(autotune),
         is_live=goes_live,
+        reuses_settings=settings is not None,
         sets_max_bs=max_bs != 4096,
         sets_search=cache is not True,
     )
