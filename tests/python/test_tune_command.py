@@ -179,3 +179,27 @@ def test_a_bad_command_is_refused_before_the_script_starts(words, status, messag
     result = autotrainer_command("run", *words.split())
     assert (result.returncode, result.stdout) == (status, "")
     assert message in result.stderr
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "sys.stdout.close()",
+        "with open('log.txt', 'w') as sys.stdout: print('done')",
+        "sys.stdout = open(os.devnull)",
+    ],
+)
+def test_the_summary_and_the_report_outlive_the_scripts_stdout(ending):
+    result = tune("--report", "run.json", training_script("import os, sys", f"train()\n{ending}"))
+    assert result.returncode == 0
+    assert "12 steps in" in result.stderr
+    assert "Traceback" not in result.stderr
+    assert json.loads(Path("run.json").read_text())["run"]["steps"] == 12
+
+
+def test_a_closed_stdout_does_not_end_the_training():
+    after = "sys.stdout.close(); print = lambda *words, **_: sys.stderr.write(*words); train()"
+    result = tune(training_script("import sys", after))
+    assert result.returncode == 0
+    assert "fused: True" in result.stderr
+    assert "not tuned" not in result.stderr

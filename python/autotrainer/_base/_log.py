@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 
 from autotrainer import _core
@@ -12,7 +12,11 @@ _verbose = ContextVar("verbose", default=True)
 
 
 def _write(is_warning: bool, line: bytes) -> None:
-    print(line.decode(errors="replace"), file=sys.stderr if is_warning else sys.stdout, flush=True)
+    """A script may have closed or replaced its streams, and a line of ours must not end its run."""
+    for stream in (sys.stderr if is_warning else sys.stdout, sys.__stderr__):
+        with suppress(Exception):
+            print(line.decode(errors="replace"), file=stream, flush=True)
+            return
 
 
 def make_log(verbose: bool = True, is_heard: Callable[[], bool] | None = None) -> _core.Log:
