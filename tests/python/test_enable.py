@@ -257,6 +257,25 @@ def test_a_model_that_the_script_calls_by_its_parts_is_found():
     assert uses("channels_last") > before
 
 
+def test_a_model_is_found_after_the_script_freezes_the_collector(capsys):
+    model, freeze, before = conv_net(), gc.freeze, uses("channels_last")
+    with eagerly():
+        gc.freeze()
+        train(model, torch.optim.AdamW(model.parameters()), image_loader(), 40)
+    assert not any(each is model for each in gc.get_objects())
+    assert gc.freeze is freeze
+    assert uses("channels_last") > before
+    assert "gc.freeze()" not in capsys.readouterr().out
+
+
+def test_a_model_that_an_earlier_freeze_hides_is_named(capsys):
+    model = conv_net()
+    gc.freeze()
+    with autotrainer.enable():
+        train(model, torch.optim.AdamW(model.parameters()), image_loader(), 4)
+    assert capsys.readouterr().out.count("call enable() before it") == 1
+
+
 def watch_searches(monkeypatch, action):
     search = _discovery.instances_of
     monkeypatch.setattr(_discovery, "instances_of", lambda *kinds: action() or search(*kinds))

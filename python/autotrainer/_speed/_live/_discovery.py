@@ -20,6 +20,7 @@ from autotrainer._speed._live._context import Context
 
 _SHARE_FOR_SEARCHES = 0.02  # A script may make new models all the time, and each needs a search.
 _MOST_SEARCHES_FOR_A_PLAN = 64  # A count, unlike a time, is the same in every rerun.
+_FROZEN_BY_PYTHON = 10_000  # Python 3.12 freezes some hundred objects by itself.
 
 
 def _with_subclasses(kind: type) -> set[type]:
@@ -39,11 +40,14 @@ class Heap:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._modules: list[weakref.ref[nn.Module]] = []
+        self._frozen: list[weakref.ref[Any]] = []  # The collector no longer lists these.
         self._began, self._seconds, self._searches = time.monotonic(), 0.0, 0
 
     def _search(self) -> list[Any]:
         began = time.monotonic()
-        found = instances_of(nn.Module, Optimizer)
+        frozen = [each for held in self._frozen if (each := held()) is not None]
+        listed = instances_of(nn.Module, Optimizer)
+        found = list({id(each): each for each in frozen + listed}.values())
         self._modules = [weakref.ref(each) for each in found if isinstance(each, nn.Module)]
         self._searches += 1
         self._seconds += time.monotonic() - began
@@ -54,6 +58,20 @@ class Heap:
         if self._context.is_fixed():
             return self._searches < _MOST_SEARCHES_FOR_A_PLAN
         return self._seconds <= 0.5 + _SHARE_FOR_SEARCHES * (time.monotonic() - self._began)
+
+    def before_freeze(self) -> None:
+        """Note what there is, since `gc.freeze` hides it from later searches."""
+        if self._may_search():
+            self._frozen = list(map(weakref.ref, self._search()))
+
+    def say_if_frozen(self) -> None:
+        """Name the likely reason why no module holds an optimizer's parameters."""
+        is_searched = self._context.scope is None
+        if is_searched and not self._frozen and gc.get_freeze_count() > _FROZEN_BY_PYTHON:
+            self._context.say_once(
+                "no model was found for some trained parameters, so its call is not tuned. "
+                "gc.freeze() hides models: call enable() before it"
+            )
 
     def optimizers(self) -> list[Optimizer]:
         """Return the optimizers, apart from any that is still being built."""

@@ -13,7 +13,7 @@ from autotrainer._speed._fused_step import OWN_HOOK
 
 
 class Patch:
-    """Puts `around(stock, *args, **kwargs)` in the place of a function of torch's."""
+    """Puts `around(stock, *args, **kwargs)` in the place of a library's function."""
 
     def __init__(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
         self._owner, self._name, self._around = owner, name, around

@@ -1,5 +1,6 @@
 """`LiveTuning`: one tuned run, from putting its hooks in place to its closing summary."""
 
+import gc
 from typing import Any
 
 import torch
@@ -32,6 +33,8 @@ class LiveTuning:
         self._steps = Steps(context, self._watch_backward_if_needed)
         self._backward = Patch(torch.autograd, "backward", self._around_backward)
         self._patches = [self._backward]
+        if scope is None:
+            self._patches.append(Patch(gc, "freeze", self._around_freeze))
         if loaders:
             self._patches.append(Patch(DataLoader, "__iter__", self._around_iter))
         if context.is_fixed():
@@ -112,6 +115,11 @@ class LiveTuning:
         if not is_rehearsing():
             with self.context.contained(None):
                 self._steps.adopt_early(optimizer)
+
+    def _around_freeze(self, stock: Any) -> None:
+        with self.context.contained(None):
+            self._steps.heap.before_freeze()
+        stock()
 
     def report(self) -> _core.Report:
         self._steps.count_skipped()

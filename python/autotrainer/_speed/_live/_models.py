@@ -62,7 +62,9 @@ class Models:
         if not wanted:
             return
         among = among or self._heap.modules(lambda held: wanted.issubset(map(id, held)))
-        for root in roots_holding(parameters, among):
+        if not (roots := roots_holding(parameters, among)):
+            self._heap.say_if_frozen()
+        for root in roots:
             if root not in self._known:
                 self._known.add(root)
                 self._suspect(root)
