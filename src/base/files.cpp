@@ -118,7 +118,7 @@ void require_writable(const fs::path& path) {
 
 void replace_file(const fs::path& path, const std::function<void(const fs::path&)>& write) {
   try {
-    if (fs::exists(path) && !fs::is_regular_file(path)) {
+    if (const auto status = fs::status(path); fs::exists(status) && !fs::is_regular_file(status)) {
       write(path);  // A device or pipe, such as /dev/null, must not be renamed over.
     } else {
       write_and_rename(resolved(path), write);

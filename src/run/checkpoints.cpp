@@ -99,7 +99,8 @@ Checkpoints::Checkpoints(const fs::path& path, Identity identity, Peers peers, L
       identity_(std::move(identity)),
       peers_(std::move(peers)),
       log_(std::move(log)) {
-  require(path.has_filename() && (!fs::exists(path_) || fs::is_regular_file(path_)),
+  const auto status = fs::status(path_);
+  require(path.has_filename() && (!fs::exists(status) || fs::is_regular_file(status)),
           fmt::format("The checkpoint '{}' is no file. Give a file's path.", path.string()));
 }
 

@@ -26,7 +26,8 @@ fs::path beside(fs::path path, const char* ending) {
 }
 
 fs::path checkpoint_in(const fs::path& path) {
-  const bool is_folder = fs::is_directory(path) || (!names_a_file(path) && !fs::exists(path));
+  const auto status = fs::status(path);  // It is read once, as rank 0 may be making the folder.
+  const bool is_folder = fs::is_directory(status) || (!names_a_file(path) && !fs::exists(status));
   return resolved(is_folder ? path / "run.ckpt" : path);
 }
 

@@ -4,10 +4,12 @@
 
 #include <cmath>
 #include <csignal>
+#include <thread>
 
 #include "autotrainer/run/halving.h"
 #include "base/files.h"
 #include "catch.h"
+#include "run/run_files.h"
 #include "run/run_lock.h"
 #include "support.h"
 
@@ -133,6 +135,21 @@ TEST_CASE("a fit holds its checkpoint until it ends") {
   };
   CHECK_THAT(calls_of_fit(options, first), has("prepare"));
   CHECK_NOTHROW(RunLock(options.checkpoint, {}, Log()));
+}
+
+TEST_CASE("a folder that another rank is just making is not taken for the checkpoint") {
+  const TempFolder folder;
+  const auto path = folder.path / "lr0.01";
+  const std::jthread other_rank([&](const std::stop_token& stop) {
+    while (!stop.stop_requested()) {
+      std::filesystem::create_directory(path);
+      std::filesystem::remove(path);
+    }
+  });
+  const TrainConfig config{.resume_from = path.string()};
+  for (int attempt = 0; attempt < 2000; ++attempt) {
+    REQUIRE_THROWS_WITH(RunFiles(config, {}, {}, Log(false)), has("lr0.01/run.ckpt. Correct"));
+  }
 }
 
 TEST_CASE("a torn journal keeps the trials before the tear") {
