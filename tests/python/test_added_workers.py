@@ -575,9 +575,17 @@ def test_a_batch_that_cannot_be_sent_is_made_here(capsys):
     assert "pickle" in capsys.readouterr().err
 
 
-def test_edits_of_a_batch_reach_the_data_set_where_they_would_in_stock(capsys):
+TABLES = {
+    "tensor": lambda: torch.ones(6, 2),
+    "reversed array": lambda: np.ones((6, 2))[::-1],
+    "some columns": lambda: np.ones((6, 20))[:, :2],
+}
+
+
+@pytest.mark.parametrize("table", TABLES)
+def test_edits_of_a_batch_reach_the_data_set_where_they_would_in_stock(table, capsys):
     def script(wrap):
-        loader = wrap(DataLoader(Rows(lambda s, i: s.x[i], 6, x=torch.ones(6, 2)), None))
+        loader = wrap(DataLoader(Rows(lambda s, i: s.x[5 - i], 6, x=TABLES[table]()), None))
         return [listed(batch.mul_(2) for batch in loader) for _ in range(2)]
 
     assert compare(script) == 0

@@ -10,6 +10,7 @@ from torch import Tensor
 from autotrainer._base._object_state import Kind, kind_of
 from autotrainer._base._reach import attributes_of, items_of, reachable
 from autotrainer._data._fingerprint import Fingerprint
+from autotrainer._data._workers._slots import span_of
 from autotrainer._model._random import is_data_set, notable_items
 
 
@@ -17,11 +18,9 @@ def _memory_of(value: Any) -> range:
     """Return the addresses through which this part of a batch or data set can be edited."""
     kind = kind_of(type(value))
     if kind is Kind.ARRAY and not isinstance(value, Tensor):
-        first = value.__array_interface__["data"][0]
-        return range(first, first + value.nbytes * value.flags.writeable)
+        return range(*span_of(value)) if value.size and value.flags.writeable else range(0)
     if kind is Kind.ARRAY and value.layout == torch.strided:
-        storage = value.untyped_storage()
-        return range(storage.data_ptr(), storage.data_ptr() + storage.nbytes())
+        return range(*span_of(value.untyped_storage()))
     is_fixed = kind in (Kind.VALUE, Kind.STATELESS, Kind.CODE) or issubclass(type(value), tuple)
     return range(id(value), id(value) + (not is_fixed))
 

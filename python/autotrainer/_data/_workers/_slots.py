@@ -29,7 +29,7 @@ def _bytes_at(address: int, size: int) -> memoryview:
     return memoryview(_Memory.from_address(address)).cast("B")[:size]
 
 
-def _span_of(part: Any) -> tuple[int, int]:
+def span_of(part: Any) -> tuple[int, int]:
     """Return the first address of a storage or an array, and the one after its last."""
     if isinstance(part, torch.UntypedStorage):
         return part.data_ptr(), part.data_ptr() + part.nbytes()
@@ -62,7 +62,7 @@ class _Place(NamedTuple):
 def _lay_out(parts: list[Any]) -> tuple[list[Any], list[tuple[int, int]]]:
     """Return the place of each storage or array, and the spans of the blocks. Parts that overlap
     share a block. An array that overlaps nothing needs none, and stands for itself."""
-    spans, places = list(map(_span_of, parts)), list(parts)
+    spans, places = list(map(span_of, parts)), list(parts)
     groups: list[list[int]] = []
     end = -1
     for number in sorted(range(len(parts)), key=spans.__getitem__):
