@@ -261,8 +261,10 @@ def test_the_command_writes_reports_and_a_module_in_which_names_stay_text(tmp_pa
 
 
 def test_the_profile_command_prints_json(tmp_path):
-    flags = "--steps=4", "--num-workers=2", "--json"
-    found = json.loads(autotrainer_command("profile", slow_file(tmp_path), *flags).stdout)
+    # After a pause the workers have four batches ready, so many more steps than that are timed.
+    flags = "--steps=16", "--num-workers=2", "--json"
+    path = slow_file(tmp_path, "time.sleep(0.03)")
+    found = json.loads(autotrainer_command("profile", path, *flags).stdout)
     assert (found["knobs"]["num_workers"], found["knobs"]["prefetch_factor"]) == (2, 2)
     assert found["diagnosis"].startswith("input-bound")
 
