@@ -41,7 +41,23 @@ function(autotrainer_image_library name)
 endfunction()
 autotrainer_image_library(autotrainer_image)
 
-file(GLOB torch_sources CONFIGURE_DEPENDS kernels/*.cpp device/*.cpp data/*.cpp parallel/*.cpp
+# The tests build the kernels with sanitizers too.
+function(autotrainer_kernel_library name)
+  file(GLOB vector_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/kernels/vector/*.cpp)
+  file(GLOB tensor_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/kernels/*.cpp)
+  add_library(${name} OBJECT ${vector_sources} ${tensor_sources})
+  target_include_directories(${name} PUBLIC ${PROJECT_SOURCE_DIR}/src)
+  target_link_libraries(${name} PUBLIC autotrainer::torch autotrainer_hwy)
+  # Further instruction sets would lengthen the build, and add nothing that the kernels use.
+  target_compile_definitions(${name} PRIVATE
+    "HWY_DISABLED_TARGETS=~(HWY_AVX3|HWY_AVX2|HWY_NEON|HWY_EMU128|HWY_SCALAR)")
+  target_compile_options(${name} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-ignored-attributes>)
+  autotrainer_compile_together(${name})
+  autotrainer_compile_vector_code_apart(${name})
+endfunction()
+autotrainer_kernel_library(autotrainer_kernels)
+
+file(GLOB torch_sources CONFIGURE_DEPENDS device/*.cpp data/*.cpp parallel/*.cpp
                                           speed/*.cpp speed/techniques/*.cpp train/*.cpp
                                           train/live/*.cpp)
 add_library(autotrainer SHARED ${torch_sources})
@@ -49,7 +65,7 @@ add_library(autotrainer::autotrainer ALIAS autotrainer)
 target_include_directories(autotrainer PRIVATE .)
 target_link_libraries(autotrainer PUBLIC autotrainer_core autotrainer::torch
                       $<BUILD_INTERFACE:autotrainer_hwy>  # The tests pick instruction sets.
-                      PRIVATE autotrainer_image Threads::Threads)
+                      PRIVATE autotrainer_image autotrainer_kernels Threads::Threads)
 if(NOT AUTOTRAINER_UNITY OR AUTOTRAINER_UNITY STREQUAL FOLDER)  # A single unit would gain nothing.
   target_precompile_headers(autotrainer PRIVATE <ATen/ATen.h> <torch/nn/module.h>)
 endif()
@@ -75,4 +91,3 @@ autotrainer_optional_sources(device cuda)
 autotrainer_optional_sources(parallel nccl)
 
 autotrainer_compile_together(autotrainer)
-autotrainer_compile_vector_code_apart(autotrainer)

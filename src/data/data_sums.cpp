@@ -42,8 +42,10 @@ std::string sum_lines_of(const Loader& loader, const Log& log) {
   ValueSum targets;
   std::string lines;
   const auto add_lines = [&](const std::string& samples) {
-    lines += plain.is_random() ? "" : "\n" + inputs.line("the inputs of " + samples);
-    lines += "\n" + targets.line("the targets of " + samples);
+    if (!plain.is_random()) {
+      lines.append("\n").append(inputs.line("the inputs of " + samples));
+    }
+    lines.append("\n").append(targets.line("the targets of " + samples));
   };
   std::int64_t read = 0;
   for (const auto& [data, target] : plain) {

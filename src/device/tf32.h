@@ -12,5 +12,6 @@ bool matmul_precision_is_set();
 
 /// Returns whether the program lets the CPU's fp32 products or convolutions use a shorter type.
 bool cpu_may_shorten_fp32();
+inline constexpr auto kShortenedFp32 = "oneDNN's fp32 precision is lowered";
 
 }  // namespace autotrainer

@@ -4,32 +4,33 @@
 
 #include <ATen/ATen.h>
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/EmptyTensor.h>
 #include <ATen/ops/bernoulli_cpu_dispatch.h>
 
 #include <algorithm>
 #include <array>
 #include <cmath>
 
-#include "kernels/twister.h"
+#include "kernels/vector/twister.h"
 
 namespace autotrainer {
 namespace {
 
 /// Draws a dense mask in the order of its memory, as torch does.
 void draw_dense(Twister& twister, double chance, const at::Tensor& mask) {
-  const auto draw = [&](const at::Tensor& floats) {
+  const auto draw = [&](const at::Tensor& bytes) {
     draw_mask(twister, chance,
-              {floats.data_ptr<float>(), static_cast<std::size_t>(floats.numel())});
+              {static_cast<std::uint8_t*>(bytes.data_ptr()), static_cast<std::size_t>(bytes.numel())});
   };
-  if (mask.scalar_type() == at::kFloat) {
+  if (mask.element_size() == 1) {
     draw(mask);
     return;
   }
-  constexpr std::int64_t kPart = 1 << 16;  // Other types need fp32 copies, which should stay small.
+  constexpr std::int64_t kPart = 1 << 18;  // Other types need copies, which should stay small.
   for (const auto& part : mask.as_strided({mask.numel()}, {1}).split(kPart)) {
-    const auto floats = at::empty_like(part, at::kFloat);
-    draw(floats);
-    part.copy_(floats);
+    const auto bytes = at::empty_like(part, at::kByte);
+    draw(bytes);
+    part.copy_(bytes);
   }
 }
 
@@ -85,6 +86,12 @@ Attempt<at::Tensor&> bernoulli_in_blocks(
   }
   fill(mask, chance, generator);
   return std::ref(mask);
+}
+
+at::Tensor draw_kept(at::IntArrayRef sizes, double chance) {
+  at::Tensor kept = at::detail::empty_cpu(sizes, at::kByte);
+  fill(kept, chance, std::nullopt);
+  return kept;
 }
 
 bool bernoulli_matches_torch() {

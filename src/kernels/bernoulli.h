@@ -19,6 +19,9 @@ inline constexpr auto kOtherMasks = "this build of torch draws its masks in anot
 Attempt<at::Tensor&> bernoulli_in_blocks(at::Tensor& mask, double chance,
                                          std::optional<at::Generator> generator);
 
+/// Returns contiguous bytes that are 1 at this chance, as `bernoulli_` would draw them next.
+at::Tensor draw_kept(at::IntArrayRef sizes, double chance);
+
 /// Returns whether this build of torch draws its masks as that kernel does. Some builds use MKL
 /// instead, and a later release may change its generator.
 bool bernoulli_matches_torch();

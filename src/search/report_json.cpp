@@ -101,8 +101,8 @@ Json write_settings(const Settings& config) {
   for (const auto& key : config.others) {
     json[key] = true;
   }
-  if (!config.refused_calls.empty()) {
-    json["refused_calls"] = config.refused_calls;
+  if (!config.call_choices.empty()) {
+    json["call_choices"] = config.call_choices;
   }
   return json;
 }
@@ -111,7 +111,7 @@ Settings read_settings(const Json& json) {
   Settings config{.precision = parse_precision(json.at("precision").get<std::string>()),
                   .compile = parse_compile_mode(json.at("compile").get<std::string>())};
   // A file from an earlier release lacks the settings that were added since.
-  config.refused_calls = json.value("refused_calls", config.refused_calls);
+  config.call_choices = json.value("call_choices", config.call_choices);
   auto others = json;
   for_each_member(config, [&](const char* name, auto& value) {
     value = json.value(name, value);

@@ -2,11 +2,14 @@
 
 #include "speed/kernel_registry.h"
 
+#include <ATen/Context.h>
+
 #include <limits>
 #include <mutex>
 
 #include "autotrainer/base/log.h"
 #include "base/errors.h"
+#include "speed/operator_offers.h"
 
 namespace autotrainer {
 namespace {
@@ -28,9 +31,8 @@ std::function<void(const std::string&)>& kernel_warner() {
 }
 
 /// Returns a copy that is never freed, since a backward pass may need it at any later time.
-const decltype(Settings::refused_calls)* kept_for_good(
-    const decltype(Settings::refused_calls)& calls) {
-  static auto* const all = new std::set<decltype(Settings::refused_calls)>;
+const CallChoices* kept_for_good(const CallChoices& calls) {
+  static auto* const all = new std::set<CallChoices>;
   static std::mutex mutex;
   const std::scoped_lock lock(mutex);
   return calls.empty() ? nullptr : &*all->insert(calls).first;
@@ -47,20 +49,32 @@ UseCount& register_kernels(Technique technique, std::vector<Replacement> replace
   const KernelOwner owner{
       .technique = find_technique(key), .uses = &uses, .bit = std::uint64_t{1} << index};
   for (const auto& replacement : replacements) {
-    replacement.add(owner);
+    replacement.offers->add(owner, replacement.kernel);
   }
   kernel_techniques().push_back({.owner = owner, .replacements = std::move(replacements)});
   return uses;
 }
 
+Candidates offer_kernels(const std::string& key, const SearchContext& context, bool is_of_use,
+                         std::string_view obstacle) {
+  if (context.gpu != nullptr || !is_of_use) {
+    return {};
+  }
+  const bool must_be_exact = at::globalContext().deterministicAlgorithms() &&
+                             find_technique(key)->exactness != Exactness::bit_for_bit;
+  return {switch_on(key, must_be_exact ? "deterministic algorithms were asked for"
+                                       : std::string(obstacle))};
+}
+
 KernelSet kernels_for(const Settings& settings, bool is_trial, const std::set<std::string>& timed) {
-  KernelSet kernels{.is_quiet = is_trial, .refused = kept_for_good(settings.refused_calls)};
+  KernelSet kernels{.is_quiet = is_trial, .choices = kept_for_good(settings.call_choices)};
   for (const auto& [owner, replacements] : kernel_techniques()) {
     const bool is_timed = timed.contains(owner.technique->key);
     if (is_timed || settings.has(owner.technique->key)) {
-      (is_timed ? kernels.timed : kernels.bits) |= owner.bit;
+      kernels.timed |= is_timed ? owner.bit : 0;
+      kernels.bits |= settings.has(owner.technique->key) ? owner.bit : 0;
       for (const auto& replacement : replacements) {
-        replacement.intercept();
+        replacement.offers->intercept();
       }
     }
   }
@@ -71,7 +85,7 @@ std::map<std::string, std::vector<std::string>> replaced_operators() {
   std::map<std::string, std::vector<std::string>> names;
   for (const auto& [owner, replacements] : kernel_techniques()) {
     for (const auto& replacement : replacements) {
-      names[owner.technique->key].push_back(replacement.operator_name);
+      names[owner.technique->key].push_back(replacement.offers->name());
     }
   }
   return names;

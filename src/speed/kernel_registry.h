@@ -13,6 +13,10 @@
 #include "plan/technique.h"
 #include "speed/kernel_scope.h"
 
+namespace autotrainer {
+class OperatorOffers;
+}
+
 #pragma GCC visibility push(default)
 namespace autotrainer {
 
@@ -23,15 +27,21 @@ struct KernelOwner {
   std::uint64_t bit = 0;  ///< Its bit in a KernelSet.
 };
 
+/// A kernel whose signature only its operator knows.
+using AnyKernel = void (*)();
+
 /// A kernel for one operator.
 struct Replacement {
-  std::string operator_name;                    ///< As in "aten::bernoulli_.float".
-  std::function<void(const KernelOwner&)> add;  ///< Adds the kernel to those of its operator.
-  void (*intercept)();  ///< Has the dispatcher offer us the operator's calls from now on.
+  OperatorOffers* offers = nullptr;
+  AnyKernel kernel = nullptr;
 };
 
 /// Registers a technique and its kernels, while the library loads. Returns its count of uses.
 UseCount& register_kernels(Technique technique, std::vector<Replacement> replacements);
+
+/// Returns a kernel technique's candidate, if the model trains on the CPU and `is_of_use`.
+Candidates offer_kernels(const std::string& key, const SearchContext& context, bool is_of_use,
+                         std::string_view obstacle = {});
 
 /// Returns the kernels of the techniques that `settings` has, and the `timed` ones. torch's
 /// dispatcher is left untouched until this function is first asked for a kernel.

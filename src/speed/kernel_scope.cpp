@@ -17,6 +17,7 @@
 #include <map>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <utility>
 
 namespace autotrainer {
@@ -112,7 +113,7 @@ KernelSet KernelSet::with(const KernelSet& other) const {
   return {.bits = bits | other.bits,
           .is_quiet = is_quiet || other.is_quiet,
           .timed = timed | other.timed,
-          .refused = other.refused != nullptr ? other.refused : refused};
+          .choices = other.choices != nullptr ? other.choices : choices};
 }
 
 void set_kernels_everywhere(KernelSet kernels) {

@@ -4,8 +4,8 @@
 // a scope, and the autograd nodes that are made there carry the scope into the backward pass.
 
 #include <cstdint>
-#include <set>
-#include <string>
+
+#include "autotrainer/plan/settings.h"
 
 #pragma GCC visibility push(default)
 namespace autotrainer {
@@ -15,8 +15,7 @@ struct KernelSet {
   std::uint64_t bits = 0;   ///< One bit for each technique.
   bool is_quiet = false;    ///< In a trial, a call that goes back to torch is not named.
   std::uint64_t timed = 0;  ///< These run beside torch's kernels, whose results are the ones used.
-  /// The kinds of call that are left to torch. It is null, or lives as long as the process.
-  const std::set<std::string, std::less<>>* refused = nullptr;
+  const CallChoices* choices = nullptr;  ///< It is null, or lives as long as the process.
 
   bool empty() const { return (bits | timed) == 0; }
   /// Returns the kernels of both sets.

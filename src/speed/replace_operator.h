@@ -2,138 +2,99 @@
 
 // Puts kernels of ours in the way of one of torch's operators.
 //
-// They sit at the dispatch key BackendSelect, just above the back ends. There they displace no
-// other kernel, and autograd, autocast, functorch and dispatch modes have all had their turn. The
-// entry is made once and never removed. The dispatcher skips it until it is complete, so making it
-// is safe while other threads run the operator.
+// They sit at the dispatch key BackendSelect or AutogradCPU, where they displace no other kernel.
+// The entry is made once and never removed. The dispatcher skips it until it is complete, so making
+// it is safe while other threads run the operator.
 
 #include <torch/library.h>
 
-#include <algorithm>
-#include <mutex>
-#include <string>
+#include <optional>
 #include <tuple>
-#include <vector>
+#include <utility>
 
 #include "kernels/attempt.h"
-#include "speed/kernel_registry.h"
-#include "speed/operator_call.h"
-#include "speed/timed_call.h"
+#include "speed/operator_offers.h"
 
 namespace autotrainer {
 
-template <typename Operator, typename Schema = typename Operator::schema>
+template <typename Operator, Level kLevel, typename Schema = typename Operator::schema>
 class ReplacedOperator;
 
-/// The kernels that techniques offer for one operator, which is a struct of `at::_ops`.
-template <typename Operator, typename Result, typename... Args>
-class ReplacedOperator<Operator, Result(Args...)> {
+/// Adapts the typed kernels of one operator, which is a struct of `at::_ops`, to OperatorOffers.
+template <typename Operator, Level kLevel, typename Result, typename... Args>
+class ReplacedOperator<Operator, kLevel, Result(Args...)> {
  public:
   /// A kernel takes the operator's arguments, with plain integers for symbolic ones.
   using Kernel = Attempt<Result> (*)(typename c10::remove_symint<Args>::type...);
 
-  static std::string name() {
-    const std::string overload = Operator::overload_name;
-    return Operator::name + (overload.empty() ? "" : "." + overload);
-  }
-
-  static void add(const KernelOwner& owner, Kernel kernel) {
-    offers().push_back({.owner = owner, .kernel = kernel});
-    std::ranges::sort(offers(), {}, [](const Offer& each) { return each.owner.technique->order; });
-  }
-
-  static void intercept() {
-    static std::once_flag once;
-    std::call_once(once, [] {
-      // The library is never destroyed, since at exit the dispatcher may be gone.
-      static auto* library = new torch::Library(
-          torch::Library::IMPL, "aten", c10::DispatchKey::BackendSelect, __FILE__, __LINE__);
-      library->impl(name().c_str(), TORCH_FN(dispatch));
-    });
+  static Replacement replaced_by(Kernel kernel) {
+    // This is never destroyed, as other threads may train during the exit.
+    static auto* const all = offers = new OperatorOffers(
+        Operator::name, Operator::overload_name, kLevel,
+        [](torch::Library& library, const char* name) { library.impl(name, TORCH_FN(dispatch)); });
+    return {.offers = all, .kernel = reinterpret_cast<AnyKernel>(kernel)};
   }
 
  private:
-  struct Offer {
-    KernelOwner owner;
-    Kernel kernel;
-  };
+  static inline OperatorOffers* offers = nullptr;
 
-  static std::vector<Offer>& offers() {
-    static auto* all = new std::vector<Offer>;
-    return *all;
-  }
+  class Call final : public OfferedCall {
+   public:
+    Call(c10::DispatchKeySet keys, Args&... args) : keys_(keys), args_(args...) {}
 
-  static Attempt<Result> attempt(const Offer& offer, const OperatorCall& call,
-                                 const Args&... args) {
-    if (const auto reason = call.obstacle(offer.owner.technique->exactness); !reason.empty()) {
-      return Declined{reason};
+    std::optional<Declined> run(AnyKernel kernel) override {
+      outcome_ = std::apply([&](auto&... each) { return run_on(kernel, each...); }, args_);
+      return outcome_.index() == 0 ? std::optional(std::get<0>(outcome_)) : std::nullopt;
     }
-    const InsideKernel inside;
-    return offer.kernel(c10::unpackSymInt<Args>(args)...);
-  }
 
-  /// Runs the call on torch's kernel, whose result it returns, and on ours with spare arguments.
-  static Result run_both(const Offer& offer, const OperatorCall& call, c10::DispatchKeySet keys,
-                         const Args&... args) {
-    TimedCall timed(*offer.owner.technique, kind_of_call(name(), args...));
-    std::optional<std::tuple<std::decay_t<Args>...>> spares;
-    timed.prepare([&] { spares.emplace(spare_of<Args>(args)...); });
-    const auto run_own = [&] {
-      const auto outcome =
-          std::apply([&](auto&... each) { return attempt(offer, call, each...); }, *spares);
-      return outcome.index() == 1 ? tensors_of(std::get<1>(outcome)) : std::vector<at::Tensor>();
-    };
-    timed.before_stock(run_own);
-    Result result = Operator::redispatch(keys, args...);
-    timed.after_stock(tensors_of(result), run_own);
-    return result;
-  }
+    CallResults run_spare(AnyKernel kernel, SpareArguments& spares,
+                          c10::function_ref<void()> start) override {
+      auto copies = std::apply(
+          [&](auto&... each) {
+            return std::tuple<std::decay_t<Args>...>{spares.of_parameter<Args>(each)...};
+          },
+          args_);
+      start();
+      return results_of(std::apply([&](auto&... each) { return run_on(kernel, each...); }, copies));
+    }
+
+    CallResults results() const override { return results_of(outcome_); }
+    Result take_result() { return std::get<1>(std::move(outcome_)); }
+
+   private:
+    Attempt<Result> run_on(AnyKernel kernel, Args&... args) const {
+      if (kernel == nullptr) {
+        return Operator::redispatch(keys_, args...);
+      }
+      const KernelGuard guard(kLevel);
+      return reinterpret_cast<Kernel>(kernel)(c10::unpackSymInt<Args>(args)...);
+    }
+
+    static CallResults results_of(const Attempt<Result>& outcome) {
+      return outcome.index() == 1 ? tensors_of(std::get<1>(outcome)) : CallResults();
+    }
+
+    c10::DispatchKeySet keys_;
+    std::tuple<Args&...> args_;
+    Attempt<Result> outcome_;
+  };
 
   // NOLINTNEXTLINE(performance-unnecessary-value-param): the dispatcher sets the signature.
   static Result dispatch(c10::DispatchKeySet keys, Args... args) {
-    keys = keys &
-           c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
-    if (keys.remove(c10::DispatchKey::PythonDispatcher).highestPriorityTypeId() !=
-        c10::DispatchKey::CPU) {
+    keys = keys_of_stock(kLevel, keys);
+    if (!may_offer(kLevel, keys)) {
       return Operator::redispatch(keys, args...);
     }
-    const OperatorCall call(args...);
-    const auto kernels = kernels_in_force(call.has_node());
-    std::vector<std::pair<std::string_view, std::string_view>> reasons_by_key;
-    for (const auto& offer : offers()) {
-      if ((kernels.timed & offer.owner.bit) != 0) {
-        return run_both(offer, call, keys, args...);
-      }
-      if ((kernels.bits & offer.owner.bit) == 0 ||
-          (kernels.refused != nullptr &&
-           kernels.refused->contains(kind_of_call(name(), args...)))) {
-        continue;
-      }
-      auto outcome = attempt(offer, call, args...);
-      if (outcome.index() == 1) {
-        ++*offer.owner.uses;
-        return std::get<1>(std::move(outcome));
-      }
-      if (const auto reason = std::get<0>(outcome).reason; !reason.empty() && !kernels.is_quiet) {
-        reasons_by_key.emplace_back(offer.owner.technique->key, reason);
-      }
-    }
-    // torch runs first, so that a call which it refuses gets its error and no message of ours.
-    Result result = Operator::redispatch(keys, args...);
-    for (const auto& [key, reason] : reasons_by_key) {
-      name_declined_call(key, reason);
-    }
-    return result;
+    Call call(keys, args...);
+    offers->serve(OperatorCall(kLevel, args...), call);
+    return call.take_result();
   }
 };
 
-/// Offers a kernel for an operator, as in `replace_operator<at::_ops::convolution>(convolution)`.
-template <typename Operator>
-Replacement replace_operator(typename ReplacedOperator<Operator>::Kernel kernel) {
-  using Replaced = ReplacedOperator<Operator>;
-  return {.operator_name = Replaced::name(),
-          .add = [kernel](const KernelOwner& owner) { Replaced::add(owner, kernel); },
-          .intercept = Replaced::intercept};
+/// Offers a kernel for an operator, as in `replace_operator<at::_ops::mm>(kernels::mm)`.
+template <typename Operator, Level kLevel = Level::backend>
+Replacement replace_operator(typename ReplacedOperator<Operator, kLevel>::Kernel kernel) {
+  return ReplacedOperator<Operator, kLevel>::replaced_by(kernel);
 }
 
 }  // namespace autotrainer

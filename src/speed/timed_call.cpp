@@ -4,32 +4,42 @@
 
 #include <ATen/ATen.h>
 #include <ATen/CPUGeneratorImpl.h>
+#include <c10/util/ScopeExit.h>
+#include <torch/csrc/autograd/autograd.h>
 
 #include <algorithm>
-#include <atomic>
-#include <bit>
 #include <mutex>
 #include <utility>
 
 #include "autotrainer/base/clock.h"
 #include "autotrainer/device/layout.h"
 #include "base/text.h"
-#include "speed/operator_call.h"
+#include "kernels/operands.h"
 
 namespace autotrainer {
 namespace {
 
 std::mutex timings_mutex;
+thread_local bool is_running_spare = false;
 
 std::vector<CallTiming>& kept_timings() {
   static auto* timings = new std::vector<CallTiming>;
   return *timings;
 }
 
+/// Returns the norms of torch's result and of its distance from ours, which has the same layout.
+kernels::Distance distance_from(const at::Tensor& expected, const at::Tensor& own) {
+  if (kernels::are_fp32(own) && own.is_non_overlapping_and_dense() &&
+      expected.is_non_overlapping_and_dense()) {
+    return kernels::distance_between(kernels::floats_of(expected), kernels::floats_of(own),
+                                     own.numel());
+  }
+  const auto wide = expected.to(at::kFloat);
+  return {.norm = wide.norm().item<double>(), .error = (wide - own).norm().item<double>()};
+}
+
 /// Returns how our results differ from torch's, or an empty string.
-std::string fault_in(const std::vector<at::Tensor>& own, const std::vector<at::Tensor>& expected,
-                     bool must_be_exact) {
-  constexpr double kRounding = 1e-3;
+std::string fault_in(const CallResults& own, const CallResults& expected, bool must_be_exact) {
   double largest_norm = 0;
   double largest_error = 0;
   for (std::size_t i = 0; i < expected.size(); ++i) {
@@ -41,18 +51,31 @@ std::string fault_in(const std::vector<at::Tensor>& own, const std::vector<at::T
         !same_order_in_memory(own[i], expected[i])) {
       return "a result has another shape, type or layout than torch's";
     }
-    if (must_be_exact && !own[i].equal(expected[i])) {
-      return "a result differs from torch's";
+    if (must_be_exact || !own[i].is_floating_point()) {
+      if (!own[i].equal(expected[i]) && !own[i].allclose(expected[i], 0, 0, /*equal_nan=*/true)) {
+        return "a result differs from torch's";
+      }
+      continue;
     }
     // A small result, like the gradient of a bias before batch norm, may be all rounding.
-    largest_norm = std::max(largest_norm, must_be_exact ? 0 : expected[i].norm().item<double>());
-    const double error = must_be_exact ? 0 : (own[i] - expected[i]).norm().item<double>();
-    largest_error = error <= largest_error ? largest_error : error;
+    const auto [norm, error] = distance_from(expected[i], own[i]);
+    const double rounding = own[i].scalar_type() == at::kBFloat16 ? 1e-2 : 1e-3;
+    largest_norm = norm <= largest_norm ? largest_norm : norm;
+    largest_error = error / rounding <= largest_error ? largest_error : error / rounding;
+    if (!std::isfinite(norm)) {
+      return "";
+    }
   }
-  const bool agrees = largest_error <= kRounding * largest_norm || !std::isfinite(largest_norm);
-  return agrees ? ""
-                : c10::str("a result differs from torch's by ", 100 * largest_error / largest_norm,
-                           "%");
+  return largest_error <= largest_norm ? "" : "a result differs from torch's by more than rounding";
+}
+
+/// Returns the seconds from the start that `run` announces to its end.
+double seconds_of(TimedCall::RunSpare run, SpareArguments& spares, CallResults& results) {
+  const bool was_running = std::exchange(is_running_spare, true);
+  const auto restore = c10::make_scope_exit([&] { is_running_spare = was_running; });
+  double began = 0;
+  results = spares.with_gradients(run(spares, [&] { began = steady_seconds(); }));
+  return steady_seconds() - began;
 }
 
 }  // namespace
@@ -62,88 +85,165 @@ std::vector<CallTiming> take_call_timings() {
   return std::exchange(kept_timings(), {});
 }
 
-void add_size_class(std::string& kind, const at::Tensor& tensor) {
-  const auto values = static_cast<std::uint64_t>(tensor.defined() ? tensor.numel() : 0);
-  kind += " 2^" + std::to_string(std::bit_width(values));
+bool is_timing_a_call() { return is_running_spare; }
+
+at::Tensor SpareArguments::of(const at::Tensor& tensor) {
+  const bool is_source = level_ == Level::autograd && tensor.defined() && tensor.requires_grad();
+  return is_source ? leaves_.emplace_back(tensor.detach().requires_grad_()) : tensor;
 }
 
-at::Tensor spare_tensor(const at::Tensor& tensor) {
-  return at::empty_strided(tensor.sizes(), tensor.strides(), tensor.options()).copy_(tensor);
+at::Tensor SpareArguments::of_written(const at::Tensor& tensor) {
+  std::optional<InsideKernel> inside;
+  if (level_ == Level::backend) {
+    inside.emplace();
+  }
+  return at::empty_strided(tensor.sizes(), tensor.strides(), tensor.options()).copy_(of(tensor));
 }
 
-at::Generator spare_generator(const std::optional<at::Generator>& generator) {
+std::optional<at::Tensor> SpareArguments::of(const std::optional<at::Tensor>& tensor) {
+  if (!tensor || !tensor->defined()) {
+    return tensor;
+  }
+  const bool may_be_written = level_ == Level::backend && tensor->dim() == 1;
+  return may_be_written ? vectors_.emplace_back(*tensor, of_written(*tensor)).second : of(*tensor);
+}
+
+at::TensorList SpareArguments::of(const at::TensorList& tensors) {
+  auto& list = lists_.emplace_back();
+  for (const auto& tensor : tensors) {
+    list.push_back(of(tensor));
+  }
+  return list;
+}
+
+std::optional<at::Generator> SpareArguments::of(const std::optional<at::Generator>& generator) {
   auto real = generator && generator->defined() ? *generator : at::detail::getDefaultCPUGenerator();
   const std::scoped_lock lock(real.mutex());
   return real.clone();
 }
 
-TimedCall::TimedCall(const Technique& technique, std::string kind)
-    : timing_{.key = technique.key, .kind = std::move(kind)},
-      must_be_exact_(technique.exactness == Exactness::bit_for_bit),
-      began_(steady_seconds()) {}
-
-void TimedCall::prepare(const std::function<void()>& make_spares) {
-  constexpr std::size_t kMostCalls = 512;  // A long validation must not run twice to its end.
-  constexpr int kCallsOfKind = 3;
-  {
-    const std::scoped_lock lock(timings_mutex);
-    const auto& kept = kept_timings();
-    if (kept.size() >= kMostCalls) {
-      return;
+CallResults SpareArguments::with_gradients(CallResults results) const {
+  CallResults ends;
+  CallResults slopes;
+  for (auto& result : results) {
+    if (level_ == Level::autograd && result.requires_grad() && result.grad_fn()) {
+      ends.push_back(result);
+      slopes.push_back(result = result.detach());
     }
-    is_of_known_kind_ = std::ranges::count_if(kept, [&](auto& other) {
-                          return other.kind == timing_.kind && other.key == timing_.key;
-                        }) >= kCallsOfKind;
   }
-  if (is_of_known_kind_) {
-    return;
+  if (!ends.empty()) {
+    for (const auto& gradient : torch::autograd::grad(ends, leaves_, slopes, /*retain_graph=*/false,
+                                                      /*create_graph=*/false, /*allow_unused=*/true)) {
+      // Autograd itself gives no promise about the layout of a gradient.
+      results.push_back(gradient.defined() ? gradient.contiguous() : gradient);
+    }
   }
-  try {
-    const InsideKernel inside;
-    make_spares();
-    is_due_ = true;
-  } catch (const std::exception&) {
-    is_due_ = false;  // The call is invalid, or memory is short. Both are torch's to report.
-  }
+  return results;
 }
 
-void TimedCall::time_own(const RunOwn& run_own) {
+TimedCall::TimedCall(const Technique& technique, Level level, std::string kind)
+    : timing_{.key = technique.key, .kind = std::move(kind)},
+      level_(level),
+      must_be_exact_(technique.exactness == Exactness::bit_for_bit),
+      spares_(level) {}
+
+void TimedCall::before_stock(RunSpare run_own, RunSpare run_stock) {
+  constexpr std::size_t kMostCalls = 4096;  // A long validation must not run twice to its end.
+  constexpr int kCallsOfKind = 3;
+  constexpr double kSecondsOfKind = 1e-3;
   const double began = steady_seconds();
+  {
+    const std::scoped_lock lock(timings_mutex);
+    if (kept_timings().size() >= kMostCalls) {
+      return;
+    }
+    int calls = 0;
+    double seconds = 0;
+    for (const auto& other : kept_timings()) {
+      calls += other.kind == timing_.kind ? 1 : 0;
+      seconds += other.kind == timing_.kind ? other.stock_seconds : 0;
+    }
+    is_of_known_kind_ = calls >= kCallsOfKind || seconds >= kSecondsOfKind;
+  }
+  if (!is_of_known_kind_ && level_ == Level::backend) {
+    time_own(run_own);
+  } else if (!is_of_known_kind_) {
+    time_both_graphs(run_own, run_stock);
+  }
+  timing_.extra_seconds = steady_seconds() - began;
+}
+
+void TimedCall::time_own(RunSpare run_own) {
   try {
-    own_ = run_own();
+    timing_.own_seconds = seconds_of(run_own, spares_, own_);
+  } catch (const c10::OutOfMemoryError&) {
+    own_.clear();  // That is torch's to report, if its own kernel lacks the memory too.
   } catch (const std::exception& error) {
     timing_.fault = first_line(error.what());
   }
-  timing_.own_seconds = steady_seconds() - began;
-  is_due_ = false;
 }
 
-void TimedCall::before_stock(const RunOwn& run_own) {
-  // The parity of the count's bits alternates without a period, which a step's calls would have.
-  static std::atomic<unsigned> calls = 0;
-  if (is_due_ && std::popcount(calls++) % 2 == 0) {
-    time_own(run_own);
+void TimedCall::time_both_graphs(RunSpare run_own, RunSpare run_stock) {
+  auto generator = at::detail::getDefaultCPUGenerator();
+  const auto state = SpareArguments::of(std::optional(generator))->get_state();
+  const auto rewind = [&] {
+    const std::scoped_lock lock(generator.mutex());
+    auto reached = generator.get_state();
+    generator.set_state(state);
+    return reached;
+  };
+  time_own(run_own);
+  if (own_.empty() && timing_.fault.empty()) {
+    return;
   }
-  stock_began_ = steady_seconds();
+  own_.push_back(rewind());
+  try {
+    SpareArguments spares(level_);
+    CallResults expected;
+    timing_.stock_seconds = seconds_of(run_stock, spares, expected);
+    expected.push_back(rewind());
+    compare_with(std::move(expected));
+  } catch (const std::exception&) {
+    rewind();  // The real call will raise this error, or autograd cannot run from here.
+    own_.clear();
+    timing_.fault.clear();
+  }
 }
 
-void TimedCall::after_stock(const std::vector<at::Tensor>& expected, const RunOwn& run_own) {
-  timing_.stock_seconds = steady_seconds() - stock_began_;
-  if (is_due_) {
-    time_own(run_own);
+void TimedCall::compare_with(CallResults expected) {
+  if (!timing_.fault.empty()) {
+    return;
   }
+  const InsideKernel inside;
+  timing_.fault = fault_in(own_, expected, must_be_exact_);
+  for (const auto& [real, spare] : spares_.vectors()) {
+    timing_.fault = first_of({timing_.fault, fault_in({spare}, {real}, must_be_exact_)});
+  }
+}
+
+void TimedCall::after_stock(double seconds, const CallResults& expected) {
   if (own_.empty() && timing_.fault.empty() && !is_of_known_kind_) {
     return;
   }
-  try {
-    const InsideKernel inside;
-    timing_.fault = own_.empty() ? timing_.fault : fault_in(own_, expected, must_be_exact_);
-  } catch (const std::exception& error) {
-    timing_.fault = first_line(error.what());
+  const double began = steady_seconds();
+  if (level_ == Level::backend) {
+    timing_.stock_seconds = seconds;
+    try {
+      if (!own_.empty()) {
+        compare_with(expected);
+      }
+    } catch (const std::exception& error) {
+      timing_.fault = first_line(error.what());
+    }
   }
-  timing_.extra_seconds = steady_seconds() - began_ - timing_.stock_seconds;
+  timing_.extra_seconds += steady_seconds() - began;
   const std::scoped_lock lock(timings_mutex);
-  kept_timings().push_back(std::move(timing_));
+  auto& kept = kept_timings();
+  if (level_ == Level::autograd && is_of_known_kind_) {  // The real call has no backward pass yet.
+    const auto like = std::ranges::find(kept, timing_.kind, &CallTiming::kind);
+    timing_.stock_seconds = like != kept.end() ? like->stock_seconds : 0;
+  }
+  kept.push_back(std::move(timing_));
 }
 
 }  // namespace autotrainer

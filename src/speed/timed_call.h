@@ -5,77 +5,95 @@
 
 #include <ATen/core/Generator.h>
 #include <ATen/core/Tensor.h>
+#include <c10/util/FunctionRef.h>
 
-#include <functional>
+#include <deque>
 #include <optional>
 #include <string>
 #include <tuple>
-#include <type_traits>
 #include <vector>
 
 #include "plan/technique.h"
 #include "search/tuner/call_timings.h"
+#include "speed/operator_call.h"
 
 namespace autotrainer {
+
+using CallResults = std::vector<at::Tensor>;
 
 /// Returns the calls that have run both ways since this was last asked, on any thread.
 __attribute__((visibility("default"))) std::vector<CallTiming> take_call_timings();
 
-void add_size_class(std::string& kind, const at::Tensor& tensor);
-template <typename Other>
-void add_size_class(std::string& /*kind*/, const Other& /*argument*/) {}
+/// Returns whether this thread is running a call's spare, whose own calls must not be timed.
+bool is_timing_a_call();
 
-/// Returns a name that calls of one operator share if their tensors are of about the same sizes.
-template <typename... Args>
-std::string kind_of_call(std::string operator_name, const Args&... args) {
-  (add_size_class(operator_name, args), ...);
-  return operator_name;
-}
+/// Arguments that a kernel may use without any effect on the real call.
+class SpareArguments {
+ public:
+  explicit SpareArguments(Level level) : level_(level) {}
 
-at::Tensor spare_tensor(const at::Tensor& tensor);
-at::Generator spare_generator(const std::optional<at::Generator>& generator);
-
-/// Returns an argument that our kernel may use without any effect on the real call.
-template <typename Arg>
-std::decay_t<Arg> spare_of(const Arg& argument) {
-  if constexpr (std::is_same_v<Arg, at::Tensor&>) {
-    return spare_tensor(argument);
-  } else if constexpr (std::is_same_v<std::decay_t<Arg>, std::optional<at::Generator>>) {
-    return spare_generator(argument);
-  } else {
+  at::Tensor of(const at::Tensor& tensor);
+  at::Tensor of_written(const at::Tensor& tensor);
+  /// Batch norm writes to optional vectors, though its schema does not say so.
+  std::optional<at::Tensor> of(const std::optional<at::Tensor>& tensor);
+  at::TensorList of(const at::TensorList& tensors);
+  static std::optional<at::Generator> of(const std::optional<at::Generator>& generator);
+  template <typename Other>
+  static Other of(const Other& argument) {
     return argument;
   }
-}
 
-inline std::vector<at::Tensor> tensors_of(const at::Tensor& result) { return {result}; }
+  template <typename Arg>
+  std::decay_t<Arg> of_parameter(const std::decay_t<Arg>& argument) {
+    if constexpr (std::is_same_v<Arg, at::Tensor&>) {
+      return of_written(argument);
+    } else {
+      return of(argument);
+    }
+  }
+
+  /// Returns a call's results with the gradients of these arguments, if any needs one.
+  CallResults with_gradients(CallResults results) const;
+  /// Returns each real vector that may have been written, paired with its spare.
+  const std::vector<std::pair<at::Tensor, at::Tensor>>& vectors() const { return vectors_; }
+
+ private:
+  Level level_;
+  CallResults leaves_;
+  std::deque<CallResults> lists_;
+  std::vector<std::pair<at::Tensor, at::Tensor>> vectors_;
+};
+
+inline CallResults tensors_of(const at::Tensor& result) { return {result}; }
 template <typename... Tensors>
-std::vector<at::Tensor> tensors_of(const std::tuple<Tensors...>& results) {
-  return std::apply([](auto&... each) { return std::vector<at::Tensor>{each...}; }, results);
+CallResults tensors_of(const std::tuple<Tensors...>& results) {
+  return std::apply([](auto&... each) { return CallResults{each...}; }, results);
 }
 
 class TimedCall {
  public:
-  /// Runs our kernel, and returns its results, or none if it declines the call.
-  using RunOwn = std::function<std::vector<at::Tensor>()>;
+  /// Calls `start` once it has made its spare arguments, and then runs a kernel on them. Returns
+  /// the results, or none if the kernel declines the call.
+  using RunSpare = c10::function_ref<CallResults(SpareArguments&, c10::function_ref<void()> start)>;
 
-  TimedCall(const Technique& technique, std::string kind);
+  TimedCall(const Technique& technique, Level level, std::string kind);
 
-  /// Makes the spare arguments. If that fails, only torch's kernel runs.
-  void prepare(const std::function<void()>& make_spares);
-  // Whichever kernel runs second finds warmer caches, so ours runs in each of these in turn.
-  void before_stock(const RunOwn& run_own);
-  void after_stock(const std::vector<at::Tensor>& expected, const RunOwn& run_own);
+  /// Does the work that comes before the real call. At autograd's level that is all of it, as both
+  /// kernels must run their backward passes too.
+  void before_stock(RunSpare run_own, RunSpare run_stock);
+  void after_stock(double seconds, const CallResults& expected);
 
  private:
-  void time_own(const RunOwn& run_own);
+  void time_own(RunSpare run_own);
+  void time_both_graphs(RunSpare run_own, RunSpare run_stock);
+  void compare_with(CallResults expected);
 
   CallTiming timing_;
+  Level level_;
   bool must_be_exact_;
-  bool is_due_ = false;            ///< Whether our kernel has yet to run.
   bool is_of_known_kind_ = false;  ///< Whether it has run often enough on such calls in this step.
-  double began_;
-  double stock_began_ = 0;
-  std::vector<at::Tensor> own_;
+  SpareArguments spares_;
+  CallResults own_;
 };
 
 }  // namespace autotrainer

@@ -3,6 +3,7 @@
 // The settings that change how fast a training step runs, and their names.
 
 #include <cstdint>
+#include <map>
 #include <set>
 #include <string>
 #include <string_view>
@@ -40,6 +41,9 @@ struct LoaderSettings {
   bool operator==(const LoaderSettings&) const = default;
 };
 
+/// Whether our kernels were measured to be faster than torch's, for each kind of operator call.
+using CallChoices = std::map<std::string, bool, std::less<>>;
+
 /// Which speed techniques are on. None of them changes the recipe. `has` and `set` reach every
 /// technique by its key; those of release 0.1.0 are also members.
 struct Settings {
@@ -49,7 +53,7 @@ struct Settings {
   bool cudnn_benchmark = false;
   bool memory_pool = false;  ///< Keep freed host tensors instead of faulting them in again.
 
-  bool small_conv = false;    ///< Convolve tiny feature maps as one matrix product.
+  bool small_conv = false;    ///< Skip the padding of tiny feature maps.
   bool fast_dropout = false;  ///< Draw torch's own masks with vector instructions.
   Precision precision = Precision::fp32;
   CompileMode compile = CompileMode::off;
@@ -58,8 +62,7 @@ struct Settings {
   bool cuda_graph = false;  ///< The whole step as one graph; C++ only.
   LoaderSettings loader = {};
   std::set<std::string, std::less<>> others = {};  ///< The keys that have no member of their own.
-  /// The kinds of operator call that the kernels leave to torch, which was measured to be as fast.
-  std::set<std::string, std::less<>> refused_calls = {};
+  CallChoices call_choices = {};
 
   bool operator==(const Settings&) const = default;
 

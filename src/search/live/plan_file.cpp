@@ -61,7 +61,7 @@ PlanFile PlanFile::parse(const std::string& text) {
     auto& entry = plan.sites[key];
     entry.name = site.value("name", key);
     site.at("choices").get_to(entry.choices);
-    entry.refused_calls = site.value("refused_calls", entry.refused_calls);
+    entry.call_choices = site.value("call_choices", entry.call_choices);
   }
   return plan;
 }
@@ -70,8 +70,8 @@ std::string PlanFile::to_json() const {
   auto entries = Json::object();
   for (const auto& [key, entry] : sites) {
     entries[key] = {{"name", entry.name}, {"choices", entry.choices}};
-    if (!entry.refused_calls.empty()) {
-      entries[key]["refused_calls"] = entry.refused_calls;
+    if (!entry.call_choices.empty()) {
+      entries[key]["call_choices"] = entry.call_choices;
     }
   }
   return dump({{"format", kFormat}, {"hardware", hardware}, {"sites", entries}}) + "\n";
@@ -79,7 +79,7 @@ std::string PlanFile::to_json() const {
 
 void PlanFile::add(const std::string& key, const Site& site) {
   hardware = site.space.hardware;
-  auto& entry = sites[key] = {.name = site.name, .refused_calls = site.settings().refused_calls};
+  auto& entry = sites[key] = {.name = site.name, .call_choices = site.settings().call_choices};
   for (const auto* trial : site.trials_in_turn()) {
     if (trial->is_on) {
       entry.choices.push_back(trial->candidate.label);
@@ -101,7 +101,7 @@ void PlanFile::apply_to(Site& site, const std::string& key, const Log& log) cons
     return;
   }
   const auto& entry = sites.at(key);
-  site.space.baseline.refused_calls = entry.refused_calls;
+  site.space.baseline.call_choices = entry.call_choices;
   for (const auto& label : entry.choices) {
     const auto trial =
         std::ranges::find(site.trials, label, [](auto& each) { return each.candidate.label; });

@@ -20,7 +20,7 @@ struct PlanFile {
   struct Entry {
     std::string name = {};                  ///< It is for the reader, and identifies nothing.
     std::vector<std::string> choices = {};  ///< The labels of the candidates that are on.
-    std::set<std::string, std::less<>> refused_calls = {};
+    CallChoices call_choices = {};
   };
 
   std::string hardware = {};

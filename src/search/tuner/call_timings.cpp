@@ -5,61 +5,84 @@
 #include <algorithm>
 
 namespace autotrainer {
-namespace {
 
-/// Returns whether the middle half of the ratios shows a gain, or too little to be worth more
-/// steps.
-bool is_clear(std::vector<double> ratios) {
-  std::ranges::sort(ratios);
-  const auto wild = ratios.size() / 4;
-  return ratios[wild] > 1.1 || ratios[ratios.size() - 1 - wild] < 1.1 || ratios.size() >= 16;
+/// Our kernel runs first, on colder caches and often on fresh memory. So a clear win counts at
+/// once, and a loss only after a second step.
+std::optional<bool> CallTimings::Kind::verdict() const {
+  auto sorted = ratios;
+  std::ranges::sort(sorted);
+  const auto wild = sorted.size() / 4;
+  if (sorted[wild] > (sorted.size() > 1 ? 1.1 : 1.25)) {
+    return true;
+  }
+  const bool is_loss = last_step > first_step && sorted[sorted.size() - 1 - wild] < 1;
+  return is_loss ? std::optional(false) : std::nullopt;
 }
 
-}  // namespace
-
 void CallTimings::add(const CallTiming& call) {
-  auto& kind = kinds_[call.kind];
+  auto& kind =
+      kinds_.try_emplace(call.kind, Kind{.first_step = steps_, .opening = openings_}).first->second;
   if (call.own_seconds > 0 || kind.ratios.empty()) {
     kind.ratios.push_back(call.own_seconds > 0 ? call.stock_seconds / call.own_seconds : 1);
   }
   kind.stock_seconds += call.stock_seconds;
+  kind.last_step = steps_;
 }
 
 void CallTimings::end_step(double seconds) {
+  constexpr int kLeastSteps = 2;  // Some calls come only with the second batch.
+  constexpr int kMostSteps = 5;
+  constexpr double kNegligibleShare = 0.01;
+  double open = 0;
+  for (const auto& [name, kind] : kinds_) {
+    if (const auto verdict = kind.verdict()) {
+      choices_.try_emplace(name, *verdict);
+    }
+    open += choices_.contains(name) ? 0 : kind.seconds_in_step();
+  }
   ++steps_;
   step_seconds_.push_back(seconds);
+  const auto steps = std::ssize(step_seconds_);
+  if (steps >= kMostSteps || (steps >= kLeastSteps && open <= kNegligibleShare * seconds)) {
+    decide_the_rest();
+  }
 }
 
-bool CallTimings::is_decided() const {
-  constexpr int kLeastSteps = 2;  // The results must agree on two batches.
-  constexpr int kMostSteps = 6;
-  double all = 0;
-  double unclear = 0;
+void CallTimings::decide_the_rest() {
+  std::map<std::string, double> saved_by_family;
   for (const auto& [name, kind] : kinds_) {
-    all += kind.stock_seconds;
-    unclear += is_clear(kind.ratios) ? 0 : kind.stock_seconds;
+    const double ratio = median(kind.ratios);
+    choices_.try_emplace(name, ratio > kLeastSpeedup);
+    saved_by_family[name.substr(0, name.find(kEndOfFamily))] +=
+        kind.seconds_in_step() * (1 - (kLeastSpeedup / ratio));
   }
-  return steps_ >= kMostSteps || (steps_ >= kLeastSteps && unclear <= all / 4);
+  for (const auto& [family, saved] : saved_by_family) {
+    choices_[family] = saved > 0;
+  }
+  is_decided_ = true;
 }
 
-std::set<std::string, std::less<>> CallTimings::refused() const {
-  std::set<std::string, std::less<>> names;
-  for (const auto& [name, kind] : kinds_) {
-    if (!kind.wins()) {
-      names.insert(name);
-    }
-  }
-  return names;
+void CallTimings::reopen() {
+  step_seconds_.clear();
+  ++openings_;
+  is_decided_ = false;
 }
 
 Gain CallTimings::gain() const {
+  // The kinds of a later opening have taken the place of the earlier ones.
+  int opening = 0;
+  for (const auto& [name, kind] : kinds_) {
+    opening = choices_.at(name) ? std::max(opening, kind.opening) : opening;
+  }
   double stock = 0;
   double own = 0;
   for (const auto& [name, kind] : kinds_) {
-    stock += kind.wins() ? kind.stock_seconds / steps_ : 0;
-    own += kind.wins() ? kind.stock_seconds / steps_ / median(kind.ratios) : 0;
+    if (choices_.at(name) && kind.opening == opening) {
+      stock += kind.seconds_in_step();
+      own += kind.seconds_in_step() / median(kind.ratios);
+    }
   }
-  return own > 0 ? gain_of(stock / own, stock, std::max(0.0, median(step_seconds_) - stock))
+  return own > 0 ? gain_of(stock / own, stock, std::max(0.0, step_seconds_.front() - stock))
                  : Gain{};
 }
 

@@ -38,7 +38,9 @@ Settings Site::settings(const CandidateTrial* exception, bool is_on) const {
   for (const auto* trial : trials_in_turn()) {
     if (trial == exception ? is_on : trial->is_on) {
       trial->candidate.change(result);
-      result.refused_calls.merge(trial->calls.refused());
+    }
+    if (trial == exception ? is_on : trial->is_on || trial->is_active()) {
+      result.call_choices.insert(trial->calls.choices().begin(), trial->calls.choices().end());
     }
   }
   return result;

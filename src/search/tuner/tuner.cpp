@@ -319,10 +319,28 @@ void Tuner::decide(CandidateTrial& trial, const Site& site, Status status,
 }
 
 void Tuner::switch_to(bool is_on, CandidateTrial& trial, const Site& site,
-                      const std::string& why) const {
-  if (std::exchange(trial.is_on, is_on) != is_on && !is_rehearsal()) {
-    log_.info(fmt::format("{}: {} is {} ({})", site.name, trial.candidate.label,
-                          is_on ? "on" : "off again", why));
+                      const std::string& why) {
+  if (std::exchange(trial.is_on, is_on) == is_on || is_rehearsal()) {
+    return;
+  }
+  log_.info(fmt::format("{}: {} is {} ({})", site.name, trial.candidate.label,
+                        is_on ? "on" : "off again", why));
+  if (is_on && trial.candidate.part == Part::model) {
+    time_kernels_again();
+  }
+}
+
+/// Another layout or precision brings kinds of call that have not been timed.
+void Tuner::time_kernels_again() {
+  for (auto& site : sites_) {
+    for (auto& trial : site.trials) {
+      const bool was_timed = trial.status == Status::faster || trial.status == Status::not_faster;
+      if (trial.stage == Stage::decided && was_timed && trial.calls.is_decided()) {
+        trial.calls.reopen();
+        trial.stage = Stage::waiting;
+        trial.has_had_first_look = trial.won_before = false;
+      }
+    }
   }
 }
 

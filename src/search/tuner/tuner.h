@@ -71,7 +71,8 @@ class Tuner {
   void end_round(CandidateTrial& trial, const Site& site);
   void lead(CandidateTrial& trial, const Site& site);
   void decide(CandidateTrial& trial, const Site& site, Status status, const std::string& reason);
-  void switch_to(bool is_on, CandidateTrial& trial, const Site& site, const std::string& why) const;
+  void switch_to(bool is_on, CandidateTrial& trial, const Site& site, const std::string& why);
+  void time_kernels_again();
 
   Log log_;
   Clock clock_;

@@ -51,7 +51,7 @@ Trial row_of(const CandidateTrial& trial, const Site& site, const Trial& leader,
   Trial row{.label = candidate.label, .changes = leader.changes, .config = leader.config};
   row.changes.push_back(candidate.label);
   candidate.change(row.config);
-  row.config.refused_calls.merge(trial.calls.refused());
+  row.config.call_choices.insert(trial.calls.choices().begin(), trial.calls.choices().end());
   std::tie(row.status, row.reason) = standing_of(trial, site, tuner);
   row.compile_seconds = trial.compile_seconds;
   if (!site.name.empty()) {

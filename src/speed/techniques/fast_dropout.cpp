@@ -11,10 +11,9 @@ namespace autotrainer::fast_dropout_technique {
 namespace {
 
 Candidates offer(const SearchContext& context) {
-  if (context.gpu != nullptr || !context.traits.dropout) {
-    return {};
-  }
-  return {switch_on("fast_dropout", when(!bernoulli_matches_torch(), kOtherMasks))};
+  const bool may_drop = context.gpu == nullptr && context.traits.dropout;
+  return offer_kernels("fast_dropout", context, may_drop,
+                       when(may_drop && !bernoulli_matches_torch(), kOtherMasks));
 }
 
 // NOLINTNEXTLINE(bugprone-throwing-static-initialization)

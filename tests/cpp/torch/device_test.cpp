@@ -10,7 +10,7 @@
 #include "device/memory_pool.h"
 #include "fixtures.h"
 #include "kernels/bernoulli.h"
-#include "kernels/twister.h"
+#include "kernels/vector/twister.h"
 #include "speed/kernel_registry.h"
 
 using namespace autotrainer;

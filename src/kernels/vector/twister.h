@@ -17,7 +17,7 @@ struct Twister {
 
 /// Sets each element of the mask to 1 if a uniform number of 53 bits, made of the next two words,
 /// is below `chance`.
-void draw_mask(Twister& twister, double chance, std::span<float> mask);
+void draw_mask(Twister& twister, double chance, std::span<std::uint8_t> mask);
 
 }  // namespace autotrainer
 #pragma GCC visibility pop
