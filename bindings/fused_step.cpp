@@ -20,6 +20,7 @@ struct KernelCall {
   std::vector<at::Tensor> gradients = {};
   std::vector<std::vector<at::Tensor>> state = {};  ///< A list for each name of the state.
   std::vector<at::Tensor> steps = {};
+  OnePassGroup arrays = {};  ///< Our own kernel takes these instead of the lists.
 };
 
 /// Adds one to a step count in host memory, and returns it.
@@ -32,8 +33,10 @@ double count_step(const at::Tensor& count) {
 class PendingStep {
  public:
   /// `local(tensor, parameter)` returns this rank's shard of a tensor of a subclass, or None.
-  PendingStep(py::dict states, bool counts_steps, py::function local)
-      : states_(std::move(states)), counts_steps_(counts_steps), local_(std::move(local)) {}
+  PendingStep(py::dict states, bool counts_steps, py::function local, bool is_for_our_kernel,
+              py::tuple scalar_names)
+      : states_(std::move(states)), counts_steps_(counts_steps), local_(std::move(local)),
+        is_for_our_kernel_(is_for_our_kernel), scalar_names_(std::move(scalar_names)) {}
 
   /// Adds a group's parameters. Returns false if one that has a gradient lacks some of its state.
   bool add_group(const py::list& parameters, const py::tuple& names) {
@@ -46,11 +49,14 @@ class PendingStep {
 
   /// `is_capturing()` says whether a CUDA graph is being captured.
   std::string_view obstacle(py::handle is_capturing) const {
-    UpdateGuard guard;
+    UpdateGuard guard(is_for_our_kernel_);
     for (const auto& entry : entries_) {
       guard.add(entry.parameter, entry.gradient, entry.state);
       if (counts_steps_) {
-        guard.add_step_count(entry.steps);
+        guard.add_scalar(entry.steps);
+      }
+      for (const auto& scalar : entry.scalars) {
+        guard.add_scalar(scalar);
       }
     }
     const auto is_on_gpu = [](const Entry& entry) { return entry.parameter.is_cuda(); };
@@ -69,6 +75,10 @@ class PendingStep {
       const auto& parameter = entry.parameter;
       auto& call = call_for(entry, calls);
       call.parameters.push_back(parameter);
+      if (is_for_our_kernel_) {
+        call.arrays.add(parameter, entry.gradient, entry.state, count_step(entry.steps), entry.scalars);
+        continue;
+      }
       call.gradients.push_back(in_layout_of(parameter, entry.gradient));
       for (std::size_t i = 0; i < entry.state.size(); ++i) {
         match_layout(parameter, entry.state[i]);
@@ -94,6 +104,7 @@ class PendingStep {
     at::Tensor gradient;
     std::vector<at::Tensor> state = {};
     at::Tensor steps = {};
+    std::vector<at::Tensor> scalars = {};
   };
 
   static KernelCall& call_for(const Entry& entry, std::vector<KernelCall>& calls) {
@@ -143,6 +154,13 @@ class PendingStep {
       entry.state.push_back(memory_of(value, parameter));
       changed_.push_back(THPVariable_Unpack(value.ptr()));
     }
+    for (const auto& name : scalar_names_) {
+      const auto value = state_of(parameter, name);
+      if (!value) {
+        return false;
+      }
+      changed_.push_back(entry.scalars.emplace_back(THPVariable_Unpack(value.ptr())));
+    }
     if (counts_steps_) {
       const auto value = state_of(parameter, step_name_);
       if (!value) {
@@ -157,6 +175,8 @@ class PendingStep {
   py::dict states_;
   bool counts_steps_;
   py::function local_;
+  bool is_for_our_kernel_;
+  py::tuple scalar_names_;
   py::str step_name_ = "step";
   std::size_t groups_ = 0;
   bool has_subclass_ = false;
@@ -164,17 +184,46 @@ class PendingStep {
   std::vector<at::Tensor> changed_;
 };
 
+void bind_rule_options(py::module_& module) {
+  using kernels::RuleOptions;
+  using enum kernels::Rule;
+  static const std::map<std::string, kernels::Rule> kRules = {
+      {"rmsprop", rmsprop}, {"adadelta", adadelta}, {"adamax", adamax}, {"nadam", nadam},
+      {"radam", radam},     {"asgd", asgd},         {"rprop", rprop}};
+  py::class_<RuleOptions>(module, "RuleOptions")
+      .def(py::init([](const std::string& rule) { return RuleOptions{.rule = kRules.at(rule)}; }))
+      .def_readwrite("maximize", &RuleOptions::maximize)
+      .def_readwrite("decoupled_weight_decay", &RuleOptions::decoupled_weight_decay)
+      .def_readwrite("lr", &RuleOptions::lr)
+      .def_readwrite("weight_decay", &RuleOptions::weight_decay)
+      .def_readwrite("eps", &RuleOptions::eps)
+      .def_readwrite("alpha", &RuleOptions::alpha)
+      .def_readwrite("rho", &RuleOptions::rho)
+      .def_readwrite("momentum", &RuleOptions::momentum)
+      .def_readwrite("momentum_decay", &RuleOptions::momentum_decay)
+      .def_readwrite("lambd", &RuleOptions::lambd)
+      .def_readwrite("t0", &RuleOptions::t0)
+      .def_readwrite("betas", &RuleOptions::betas)
+      .def_readwrite("etas", &RuleOptions::etas)
+      .def_readwrite("step_sizes", &RuleOptions::step_sizes);
+}
+
 }  // namespace
 
 void bind_fused_step(py::module_& module) {
+  bind_rule_options(module);
   py::class_<KernelCall>(module, "KernelCall")
       .def_readonly("group", &KernelCall::group)
       .def_readonly("parameters", &KernelCall::parameters)
       .def_readonly("gradients", &KernelCall::gradients)
       .def_readonly("state", &KernelCall::state)
-      .def_readonly("steps", &KernelCall::steps);
+      .def_readonly("steps", &KernelCall::steps)
+      .def("update_in_one_pass", [](const KernelCall& self, const kernels::RuleOptions& options) {
+        const py::gil_scoped_release others_run;
+        self.arrays.update(options);
+      });
   py::class_<PendingStep>(module, "PendingStep")
-      .def(py::init<py::dict, bool, py::function>())
+      .def(py::init<py::dict, bool, py::function, bool, py::tuple>())
       .def("add_group", &PendingStep::add_group)
       .def("obstacle", &PendingStep::obstacle)
       .def("begin", &PendingStep::begin);

@@ -25,13 +25,14 @@ autotrainer_compile_together(core_tests)
 add_dependencies(core_tests nvml_stand_in)
 add_test(NAME core COMMAND core_tests)
 
-function(autotrainer_sanitized_tests name sanitizers)
-  autotrainer_image_library(${name}_pipeline)
+# Builds the tests in one folder of cpp/, with a copy of the library that they test.
+function(autotrainer_sanitized_tests name folder make_library sanitizers)
+  cmake_language(CALL ${make_library} ${name}_library)
   set(flags -fsanitize=${sanitizers} -fno-sanitize-recover=all)
-  target_compile_options(${name}_pipeline PUBLIC ${flags} -g1 -D_GLIBCXX_ASSERTIONS)
-  file(GLOB sources CONFIGURE_DEPENDS cpp/image/*.cpp)
+  target_compile_options(${name}_library PUBLIC ${flags} -g1 -D_GLIBCXX_ASSERTIONS)
+  file(GLOB sources CONFIGURE_DEPENDS cpp/${folder}/*.cpp)
   add_executable(${name}_tests ${sources})
-  target_link_libraries(${name}_tests PRIVATE test_main ${name}_pipeline ${flags})
+  target_link_libraries(${name}_tests PRIVATE test_main ${name}_library ${flags})
   autotrainer_compile_together(${name}_tests)
   # Older sanitizers cannot start where the kernel scatters addresses as widely as newer ones do.
   execute_process(COMMAND setarch -R true RESULT_VARIABLE refused OUTPUT_QUIET ERROR_QUIET)
@@ -42,8 +43,13 @@ function(autotrainer_sanitized_tests name sanitizers)
 endfunction()
 
 if(TARGET autotrainer)
-  autotrainer_sanitized_tests(image_memory address,undefined,float-cast-overflow)
-  autotrainer_sanitized_tests(image_threads thread)
+  autotrainer_sanitized_tests(image_memory image autotrainer_image_library
+                              address,undefined,float-cast-overflow)
+  autotrainer_sanitized_tests(image_threads image autotrainer_image_library thread)
+  # torch's OpenMP is not built for the thread sanitizer, and torch keeps much memory until the exit.
+  autotrainer_sanitized_tests(kernel_memory kernels autotrainer_kernel_library address,undefined)
+  target_compile_options(kernel_memory_library PUBLIC -fno-sanitize=vptr)
+  set_tests_properties(kernel_memory PROPERTIES ENVIRONMENT ASAN_OPTIONS=detect_leaks=0)
 
   file(GLOB torch_tests CONFIGURE_DEPENDS cpp/torch/*.cpp cpp/ranks/*.cpp)
   add_executable(torch_tests ${torch_tests})

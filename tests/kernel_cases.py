@@ -246,6 +246,28 @@ def dropout(rng):
     return partial(functional.dropout, p=rng.choice([0.1, 0.5, 0.99])), (x,)
 
 
+@case("fused_loss")
+def cross_entropy(rng):
+    rows, classes = size(rng), size(rng, 3000)
+    ignored = rng.choice([-100, 0])
+    targets = torch.randint(classes, (rows,)).where(torch.rand(rows) < 0.8, ignored)
+    options = {"ignore_index": ignored, "reduction": rng.choice(["mean", "sum", "none"])}
+    logits = strided(rng, rows, classes).mul_(rng.choice([1, 30]))
+    return partial(functional.cross_entropy, **options), (logits, targets)
+
+
+@case("fast_clipping")
+def clipping(rng):
+    def clip(x):
+        parameter = torch.empty_like(x)
+        parameter.grad = x.detach().clone()
+        nn.utils.clip_grad_norm_(parameter, limit)
+        return parameter.grad, torch.linalg.vector_norm(x)
+
+    limit = rng.choice([1, 1e6])
+    return clip, (strided(rng, size(rng, 300), size(rng, 300)),)
+
+
 def attention_mask(rng, batch, heads, queries, keys):
     sizes = rng.choice([(queries, keys), (batch, 1, 1, keys), (batch, heads, queries, keys)])
     hidden = torch.rand(sizes) < rng.choice([0.3, 0.9])

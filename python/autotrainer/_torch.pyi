@@ -45,12 +45,18 @@ class Kernels:
         self, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], /
     ) -> Any: ...
 
+class RuleOptions:
+    maximize: bool
+    decoupled_weight_decay: bool
+    def __init__(self, rule: str, /) -> None: ...
+
 class KernelCall:
     group: int
     parameters: list[Tensor]
     gradients: list[Tensor]
     state: list[list[Tensor]]
     steps: list[Tensor]
+    def update_in_one_pass(self, options: RuleOptions, /) -> None: ...
 
 class PendingStep:
     def __init__(
@@ -58,6 +64,8 @@ class PendingStep:
         states: dict[Tensor, Any],
         counts_steps: bool,
         local: Callable[[Any, Any], Tensor | None],
+        is_for_our_kernel: bool,
+        scalar_names: tuple[str, ...],
         /,
     ) -> None: ...
     def add_group(self, parameters: list[Tensor], names: tuple[str, ...], /) -> bool: ...

@@ -119,7 +119,7 @@ class Convolution {
     auto images = wanted[1] ? laid_out(as_image(input), kPixels) : Tensor();
     const auto filters = wanted[0] ? filters_of(weight) : Tensor();
     const auto grad_input = new_floats_if(wanted[0], as_image(input).sizes(), kPixels);
-    const auto grad_filters = new_floats_if(wanted[1], filter_sizes(), kPixels);
+    const auto grad_filters = new_floats_if(wanted[1], filter_sizes(), shape_.grad_weight_in_planes ? kPlanes : kPixels);
     if (!compute_gradients({floats_of(grad), floats_of(images), floats_of(filters),
                             floats_in(grad_input), floats_in(grad_filters)})) {
       return kNotFinite;
@@ -142,7 +142,10 @@ class Convolution {
         is_transposed_(geometry.transposed),
         is_depthwise_(geometry.groups != 1),
         format_(input.suggest_memory_format() == kPixels ? kPixels
-                                                         : weight.suggest_memory_format()) {}
+                                                         : weight.suggest_memory_format()) {
+    shape_.weight_in_planes = algorithm().takes_planes && weight.is_contiguous();
+    shape_.grad_weight_in_planes = algorithm().takes_planes && format_ == kPlanes;
+  }
 
   const ConvAlgorithm& algorithm() const {
     if (is_depthwise_) {
@@ -169,9 +172,10 @@ class Convolution {
   }
 
   std::vector<Index> image_sizes(bool of_source) const {
-    const auto& [images, in_channels, out_channels, rows, columns] = shape_;
-    return of_source ? std::vector{images, in_channels, rows.size, columns.size}
-                     : std::vector{images, out_channels, rows.outputs, columns.outputs};
+    if (of_source) {
+      return {shape_.images, shape_.in_channels, shape_.rows.size, shape_.columns.size};
+    }
+    return {shape_.images, shape_.out_channels, shape_.rows.outputs, shape_.columns.outputs};
   }
 
   // Depthwise filters are a single image, whose channels are the convolution's.
@@ -180,7 +184,7 @@ class Convolution {
             shape_.columns.kernel};
   }
   Tensor filters_of(const Tensor& weight) const {
-    return laid_out(is_depthwise_ ? as_image(weight).transpose(0, 1) : as_image(weight), kPixels);
+    return laid_out(is_depthwise_ ? as_image(weight).transpose(0, 1) : as_image(weight), shape_.weight_in_planes ? kPlanes : kPixels);
   }
   Tensor as_weight(const Tensor& filters) const {
     return is_depthwise_ && filters.defined() ? laid_out(filters, kPlanes).transpose(0, 1)

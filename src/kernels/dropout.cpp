@@ -42,7 +42,7 @@ std::optional<Tensors> dropout_backward(const FusedCall& call, const Tensors& gr
   return Tensors{grad * kept.to(grad.scalar_type()).mul_(call.numbers[0])};
 }
 
-constexpr FusedOperator kDropout{.backward = dropout_backward, .is_linear = true};
+constexpr FusedOperator kDropout{.backward = dropout_backward, .is_differentiable = true};
 
 }  // namespace
 

@@ -53,7 +53,7 @@ Tensors gradients_in_stock(const FusedOperator& fused, FusedCall call, const Ten
 struct Fused : torch::autograd::Function<Fused> {
   static Tensors forward(AutogradContext* context, at::TensorList /*inputs*/, Computed computed) {
     const auto& [inputs, kept, numbers] = *computed.call;
-    auto saved = computed.fused->is_linear ? Tensors(inputs.size()) : inputs;
+    auto saved = computed.fused->is_differentiable ? Tensors(inputs.size()) : inputs;
     saved.insert(saved.end(), kept.begin(), kept.end());
     context->save_for_backward(saved);
     c10::List<bool> are_given;
@@ -80,7 +80,7 @@ struct Fused : torch::autograd::Function<Fused> {
     for (const bool is_given : are_given) {
       wanted.push_back(is_given && context->needs_input_grad(edge++));
     }
-    const bool is_plain = fused.is_linear || std::ranges::all_of(grads, is_first_derivative);
+    const bool is_plain = fused.is_differentiable || std::ranges::all_of(grads, is_first_derivative);
     auto found = is_plain ? fused.backward(call, grads, wanted) : std::nullopt;
     const auto all = found ? std::move(*found) : gradients_in_stock(fused, call, grads, wanted);
     Tensors results;

@@ -28,9 +28,9 @@ struct FusedOperator {
                                      const Wanted& wanted) = nullptr;
   /// Computes the same results with torch's operators, through which a second derivative goes.
   Tensors (*in_stock)(const FusedCall& call) = nullptr;
-  /// If the results are linear in the inputs, those are not saved. `backward` then takes any
-  /// gradient, and is differentiable itself.
-  bool is_linear = false;
+  /// Whether `backward` takes any gradient and is differentiable itself. The inputs are then not
+  /// saved, and `in_stock` is not needed.
+  bool is_differentiable = false;
 };
 
 /// Returns the outputs, with a node if any input needs a gradient.

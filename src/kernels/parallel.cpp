@@ -13,6 +13,8 @@
 #include <map>
 #include <numeric>
 
+#include "kernels/vector/matrix.h"
+
 namespace autotrainer::kernels {
 namespace {
 
@@ -88,9 +90,7 @@ void PartialSums::finish() const {
   in_parallel(size_, size_ * (parts_ - 1), [&](Share own) {
     for (Index part = 1; part < parts_; ++part) {
       const float* sums = others_.data() + ((part - 1) * round_up(size_, kFloatsOfCacheLine));
-      for (Index i = own.begin; i < own.end; ++i) {
-        total_[i] += sums[i];
-      }
+      add_to(total_ + own.begin, sums + own.begin, own.size());
     }
   });
 }

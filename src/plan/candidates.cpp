@@ -2,6 +2,8 @@
 
 #include "autotrainer/plan/candidates.h"
 
+#include <algorithm>
+
 #include "autotrainer/plan/plan.h"
 #include "base/format.h"
 #include "plan/technique.h"
@@ -109,7 +111,11 @@ SearchSpace search_space(const Machine& machine, const Job& job, const Traits& t
                               .traits = traits,
                               .request = request};
   auto space = space_without_candidates(context);
-  for (const auto* technique : techniques()) {
+  auto in_order = techniques();
+  std::ranges::stable_sort(in_order, {}, [&](const Technique* each) {
+    return traits.gpu ? each->order : each->order_on_cpu.value_or(each->order);
+  });
+  for (const auto* technique : in_order) {
     for (auto& candidate : offer_of(*technique, context)) {
       describe(candidate, *technique, request);
       auto changed = space.baseline;

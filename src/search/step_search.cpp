@@ -89,7 +89,7 @@ class Rehearsal {
       const bool is_untimed = candidate.part == Part::update && timing.update_share == 0;
       if (is_untimed || candidate.part == Part::data) {
         candidate.part = Part::step;
-      } else if (candidate.part == Part::calls) {
+      } else if (candidate.part == Part::calls && !call_timer()) {
         candidate.part = Part::model;
       }
     }
@@ -133,9 +133,14 @@ class Rehearsal {
 
   void carry_out(const Orders& orders) {
     const double begin = experiment_.elapsed();
-    const auto error =
-        experiment_.attempt([&] { orders.check ? check(*orders.check) : time(orders.settings); });
-    if (orders.check) {
+    const bool times_calls = !orders.timed_kernels.empty();
+    const auto error = experiment_.attempt([&] {
+      times_calls ? time_calls(orders) : orders.check ? check(*orders.check) : time(orders.settings);
+    });
+    if (error && times_calls) {
+      const auto is_timed = [&](auto& trial) { return orders.timed_kernels.contains(trial.candidate.key); };
+      tuner_.rule_out(0, is_timed, *error);
+    } else if (orders.check && !times_calls) {
       tuner_.end_check(0, error, experiment_.elapsed() - begin);
     } else if (error) {
       tuner_.rule_out(0, &CandidateTrial::is_active, *error);
@@ -158,6 +163,18 @@ class Rehearsal {
       experiment_.rehearse(site().settings(), settings);
     }
     parity_.check(settings, fingerprint);
+  }
+
+  /// Runs one step in which the kernels that are on trial run beside torch's.
+  void time_calls(const Orders& orders) {
+    auto settings = site().settings();
+    for (const auto& key : orders.timed_kernels) {
+      settings.set(key);
+    }
+    const auto calls = call_timer()(orders.timed_kernels, [&] {
+      experiment_.time(settings, {.warmup = 0, .steps = 1});
+    });
+    tuner_.add_calls(0, calls, tuner_.pace().step_seconds);
   }
 
   void time(const Settings& settings) {
@@ -192,7 +209,8 @@ class Rehearsal {
   Tally tally() const {
     Tally tally;
     for (const auto& trial : site().trials) {
-      const bool is_cheap = trial.candidate.obstacle.empty() && trial.candidate.setup_seconds == 0;
+      const bool is_cheap = trial.candidate.obstacle.empty() && trial.candidate.setup_seconds == 0 &&
+                            !trial.calls.was_idle();
       const auto& comparison = trial.timings.comparison();
       const bool is_open = !trial.is_on && trial.status != Status::not_faster;
       const bool is_drowned = trial.gain && is_open && comparison.noise() > kMostNoise;

@@ -3,6 +3,7 @@
 #include "speed/kernel_registry.h"
 
 #include <ATen/Context.h>
+#include <c10/util/ScopeExit.h>
 
 #include <limits>
 #include <mutex>
@@ -38,12 +39,22 @@ const CallChoices* kept_for_good(const CallChoices& calls) {
   return calls.empty() ? nullptr : &*all->insert(calls).first;
 }
 
+std::vector<CallTiming> time_calls(const std::set<std::string>& keys,
+                                   const std::function<void()>& run_steps) {
+  take_call_timings();
+  time_kernels_in_force(kernels_for({}, /*is_trial=*/true, keys).timed);
+  const auto stop = c10::make_scope_exit([] { time_kernels_in_force(0); });
+  run_steps();
+  return take_call_timings();
+}
+
 }  // namespace
 
 UseCount& register_kernels(Technique technique, std::vector<Replacement> replacements) {
   const auto index = kernel_techniques().size();
   require(index < std::numeric_limits<decltype(KernelSet::bits)>::digits,
           "A KernelSet has no bit left for another technique. Widen it.");
+  call_timer() = time_calls;
   const auto key = technique.key;
   auto& uses = register_technique(std::move(technique));
   const KernelOwner owner{

@@ -76,6 +76,7 @@ class NodeSpans {
 
 thread_local NodeSpan open_span;
 std::atomic<const KernelSet*> kernels_everywhere = nullptr;
+std::atomic<std::uint64_t> timed_where_in_force = 0;
 
 /// Returns whether hooks handle saved tensors, as they do in both passes of a checkpointed region.
 bool has_saved_tensor_hooks() {
@@ -127,6 +128,8 @@ void set_kernels_everywhere(KernelSet kernels) {
   kernels_everywhere = kernels.empty() ? nullptr : &*all->insert(kernels).first;
 }
 
+void time_kernels_in_force(std::uint64_t bits) { timed_where_in_force = bits; }
+
 KernelScope::KernelScope(KernelSet kernels) : outer_(open_span.kernels) {
   begin_span(outer_.with(kernels));
 }
@@ -137,7 +140,9 @@ KernelSet kernels_in_force(bool has_node) {
   const auto scoped =
       open_span.kernels.empty() ? kernels_of_current_node(has_node) : open_span.kernels;
   const auto* everywhere = kernels_everywhere.load();
-  return everywhere == nullptr ? scoped : everywhere->with(scoped);
+  auto kernels = everywhere == nullptr ? scoped : everywhere->with(scoped);
+  kernels.timed |= kernels.bits & timed_where_in_force;
+  return kernels;
 }
 
 }  // namespace autotrainer

@@ -26,6 +26,9 @@ struct KernelSet {
 /// Has these kernels serve all threads, also outside any scope. A forked process has none.
 void set_kernels_everywhere(KernelSet kernels);
 
+/// Has these kernels run beside torch's wherever they would serve, on all threads.
+void time_kernels_in_force(std::uint64_t bits);
+
 /// Adds kernels to those of this thread while it lives. They also serve the backward pass of all
 /// that is computed meanwhile, on whichever thread that runs, and what it recomputes.
 class KernelScope {

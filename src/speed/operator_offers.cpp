@@ -99,7 +99,7 @@ void OperatorOffers::serve(const OperatorCall& facts, OfferedCall& call) const {
       const auto choice = kernels.choices != nullptr
                               ? choice_among(kernels.choices, kind_of(offer.family, facts))
                               : std::nullopt;
-      if (!choice && is_timed && !is_timing_a_call()) {
+      if (!choice && is_timed) {
         timed.push_back(&offer);
       } else if (choice ? *choice
                         : is_on && choice_among(kernels.choices, offer.family).value_or(true)) {
@@ -116,7 +116,7 @@ void OperatorOffers::serve(const OperatorCall& facts, OfferedCall& call) const {
     }
   }
   // torch runs first, so that a call which it refuses gets its error and no message of ours.
-  if (timed.empty()) {
+  if (timed.empty() || is_timing_a_call()) {
     call.run(nullptr);
   } else {
     run_beside_stock(timed, facts, call);

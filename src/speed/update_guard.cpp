@@ -30,6 +30,10 @@ bool is_wide_float(const at::Tensor& tensor) {
   return tensor.scalar_type() == at::kFloat || tensor.scalar_type() == at::kDouble;
 }
 
+bool is_host_fp32(const at::Tensor& tensor) {
+  return tensor.is_cpu() && tensor.scalar_type() == at::kFloat;
+}
+
 std::string_view update_obstacle(const at::Tensor& parameter, const at::Tensor& gradient,
                                  at::TensorList state) {
   if (!is_plain_memory(parameter) || !parameter.is_non_overlapping_and_dense()) {
@@ -61,6 +65,9 @@ void UpdateGuard::add(const at::Tensor& parameter, const at::Tensor& gradient,
   if (obstacle_.empty()) {
     obstacle_ = update_obstacle(parameter, gradient, state);
   }
+  if (obstacle_.empty() && is_for_our_kernel_ && !is_host_fp32(parameter)) {
+    obstacle_ = "a parameter is not in fp32 on the CPU";
+  }
   if (!obstacle_.empty() || parameter.numel() == 0) {
     return;
   }
@@ -71,9 +78,10 @@ void UpdateGuard::add(const at::Tensor& parameter, const at::Tensor& gradient,
   }
 }
 
-void UpdateGuard::add_step_count(const at::Tensor& count) {
-  if (is_plain_memory(count) && count.is_cpu() && count.numel() == 1 && is_wide_float(count)) {
-    addresses_.push_back(count.const_data_ptr());
+void UpdateGuard::add_scalar(const at::Tensor& scalar) {
+  if (is_plain_memory(scalar) && scalar.is_cpu() && scalar.numel() == 1 &&
+      (is_for_our_kernel_ ? is_host_fp32(scalar) : is_wide_float(scalar))) {
+    addresses_.push_back(scalar.const_data_ptr());
   } else if (obstacle_.empty()) {
     obstacle_ = "a step count is not one floating-point number in host memory";
   }
@@ -85,6 +93,27 @@ std::string_view UpdateGuard::obstacle() {
     obstacle_ = "two of the parameters, gradients and states share their memory";
   }
   return obstacle_;
+}
+
+void OnePassGroup::add(const at::Tensor& parameter, const at::Tensor& gradient, at::TensorList state,
+                       double step, at::TensorList scalars) {
+  gradients_.push_back(in_layout_of(parameter, gradient));
+  kernels::UpdatedParameter arrays{.count = parameter.numel(),
+                                   .values = parameter.mutable_data_ptr<float>(),
+                                   .gradient = gradients_.back().const_data_ptr<float>(),
+                                   .step = step};
+  for (std::size_t i = 0; i < state.size(); ++i) {
+    match_layout(parameter, state[i]);
+    arrays.state.at(i) = state[i].mutable_data_ptr<float>();
+  }
+  for (std::size_t i = 0; i < scalars.size(); ++i) {
+    arrays.scalars.at(i) = scalars[i].mutable_data_ptr<float>();
+  }
+  parameters_.push_back(arrays);
+}
+
+void OnePassGroup::update(const kernels::RuleOptions& options) const {
+  kernels::update_in_one_pass(options, parameters_);
 }
 
 at::Tensor in_layout_of(const at::Tensor& parameter, const at::Tensor& gradient) {

@@ -7,6 +7,9 @@
 #include <c10/util/SmallVector.h>
 
 #include <string_view>
+#include <vector>
+
+#include "kernels/vector/update.h"
 
 #pragma GCC visibility push(default)
 namespace autotrainer {
@@ -14,17 +17,33 @@ namespace autotrainer {
 /// Checks all the tensors of one optimizer step.
 class UpdateGuard {
  public:
+  /// torch's kernels take fp32 and fp64 on any device, and ours only fp32 on a CPU.
+  explicit UpdateGuard(bool is_for_our_kernel = false) : is_for_our_kernel_(is_for_our_kernel) {}
+
   /// Checks a parameter with its gradient and those of its state that have one value per element.
   void add(const at::Tensor& parameter, const at::Tensor& gradient, at::TensorList state);
-  /// Checks the tensor in which a Python optimizer counts a parameter's steps.
-  void add_step_count(const at::Tensor& count);
+  /// Checks a tensor in which a Python optimizer keeps one number, such as a count of steps.
+  void add_scalar(const at::Tensor& scalar);
 
   /// Returns why the plain update must take this step, or an empty string.
   std::string_view obstacle();
 
  private:
+  bool is_for_our_kernel_;
   std::string_view obstacle_;
   c10::SmallVector<const void*, 64> addresses_;
+};
+
+/// The parameters of one group for our kernel, once they have passed its guard.
+class OnePassGroup {
+ public:
+  void add(const at::Tensor& parameter, const at::Tensor& gradient, at::TensorList state,
+           double step, at::TensorList scalars = {});
+  void update(const kernels::RuleOptions& options) const;
+
+ private:
+  std::vector<kernels::UpdatedParameter> parameters_;
+  std::vector<at::Tensor> gradients_;  ///< Some may be copies.
 };
 
 /// Returns the gradient, or a copy of it if its elements lie in another order than the parameter's.

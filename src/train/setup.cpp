@@ -22,6 +22,7 @@
 #include "search/joint_search.h"
 #include "search/prepare_record.h"
 #include "speed/inspect.h"
+#include "speed/one_pass_update.h"
 #include "system/interrupt.h"
 #include "train/live/live_tuning.h"
 #include "train/modes.h"
@@ -126,6 +127,7 @@ Setup::Setup(const Model& model, const Optimizer& optimizer, const Request& requ
       traits_(inspect(model_.named_parameters(), device_)) {
   traits_.obstacles = {{"fused_optimizer", optimizer_.fusion_obstacle()},
                        {"cuda_graph", cuda_graph_obstacle()}};
+  offer_one_pass_update(optimizer_.get(), traits_);
   traits_.dropout = true;  // A module may call it as a function.
   traits_.spread_obstacle = spread_obstacle();
   const bool rehearses = (request.autotune && !request.is_live) || request.auto_bs;

@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import autotrainer
+from all_layers import SequenceBlock
 from habits.live import tune_live
 from support import next_random_numbers, seed_everything
 
@@ -22,6 +23,7 @@ OPTIMIZERS = {
     # A wide `eps` keeps these from amplifying the rounding of gradients that are nearly zero.
     "adamw": lambda parameters: torch.optim.AdamW(parameters, 0.01, eps=1e-3),
     "adagrad": lambda parameters: torch.optim.Adagrad(parameters, 0.03, 0.1, eps=1e-3),
+    "nadam": lambda parameters: torch.optim.NAdam(parameters, 0.01, eps=1e-3),
 }
 
 
@@ -41,6 +43,7 @@ class Conditions:
     data_device: str = "cpu"
     drops: bool = True
     is_live: bool = False  # Whether the script's one added line is `enable()`.
+    has_sequences: bool = False  # Whether the model has attention and a recurrent layer too.
 
 
 conditions = Conditions()  # A cell's process may replace these before it runs its habit.
@@ -79,6 +82,8 @@ class Net(nn.Module):
         norm = nn.GroupNorm(2, 8) if per_sample else nn.BatchNorm2d(8)
         self.stem = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1, bias=False), norm, nn.SiLU())
         self.body = nn.Sequential(nn.AvgPool2d(4), nn.Conv2d(8, 12, 3, padding=1), nn.Tanh())
+        if conditions.has_sequences:
+            self.body.append(SequenceBlock(12, dropout=0.0 if per_sample else 0.2))
         self.dropout = nn.Dropout(0.0 if per_sample else 0.2)
         self.head = nn.Linear(12 * 4 * 4, 5)
         placed(self)

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import autotrainer
 from autotrainer import _core
+from autotrainer._base._native import native
 from autotrainer._speed._live._recording import Recording
 
 MEASURED = "measured"
@@ -30,7 +31,7 @@ def uses_of(key):
 
 def measure_at_once():
     """Leave out the kernels, whose trial would keep the model's check waiting for two steps."""
-    os.environ["AUTOTRAINER_WITHOUT"] = "small_conv,fast_dropout"
+    os.environ["AUTOTRAINER_WITHOUT"] = ",".join(native.replaced_operators())
     repeating = Recording.repeating
     Recording.repeating = lambda self: _repeats.append(1) or repeating(self)
 

@@ -16,18 +16,25 @@ import tempfile
 import traceback
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
 from autotrainer import _core
+from autotrainer._base._native import native
 from autotrainer._speed._setup import Setup
 from habits import catalogue, live
 from habits.catalogue import OPTIMIZERS, Conditions, Script, all_habits
 from habits.outcomes import TOLERANCES, Raised, differences, outcome_of
 
 TECHNIQUES = {row["key"]: row for row in json.loads(_core.techniques_json())}
+# The techniques that round a model's operators differently share one row, as they share a run.
+KERNELS = "kernels"
+_ROUNDING = [key for key in native.replaced_operators() if TECHNIQUES[key]["exactness"] == "rounding"]
+SHARED = {KERNELS: [*_ROUNDING, "fused_layers"]}
+ROWS = {key: row for key, row in TECHNIQUES.items() if key not in SHARED[KERNELS]}
+ROWS[KERNELS] = {"serves": "operators", "exactness": "rounding"}
 SECONDS = 600
 on_gpu = is_live = False
 
@@ -39,8 +46,12 @@ class NotForThisDevice(Exception):
 @dataclass
 class Run:
     outcome: object
-    uses: int = 0
+    served_by: list  # The techniques whose fast path ran.
     said: str = ""
+
+
+def keys_of(row):
+    return SHARED.get(row, [row])
 
 
 def _in_child(function, *arguments):
@@ -72,7 +83,7 @@ def _force(key):
     if key == live.MEASURED:
         live.measure_at_once()
         return
-    os.environ["AUTOTRAINER_ONLY"] = key
+    os.environ["AUTOTRAINER_ONLY"] = ",".join(keys_of(key))
     if is_live:
         live.switch_in_turns(in_bf16=key == "bf16")
     os.environ.pop("OMP_NUM_THREADS", None)
@@ -92,11 +103,11 @@ def _force(key):
 
 def conditions_for(key):
     if not on_gpu:
-        return Conditions(is_live=is_live)
-    technique = TECHNIQUES[key]
+        return Conditions(is_live=is_live, has_sequences=key == KERNELS)
+    technique = ROWS[key]
     data_device = "cpu" if technique["serves"] == "loader" else "cuda"
     # A GPU's dropout gives other masks for another type, which the run says.
-    return Conditions("cuda", data_device, key not in ("bf16", "fp16"), is_live)
+    return Conditions("cuda", data_device, key not in ("bf16", "fp16"), is_live, key == KERNELS)
 
 
 def _run(folder, name, optimizer, conditions, key):
@@ -108,14 +119,14 @@ def _run(folder, name, optimizer, conditions, key):
         torch.backends.cudnn.deterministic = True
     if key:
         _force(key)
-    before = live.uses_of(key) if key else 0
+    before = {each: live.uses_of(each) for each in keys_of(key)} if key else {}
     outcome = outcome_of(all_habits()[name], Script(optimizer, folder, is_stock=not key))
-    return outcome, live.uses_of(key) - before if key else 0
+    return outcome, [each for each, uses in before.items() if live.uses_of(each) > uses]
 
 
 def run(name, optimizer, conditions, key=None):
-    (outcome, uses), said = _in_child(_run, name, optimizer, conditions, key)
-    return Run(outcome, uses, said)
+    (outcome, served_by), said = _in_child(_run, name, optimizer, conditions, key)
+    return Run(outcome, served_by, said)
 
 
 stock_run = functools.cache(run)
@@ -125,37 +136,45 @@ stock_run = functools.cache(run)
 def optimizers_for(key):
     """Return the optimizers with which a technique runs in a plain script: all those that it
     serves, or else one. There are none if it needs hardware that is absent."""
-    names = list(OPTIMIZERS)[: None if TECHNIQUES[key]["serves"] == "optimizer" else 1]
+    names = list(OPTIMIZERS)[: None if ROWS[key]["serves"] == "optimizer" else 1]
     runs = {name: run("just_trains", name, conditions_for(key), key) for name in names}
-    return [name for name in names if runs[name].uses or isinstance(runs[name].outcome, Raised)]
+    return [name for name in names if runs[name].served_by or isinstance(runs[name].outcome, Raised)]
+
+
+def _error_of(run):
+    return run.outcome.kind if isinstance(run.outcome, Raised) else None
 
 
 def faults_of(name, optimizer, key):
-    """Return what is wrong with one cell, and whether the technique's fast path ran in it."""
+    """Return what is wrong with one cell, and the techniques whose fast path ran in it."""
     habit = all_habits()[name]
     if on_gpu and habit.raises is IndexError:
         raise NotForThisDevice("A bad index ends a GPU's context, and raises no IndexError.")
-    stock = stock_run(name, optimizer, conditions_for(key))
-    raised = stock.outcome.kind if isinstance(stock.outcome, Raised) else None
+    conditions = conditions_for(key)
+    stock = stock_run(name, optimizer, conditions)
+    if conditions.has_sequences and _error_of(stock) is not habit.raises:
+        conditions = replace(conditions, has_sequences=False)  # Stock cannot do that to a GRU.
+        stock = stock_run(name, optimizer, conditions)
+    raised = _error_of(stock)
     if raised is not habit.raises:
         fault = f"Stock PyTorch should raise {habit.raises}: {stock.outcome}"
         raise NotForThisDevice(fault) if on_gpu else ChildProcessError(fault)
-    ours = run(name, optimizer, conditions_for(key), key)
-    tolerance = TOLERANCES[TECHNIQUES[key]["exactness"]]
+    ours = run(name, optimizer, conditions, key)
+    tolerance = TOLERANCES[ROWS[key]["exactness"]]
     faults = list(differences(ours.outcome, stock.outcome, tolerance))
-    has_said_why = re.search(f"{key} (gives way|is ignored)|stays as it is", ours.said)
+    has_said_why = re.search(f"({'|'.join(keys_of(key))}) (gives way|is ignored)|stays as it is", ours.said)
     if "warning: a part of the run is not tuned" in ours.said:
         faults.append("The tuner has failed.")
     # Under enable(), a kernel has nothing to say of a tracer's calls, which never reach it.
-    may_be_idle = key == live.MEASURED or (is_live and TECHNIQUES[key]["serves"] == "operators")
-    if not (ours.uses or raised or has_said_why or may_be_idle):
+    may_be_idle = key == live.MEASURED or (is_live and ROWS[key]["serves"] == "operators")
+    if not (ours.served_by or raised or has_said_why or may_be_idle):
         faults.append("The technique neither ran nor said why not.")
-    return [*faults[:6], ours.said] if faults else [], bool(ours.uses)
+    return [*faults[:6], ours.said] if faults else [], ours.served_by
 
 
 def cells(name, keys):
     for key in keys:
-        if key == live.MEASURED or TECHNIQUES[key]["serves"] in all_habits()[name].touches:
+        if key == live.MEASURED or ROWS[key]["serves"] in all_habits()[name].touches:
             yield from ((name, optimizer, key) for optimizer in optimizers_for(key))
 
 
@@ -189,8 +208,9 @@ def count_cells(keys, name):
             counts[cell[-1]]["left out"] += 1
             continue
         except ChildProcessError as crash:
-            faults, ran = [crash], False
-        counts[cell[-1]].update(cells=1, fast=int(ran), failed=int(bool(faults)))
+            faults, ran = [crash], []
+        counts[cell[-1]].update(cells=1, fast=int(bool(ran)), failed=int(bool(faults)))
+        counts[cell[-1]].update(ran if cell[-1] in SHARED else ())
         if faults:
             print("FAILED", *cell, *(f"\n  {fault}" for fault in faults), flush=True)
     return counts
@@ -217,8 +237,8 @@ def main():
     parser.add_argument("--jobs", type=int, default=1)
     arguments = parser.parse_args()
     on_gpu, is_live = arguments.gpu, arguments.live
-    TECHNIQUES.update(live.EXTRA_ROWS if is_live else {})
-    keys = [key for key in TECHNIQUES if re.search(arguments.technique, key)]
+    ROWS.update(live.EXTRA_ROWS if is_live else {})
+    keys = [key for key in ROWS if re.search(arguments.technique, key)]
     warm_up(compiles="compile" in keys)
     gc.freeze()  # A child's search of the heap would otherwise copy all of its pages.
     names = [name for name in all_habits() if re.search(arguments.habit, name)]

@@ -199,7 +199,8 @@ def test_switching_under_threads_and_the_untouched_dispatcher(tmp_path):
         from autotrainer._speed._apply import apply_settings
 
         def tables():
-            names = sum(native.replaced_operators().values(), [])
+            replaced = native.replaced_operators()
+            names = replaced["small_conv"] + replaced["fast_dropout"]
             has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
             return [has_kernel(name, "BackendSelect") for name in names]
 

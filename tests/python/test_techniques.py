@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import autotrainer
+from all_layers import SequenceBlock
 from autotrainer import _core
 from autotrainer._base._native import native
 from autotrainer._cli._main import main
@@ -23,11 +24,27 @@ ABSENT_HARDWARE = ("this CPU has no bf16 instructions", "draws its masks in anot
 OPTIMIZERS = [torch.optim.AdamW, torch.optim.SGD, torch.optim.Adagrad, torch.optim.RMSprop]
 
 
-def job(kind=torch.optim.AdamW):
-    """A model that has something for every technique, with its loader and optimizer."""
+class WithEveryKernel(nn.Module):
+    def __init__(self, layers):
+        super().__init__()
+        self.layers = layers
+        self.images = nn.Sequential(nn.Conv2d(3, 3, 1), nn.GroupNorm(1, 3), nn.MaxPool2d(3, 1, 1))
+        self.sequences = SequenceBlock(64, dropout=0.1)
+
+    def forward(self, x):
+        logits = self.layers[3:](self.sequences(self.layers[:3](self.images(x))))
+        # The loss and the norm are served only inside the model's call.
+        loss = nn.functional.cross_entropy(logits, torch.zeros(len(x), dtype=torch.long))
+        return logits * loss / torch.linalg.vector_norm(logits)
+
+
+def job(kind=torch.optim.AdamW, key=None):
+    """A model that has something for the technique, with its loader and optimizer."""
     torch.manual_seed(0)
     layers = nn.Dropout(0.1), nn.Conv2d(3, 64, 3), nn.Tanh(), nn.Flatten(), nn.Linear(1024, 5)
     model = nn.Sequential(*layers)
+    if key == "fused_layers" or key in native.replaced_operators():
+        model = WithEveryKernel(model)
     return model, image_loader(256, batch_size=64), kind(model.parameters(), 1e-3)
 
 
@@ -38,7 +55,7 @@ def losses_of(model, loader, optimizer):
 def prepared_where_it_serves(key):
     """Return the first optimizer class for which `prepare` changes something, and the job."""
     for kind in OPTIMIZERS if TECHNIQUES[key]["serves"] == "optimizer" else OPTIMIZERS[:1]:
-        parts = autotrainer.prepare(*job(kind))
+        parts = autotrainer.prepare(*job(kind, key))
         if key in _core.prepared_settings() or key == "threads":
             return kind, parts
     return None, None
@@ -60,13 +77,13 @@ def test_each_technique_runs_equals_stock_and_undoes_itself(key, monkeypatch, ca
         settings, losses = _core.prepared_settings(), losses_of(*parts)
     assert _core.uses_of(key) > uses
 
-    model, loader, optimizer = job(kind)
+    model, loader, optimizer = job(kind, key)
     with Undo(model, optimizer=optimizer) as undo:
         apply_settings(model, stand_in(optimizer, undo.modules), settings, {}, trial=True)
     uses = _core.uses_of(key)
     stock = losses_of(model, loader, optimizer)
     assert _core.uses_of(key) == uses
-    assert stock == losses_of(*job(kind))
+    assert stock == losses_of(*job(kind, key))
     assert losses == pytest.approx(stock, rel=TOLERANCES[TECHNIQUES[key]["exactness"]], abs=0)
 
 

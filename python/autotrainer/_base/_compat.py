@@ -304,6 +304,11 @@ def is_jit_tracing() -> bool:
     return not torch.compiler.is_compiling() and torch._C._is_tracing()
 
 
+def has_saved_tensor_hooks() -> bool:
+    """Return whether hooks handle saved tensors, as in both passes of a checkpointed region."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 def is_traced() -> bool:
     """Return whether a tracer, an exporter, a dispatch mode or a function transform is at work."""
     if torch.compiler.is_compiling():

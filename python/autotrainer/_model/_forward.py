@@ -31,7 +31,7 @@ def weak_plain_call(model: nn.Module) -> Call:
     return lambda *args, **kwargs: getattr(reference(), _compat.PLAIN_CALL)(*args, **kwargs)
 
 
-class _OwnCall:
+class OwnCall:
     """The call of one model. A copy of that model does not run it, since it runs the original."""
 
     def __init__(self, model: nn.Module, call: Call) -> None:
@@ -57,7 +57,7 @@ class _OwnCall:
 
 
 def _put_in_place(model: nn.Module, function: Call) -> Call:
-    call = vars(model)[_compat.CALL_OVERRIDE] = _OwnCall(model, function)
+    call = vars(model)[_compat.CALL_OVERRIDE] = OwnCall(model, function)
     return call
 
 

@@ -9,7 +9,7 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
 
@@ -29,7 +29,7 @@ Group = dict[str, Any]
 OWN_HOOK = "_autotrainer_hook"  # It marks our own step hooks, which need no wrapper of torch's.
 
 _is_capturing = torch.cuda.is_current_stream_capturing
-_LARGEST = 1e30  # Near fp32's limit the plain update raises, and the kernels overflow.
+LARGEST = 1e30  # Near fp32's limit the plain update raises, and the kernels overflow.
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,9 @@ class Kernel:
     numbers: tuple[str, ...]  # The options that it takes as numbers.
     state_names: Callable[[Group], tuple[str, ...]]
     launch: Callable[[Group, native.KernelCall], None]
-    fractions: str | None = None  # This option holds numbers below 1.
+    pairs: dict[str, float] = field(default_factory=dict)  # Options of two numbers, with a limit.
+    scalar_names: tuple[str, ...] = ()  # The state that is one number for a whole parameter.
+    is_ours: bool = False  # Our own kernel takes only fp32 on a CPU.
     counts_steps: bool = True
     # Without this function, a step that finds some state missing is the optimizer's own.
     make_state: Callable[[Any, Group], None] | None = None
@@ -51,15 +53,16 @@ def _is_number(value: object, limit: float) -> bool:
 
 
 def _group_obstacle(group: Group, kernel: Kernel) -> str:
-    if group["foreach"] is not None or group["fused"] is not None:
+    if group["foreach"] is not None or group.get("fused") is not None:
         return "the optimizer's foreach or fused was set by hand"
     if group.get("capturable") or group["differentiable"]:
         return "the optimizer is capturable or differentiable"
     for name in kernel.numbers:
-        if not _is_number(group[name], _LARGEST):
+        if not _is_number(group[name], LARGEST):
             return f"the optimizer's {name} is not an ordinary number"
-    if kernel.fractions and not all(_is_number(each, 1) for each in group[kernel.fractions]):
-        return f"the optimizer's {kernel.fractions} are not ordinary numbers"
+    for name, limit in kernel.pairs.items():
+        if len(group[name]) != 2 or not all(_is_number(each, limit) for each in group[name]):
+            return f"the optimizer's {name} are not ordinary numbers"
     return ""
 
 
@@ -84,7 +87,7 @@ def _shard_of(tensor: Any, parameter: Any) -> Tensor | None:
 
 def _collect(optimizer: Optimizer, kernel: Kernel) -> native.PendingStep | None:
     """Return the step's tensors, or None if some state has yet to be made."""
-    pending = native.PendingStep(optimizer.state, kernel.counts_steps, _shard_of)
+    pending = native.PendingStep(optimizer.state, kernel.counts_steps, _shard_of, kernel.is_ours, kernel.scalar_names)
     for group in optimizer.param_groups:
         if not pending.add_group(list(group["params"]), kernel.state_names(group)):
             return None
@@ -113,9 +116,9 @@ class _Options:
         self.before, self.after = (tuple(table.values()) for table in hooks[-2:])
         reasons = (_group_obstacle(group, self._kernel) for group in groups)
         self.obstacle = next(filter(None, reasons), "") if self.has_own_step else ""
-        fractions = [group.get(self._kernel.fractions or "") for group in groups]
+        pairs = [group.get(name) for group in groups for name in self._kernel.pairs]
         names = "param_groups", *_compat.STEP_HOOK_TABLES
-        self.mark = native.mark_of(optimizer, names, [groups, *groups, *hooks, *fractions], TOKEN)
+        self.mark = native.mark_of(optimizer, names, [groups, *groups, *hooks, *pairs], TOKEN)
 
 
 def _try_update(optimizer: Optimizer, kernel: Kernel) -> bool:
@@ -222,7 +225,7 @@ def unfuse(optimizer: Optimizer) -> None:
 
 def fuse(optimizer: Optimizer, kernel: Kernel) -> None:
     """Put the kernel behind this optimizer's `step`, unless the script has put its own there."""
-    if optimizer in fused_by_us or any(group["fused"] for group in optimizer.param_groups):
+    if optimizer in fused_by_us or any(group.get("fused") for group in optimizer.param_groups):
         return
     if optimizer in _installed:
         _installed[optimizer].switch(optimizer, on=True)

@@ -92,6 +92,12 @@ void activate_any_backward(Activation activation, const float* grad_output, cons
   loop(grad_output, input, count, grad_input);
 }
 
+void scale_row_of_powers(const float* exponents, Index count, float scale, float* out) {
+  for_each_vector(count, [&](Index i, auto lanes) VECTOR_LAMBDA {
+    lanes.store(exp_of(lanes.load(exponents + i)) * all(scale), out + i);
+  });
+}
+
 }  // namespace autotrainer::kernels::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
@@ -99,6 +105,7 @@ HWY_AFTER_NAMESPACE();
 namespace autotrainer::kernels {
 
 HWY_EXPORT(activate_any);
+HWY_EXPORT(scale_row_of_powers);
 HWY_EXPORT(activate_any_backward);
 
 void activate(Activation activation, const float* input, Index count, float* output) {
@@ -113,6 +120,15 @@ void activate_backward(Activation activation, const float* grad_output, const fl
   in_parallel(count, 3 * count, [&](Share own) {
     const auto loop = HWY_DYNAMIC_DISPATCH(activate_any_backward);
     loop(activation, grad_output + own.begin, input + own.begin, own.size(), grad_input + own.begin);
+  });
+}
+
+void scale_powers(const float* exponents, Index rows, Index columns, const float* scales, float* out) {
+  in_parallel(rows, 2 * rows * columns, [&](Share own) {
+    const auto loop = HWY_DYNAMIC_DISPATCH(scale_row_of_powers);
+    for (Index row = own.begin; row < own.end; ++row) {
+      loop(exponents + (row * columns), columns, scales[row], out + (row * columns));
+    }
   });
 }
 

@@ -17,4 +17,7 @@ void activate(Activation activation, const float* input, Index count, float* out
 void activate_backward(Activation activation, const float* grad_output, const float* input,
                        Index count, float* grad_input);
 
+/// Computes the exponential of a contiguous matrix, times a number for each row.
+void scale_powers(const float* exponents, Index rows, Index columns, const float* scales, float* out);
+
 }  // namespace autotrainer::kernels

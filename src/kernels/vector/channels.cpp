@@ -231,7 +231,12 @@ void find_gradient_sums(const Channels& channels, const float* grad, const float
 void map_any(const Channels& channels, const ChannelMap& map, const float* input, const float* grad,
              float* output) {
   in_parts(threads_for(channels), units_of(channels), [&](Share own) {
-    (grad != nullptr ? map_share<true> : map_share<false>)(channels, own, map, input, grad, output);
+    // The pass before has left the end of the images in the cache, and the next begins in front.
+    const Index units = channels.are_innermost ? divide_up(32 * kPiece, channels.count) : own.size();
+    for (Index end = own.end; end > own.begin; end -= units) {
+      const Share part{.begin = std::max(own.begin, end - units), .end = end};
+      (grad != nullptr ? map_share<true> : map_share<false>)(channels, part, map, input, grad, output);
+    }
   });
 }
 

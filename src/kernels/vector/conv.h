@@ -43,6 +43,9 @@ struct ConvShape {
   Index out_channels = 0;
   Axis rows;
   Axis columns;
+  // An algorithm that `takes_planes` also has (output channel, input channel, row, column) weights.
+  bool weight_in_planes = false;
+  bool grad_weight_in_planes = false;
 
   Index taps() const { return rows.kernel * columns.kernel; }
   Index in_pixels() const { return rows.size * columns.size; }
@@ -69,6 +72,7 @@ struct ConvBackward {
 struct ConvAlgorithm {
   bool (*forward)(const ConvShape&, const ConvForward&);
   bool (*backward)(const ConvShape&, const ConvBackward&);
+  bool takes_planes = false;
 };
 
 /// Copies the patch under each window into a row of a matrix, in blocks that fit the cache.

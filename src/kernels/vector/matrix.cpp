@@ -96,13 +96,18 @@ void add_rows(const float* from, Index rows, Index columns, float* sums) {
 
 /// Returns the squares of the two norms.
 Distance squared_distance(const float* first, const float* second, Index count) {
-  auto sums = copies_of<2>(zeros());
-  for_each_vector(count, [&](Index i, auto lanes) VECTOR_LAMBDA {
-    const auto each = lanes.load(first + i);
-    const auto gap = each - lanes.load(second + i);
-    sums = {hn::MulAdd(each, each, sums[0]), hn::MulAdd(gap, gap, sums[1])};
-  });
-  return {.norm = sum_of(sums[0]), .error = sum_of(sums[1])};
+  constexpr Index kPiece = 512;  // Short sums round less, and the processor overlaps them.
+  Distance squares;
+  for (Index at = 0; at < count; at += kPiece) {
+    auto sums = copies_of<2>(zeros());
+    for_each_vector(std::min(kPiece, count - at), [&](Index i, auto lanes) VECTOR_LAMBDA {
+      const auto each = lanes.load(first + at + i);
+      const auto gap = each - lanes.load(second + at + i);
+      sums = {hn::MulAdd(each, each, sums[0]), hn::MulAdd(gap, gap, sums[1])};
+    });
+    squares = {.norm = squares.norm + sum_of(sums[0]), .error = squares.error + sum_of(sums[1])};
+  }
+  return squares;
 }
 
 bool has_only_finite(const float* values, Index count) {
@@ -143,6 +148,10 @@ void transpose_each(const float* from, Index matrices, Index rows, Index columns
                   Rows{to + offset, rows}.from(column, row));
     }
   });
+}
+
+void add_to(float* sums, const float* values, Index count) {
+  HWY_DYNAMIC_DISPATCH(add_rows)(values, 1, count, sums);
 }
 
 void sum_rows(const float* from, Index rows, Index columns, float* sums) {

@@ -34,6 +34,9 @@ void copy_matrix(Matrix from, Index rows, Index columns, Rows to);
 /// Transposes each of some contiguous matrices, as between the two layouts of images.
 void transpose_each(const float* from, Index matrices, Index rows, Index columns, float* to);
 
+/// Adds one array to another, on this thread.
+void add_to(float* sums, const float* values, Index count);
+
 /// Adds up the rows of a contiguous matrix.
 void sum_rows(const float* from, Index rows, Index columns, float* sums);
 

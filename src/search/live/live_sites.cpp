@@ -159,8 +159,7 @@ void LiveRun::reconsider_process() {
   for (SiteId id = 0; id < states_.size(); ++id) {
     if (tuner_.sites()[id].kind == SiteKind::process && !states_[id].is_local) {
       tuner_.reopen(id, [&](const CandidateTrial& trial) {
-        const bool was_idle = trial.calls.steps() > 0 && trial.calls.empty();
-        const bool is_outdated = trial.candidate.key == "threads" ? trial.is_on : was_idle;
+        const bool is_outdated = trial.candidate.key == "threads" ? trial.is_on : trial.calls.was_idle();
         return is_outdated && !states_[id].given_up.contains(trial.candidate.key);
       });
     }

@@ -6,6 +6,11 @@
 
 namespace autotrainer {
 
+CallTimer& call_timer() {
+  static CallTimer timer;
+  return timer;
+}
+
 /// Our kernel runs first, on colder caches and often on fresh memory. So a clear win counts at
 /// once, and a loss only after a second step.
 std::optional<bool> CallTimings::Kind::verdict() const {
@@ -21,7 +26,7 @@ std::optional<bool> CallTimings::Kind::verdict() const {
 
 void CallTimings::add(const CallTiming& call) {
   auto& kind =
-      kinds_.try_emplace(call.kind, Kind{.first_step = steps_, .opening = openings_}).first->second;
+      kinds_.try_emplace(call.kind, Kind{.first_step = steps_}).first->second;
   if (call.own_seconds > 0 || kind.ratios.empty()) {
     kind.ratios.push_back(call.own_seconds > 0 ? call.stock_seconds / call.own_seconds : 1);
   }
@@ -64,26 +69,21 @@ void CallTimings::decide_the_rest() {
 
 void CallTimings::reopen() {
   step_seconds_.clear();
-  ++openings_;
   is_decided_ = false;
 }
 
-Gain CallTimings::gain() const {
-  // The kinds of a later opening have taken the place of the earlier ones.
-  int opening = 0;
-  for (const auto& [name, kind] : kinds_) {
-    opening = choices_.at(name) ? std::max(opening, kind.opening) : opening;
-  }
+Gain CallTimings::gain(double saved_by_others) const {
   double stock = 0;
   double own = 0;
   for (const auto& [name, kind] : kinds_) {
-    if (choices_.at(name) && kind.opening == opening) {
+    if (choices_.at(name)) {
       stock += kind.seconds_in_step();
       own += kind.seconds_in_step() / median(kind.ratios);
     }
   }
-  return own > 0 ? gain_of(stock / own, stock, std::max(0.0, step_seconds_.front() - stock))
-                 : Gain{};
+  // Only in the first step has torch served every call.
+  const double rest = step_seconds_.front() - stock - saved_by_others;
+  return own > 0 ? gain_of(stock / own, stock, std::max(0.0, rest)) : Gain{};
 }
 
 }  // namespace autotrainer

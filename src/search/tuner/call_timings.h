@@ -2,8 +2,10 @@
 
 // Judges a kernel by operator calls that ran both on torch's kernel and on ours.
 
+#include <functional>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -27,6 +29,14 @@ struct CallTiming {
   double extra_seconds = 0;  ///< All that the call has cost beyond torch's kernel.
 };
 
+/// Runs some steps in which these techniques' kernels run beside torch's wherever they are on, and
+/// returns those calls.
+using CallTimer = std::function<std::vector<CallTiming>(const std::set<std::string>& keys,
+                                                        const std::function<void()>& run_steps)>;
+
+/// Returns the timer, which the library that has the kernels sets while it loads.
+CallTimer& call_timer();
+
 /// Each kind of call is decided by itself, and is then no longer timed.
 class CallTimings {
  public:
@@ -35,15 +45,17 @@ class CallTimings {
   /// Opens the timings again for kinds that are new, as they are after a change of layout or type.
   void reopen();
 
-  int steps() const { return steps_; }
   bool empty() const { return kinds_.empty(); }
+  /// Returns whether steps have run that made no call for the kernel.
+  bool was_idle() const { return steps_ > 0 && empty(); }
   /// Returns whether further steps could hardly change the decisions.
   bool is_decided() const { return is_decided_; }
   /// Returns whether the kernel serves each kind that is decided. Once all are, it also answers for
   /// each family, whose answer holds for the kinds that were never timed.
   const CallChoices& choices() const { return choices_; }
-  /// Returns the gain in a step, from the kinds on which the kernel is faster.
-  Gain gain() const;
+  /// Returns the gain from the kinds on which the kernel is faster, in a step of which other kernels
+  /// save these seconds.
+  Gain gain(double saved_by_others = 0) const;
 
  private:
   struct Kind {
@@ -51,7 +63,6 @@ class CallTimings {
     double stock_seconds = 0;
     int first_step = 0;
     int last_step = 0;
-    int opening = 0;  ///< The opening in which it was seen first.
 
     double seconds_in_step() const { return stock_seconds / (last_step - first_step + 1); }
     std::optional<bool> verdict() const;
@@ -63,7 +74,6 @@ class CallTimings {
   CallChoices choices_;
   std::vector<double> step_seconds_;  ///< Those since the last opening.
   int steps_ = 0;
-  int openings_ = 0;
   bool is_decided_ = false;
 };
 

@@ -55,6 +55,15 @@ bool awaits_check(const Site& site) {
          });
 }
 
+double saved_by_kernels(const Site& site) {
+  double seconds = 0;
+  for (const auto& trial : site.trials) {
+    const bool counts = trial.is_on && trial.candidate.part == Part::calls;
+    seconds += counts ? trial.gain.value_or(Gain{}).seconds : 0;
+  }
+  return seconds;
+}
+
 bool is_used_in(const Settings& settings, const Candidate& candidate) {
   auto changed = settings;
   candidate.change(changed);
@@ -363,9 +372,11 @@ void Tuner::add_calls(SiteId id, std::span<const CallTiming> calls, double step_
     } else if (trial.calls.is_decided() && trial.calls.empty()) {
       decide(trial, site, Status::skipped, "a step makes no call that it serves");
     } else if (trial.calls.is_decided()) {
-      const auto gain = trial.calls.gain();
-      const bool wins = gain.seconds > 0;
-      trial.gain = gain;
+      // A later layout's gain is measured with the kernels on, so their first gain still counts.
+      if (!trial.is_on || !trial.gain) {
+        trial.gain = trial.calls.gain(saved_by_kernels(site));
+      }
+      const bool wins = trial.gain->seconds > 0;
       decide(trial, site, wins ? Status::faster : Status::not_faster,
              wins ? "" : "torch's kernel is as fast on all of these sizes");
     }

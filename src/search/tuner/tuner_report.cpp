@@ -16,7 +16,9 @@ std::vector<TrialAtSite> all_in_turn(const Tuner& tuner) {
   std::vector<TrialAtSite> all;
   for (const auto& site : tuner.sites()) {
     for (const auto& trial : site.trials) {
-      all.emplace_back(&trial, &site);
+      if (!trial.calls.was_idle()) {  // Such a kernel was never a choice.
+        all.emplace_back(&trial, &site);
+      }
     }
   }
   std::ranges::stable_sort(
@@ -34,7 +36,7 @@ std::pair<Status, std::string> standing_of(const CandidateTrial& trial, const Si
     const auto* caveat = !is_decided && trial.gain ? ", so far" : "";
     return {Status::faster, site.name.empty() ? "" : why + caveat};
   }
-  if (is_decided) {
+  if (is_decided || trial.status == Status::not_faster) {
     return {trial.status, trial.reason};
   }
   if (trial.gain) {

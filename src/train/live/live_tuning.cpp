@@ -13,6 +13,7 @@
 #include "device/accelerator.h"
 #include "parallel/parallel.h"
 #include "speed/inspect.h"
+#include "speed/one_pass_update.h"
 #include "speed/kernel_registry.h"
 #include "speed/process_settings.h"
 #include "speed/timed_call.h"
@@ -129,7 +130,8 @@ PreparedStep LiveTuning::adopt(const Model& model, const Optimizer& optimizer) {
   const auto tuned = std::make_shared<LiveModel>(model, site);
   models_.push_back(tuned);
   const auto kind = short_name_of(optimizer.get());
-  const Traits traits{.obstacles = {{"fused_optimizer", optimizer.fusion_obstacle()}}};
+  Traits traits{.obstacles = {{"fused_optimizer", optimizer.fusion_obstacle()}}};
+  offer_one_pass_update(optimizer.get(), traits);
   const auto stepper = steppers_.emplace_back(std::make_shared<Stepper>(Stepper{
       .site = add_site(SiteKind::optimizer, kind, key_of(kind, optimizer.parameters()), traits)}));
   follow_orders();

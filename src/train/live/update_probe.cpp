@@ -2,8 +2,10 @@
 
 #include "train/live/update_probe.h"
 
+#include <torch/optim/adagrad.h>
 #include <torch/optim/adam.h>
 #include <torch/optim/adamw.h>
+#include <torch/optim/rmsprop.h>
 #include <torch/optim/sgd.h>
 
 #include "speed/probe.h"
@@ -43,6 +45,12 @@ std::unique_ptr<torch::optim::Optimizer> twin_of(const torch::optim::Optimizer& 
   }
   if (typeid(optimizer) == typeid(torch::optim::Adam)) {
     return std::make_unique<torch::optim::Adam>(groups);
+  }
+  if (typeid(optimizer) == typeid(torch::optim::RMSprop)) {
+    return std::make_unique<torch::optim::RMSprop>(groups);
+  }
+  if (typeid(optimizer) == typeid(torch::optim::Adagrad)) {
+    return std::make_unique<torch::optim::Adagrad>(groups);
   }
   return std::make_unique<torch::optim::AdamW>(groups);
 }

@@ -300,8 +300,8 @@ TEST_CASE_METHOD(SimulatedRun, "a kernel serves the sizes on which it is faster,
   }
   const auto report = finish();
   CHECK(report.config.small_conv == fault.empty());
-  CHECK(report.config.refused_calls.contains("large") == fault.empty());
-  CHECK_FALSE(report.config.refused_calls.contains("small"));
+  const CallChoices choices = {{"small", true}, {"large", false}};
+  CHECK(report.config.call_choices == (fault.empty() ? choices : CallChoices()));
 }
 
 TEST_CASE("a kernel that is as fast as torch's is not timed for long, even if a call is slow") {

@@ -215,7 +215,7 @@ TEST_CASE("every instruction set draws the masks of the standard Mersenne twiste
     seeded[i] = (1812433253U * (seeded[i - 1] ^ (seeded[i - 1] >> 30U))) + i;
   }
   std::mt19937 standard(seeded[0]);
-  std::vector<float> expected(5001);
+  std::vector<std::uint8_t> expected(5001);
   for (auto& value : expected) {
     const std::uint64_t high = standard() & 0x1fffffU;
     value = static_cast<double>((high << 32U) | standard()) * 0x1p-53 < kChance ? 1 : 0;
@@ -223,7 +223,7 @@ TEST_CASE("every instruction set draws the masks of the standard Mersenne twiste
   for (const auto target : hwy::SupportedAndGeneratedTargets()) {
     auto state = seeded;
     Twister twister{.state = state, .used = kTwisterWords};
-    std::vector<float> mask(expected.size());
+    std::vector<std::uint8_t> mask(expected.size());
     hwy::SetSupportedTargetsForTest(target);
     draw_mask(twister, kChance, mask);
     hwy::SetSupportedTargetsForTest(0);

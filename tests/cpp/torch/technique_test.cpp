@@ -27,17 +27,31 @@ std::string tried(const Machine& machine, const Traits& traits, const Request& r
 }
 
 /// Trains a net that has something for every technique, and returns its losses.
-torch::Tensor losses_under(const std::string& only) {
+torch::Tensor losses_under(const std::string& only, bool by_rmsprop) {
   namespace nn = torch::nn;
   const ScopedVariable variable("AUTOTRAINER_ONLY", only);
   torch::manual_seed(0);
-  nn::Sequential net(nn::Conv2d(3, 64, 3), nn::Tanh(), nn::Flatten(), nn::Linear(1024, 4));
-  torch::optim::AdamW adamw(net->parameters(), 1e-3);
+  nn::Sequential images(nn::Conv2d(3, 8, 1), nn::GroupNorm(2, 8), nn::MaxPool2d(nn::MaxPool2dOptions(2).stride(1)),
+                        nn::Conv2d(8, 64, 2), nn::Tanh());
+  nn::GRU gru(16, 16);
+  nn::Linear head(1024, 4);
+  const nn::ModuleList net(images, gru, head);
+  std::unique_ptr<torch::optim::Optimizer> optimizer;
+  if (by_rmsprop) {
+    const auto options = torch::optim::RMSpropOptions(1e-4).momentum(0.5).centered(true).eps(1e-3);
+    optimizer = std::make_unique<torch::optim::RMSprop>(net->parameters(), options);
+  } else {
+    optimizer = std::make_unique<torch::optim::AdamW>(net->parameters(), 1e-3);
+  }
   const Batch batch{.data = torch::randn({64, 3, 6, 6}), .target = torch::randint(4, {64})};
-  const Model plain(net.ptr(), [net](const torch::Tensor& input) mutable {
-    return net->forward(torch::dropout(input, 0.1, true));
+  const Model plain(net.ptr(), [=](const torch::Tensor& input) mutable {
+    const auto features = images->forward(torch::dropout(input, 0.1, true)).flatten(2);
+    const auto heads = std::get<0>(gru(features)).unsqueeze(1);
+    const auto logits = head(at::scaled_dot_product_attention(heads, heads, heads).flatten(1));
+    // The loss and the norm are served only inside the model's call.
+    return logits * (at::cross_entropy_loss(logits, batch.target) / at::linalg_vector_norm(logits));
   });
-  const auto prepared = prepare(plain, batch, adamw);
+  const auto prepared = prepare(plain, batch, *optimizer);
   std::vector<torch::Tensor> losses(4);
   std::ranges::generate(losses,
                         [&] { return train_step(prepared.model, {}, batch, prepared.optimizer); });
@@ -48,8 +62,9 @@ torch::Tensor losses_under(const std::string& only) {
 
 TEST_CASE("candidates come cheapest first, and follow the hardware") {
   CHECK(tried(cpu_machine(), conv_net_traits({}), {}) ==
-        "native loader, workers=2, workers=8, small conv, fused optimizer, memory pool, "
-        "channels_last, threads=4, threads=2, threads=1, compile=default");
+        "native loader, workers=2, workers=8, fused rnn, fused attention, fast matmul, fast conv, "
+        "small conv, fast norm, fast pooling, fast activation, fused optimizer, memory pool, "
+        "fused loss, fast clipping, channels_last, threads=4, threads=2, threads=1, compile=default");
   auto machine = cpu_machine();
   machine.cpu.bf16 = true;
   machine.cpu.quota = 3;
@@ -137,25 +152,26 @@ TEST_CASE_METHOD(Sandbox, "each technique for a CPU runs, equals stock, and undo
   std::set<std::string> elsewhere = {"native_loader", "workers", "pin_memory", "cudnn_benchmark",
                                      "tf32",          "fp16",    "cuda_graph", "compile"};
   for (const auto& [key, runs] :
-       {std::pair("bf16", detect().cpu.bf16), {"fast_dropout", bernoulli_matches_torch()}}) {
+       {std::pair("bf16", detect().cpu.bf16), {"fast_dropout", bernoulli_matches_torch()}, {"fused_dropout", bernoulli_matches_torch()}}) {
     if (!runs) {
       elsewhere.insert(key);
     }
   }
   torch::set_num_threads(3);  // No offer has this count, so the technique "threads" changes it.
   const auto before = current_backend();
-  const auto stock = losses_under("");
   for (const auto* technique : techniques()) {
     CAPTURE(technique->key);
+    const bool by_rmsprop = technique->key == "one_pass_optimizer";
+    const auto stock = losses_under("", by_rmsprop);
     const auto& uses = uses_of(technique->key);
     const auto at_first = uses.load();
-    const auto losses = losses_under(technique->key);
+    const auto losses = losses_under(technique->key, by_rmsprop);
     CHECK((uses > at_first) != elsewhere.contains(technique->key));
     const std::array tolerances = {0.0, 1e-4, 3e-2};
     CHECK(torch::allclose(losses, stock, tolerances.at(static_cast<int>(technique->exactness)), 0));
     apply_backend(before);
     const auto afterwards = uses.load();
-    CHECK(losses_under("").equal(stock));
+    CHECK(losses_under("", by_rmsprop).equal(stock));
     CHECK(uses == afterwards);
   }
 }

@@ -53,7 +53,7 @@ _SGD = Kernel(
 _ADAM = Kernel(
     "fused_optimizer",
     numbers=("lr", "weight_decay", "eps"),
-    fractions="betas",
+    pairs={"betas": 1},
     state_names=lambda group: ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[
         : 3 if group["amsgrad"] else 2
     ],
