@@ -49,7 +49,8 @@ if(TARGET autotrainer)
   # torch's OpenMP is not built for the thread sanitizer, and torch keeps much memory until the exit.
   autotrainer_sanitized_tests(kernel_memory kernels autotrainer_kernel_library address,undefined)
   target_compile_options(kernel_memory_library PUBLIC -fno-sanitize=vptr)
-  set_tests_properties(kernel_memory PROPERTIES ENVIRONMENT ASAN_OPTIONS=detect_leaks=0)
+  set_tests_properties(kernel_memory PROPERTIES 
+                       ENVIRONMENT "ASAN_OPTIONS=detect_leaks=0;OMP_WAIT_POLICY=passive")
 
   file(GLOB torch_tests CONFIGURE_DEPENDS cpp/torch/*.cpp cpp/ranks/*.cpp)
   add_executable(torch_tests ${torch_tests})

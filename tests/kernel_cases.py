@@ -119,6 +119,13 @@ def three_by_three(rng):
 
 
 @case("fast_conv")
+def four_by_four_with_stride(rng):
+    channels, transposed = (15 + size(rng), 15 + size(rng, 130)), rng.random() < 0.5
+    pixels = pair(rng, 12, 20) if transposed else pair(rng, 24, 40)
+    return convolution(rng, pixels, channels, (4, 4), transposed, stride=2, padding=pair(rng, 0, 3))
+
+
+@case("fast_conv")
 def depthwise_convolution(rng):
     channels, kernel = (1 + size(rng, 70),), pair(rng, 1, 7)
     transposed = rng.random() < 0.2

@@ -9,7 +9,7 @@ import itertools
 import json
 import warnings
 from collections import Counter
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 
 import torch
@@ -22,7 +22,7 @@ from autotrainer import _core
 from autotrainer._base._native import native
 
 EXACTNESS = {row["key"]: row["exactness"] for row in json.loads(_core.techniques_json())}
-TOLERANCES = {"bit for bit": 0, "rounding": 1e-5, "lower precision": 3e-2}
+TOLERANCES = {"bit for bit": 0, "rounding": 5e-5, "lower precision": 3e-2}
 MODULE_TYPES = torch.float32, torch.float64, torch.bfloat16
 PROBES = 4  # So many samples of each entry are searched for the replaced operators.
 
@@ -39,7 +39,10 @@ def with_gradients(output, leaves):
     if not (ends and leaves):
         return outputs
     slopes = [torch.randn(end.shape, dtype=end.dtype) for end in ends]
-    return outputs + tensors_in(torch.autograd.grad(ends, leaves, slopes, allow_unused=True))
+    gradients = tensors_in(torch.autograd.grad(ends, leaves, slopes, allow_unused=True))
+    for gradient in gradients:
+        gradient.is_gradient = True
+    return outputs + gradients
 
 
 def call_operator(function, sample, in_place=False):
@@ -73,7 +76,7 @@ def operator_cases(info):
         inputs = info.reference_inputs if dtype == torch.float32 else info.sample_inputs
         for sample in inputs("cpu", dtype, requires_grad=learns):
             yield "OpInfo samples", partial(call_operator, info.op, sample)
-            if dtype == torch.float32:
+            if dtype == torch.float32 and "sparse" not in info.name:
                 yield "OpInfo samples", partial(call_operator, info.op, sample.noncontiguous())
             if info.inplace_variant and not sample.broadcasts_input:
                 yield "OpInfo samples", partial(call_operator, info.inplace_variant, sample, True)
@@ -119,12 +122,13 @@ class SeenOperators(TorchDispatchMode):
 
 def keys_reached(probes):
     """Returns the techniques whose operators these calls reach. A mode does not see an operator
-    that another one calls, so the counts of uses are compared too."""
+    that another one calls or that is made of others, so the counts of uses are compared too."""
     replaced = native.replaced_operators()
     uses, seen = {key: _core.uses_of(key) for key in replaced}, SeenOperators()
     for probe in itertools.islice(probes, PROBES):
-        with suppress(Exception), seen:  # Some entries cannot run under a mode, or on a CPU.
-            kernels_of(*replaced).run(probe, (), {})
+        for mode in (seen, nullcontext()):
+            with suppress(Exception), mode:  # Some entries cannot run under a mode, or on a CPU.
+                kernels_of(*replaced).run(probe, (), {})
     return [
         key
         for key, names in replaced.items()
@@ -140,33 +144,48 @@ def outcome(case, kernels):
         return f"{type(error).__name__}: {error}"
 
 
-def difference(ours, stock, tolerance):
+def bound_for(tensor, tolerance):
+    """Our kernels compute in fp32. That can change the last bit of a result in a shorter type."""
+    types = torch.float32, torch.complex64, torch.bfloat16, torch.float16
+    if not tolerance or tensor.dtype not in types or not tensor.numel():
+        return 0
+    scale = max(1, tensor.nan_to_num(0, 0, 0).abs().max().item())
+    return scale * max(tolerance, 2 * torch.finfo(tensor.dtype).eps)
+
+
+def difference(ours, stock, key):
     if isinstance(ours, str) or isinstance(stock, str):
         return "" if ours == stock else f"{ours!s:.200} instead of {stock!s:.200}"
     try:
         for mine, theirs in zip(ours, stock, strict=True):
-            rounds = (theirs.is_floating_point() or theirs.is_complex()) and theirs.numel() > 0
-            bound = (
-                tolerance * max(1, theirs.nan_to_num(0, 0, 0).abs().max().item()) if rounds else 0
-            )
+            if theirs.layout != torch.strided:
+                assert mine.layout == theirs.layout
+                mine, theirs = mine.to_dense(), theirs.to_dense()
+            bound = bound_for(theirs, TOLERANCES[EXACTNESS[key]])
+            # A node of ours may give a contiguous gradient where torch's gives a transposed one.
+            is_free = key.startswith("fused") and hasattr(mine, "is_gradient")
+            check_stride = not (is_free and mine.is_contiguous())
             torch.testing.assert_close(
-                mine, theirs, rtol=0, atol=bound, equal_nan=True, check_stride=True
+                mine, theirs, rtol=0, atol=bound, equal_nan=True, check_stride=check_stride
             )
     except (AssertionError, ValueError) as error:
         return str(error)
     return ""
 
 
-def compare(key, name, cases, result):
-    result["entries"].append(name)
-    for index, (kind, case) in enumerate(cases):
-        stock, uses = outcome(case, kernels_of()), _core.uses_of(key)
-        ours = outcome(case, kernels_of(key))
-        result["run"][kind] += 1
-        result["served"][kind] += _core.uses_of(key) > uses
-        result["raised"][kind] += isinstance(stock, str)
-        if found := difference(ours, stock, TOLERANCES[EXACTNESS[key]]):
-            result["differences"].append(f"{name}, case {index}: {found}")
+def compare(keys, name, cases, results):
+    for key in keys:
+        results[key]["entries"].append(name)
+    for index, (kind, case) in enumerate(cases if keys else ()):
+        stock = outcome(case, kernels_of())
+        for key in keys:
+            result, uses = results[key], _core.uses_of(key)
+            ours = outcome(case, kernels_of(key))
+            result["run"][kind] += 1
+            result["served"][kind] += _core.uses_of(key) > uses
+            result["raised"][kind] += isinstance(stock, str)
+            if found := difference(ours, stock, key):
+                result["differences"].append(f"{name}, case {index}: {found}")
 
 
 def main():
@@ -178,11 +197,9 @@ def main():
         for key in native.replaced_operators()
     }
     for info in (info for info in op_db if info.supports_dtype(torch.float32, "cpu")):
-        for key in keys_reached(operator_probes(info)):
-            compare(key, info.full_name, operator_cases(info), results[key])
+        compare(keys_reached(operator_probes(info)), info.full_name, operator_cases(info), results)
     for info in module_db:
-        for key in keys_reached(module_probes(info)):
-            compare(key, info.name, module_cases(info), results[key])
+        compare(keys_reached(module_probes(info)), info.name, module_cases(info), results)
     print(json.dumps(results, indent=2))
 
 

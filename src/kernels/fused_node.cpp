@@ -80,7 +80,10 @@ struct Fused : torch::autograd::Function<Fused> {
     for (const bool is_given : are_given) {
       wanted.push_back(is_given && context->needs_input_grad(edge++));
     }
-    const bool is_plain = fused.is_differentiable || std::ranges::all_of(grads, is_first_derivative);
+    // A saved weight may have been given other memory since, as sharding and offloading do.
+    const auto is_usable = [](auto& each) { return !each.defined() || is_plain_tensor(each); };
+    const bool is_plain = fused.is_differentiable || (std::ranges::all_of(grads, is_first_derivative) &&
+                                                      std::ranges::all_of(saved, is_usable));
     auto found = is_plain ? fused.backward(call, grads, wanted) : std::nullopt;
     const auto all = found ? std::move(*found) : gradients_in_stock(fused, call, grads, wanted);
     Tensors results;

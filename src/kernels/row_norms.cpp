@@ -20,7 +20,8 @@ std::optional<Declined> row_obstacle(const Tensor& input, IntArrayRef shape, con
     return !numbers.defined() || (numbers.sizes() == shape && numbers.is_contiguous());
   };
   if (shape.empty() || std::ssize(shape) > input.dim() || input.numel() == 0 ||
-      input.sizes().slice(input.dim() - shape.size()) != shape || !fits(weight) || !fits(bias)) {
+      input.sizes().slice(input.dim() - shape.size()) != shape || !fits(weight) || !fits(bias) ||
+      c10::multiply_integers(shape) == 1) {
     return Declined{};
   }
   return are_fp32(input, weight, bias) ? std::nullopt : std::optional(kNotFp32);

@@ -90,6 +90,12 @@ UseWatch::UseWatch(const std::vector<at::Tensor>& tensors, Listener listener)
   }
 }
 
+bool UseWatch::covers(const at::Tensor& tensor) {
+  auto& [mutex, watched, observer] = registry();
+  const std::scoped_lock lock(mutex);
+  return watched.contains(tensor.storage().unsafeGetStorageImpl());
+}
+
 UseWatch::~UseWatch() {
   auto& [mutex, watched, observer] = registry();
   const std::scoped_lock lock(mutex);

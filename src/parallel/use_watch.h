@@ -22,6 +22,9 @@ class UseWatch {
   UseWatch& operator=(const UseWatch&) = delete;
   ~UseWatch();
 
+  /// Returns whether any watch covers the memory of a tensor that has some.
+  static bool covers(const at::Tensor& tensor);
+
  private:
   Listener listener_;
 };

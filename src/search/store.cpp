@@ -38,6 +38,7 @@ void require_reachable(const Report& report, const SearchSpace& space) {
     require(found != space.candidates.end() && found->obstacle.empty(), "unknown change " + label);
     found->change(settings);
   }
+  settings.call_choices = report.config.call_choices;  // These hold only for kernels that are on.
   require(settings == report.config, "its winner does not follow from its trials");
 }
 

@@ -12,6 +12,7 @@
 #include <bit>
 
 #include "kernels/fused_node.h"
+#include "parallel/use_watch.h"
 
 namespace autotrainer {
 namespace {
@@ -24,6 +25,9 @@ std::string_view graph_obstacle(c10::ArrayRef<const at::Tensor*> tensors) {
   // A checkpoint fails if its second pass saves other tensors than its first.
   if (!at::SavedTensorDefaultHooks::get_tls_state().stack.empty()) {
     return "saved tensors are recomputed or offloaded";
+  }
+  if (std::ranges::any_of(tensors, [](auto* tensor) { return UseWatch::covers(*tensor); })) {
+    return "a sharded weight is gathered only for torch's own operators";
   }
   if (torch::autograd::AnomalyMode::is_enabled()) {
     return "anomaly detection is on";

@@ -50,6 +50,8 @@ struct ConvShape {
   Index taps() const { return rows.kernel * columns.kernel; }
   Index in_pixels() const { return rows.size * columns.size; }
   Index out_pixels() const { return rows.outputs * columns.outputs; }
+  /// Returns whether threads that each take whole images would have about the same work.
+  bool divides_among(Index threads) const { return images % threads == 0 || images >= 4 * threads; }
 };
 
 struct ConvForward {
@@ -79,7 +81,8 @@ struct ConvAlgorithm {
 extern const ConvAlgorithm kPatchConv;
 /// Computes a product for each tap, without the pixels for which it sees only padding.
 extern const ConvAlgorithm kTapConv;
-/// Computes 4x4 outputs of a 3x3 window with 36 multiplications instead of 144.
+/// Computes 4x4 outputs of a 3x3 window with 36 multiplications instead of 144, and of a 4x4
+/// window with a stride of 2 with 100 instead of 256.
 extern const ConvAlgorithm kWinogradConv;
 /// Filters each channel by itself. Its weights are a (row, column, channel) array.
 extern const ConvAlgorithm kDepthwiseConv;

@@ -112,8 +112,7 @@ class PatchBlocks {
     constexpr Index kSharedFloats = 1024 * 1024;
     const Index all = shape.images * shape.out_pixels();
     const Index threads = parts_for(all, cost_of_product(all, shape.out_channels + 16, depth));
-    const bool is_even = shape.images % threads == 0 || shape.images >= 4 * threads;
-    const bool is_own = is_even && depth * shape.out_channels <= kSmallWeights;
+    const bool is_own = shape.divides_among(threads) && depth * shape.out_channels <= kSmallWeights;
     parts = is_own ? threads : 1;
     const Index pixels = std::max<Index>(
         96, (is_own ? kOwnFloats : kSharedFloats) / (stride + shape.out_channels));
@@ -122,6 +121,7 @@ class PatchBlocks {
   }
 
   Scratch make_patches() const { return Scratch(is_pointwise ? 0 : pixels_of(lines_) * stride); }
+  bool is_single() const { return lines_ * parts >= shape_.images * shape_.rows.outputs; }
   Index pixels_of(Index lines) const { return lines * shape_.columns.outputs; }
 
   void for_each_block(Share images, SharedWork work) const {
@@ -176,8 +176,10 @@ class PatchBlocks {
 bool forward_by_patches(const ConvShape& shape, const ConvForward& data) {
   const PatchBlocks blocks(shape);
   const Index channels = shape.out_channels;
-  const Scratch filters(blocks.depth * channels);
-  transpose_each(data.weight, 1, channels, blocks.depth, filters.data());
+  // Each product would turn the weights for itself, so that is done once if there are several.
+  const Scratch turned(blocks.is_single() ? 0 : blocks.depth * channels);
+  transpose_each(data.weight, blocks.is_single() ? 0 : 1, channels, blocks.depth, turned.data());
+  const auto filters = blocks.is_single() ? Matrix{data.weight, 1, blocks.depth} : Matrix{turned.data(), channels};
   in_parts(blocks.parts, shape.images, [&](Share images) {
     const auto patches = blocks.make_patches();
     blocks.for_each_block(images, [&](Share lines) {
@@ -185,7 +187,7 @@ bool forward_by_patches(const ConvShape& shape, const ConvForward& data) {
                 .columns = channels,
                 .depth = blocks.depth,
                 .left = blocks.unfold(data.input, lines, patches),
-                .right = {filters.data(), channels},
+                .right = filters,
                 .out = Rows{data.output, channels}.from(blocks.pixels_of(lines.begin), 0),
                 .start = {data.bias, 0}});
     });

@@ -264,7 +264,7 @@ bool suits_taps(const ConvShape& shape) {
   const Index weights = shape.taps() * shape.in_channels * shape.out_channels;
   return shape.out_pixels() <= 16 && shape.taps() > 1 && pairs > 0 &&
          std::min(shape.in_channels, shape.out_channels) >= 32 &&
-         pairs * (shape.in_channels + shape.out_channels) <= std::max<Index>(2 * weights, 1 << 19);
+         pairs * (shape.in_channels + shape.out_channels) <= std::max<Index>(2 * weights, 1 << 16);
 }
 
 }  // namespace autotrainer::kernels

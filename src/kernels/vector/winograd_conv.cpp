@@ -1,8 +1,8 @@
-// Computes a 3x3 convolution by Winograd's minimal filtering, F(4x4, 3x3), as Lavin and Gray
-// describe it in "Fast Algorithms for Convolutional Neural Networks".
+// Computes a convolution in tiles of 4x4 outputs, by Winograd's minimal filtering.
 //
-// Tiles of 6x6 inputs and the filters are each taken to 36 points. There the convolution is one
-// matrix product for each point, whose results give tiles of 4x4 outputs.
+// The inputs of each tile and the filters are taken to a square of points. There the convolution is
+// one matrix product for each point. A 4x4 filter with a stride of 2 is four 2x2 filters, one for
+// each phase of odd or even rows and columns, and the phases count as further input channels.
 
 #include <atomic>
 #include <vector>
@@ -14,119 +14,20 @@
 #define HWY_TARGET_INCLUDE "kernels/vector/winograd_conv.cpp"
 #include <hwy/foreach_target.h>
 
-#include "kernels/vector/lanes-inl.h"
+#include "kernels/vector/winograd-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace autotrainer::kernels::HWY_NAMESPACE {
 namespace {
 
 constexpr Index kTile = 4;
-constexpr Index kSide = 6;
-constexpr Index kPoints = kSide * kSide;
-
-// The polynomials are evaluated at 0, ±kA, ±kB and infinity. These round far less than 1 and 2.
-constexpr float kA = 0.625F;
-constexpr float kB = 1.5F;
-constexpr float kAA = kA * kA;
-constexpr float kBB = kB * kB;
-constexpr float kScaleAtZero = 1 / (kAA * kBB);
-constexpr float kScaleAtA = 1 / (2 * kAA * (kAA - kBB));
-constexpr float kScaleAtB = 1 / (2 * kBB * (kBB - kAA));
-
-HWY_INLINE Vector scaled_add(float factor, Vector x, Vector y) {
-  return hn::MulAdd(all(factor), x, y);
-}
-
-struct InputToPoints {
-  HWY_INLINE Vectors<6> operator()(const Vectors<6>& d) const {
-    const auto even_a = scaled_add(-kBB, d[2], d[4]);
-    const auto odd_a = scaled_add(-kBB, d[1], d[3]);
-    const auto even_b = scaled_add(-kAA, d[2], d[4]);
-    const auto odd_b = scaled_add(-kAA, d[1], d[3]);
-    return {scaled_add(kAA * kBB, d[0], scaled_add(-kAA - kBB, d[2], d[4])),
-            scaled_add(kA, odd_a, even_a),
-            scaled_add(-kA, odd_a, even_a),
-            scaled_add(kB, odd_b, even_b),
-            scaled_add(-kB, odd_b, even_b),
-            scaled_add(kAA * kBB, d[1], scaled_add(-kAA - kBB, d[3], d[5]))};
-  }
-};
-
-struct FilterToPoints {
-  HWY_INLINE Vectors<6> operator()(const Vectors<3>& g) const {
-    const auto even_a = all(kScaleAtA) * scaled_add(kAA, g[2], g[0]);
-    const auto even_b = all(kScaleAtB) * scaled_add(kBB, g[2], g[0]);
-    return {all(kScaleAtZero) * g[0],
-            scaled_add(kA * kScaleAtA, g[1], even_a),
-            scaled_add(-kA * kScaleAtA, g[1], even_a),
-            scaled_add(kB * kScaleAtB, g[1], even_b),
-            scaled_add(-kB * kScaleAtB, g[1], even_b),
-            g[2]};
-  }
-};
-
-struct PointsToOutput {
-  HWY_INLINE Vectors<4> operator()(const Vectors<6>& m) const {
-    const auto even_a = m[1] + m[2];
-    const auto odd_a = m[1] - m[2];
-    const auto even_b = m[3] + m[4];
-    const auto odd_b = m[3] - m[4];
-    return {m[0] + even_a + even_b, scaled_add(kA, odd_a, all(kB) * odd_b),
-            scaled_add(kAA, even_a, all(kBB) * even_b),
-            scaled_add(kA * kAA, odd_a, scaled_add(kB * kBB, odd_b, m[5]))};
-  }
-};
-
-/// The transpose of PointsToOutput, for the gradient of the weights.
-struct OutputToPoints {
-  HWY_INLINE Vectors<6> operator()(const Vectors<4>& y) const {
-    const auto even_a = scaled_add(kAA, y[2], y[0]);
-    const auto odd_a = scaled_add(kAA, y[3], y[1]);
-    const auto even_b = scaled_add(kBB, y[2], y[0]);
-    const auto odd_b = scaled_add(kBB, y[3], y[1]);
-    return {y[0],
-            scaled_add(kA, odd_a, even_a),
-            scaled_add(-kA, odd_a, even_a),
-            scaled_add(kB, odd_b, even_b),
-            scaled_add(-kB, odd_b, even_b),
-            y[3]};
-  }
-};
-
-/// The transpose of FilterToPoints.
-struct PointsToFilter {
-  HWY_INLINE Vectors<3> operator()(const Vectors<6>& u) const {
-    const auto even_a = all(kScaleAtA) * (u[1] + u[2]);
-    const auto even_b = all(kScaleAtB) * (u[3] + u[4]);
-    return {scaled_add(kScaleAtZero, u[0], even_a + even_b),
-            scaled_add(kA * kScaleAtA, u[1] - u[2], all(kB * kScaleAtB) * (u[3] - u[4])),
-            scaled_add(kAA, even_a, scaled_add(kBB, even_b, u[5]))};
-  }
-};
-
-/// Applies a transform to the columns of a square, and then to its rows.
-template <Index kIn, Index kOut, typename Transform, typename Load, typename Store>
-HWY_INLINE void transform_square(Transform transform, Load load, Store store) {
-  std::array<Vectors<kOut>, kIn> columns;
-  for (Index column = 0; column < kIn; ++column) {
-    Vectors<kIn> line;
-    unrolled<kIn>([&](auto row) VECTOR_LAMBDA { line[row] = load(row, column); });
-    columns[column] = transform(line);
-  }
-  for (Index row = 0; row < kOut; ++row) {
-    Vectors<kIn> line;
-    unrolled<kIn>([&](auto column) VECTOR_LAMBDA { line[column] = columns[column][row]; });
-    const auto result = transform(line);
-    unrolled<kOut>([&](auto column) VECTOR_LAMBDA { store(row, column, result[column]); });
-  }
-}
 
 /// One matrix for each point.
 struct Points {
-  Points(Index rows, Index columns)
+  Points(Index side, Index rows, Index columns)
       : row_stride(spread_stride(columns)),
         point_stride(spread_stride(rows * row_stride)),
-        memory(kPoints * point_stride) {}
+        memory(rows > 0 ? side * side * point_stride : 0) {}
 
   Rows at(Index point) const { return {memory.data() + (point * point_stride), row_stride}; }
 
@@ -135,279 +36,320 @@ struct Points {
   Scratch memory;
 };
 
-/// A batch of images that is covered by tiles, the first of which begins in the padding.
-struct TiledImages {
-  Index height;
-  Index width;
-  Index channels;
-  Index tile_rows;
-  Index tile_columns;
-  Index row_padding = 0;
-  Index column_padding = 0;
+/// The pixels of one tile in one phase.
+struct Tile {
+  Index first;  ///< The offset of its first pixel, which may lie in the padding.
+  Index row_step;
+  Index column_step;
+  Share rows;  ///< Those that lie inside the image.
+  Share columns;
 
-  /// The pixels of one tile that lie inside its image.
-  struct Tile {
-    Index offset;  ///< That of its first pixel, which may lie outside.
-    Share rows;
-    Share columns;
-
-    bool holds(Index row, Index column) const {
-      return row >= rows.begin && row < rows.end && column >= columns.begin && column < columns.end;
-    }
-  };
-
-  Tile tile(Index number) const {
-    const Index image = number / (tile_rows * tile_columns);
-    const Index row = (number / tile_columns % tile_rows * kTile) - row_padding;
-    const Index column = (number % tile_columns * kTile) - column_padding;
-    return {.offset = offset_of((image * height) + row, column),
-            .rows = {.begin = -row, .end = height - row},
-            .columns = {.begin = -column, .end = width - column}};
+  Index offset(Index row, Index column) const { return first + (row * row_step) + (column * column_step); }
+  bool holds(Index row, Index column) const {
+    return row >= rows.begin && row < rows.end && column >= columns.begin && column < columns.end;
   }
-  Index offset_of(Index row, Index column) const { return ((row * width) + column) * channels; }
 };
 
-TiledImages outputs_of(const ConvShape& shape) {
-  return {.height = shape.rows.outputs,
-          .width = shape.columns.outputs,
-          .channels = shape.out_channels,
-          .tile_rows = divide_up(shape.rows.outputs, kTile),
-          .tile_columns = divide_up(shape.columns.outputs, kTile)};
-}
+/// The input or the output images of a convolution, covered by tiles.
+struct TiledImages {
+  static TiledImages inputs_of(const ConvShape& shape) { return {shape.rows, shape.columns, shape.in_channels}; }
+  static TiledImages outputs_of(const ConvShape& shape) {
+    const auto plain = [](const Axis& axis) { return Axis{.size = axis.outputs, .outputs = axis.outputs}; };
+    return {plain(shape.rows), plain(shape.columns), shape.out_channels};
+  }
 
-TiledImages inputs_of(const ConvShape& shape) {
-  auto images = outputs_of(shape);
-  images.height = shape.rows.size;
-  images.width = shape.columns.size;
-  images.channels = shape.in_channels;
-  images.row_padding = shape.rows.padding;
-  images.column_padding = shape.columns.padding;
-  return images;
-}
+  Index phases() const { return rows.stride * rows.stride; }
+  Index tiles_of_image() const { return divide_up(rows.outputs, kTile) * divide_up(columns.outputs, kTile); }
 
-/// Takes squares of `kIn` pixels to the points, where each tile becomes a row.
-template <Index kIn, typename Transform>
-void tiles_to_points(const TiledImages& images, const float* data, Share tiles, const Points& to) {
-  in_parallel(tiles.size(), tiles.size() * kPoints * images.channels, [&](Share own) HWY_ATTR {
-    const auto grid = images;
-    const Index point_stride = to.point_stride;
-    for (Index number = own.begin; number < own.end; ++number) {
-      const auto tile = grid.tile(tiles.begin + number);
-      const bool is_whole = tile.holds(0, 0) && tile.holds(kIn - 1, kIn - 1);
-      float* out = to.at(0).row(number);
-      for_each_vector(grid.channels, [&](Index i, auto lanes) VECTOR_LAMBDA {
-        transform_square<kIn, kSide>(
-            Transform(),
-            [&](Index row, Index column) VECTOR_LAMBDA {
-              const Index offset = tile.offset + grid.offset_of(row, column) + i;
-              return is_whole || tile.holds(row, column) ? lanes.load(data + offset) : zeros();
-            },
-            // The rows of the points are padded to whole vectors.
-            [&](Index row, Index column, Vector values) VECTOR_LAMBDA {
-              AllLanes::store(values, out + (((row * kSide) + column) * point_stride) + i);
-            });
+  Tile tile(Index number, Index phase) const {
+    const Index across = divide_up(columns.outputs, kTile);
+    const Index shift = rows.stride - 1;  // The stride is 1 or 2.
+    const Index row = rows.source(number % tiles_of_image() / across * kTile, phase >> shift);
+    const Index column = columns.source(number % across * kTile, phase & shift);
+    const auto inside = [&](Index first, Index size) {
+      return Share{.begin = (shift - first) >> shift, .end = (size + shift - first) >> shift};
+    };
+    return {.first = ((((number / tiles_of_image() * rows.size) + row) * columns.size) + column) * channels,
+            .row_step = rows.stride * columns.size * channels,
+            .column_step = rows.stride * channels,
+            .rows = inside(row, rows.size),
+            .columns = inside(column, columns.size)};
+  }
+
+  Axis rows;
+  Axis columns;
+  Index channels;
+};
+
+/// Calls `visit(tile, its values at the first point, channel, lanes)` for these tiles and channels.
+template <typename Visit>
+HWY_INLINE void for_each_tile_vector(const TiledImages images, Share block, Share own, Share channels,
+                                     const Points& points, Visit visit) {
+  for (Index number = own.begin; number < own.end; ++number) {
+    for (Index phase = 0; phase < images.phases(); ++phase) {
+      const Tile tile = images.tile(block.begin + number, phase);
+      float* values = points.at(0).row(number) + (phase * images.channels);
+      for_each_vector(channels.size(), [&](Index i, auto lanes) VECTOR_LAMBDA {
+        visit(tile, values + channels.begin + i, channels.begin + i, lanes);
       });
     }
-  });
+  }
 }
 
-/// Writes tiles of outputs, and returns whether they are finite.
-bool points_to_tiles(const Points& from, Share tiles, const TiledImages& images, const float* bias,
-                     float* data) {
-  std::atomic<bool> finite = true;
-  in_parallel(tiles.size(), tiles.size() * kPoints * images.channels, [&](Share own) HWY_ATTR {
-    const auto grid = images;
-    const Index point_stride = from.point_stride;
-    auto marks = zeros();
-    for (Index number = own.begin; number < own.end; ++number) {
-      const auto tile = grid.tile(tiles.begin + number);
-      const float* in = from.at(0).row(number);
-      for_each_vector(grid.channels, [&](Index i, auto lanes) VECTOR_LAMBDA {
-        const auto start = bias != nullptr ? lanes.load(bias + i) : zeros();
-        transform_square<kSide, kTile>(
-            PointsToOutput(),
-            [&](Index row, Index column) VECTOR_LAMBDA {
-              return lanes.load(in + (((row * kSide) + column) * point_stride) + i);
-            },
-            [&](Index row, Index column, Vector values) VECTOR_LAMBDA {
-              if (row < tile.rows.end && column < tile.columns.end) {
-                marks = hn::Or(marks, hn::Sub(values, values));
-                lanes.store(values + start, data + tile.offset + grid.offset_of(row, column) + i);
-              }
-            });
-      });
-    }
-    if (sum_of(marks) != 0) {
-      finite = false;
-    }
-  });
-  return finite;
-}
-
-/// Takes filters to the points. Their taps begin `taps.column_stride` apart, and hold `columns`
-/// contiguous values.
-Points filters_to_points(Matrix taps, Index rows, Index columns) {
-  Points points(rows, columns);
-  in_parallel(rows, kPoints * rows * columns, [&](Share own) HWY_ATTR {
-    for (Index filter = own.begin; filter < own.end; ++filter) {
-      for_each_vector(columns, [&](Index i, auto lanes) VECTOR_LAMBDA {
-        transform_square<3, kSide>(
-            FilterToPoints(),
-            [&](Index row, Index column) VECTOR_LAMBDA {
-              return lanes.load(taps.from(filter, (row * 3) + column).data + i);
-            },
-            [&](Index row, Index column, Vector values) VECTOR_LAMBDA {
-              AllLanes::store(values, points.at((row * kSide) + column).row(filter) + i);
-            });
-      });
-    }
-  });
-  return points;
-}
-
-/// Adds up the threads' gradients at the points, and takes them back to the filters.
-void points_to_filters(const std::vector<Points>& parts, const ConvShape& shape, float* filters) {
-  const Index columns = shape.in_channels;
-  in_parallel(shape.out_channels, kPoints * shape.out_channels * columns, [&](Share own) HWY_ATTR {
-    for (Index filter = own.begin; filter < own.end; ++filter) {
-      for_each_vector(columns, [&](Index i, auto lanes) VECTOR_LAMBDA {
-        transform_square<kSide, 3>(
-            PointsToFilter(),
-            [&](Index row, Index column) VECTOR_LAMBDA {
-              auto sum = zeros();
-              for (const auto& part : parts) {
-                sum += lanes.load(part.at((row * kSide) + column).row(filter) + i);
-              }
-              return sum;
-            },
-            [&](Index row, Index column, Vector values) VECTOR_LAMBDA {
-              lanes.store(values, filters + (((filter * 9) + (row * 3) + column) * columns) + i);
-            });
-      });
-    }
-  });
-}
-
-/// Cuts the tiles into blocks. With small filters each thread takes its own blocks through all
-/// steps, within its cache. With large ones all threads share each step of a larger block.
-struct TileBlocks {
-  explicit TileBlocks(const ConvShape& shape)
-      : tiles(shape.images * outputs_of(shape).tile_rows * outputs_of(shape).tile_columns),
-        cost(cost_of_product(kPoints, shape.in_channels, shape.out_channels)) {
+/// The passes of a convolution whose filters have `kTaps` taps a side in each phase.
+template <Index kTaps>
+class Winograd {
+ public:
+  explicit Winograd(const ConvShape& shape)
+      : shape_(shape),
+        inputs_(TiledImages::inputs_of(shape)),
+        outputs_(TiledImages::outputs_of(shape)),
+        depth_(inputs_.phases() * shape.in_channels),
+        cost_(cost_of_product(kSide * kSide, depth_, shape.out_channels)) {
+    // With small filters each thread takes its own images through all steps, within its cache. With
+    // large ones, or few images, all threads share each step of a larger block.
     constexpr Index kSmallFilters = 96 * 96;
     constexpr Index kOwnFloats = 64 * 1024;
     constexpr Index kSharedFloats = 2048 * 1024;
-    const bool is_own = shape.in_channels * shape.out_channels <= kSmallFilters;
-    const Index floats = kPoints * (shape.in_channels + shape.out_channels);
-    parts = is_own ? parts_for(tiles, tiles * cost) : 1;
-    const Index most = round_up((is_own ? kOwnFloats : kSharedFloats) / floats + 1, 24);
-    size = std::min(most, divide_up(tiles, parts));
+    const Index tiles = shape.images * inputs_.tiles_of_image();
+    const Index threads = parts_for(tiles, tiles * cost_);
+    const bool is_own = depth_ * shape.out_channels <= kSmallFilters && shape.divides_among(threads);
+    parts_ = is_own ? threads : 1;
+    const Index fitting = (is_own ? kOwnFloats : kSharedFloats) / (kSide * kSide * (depth_ + shape.out_channels));
+    block_size_ = std::min(round_up(fitting + 1, 24), divide_up(tiles, parts_));
   }
 
-  void for_each_block(Share own, SharedWork work) const {
-    for (Index first = own.begin; first < own.end; first += size) {
-      work({.begin = first, .end = std::min(own.end, first + size)});
+  bool forward(const ConvForward& data) const {
+    const Index channels = shape_.out_channels;
+    const Scratch turned(shape_.taps() * shape_.in_channels * channels);
+    transpose_each(data.weight, 1, channels, shape_.taps() * shape_.in_channels, turned.data());
+    const Points filters = filters_to_points(turned.data(), /*is_turned=*/true);
+    std::atomic<bool> finite = true;
+    in_parts(parts_, shape_.images, [&](Share images) {
+      const Points inputs(kSide, block_size_, depth_);
+      const Points outputs(kSide, block_size_, channels);
+      for_each_block(images, [&](Share block) {
+        to_points<kSide, 6, InputToPoints>(inputs_, data.input, block, inputs);
+        multiply_points(block, [&](Index point) {
+          return Product{block.size(), channels, depth_, inputs.at(point).read(), filters.at(point).read(), outputs.at(point)};
+        });
+        if (!write_outputs(outputs, block, data)) {
+          finite = false;
+        }
+      });
+    });
+    return finite;
+  }
+
+  bool backward(const ConvBackward& data) const {
+    const Points filters = data.grad_input != nullptr ? filters_to_points(data.weight, false) : Points(kSide, 0, 0);
+    std::vector<Points> sums;
+    for (Index part = 0; data.grad_weight != nullptr && part < parts_; ++part) {
+      sums.emplace_back(kSide, shape_.out_channels, depth_);
+    }
+    std::atomic<bool> finite = true;
+    in_parts(parts_, shape_.images, [&](Share images) {
+      const Points inputs(kSide, block_size_, depth_);
+      const Points grads(kSide, block_size_, shape_.out_channels);
+      for_each_block(images, [&](Share block) {
+        to_points<kTile, kTile, OutputToPoints>(outputs_, data.grad_output, block, grads);
+        if (data.grad_weight != nullptr) {
+          to_points<kSide, 6, InputToPoints>(inputs_, data.input, block, inputs);
+          add_to_filters(grads, inputs, block, block.begin == first_tile(images), sums[images.part]);
+        }
+        if (data.grad_input != nullptr && !add_to_inputs(grads, filters, block, inputs, data.grad_input)) {
+          finite = false;
+        }
+      });
+    });
+    return finite && (sums.empty() || write_filters(sums, data.grad_weight));
+  }
+
+ private:
+  static constexpr Index kSide = kTile + kTaps - 1;
+
+  Index first_tile(Share images) const { return images.begin * inputs_.tiles_of_image(); }
+
+  void for_each_block(Share images, SharedWork work) const {
+    const Index end = images.end * inputs_.tiles_of_image();
+    for (Index first = first_tile(images); first < end; first += block_size_) {
+      work({.begin = first, .end = std::min(end, first + block_size_)});
     }
   }
 
   template <typename MakeProduct>
   void multiply_points(Share block, MakeProduct product_at) const {
-    in_parallel(kPoints, block.size() * cost, [&](Share own) {
+    in_parallel(kSide * kSide, block.size() * cost_, [&](Share own) {
       for (Index point = own.begin; point < own.end; ++point) {
         multiply(product_at(point));
       }
     });
   }
 
-  Index tiles;
-  Index cost;  ///< That of one tile.
-  Index parts = 1;
-  Index size = 1;
-};
-
-/// `filters` has a row for each input channel.
-bool convolve(const ConvShape& shape, const Points& filters, const ConvForward& data) {
-  const TileBlocks blocks(shape);
-  std::atomic<bool> finite = true;
-  in_parts(blocks.parts, blocks.tiles, [&](Share own) {
-    const Points inputs(blocks.size, shape.in_channels);
-    const Points outputs(blocks.size, shape.out_channels);
-    blocks.for_each_block(own, [&](Share block) {
-      tiles_to_points<kSide, InputToPoints>(inputs_of(shape), data.input, block, inputs);
-      blocks.multiply_points(block, [&](Index point) {
-        return Product{.rows = block.size(),
-                       .columns = shape.out_channels,
-                       .depth = shape.in_channels,
-                       .left = inputs.at(point).read(),
-                       .right = filters.at(point).read(),
-                       .out = outputs.at(point)};
+  /// Takes squares of `kIn` pixels to the points, where each tile becomes a row.
+  template <Index kIn, Index kTaken, typename Transform>
+  void to_points(const TiledImages& images, const float* data, Share block, const Points& to) const {
+    const Index floats = block.size() * kSide * kSide * images.phases() * images.channels;
+    in_parallel(block.size(), floats, [&](Share own) HWY_ATTR {
+      const Index stride = to.point_stride;
+      for_each_tile_vector(images, block, own, {.end = images.channels}, to,
+                           [&](const Tile tile, float* out, Index i, auto lanes) VECTOR_LAMBDA {
+        const bool is_whole = tile.holds(0, 0) && tile.holds(kIn - 1, kIn - 1);
+        transform_square<kIn, kTaken, kSide>(
+            Transform(),
+            [&](Index row, Index column) VECTOR_LAMBDA {
+              return is_whole || tile.holds(row, column) ? lanes.load(data + tile.offset(row, column) + i) : zeros();
+            },
+            [&](Index row, Index column, Vector values) VECTOR_LAMBDA {
+              lanes.store(values, out + (((row * kSide) + column) * stride));
+            });
       });
-      if (!points_to_tiles(outputs, block, outputs_of(shape), data.bias, data.output)) {
+    });
+  }
+
+  /// Takes tiles from the points, and calls `write(values, offset, channel, lanes)` for each of
+  /// their pixels. Returns whether all were finite.
+  template <Index kOut, typename Transform, typename Write>
+  static HWY_INLINE bool from_points(const Points& from, const TiledImages& images, Share block,
+                                     Share own, Share channels, Write write) {
+    const Index stride = from.point_stride;
+    auto marks = zeros();
+    for_each_tile_vector(images, block, own, channels, from,
+                         [&](const Tile tile, const float* in, Index i, auto lanes) VECTOR_LAMBDA {
+      const bool is_whole = tile.holds(0, 0) && tile.holds(kOut - 1, kOut - 1);
+      transform_square<kSide, 6, kOut>(
+          Transform(),
+          [&](Index row, Index column) VECTOR_LAMBDA { return lanes.load(in + (((row * kSide) + column) * stride)); },
+          [&](Index row, Index column, Vector values) VECTOR_LAMBDA {
+            if (is_whole || tile.holds(row, column)) {
+              marks = hn::Or(marks, hn::Sub(values, values));
+              write(values, tile.offset(row, column) + i, i, lanes);
+            }
+          });
+    });
+    return sum_of(marks) == 0;
+  }
+
+  bool write_outputs(const Points& from, Share block, const ConvForward data) const {
+    std::atomic<bool> finite = true;
+    in_parallel(block.size(), block.size() * kSide * kSide * outputs_.channels, [&](Share own) HWY_ATTR {
+      const auto write = [data](Vector values, Index offset, Index i, auto lanes) VECTOR_LAMBDA {
+        lanes.store(data.bias != nullptr ? values + lanes.load(data.bias + i) : values, data.output + offset);
+      };
+      if (!from_points<kTile, PointsToOutput>(from, outputs_, block, own, {.end = outputs_.channels}, write)) {
         finite = false;
       }
     });
-  });
-  return finite;
-}
-
-/// The gradient of the input is a convolution of the output's gradient with the mirrored filters.
-bool input_gradient(const ConvShape& shape, const ConvBackward& data) {
-  const auto reversed = [](const Axis& axis) {
-    return Axis{.size = axis.outputs, .kernel = 3, .padding = 2 - axis.padding, .outputs = axis.size};
-  };
-  const Index channels = shape.in_channels;
-  const Matrix mirrored{data.weight + (8 * channels), 9 * channels, -channels};
-  return convolve({.images = shape.images,
-                   .in_channels = shape.out_channels,
-                   .out_channels = channels,
-                   .rows = reversed(shape.rows),
-                   .columns = reversed(shape.columns)},
-                  filters_to_points(mirrored, shape.out_channels, channels),
-                  {.input = data.grad_output, .output = data.grad_input});
-}
-
-bool weight_gradient(const ConvShape& shape, const ConvBackward& data) {
-  const TileBlocks blocks(shape);
-  std::vector<Points> sums;
-  sums.reserve(blocks.parts);
-  for (Index part = 0; part < blocks.parts; ++part) {
-    sums.emplace_back(shape.out_channels, shape.in_channels);
+    return finite;
   }
-  in_parts(blocks.parts, blocks.tiles, [&](Share own) {
-    const Points inputs(blocks.size, shape.in_channels);
-    const Points grads(blocks.size, shape.out_channels);
-    blocks.for_each_block(own, [&](Share block) {
-      tiles_to_points<kSide, InputToPoints>(inputs_of(shape), data.input, block, inputs);
-      tiles_to_points<kTile, OutputToPoints>(outputs_of(shape), data.grad_output, block, grads);
-      blocks.multiply_points(block, [&](Index point) {
-        const Rows sum = sums[own.part].at(point);
-        return Product{.rows = shape.out_channels,
-                       .columns = shape.in_channels,
-                       .depth = block.size(),
-                       .left = grads.at(point).read().transposed(),
-                       .right = inputs.at(point).read(),
-                       .out = sum,
-                       .start = block.begin == own.begin ? Matrix{} : sum.read()};
-      });
+
+  /// Input tiles overlap, so the threads share their channels. A block clears the images that begin
+  /// in it.
+  bool add_to_inputs(const Points& grads, const Points& filters, Share block, const Points& inputs,
+                     float* grad_input) const {
+    multiply_points(block, [&](Index point) {
+      return Product{block.size(), depth_, shape_.out_channels, grads.at(point).read(), filters.at(point).read(), inputs.at(point)};
     });
-  });
-  points_to_filters(sums, shape, data.grad_weight);
-  return is_finite(data.grad_weight, 9 * shape.in_channels * shape.out_channels);
-}
+    const Index channels = shape_.in_channels;
+    const Index image_floats = shape_.in_pixels() * channels;
+    const Index begin = divide_up(block.begin, inputs_.tiles_of_image()) * image_floats;
+    const Index count = (divide_up(block.end, inputs_.tiles_of_image()) * image_floats) - begin;
+    in_parallel(count, count, [&](Share own) { std::fill_n(grad_input + begin + own.begin, own.size(), 0.0F); });
+    constexpr Index kRun = 32;
+    std::atomic<bool> finite = true;
+    in_parallel(divide_up(channels, kRun), block.size() * kSide * kSide * depth_, [&](Share own) HWY_ATTR {
+      const auto add = [grad_input](Vector values, Index offset, Index, auto lanes) VECTOR_LAMBDA {
+        lanes.store(lanes.load(grad_input + offset) + values, grad_input + offset);
+      };
+      const Share run{.begin = own.begin * kRun, .end = std::min(channels, own.end * kRun)};
+      if (!from_points<kSide, PointsToInput>(inputs, inputs_, block, {.end = block.size()}, run, add)) {
+        finite = false;
+      }
+    });
+    return finite;
+  }
+
+  void add_to_filters(const Points& grads, const Points& inputs, Share block, bool is_first, const Points& sums) const {
+    multiply_points(block, [&](Index point) {
+      return Product{shape_.out_channels, depth_, block.size(), grads.at(point).read().transposed(),
+                     inputs.at(point).read(), sums.at(point), is_first ? Matrix{} : sums.at(point).read()};
+    });
+  }
+
+  /// Returns the tap of the whole filter that is at this place in a phase's filter.
+  static constexpr Index tap_of(Index phase, Index row, Index column) {
+    return kTaps == 3 ? (row * 3) + column : (((2 * row) + (phase / 2)) * 4) + (2 * column) + (phase % 2);
+  }
+
+  /// The weights are an (output, tap, input) array, or if turned a (tap, input, output) one. Each
+  /// point's matrix has the same channels innermost.
+  Points filters_to_points(const float* weights, bool is_turned) const {
+    const Index inputs = shape_.in_channels;
+    const Index rows = is_turned ? inputs : shape_.out_channels;
+    const Index columns = is_turned ? shape_.out_channels : inputs;
+    const Matrix taps = is_turned ? Matrix{weights, columns, rows * columns} : Matrix{weights, shape_.taps() * columns, columns};
+    Points points = is_turned ? Points(kSide, depth_, columns) : Points(kSide, rows, depth_);
+    in_parallel(rows * inputs_.phases(), 16 * cost_, [&](Share own) HWY_ATTR {
+      const Index stride = points.point_stride;
+      for (Index number = own.begin; number < own.end; ++number) {
+        const Index line = number / inputs_.phases();
+        const Index phase = number % inputs_.phases();
+        float* out = is_turned ? points.at(0).row((phase * inputs) + line) : points.at(0).row(line) + (phase * inputs);
+        for_each_vector(columns, [&](Index i, auto lanes) VECTOR_LAMBDA {
+          transform_square<kTaps, 3, kSide>(
+              FilterToPoints(),
+              [&](Index row, Index column) VECTOR_LAMBDA { return lanes.load(taps.from(line, tap_of(phase, row, column)).data + i); },
+              [&](Index row, Index column, Vector values) VECTOR_LAMBDA { lanes.store(values, out + (((row * kSide) + column) * stride) + i); });
+        });
+      }
+    });
+    return points;
+  }
+
+  /// Adds up the threads' gradients at the points, and takes them back to the filters.
+  bool write_filters(const std::vector<Points>& parts, float* filters) const {
+    const Index inputs = shape_.in_channels;
+    in_parallel(shape_.out_channels * inputs_.phases(), 16 * cost_, [&](Share own) HWY_ATTR {
+      for (Index number = own.begin; number < own.end; ++number) {
+        const Index filter = number / inputs_.phases();
+        const Index phase = number % inputs_.phases();
+        for_each_vector(inputs, [&](Index i, auto lanes) VECTOR_LAMBDA {
+          transform_square<kSide, 6, kTaps>(
+              PointsToFilter(),
+              [&](Index row, Index column) VECTOR_LAMBDA {
+                auto sum = zeros();
+                for (const auto& part : parts) {
+                  sum += lanes.load(part.at((row * kSide) + column).row(filter) + (phase * inputs) + i);
+                }
+                return sum;
+              },
+              [&](Index row, Index column, Vector values) VECTOR_LAMBDA {
+                const Index tap = (filter * shape_.taps()) + tap_of(phase, row, column);
+                lanes.store(values, filters + (tap * inputs) + i);
+              });
+        });
+      }
+    });
+    return is_finite(filters, shape_.taps() * inputs * shape_.out_channels);
+  }
+
+  ConvShape shape_;
+  TiledImages inputs_;
+  TiledImages outputs_;
+  Index depth_;  ///< The input channels of all phases.
+  Index cost_;   ///< That of one tile.
+  Index parts_ = 1;
+  Index block_size_ = 1;
+};
 
 }  // namespace
 
 bool forward_in_tiles(const ConvShape& shape, const ConvForward& data) {
-  const Index channels = shape.out_channels;
-  const Scratch turned(9 * shape.in_channels * channels);
-  transpose_each(data.weight, 1, channels, 9 * shape.in_channels, turned.data());
-  const Matrix taps{turned.data(), channels, shape.in_channels * channels};
-  return convolve(shape, filters_to_points(taps, shape.in_channels, channels), data);
+  return shape.rows.stride == 1 ? Winograd<3>(shape).forward(data) : Winograd<2>(shape).forward(data);
 }
 
 bool backward_in_tiles(const ConvShape& shape, const ConvBackward& data) {
-  return (data.grad_weight == nullptr || weight_gradient(shape, data)) &&
-         (data.grad_input == nullptr || input_gradient(shape, data));
+  return shape.rows.stride == 1 ? Winograd<3>(shape).backward(data) : Winograd<2>(shape).backward(data);
 }
 
 }  // namespace autotrainer::kernels::HWY_NAMESPACE
@@ -424,17 +366,19 @@ const ConvAlgorithm kWinogradConv{
     .backward = [](auto&... call) { return HWY_DYNAMIC_DISPATCH(backward_in_tiles)(call...); }};
 
 bool suits_winograd(const ConvShape& shape) {
-  const auto fits = [](const Axis& axis) {
-    return axis.kernel == 3 && axis.stride == 1 && axis.dilation == 1 && axis.padding <= 2 &&
+  const Index stride = shape.rows.stride;
+  const auto fits = [&](const Axis& axis) {
+    return axis.stride == stride && axis.kernel == 2 + stride && axis.dilation == 1 &&
            axis.size >= 4 && axis.outputs >= 4;
   };
   // Taking a filter to the points costs as much as using it on some tens of tiles.
-  constexpr Index kTilesForFilter = 48;
+  constexpr Index kTilesForFilter = 40;
   const Index tiles =
       shape.images * divide_up(shape.rows.outputs, 4) * divide_up(shape.columns.outputs, 4);
-  return fits(shape.rows) && fits(shape.columns) &&
-         std::min(shape.in_channels, shape.out_channels) >= 8 &&
-         36 * (tiles + kTilesForFilter) < 7 * shape.images * shape.out_pixels();
+  const Index products = (stride == 1 ? 36 : 4 * 25) * (tiles + kTilesForFilter);
+  return stride <= 2 && fits(shape.rows) && fits(shape.columns) &&
+         std::min(shape.in_channels, shape.out_channels) >= 8 * stride &&
+         5 * products < 4 * shape.taps() * shape.images * shape.out_pixels();
 }
 
 }  // namespace autotrainer::kernels

@@ -12,7 +12,7 @@ CallTimer& call_timer() {
 }
 
 /// Our kernel runs first, on colder caches and often on fresh memory. So a clear win counts at
-/// once, and a loss only after a second step.
+/// once, and a loss or a small gain only after a second step.
 std::optional<bool> CallTimings::Kind::verdict() const {
   auto sorted = ratios;
   std::ranges::sort(sorted);
@@ -20,8 +20,8 @@ std::optional<bool> CallTimings::Kind::verdict() const {
   if (sorted[wild] > (sorted.size() > 1 ? 1.1 : 1.25)) {
     return true;
   }
-  const bool is_loss = last_step > first_step && sorted[sorted.size() - 1 - wild] < 1;
-  return is_loss ? std::optional(false) : std::nullopt;
+  const bool is_small = last_step > first_step && sorted[sorted.size() - 1 - wild] < 1.1;
+  return is_small ? std::optional(median(ratios) > kLeastSpeedup) : std::nullopt;
 }
 
 void CallTimings::add(const CallTiming& call) {

@@ -15,6 +15,7 @@
 #include "device/accelerator.h"
 #include "search/prepare_record.h"
 #include "speed/process_settings.h"
+#include "speed/timed_call.h"
 #include "train/live/live_tuning.h"
 
 namespace autotrainer {
@@ -50,7 +51,8 @@ LiveOptions live_options_of(const EnableOptions& options, const TechniqueFilter&
 std::unique_ptr<at::ObserverContext> see_backward_node(const at::RecordFunction& /*node*/) {
   static std::atomic<int> last_pass = -1;
   const int pass = torch::autograd::get_current_graph_task_id();
-  if (pass > last_pass && last_pass.exchange(pass) != pass && open_pauses == 0) {
+  if (pass > last_pass && last_pass.exchange(pass) != pass && open_pauses == 0 &&
+      !is_timing_a_call()) {
     if (const auto tuning = LiveTuning::enabled()) {
       tuning->begin_backward();
     }

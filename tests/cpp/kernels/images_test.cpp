@@ -72,6 +72,16 @@ TEST_CASE("convolutions in Winograd's tiles, and with weights that all threads s
   });
 }
 
+TEST_CASE("strided convolutions in Winograd's tiles") {
+  on_every_target(4, [](Dice& dice) {
+    const bool transposed = dice.flip();
+    check_convolution(dice, kernels::ConvKind::other,
+                      {dice.between(16, 70), dice.between(16, 50),
+                       transposed ? two_between(dice, 19, 20) : two_between(dice, 38, 41), {4, 4}, 2,
+                       dice.between(1, 2), 1, transposed});
+  });
+}
+
 TEST_CASE("convolutions on tiny feature maps") {
   on_every_target(12, [](Dice& dice) {
     check_convolution(dice, kernels::ConvKind::small,

@@ -51,7 +51,9 @@ inline void reseed(unsigned seed) {
 inline void on_every_target(unsigned rounds, const std::function<void(Dice&)>& test) {
   const auto supported = hwy::SupportedTargets();
   for (const auto target : {HWY_AVX3, HWY_AVX2, HWY_NEON, HWY_EMU128 | HWY_SCALAR}) {
-    for (unsigned seed = 0; (supported & target) != 0 && seed < rounds; ++seed) {
+    // Code without vectors is slow under the sanitizers, and has no partial vectors to get wrong.
+    const bool has_vectors = (target & HWY_SCALAR) == 0;
+    for (unsigned seed = 0; (supported & target) != 0 && seed < (has_vectors ? rounds : 1); ++seed) {
       CAPTURE(target, seed);
       hwy::SetSupportedTargetsForTest(target);
       at::set_num_threads(1 + static_cast<int>(seed % 3));
