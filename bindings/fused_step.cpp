@@ -35,8 +35,11 @@ class PendingStep {
   /// `local(tensor, parameter)` returns this rank's shard of a tensor of a subclass, or None.
   PendingStep(py::dict states, bool counts_steps, py::function local, bool is_for_our_kernel,
               py::tuple scalar_names)
-      : states_(std::move(states)), counts_steps_(counts_steps), local_(std::move(local)),
-        is_for_our_kernel_(is_for_our_kernel), scalar_names_(std::move(scalar_names)) {}
+      : states_(std::move(states)),
+        counts_steps_(counts_steps),
+        local_(std::move(local)),
+        is_for_our_kernel_(is_for_our_kernel),
+        scalar_names_(std::move(scalar_names)) {}
 
   /// Adds a group's parameters. Returns false if one that has a gradient lacks some of its state.
   bool add_group(const py::list& parameters, const py::tuple& names) {
@@ -76,7 +79,8 @@ class PendingStep {
       auto& call = call_for(entry, calls);
       call.parameters.push_back(parameter);
       if (is_for_our_kernel_) {
-        call.arrays.add(parameter, entry.gradient, entry.state, count_step(entry.steps), entry.scalars);
+        call.arrays.add(parameter, entry.gradient, entry.state, count_step(entry.steps),
+                        entry.scalars);
         continue;
       }
       call.gradients.push_back(in_layout_of(parameter, entry.gradient));

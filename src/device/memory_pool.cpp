@@ -12,6 +12,7 @@
 #include <cstdint>
 #include <deque>
 #include <list>
+#include <map>
 #include <mutex>
 #include <unordered_map>
 
@@ -81,8 +82,10 @@ class Pool final : public c10::Allocator {
   struct Idle {
     void* block;
     std::size_t size;
+    std::size_t spared = 0;  ///< The bytes of smaller blocks that were released in its place.
   };
   using IdleList = std::list<Idle>;
+  using IdleBySize = std::map<std::size_t, std::deque<IdleList::iterator>>;
 
   void install() {
     source_ = c10::GetCPUAllocator();
@@ -113,15 +116,24 @@ class Pool final : public c10::Allocator {
 
   /// Returns the block of this size that was freed last, and so may still be in the CPU's cache.
   void* take_idle(std::size_t size) {
-    auto& alike = idle_by_size_[size];
-    if (alike.empty()) {
+    const auto alike = idle_by_size_.find(size);
+    if (alike == idle_by_size_.end()) {
       return nullptr;
     }
-    void* block = alike.back()->block;
-    idle_.erase(alike.back());
-    alike.pop_back();
-    idle_bytes_ -= size;
     ++reuses_;
+    return remove_idle(alike, /*takes_latest=*/true);
+  }
+
+  void* remove_idle(IdleBySize::iterator alike, bool takes_latest) {
+    auto& blocks = alike->second;
+    const auto entry = takes_latest ? blocks.back() : blocks.front();
+    void* block = entry->block;
+    idle_bytes_ -= entry->size;
+    idle_.erase(entry);
+    takes_latest ? blocks.pop_back() : blocks.pop_front();
+    if (blocks.empty()) {
+      idle_by_size_.erase(alike);
+    }
     return block;
   }
 
@@ -152,14 +164,16 @@ class Pool final : public c10::Allocator {
     }
   }
 
-  /// Releases the blocks that have been idle longest, until at most `bytes` remain.
+  /// Releases the blocks that have been idle longest, until at most `bytes` remain. A step may
+  /// need a large block again soon, so a smaller one that suffices goes first, until that has cost
+  /// more than the large one would.
   void release_idle_over(std::size_t bytes) {
     while (idle_bytes_ > bytes) {
-      const auto [block, size] = idle_.front();
-      source_->raw_deallocate(block);
-      idle_bytes_ -= size;
-      idle_by_size_[size].pop_front();
-      idle_.pop_front();
+      auto& oldest = idle_.front();
+      const auto enough = oldest.spared < oldest.size ? idle_bytes_ - bytes : oldest.size;
+      const auto alike = idle_by_size_.lower_bound(std::min(enough, oldest.size));
+      oldest.spared += alike->first;
+      source_->raw_deallocate(remove_idle(alike, /*takes_latest=*/false));
     }
   }
 
@@ -170,7 +184,7 @@ class Pool final : public c10::Allocator {
   std::mutex mutex_;
   std::unordered_map<void*, std::size_t> in_use_;
   IdleList idle_;  ///< This list, and that of each size, has the oldest block first.
-  std::unordered_map<std::size_t, std::deque<IdleList::iterator>> idle_by_size_;
+  IdleBySize idle_by_size_;
   std::size_t used_bytes_ = 0;
   std::size_t idle_bytes_ = 0;
   std::size_t peak_bytes_ = 0;

@@ -156,7 +156,8 @@ Tensor own_added_mask(Tensor mask) {
 bool have_attention_types(const AttentionOperands& operands) {
   const auto type = operands.query.scalar_type();
   const auto mask_type = operands.mask.defined() ? operands.mask.scalar_type() : type;
-  const bool is_widened = type == at::kBFloat16 && !at::globalContext().allowFP16BF16ReductionMathSDP();
+  const bool is_widened =
+      type == at::kBFloat16 && !at::globalContext().allowFP16BF16ReductionMathSDP();
   return (type == at::kFloat || is_widened) && operands.key.scalar_type() == type &&
          operands.value.scalar_type() == type &&
          (mask_type == type || mask_type == at::kFloat || mask_type == at::kBool);
@@ -218,7 +219,8 @@ Attempt<Gradients> flash_attention_backward(const Tensor& grad_output, const Ten
                                             const Tensor& key, const Tensor& value,
                                             const Tensor& /*output*/, const Tensor& log_sums,
                                             double dropout, bool is_causal,
-                                            const OptionalTensor& mask, std::optional<double> scale) {
+                                            const OptionalTensor& mask,
+                                            std::optional<double> scale) {
   const AttentionOperands operands{query, key, value, given(mask)};
   if (dropout != 0 || !operands.fit() || value.size(3) != key.size(3) ||
       (operands.mask.defined() && operands.mask.dim() == 3) || !grad_output.defined() ||

@@ -21,6 +21,7 @@ Attempt<Gradients> flash_attention_backward(const at::Tensor& grad_output, const
                                             const at::Tensor& key, const at::Tensor& value,
                                             const at::Tensor& output, const at::Tensor& log_sums,
                                             double dropout, bool is_causal,
-                                            const OptionalTensor& mask, std::optional<double> scale);
+                                            const OptionalTensor& mask,
+                                            std::optional<double> scale);
 
 }  // namespace autotrainer::kernels

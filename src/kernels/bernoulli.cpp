@@ -19,8 +19,9 @@ namespace {
 /// Draws a dense mask in the order of its memory, as torch does.
 void draw_dense(Twister& twister, double chance, const at::Tensor& mask) {
   const auto draw = [&](const at::Tensor& bytes) {
-    draw_mask(twister, chance,
-              {static_cast<std::uint8_t*>(bytes.data_ptr()), static_cast<std::size_t>(bytes.numel())});
+    draw_mask(
+        twister, chance,
+        {static_cast<std::uint8_t*>(bytes.data_ptr()), static_cast<std::size_t>(bytes.numel())});
   };
   if (mask.element_size() == 1) {
     draw(mask);

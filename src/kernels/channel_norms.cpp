@@ -22,7 +22,9 @@ struct NormBlock {
   Index first_channel = 0;
   Index first_group = 0;
 
-  double values_of_channel() const { return static_cast<double>(channels.images * channels.pixels); }
+  double values_of_channel() const {
+    return static_cast<double>(channels.images * channels.pixels);
+  }
   double values_of_group() const { return values_of_channel() * static_cast<double>(group_size); }
   float weight_of(const float* weights, Index i, float absent = 1) const {
     return weights != nullptr ? weights[first_channel + i] : absent;
@@ -219,8 +221,8 @@ Attempt<Normalized> batch_norm(const Tensor& input, const OptionalTensor& weight
   if (!training || mean_average.defined() != variance_average.defined()) {
     return Declined{};
   }
-  if (const auto obstacle =
-          NormInput::obstacle(input, {given(weight), given(bias), mean_average, variance_average})) {
+  if (const auto obstacle = NormInput::obstacle(
+          input, {given(weight), given(bias), mean_average, variance_average})) {
     return *obstacle;
   }
   const NormInput norm(input);
@@ -228,8 +230,8 @@ Attempt<Normalized> batch_norm(const Tensor& input, const OptionalTensor& weight
   const auto means = new_floats({norm.all.count});
   const auto scales = new_floats({norm.all.count});
   const auto variances = new_floats({norm.all.count});
-  const NormForward pass{floats_of(input), floats_of(given(weight)), floats_of(given(bias)),
-                         epsilon,          floats_in(output),        floats_in(means),
+  const NormForward pass{floats_of(input),  floats_of(given(weight)), floats_of(given(bias)),
+                         epsilon,           floats_in(output),        floats_in(means),
                          floats_in(scales), floats_in(variances)};
   norm.for_each_batch_block([&](const NormBlock& block) { normalize_block(block, pass); });
   if (!are_finite(variances, scales)) {
@@ -252,7 +254,8 @@ Attempt<Gradients> batch_norm_backward(const Tensor& grad_output, const Tensor& 
       !given(scales).defined()) {
     return Declined{};
   }
-  if (const auto obstacle = NormInput::obstacle(input, {given(weight), given(means), given(scales)})) {
+  if (const auto obstacle =
+          NormInput::obstacle(input, {given(weight), given(means), given(scales)})) {
     return *obstacle;
   }
   const NormInput norm(input);
@@ -260,14 +263,16 @@ Attempt<Gradients> batch_norm_backward(const Tensor& grad_output, const Tensor& 
   const auto grad_input = new_floats_if(wanted[0], input.sizes(), norm.format);
   const auto grad_weight = new_floats({norm.all.count});
   const auto grad_bias = new_floats({norm.all.count});
-  const NormBackward pass{floats_of(grad),         floats_of(input),         floats_of(given(weight)),
-                          floats_of(given(means)), floats_of(given(scales)), floats_in(grad_input),
-                          floats_in(grad_weight),  floats_in(grad_bias)};
+  const NormBackward pass{floats_of(grad),          floats_of(input),
+                          floats_of(given(weight)), floats_of(given(means)),
+                          floats_of(given(scales)), floats_in(grad_input),
+                          floats_in(grad_weight),   floats_in(grad_bias)};
   norm.for_each_batch_block([&](const NormBlock& block) { normalize_block_backward(block, pass); });
   if (!are_finite(grad_weight, grad_bias)) {
     return kNotFinite;
   }
-  return Gradients{grad_input, wanted[1] ? grad_weight : Tensor(), wanted[2] ? grad_bias : Tensor()};
+  return Gradients{grad_input, wanted[1] ? grad_weight : Tensor(),
+                   wanted[2] ? grad_bias : Tensor()};
 }
 
 Attempt<Normalized> group_norm(const Tensor& input, const OptionalTensor& weight,
@@ -284,8 +289,8 @@ Attempt<Normalized> group_norm(const Tensor& input, const OptionalTensor& weight
   const auto means = new_floats({images, groups});
   const auto scales = new_floats({images, groups});
   const auto variances = new_floats({images, groups});
-  const NormForward pass{floats_of(input), floats_of(given(weight)), floats_of(given(bias)),
-                         epsilon,          floats_in(output),        floats_in(means),
+  const NormForward pass{floats_of(input),  floats_of(given(weight)), floats_of(given(bias)),
+                         epsilon,           floats_in(output),        floats_in(means),
                          floats_in(scales), floats_in(variances)};
   norm.for_each_group_block(groups, [&](const NormBlock& block) { normalize_block(block, pass); });
   if (!are_finite(variances, scales)) {

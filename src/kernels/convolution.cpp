@@ -119,7 +119,8 @@ class Convolution {
     auto images = wanted[1] ? laid_out(as_image(input), kPixels) : Tensor();
     const auto filters = wanted[0] ? filters_of(weight) : Tensor();
     const auto grad_input = new_floats_if(wanted[0], as_image(input).sizes(), kPixels);
-    const auto grad_filters = new_floats_if(wanted[1], filter_sizes(), shape_.grad_weight_in_planes ? kPlanes : kPixels);
+    const auto grad_filters =
+        new_floats_if(wanted[1], filter_sizes(), shape_.grad_weight_in_planes ? kPlanes : kPixels);
     if (!compute_gradients({floats_of(grad), floats_of(images), floats_of(filters),
                             floats_in(grad_input), floats_in(grad_filters)})) {
       return kNotFinite;
@@ -162,9 +163,9 @@ class Convolution {
       return algorithm().backward(shape_, data);
     }
     return (data.grad_input == nullptr ||
-            algorithm().forward(shape_, {.input = data.grad_output,
-                                         .weight = data.weight,
-                                         .output = data.grad_input})) &&
+            algorithm().forward(
+                shape_,
+                {.input = data.grad_output, .weight = data.weight, .output = data.grad_input})) &&
            (data.grad_weight == nullptr ||
             algorithm().backward(shape_, {.grad_output = data.input,
                                           .input = data.grad_output,
@@ -184,7 +185,8 @@ class Convolution {
             shape_.columns.kernel};
   }
   Tensor filters_of(const Tensor& weight) const {
-    return laid_out(is_depthwise_ ? as_image(weight).transpose(0, 1) : as_image(weight), shape_.weight_in_planes ? kPlanes : kPixels);
+    return laid_out(is_depthwise_ ? as_image(weight).transpose(0, 1) : as_image(weight),
+                    shape_.weight_in_planes ? kPlanes : kPixels);
   }
   Tensor as_weight(const Tensor& filters) const {
     return is_depthwise_ && filters.defined() ? laid_out(filters, kPlanes).transpose(0, 1)

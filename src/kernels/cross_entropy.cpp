@@ -35,7 +35,8 @@ std::optional<Tensors> cross_entropy_backward(const FusedCall& call, const Tenso
   return Tensors{grad_logits.scatter_add_(1, targets, -scales)};
 }
 
-constexpr FusedOperator kCrossEntropy{.backward = cross_entropy_backward, .is_differentiable = true};
+constexpr FusedOperator kCrossEntropy{.backward = cross_entropy_backward,
+                                      .is_differentiable = true};
 
 }  // namespace
 
@@ -43,9 +44,8 @@ Attempt<Tensor> cross_entropy(const Tensor& logits, const Tensor& targets,
                               const OptionalTensor& class_weights, Index reduction,
                               Index ignored_class, double smoothing) {
   if (!has_values(logits, 2) || !has_values(targets, 1) || targets.scalar_type() != at::kLong ||
-      targets.size(0) != logits.size(0) ||
-      given(class_weights).defined() || smoothing != 0 || !logits.requires_grad() ||
-      !c10::GradMode::is_enabled()) {
+      targets.size(0) != logits.size(0) || given(class_weights).defined() || smoothing != 0 ||
+      !logits.requires_grad() || !c10::GradMode::is_enabled()) {
     return Declined{};
   }
   if (!are_fp32(logits)) {
@@ -54,10 +54,11 @@ Attempt<Tensor> cross_entropy(const Tensor& logits, const Tensor& targets,
   // These keep their own node, through which a second derivative goes.
   const auto log_chances = at::log_softmax(logits, 1);
   const auto loss = at::nll_loss(log_chances.detach(), targets, {}, reduction, ignored_class);
-  return with_node(kCrossEntropy, {loss},
-                   {.inputs = {logits},
-                    .kept = {log_chances, targets},
-                    .numbers = {static_cast<double>(reduction), static_cast<double>(ignored_class)}})[0];
+  return with_node(
+      kCrossEntropy, {loss},
+      {.inputs = {logits},
+       .kept = {log_chances, targets},
+       .numbers = {static_cast<double>(reduction), static_cast<double>(ignored_class)}})[0];
 }
 
 }  // namespace autotrainer::kernels

@@ -57,7 +57,8 @@ Attempt<Tensor> dropout(const Tensor& input, double chance, bool training) {
   if (!bernoulli_matches_torch()) {
     return Declined{kOtherMasks};
   }
-  const auto kept = draw_kept({input.numel()}, 1 - chance).as_strided(input.sizes(), input.strides());
+  const auto kept =
+      draw_kept({input.numel()}, 1 - chance).as_strided(input.sizes(), input.strides());
   const float scale = kept_scale_of(chance, input.scalar_type());
   return with_node(kDropout, {scaled_where_kept(input, kept, scale)},
                    {.inputs = {input}, .kept = {kept}, .numbers = {scale}})[0];

@@ -68,7 +68,8 @@ struct Fused : torch::autograd::Function<Fused> {
 
   // NOLINTNEXTLINE(performance-unnecessary-value-param): autograd sets the signature.
   static Tensors backward(AutogradContext* context, Tensors grads) {
-    const auto& fused = *std::bit_cast<const FusedOperator*>(context->saved_data["operator"].toInt());
+    const auto& fused =
+        *std::bit_cast<const FusedOperator*>(context->saved_data["operator"].toInt());
     const auto are_given = context->saved_data["are_given"].toBoolList().vec();
     const auto saved = context->get_saved_variables();
     const auto end_of_inputs = saved.begin() + std::ssize(are_given);
@@ -82,8 +83,9 @@ struct Fused : torch::autograd::Function<Fused> {
     }
     // A saved weight may have been given other memory since, as sharding and offloading do.
     const auto is_usable = [](auto& each) { return !each.defined() || is_plain_tensor(each); };
-    const bool is_plain = fused.is_differentiable || (std::ranges::all_of(grads, is_first_derivative) &&
-                                                      std::ranges::all_of(saved, is_usable));
+    const bool is_plain =
+        fused.is_differentiable ||
+        (std::ranges::all_of(grads, is_first_derivative) && std::ranges::all_of(saved, is_usable));
     auto found = is_plain ? fused.backward(call, grads, wanted) : std::nullopt;
     const auto all = found ? std::move(*found) : gradients_in_stock(fused, call, grads, wanted);
     Tensors results;

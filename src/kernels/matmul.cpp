@@ -21,7 +21,9 @@ Product product_of(const at::Tensor& left, const at::Tensor& right, const at::Te
           .out = {floats_in(out), right.size(-1)}};
 }
 
-bool is_one(const at::Scalar& factor) { return !factor.isBoolean() && !factor.isComplex() && factor.toDouble() == 1; }
+bool is_one(const at::Scalar& factor) {
+  return !factor.isBoolean() && !factor.isComplex() && factor.toDouble() == 1;
+}
 
 }  // namespace
 

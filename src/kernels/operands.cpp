@@ -17,7 +17,8 @@ at::Tensor new_floats_if(bool is_wanted, at::IntArrayRef sizes, at::MemoryFormat
 at::Tensor new_elementwise_result(const at::Tensor& input) {
   for (const auto format : {at::MemoryFormat::Contiguous, at::MemoryFormat::ChannelsLast}) {
     if (input.is_contiguous(format)) {
-      return at::detail::empty_cpu(input.sizes(), input.scalar_type(), /*pin_memory=*/false, format);
+      return at::detail::empty_cpu(input.sizes(), input.scalar_type(), /*pin_memory=*/false,
+                                   format);
     }
   }
   return at::detail::empty_strided_cpu(input.sizes(), input.strides(), input.scalar_type());

@@ -35,13 +35,15 @@ inline bool has_values(const at::Tensor& tensor, Index dimensions) {
 
 /// Returns whether a tensor is undefined, or a contiguous vector of this length.
 inline bool is_absent_or_vector(const at::Tensor& tensor, Index length) {
-  return !tensor.defined() || (tensor.dim() == 1 && tensor.size(0) == length && tensor.is_contiguous());
+  return !tensor.defined() ||
+         (tensor.dim() == 1 && tensor.size(0) == length && tensor.is_contiguous());
 }
 
 /// Returns whether these numbers cover the dimensions, within bounds. One number stands for all.
 inline bool covers(at::IntArrayRef values, Index dimensions, Index least) {
   return (values.size() == 1 || std::ssize(values) == dimensions) &&
-         std::ranges::all_of(values, [&](Index value) { return value >= least && value <= 1 << 15; });
+         std::ranges::all_of(values,
+                             [&](Index value) { return value >= least && value <= 1 << 15; });
 }
 
 /// Returns whether dropout at this chance draws a mask.

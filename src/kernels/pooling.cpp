@@ -92,7 +92,8 @@ Windows bilinear_windows(Index sources, Index targets, bool aligns_corners,
 Windows nearest_windows(Index sources, Index targets, std::optional<double> scale) {
   Windows windows{.sources = sources};
   for (Index target = 0; target < targets; ++target) {
-    windows.of_targets.push_back({{.source = at::native::nearest_idx(target, sources, targets, scale)}});
+    windows.of_targets.push_back(
+        {{.source = at::native::nearest_idx(target, sources, targets, scale)}});
   }
   return windows;
 }
@@ -102,7 +103,8 @@ class WindowPass {
  public:
   WindowPass(const Tensor& input, at::MemoryFormat format, Windows rows, Windows columns)
       : input_(laid_out(input, format)),
-        output_(new_floats({input.size(0), input.size(1), rows.targets(), columns.targets()}, format)),
+        output_(
+            new_floats({input.size(0), input.size(1), rows.targets(), columns.targets()}, format)),
         shape_{input.size(0), input.size(1), format == at::MemoryFormat::ChannelsLast,
                std::move(rows), std::move(columns)} {}
 
@@ -112,8 +114,10 @@ class WindowPass {
   }
 
   std::tuple<Tensor, Tensor> maxima() const {
-    const Tensor indices = at::detail::empty_strided_cpu(output_.sizes(), output_.strides(), at::kLong);
-    maximize_windows(shape_, floats_of(input_), floats_in(output_), indices.mutable_data_ptr<Index>());
+    const Tensor indices =
+        at::detail::empty_strided_cpu(output_.sizes(), output_.strides(), at::kLong);
+    maximize_windows(shape_, floats_of(input_), floats_in(output_),
+                     indices.mutable_data_ptr<Index>());
     return {output_, indices};
   }
 
@@ -127,7 +131,8 @@ Attempt<Tensor> summed(const Tensor& input, Windows rows, Windows columns) {
   if (!are_fp32(input)) {
     return kNotFp32;
   }
-  return WindowPass(input, input.suggest_memory_format(), std::move(rows), std::move(columns)).sums();
+  return WindowPass(input, input.suggest_memory_format(), std::move(rows), std::move(columns))
+      .sums();
 }
 
 /// Returns the gradient of a sum over these windows, whose input had these sizes.
@@ -189,7 +194,8 @@ Attempt<Tensor> average_pool_backward(const Tensor& grad_output, const Tensor& i
   if (!rows || !columns || divisor || grad_output.dtype() != input.dtype()) {
     return Declined{};
   }
-  return summed_backward(grad_output, input.sizes(), input.suggest_memory_format(), *rows, *columns);
+  return summed_backward(grad_output, input.sizes(), input.suggest_memory_format(), *rows,
+                         *columns);
 }
 
 Attempt<Tensor> adaptive_pool(const Tensor& input, IntArrayRef output_size) {
@@ -201,7 +207,8 @@ Attempt<Tensor> adaptive_pool(const Tensor& input, IntArrayRef output_size) {
 }
 
 Attempt<Tensor> adaptive_pool_backward(const Tensor& grad_output, const Tensor& input) {
-  if (!has_values(input, 4) || !has_values(grad_output, 4) || grad_output.dtype() != input.dtype()) {
+  if (!has_values(input, 4) || !has_values(grad_output, 4) ||
+      grad_output.dtype() != input.dtype()) {
     return Declined{};
   }
   return summed_backward(grad_output, input.sizes(), input.suggest_memory_format(),

@@ -6,8 +6,9 @@
 
 namespace autotrainer::kernels {
 
-Attempt<std::tuple<at::Tensor, at::Tensor>> max_pool(const at::Tensor& input, at::IntArrayRef kernel,
-                                                     at::IntArrayRef stride, at::IntArrayRef padding,
+Attempt<std::tuple<at::Tensor, at::Tensor>> max_pool(const at::Tensor& input,
+                                                     at::IntArrayRef kernel, at::IntArrayRef stride,
+                                                     at::IntArrayRef padding,
                                                      at::IntArrayRef dilation, bool rounds_up);
 
 Attempt<at::Tensor> average_pool(const at::Tensor& input, at::IntArrayRef kernel,

@@ -39,8 +39,13 @@ Recurrence recurrence_of(const FusedCall& call) {
 
 Tensor multiplied(const Tensor& left, const Tensor& right, const Tensor& bias = {}) {
   auto out = new_floats({left.size(0), right.size(1)});
-  multiply({left.size(0), right.size(1), left.size(1), matrix_of(left), matrix_of(right),
-            {floats_in(out), right.size(1)}, {floats_of(bias), 0}});
+  multiply({left.size(0),
+            right.size(1),
+            left.size(1),
+            matrix_of(left),
+            matrix_of(right),
+            {floats_in(out), right.size(1)},
+            {floats_of(bias), 0}});
   return out;
 }
 
@@ -69,7 +74,8 @@ Tensors step_in_stock(Cell cell, const Tensor& rows, const Tensors& states, cons
 
 Tensors layer_in_stock(const FusedCall& call) {
   const auto layer = recurrence_of(call);
-  auto steps = call.inputs[kRows].split_with_sizes({layer.batch_sizes.data(), layer.batch_sizes.size()});
+  auto steps =
+      call.inputs[kRows].split_with_sizes({layer.batch_sizes.data(), layer.batch_sizes.size()});
   Tensors states = {call.inputs[kHidden], call.inputs[kCellState]};
   states.resize(layer.cell == Cell::lstm ? 2 : 1);
   for (std::size_t i = 0; i < steps.size(); ++i) {
@@ -98,9 +104,10 @@ std::optional<Tensors> layer_backward(const FusedCall& call, const Tensors& grad
   Tensors results(wanted.size());
   results[kHidden] = dense_copy(grads[1]);
   results[kCellState] = layer.cell == Cell::lstm ? dense_copy(grads[2]) : Tensor();
-  recur_backward(layer, {floats_of(kept[kGates]), floats_of(kept[kPrevious]), floats_of(kept[kExtra])},
-                 floats_of(grad_output), {floats_in(results[kHidden]), floats_in(results[kCellState])},
-                 floats_in(of_inputs), floats_in(of_hiddens));
+  recur_backward(
+      layer, {floats_of(kept[kGates]), floats_of(kept[kPrevious]), floats_of(kept[kExtra])},
+      floats_of(grad_output), {floats_in(results[kHidden]), floats_in(results[kCellState])},
+      floats_in(of_inputs), floats_in(of_hiddens));
   const auto give = [&](LayerInput input, auto gradient) {
     results[input] = wanted[input] ? gradient() : Tensor();
   };
@@ -123,10 +130,12 @@ Tensors layer_forward(FusedCall& call) {
   call.kept.push_back(multiplied(inputs[kRows], inputs[kInputWeight].t(), inputs[kInputBias]));
   call.kept.push_back(new_floats(sizes));
   call.kept.push_back(new_floats_if(gates_of(layer.cell) > 1, sizes));
-  Tensors results = {new_floats(sizes), dense_copy(inputs[kHidden]), dense_copy(inputs[kCellState])};
-  recur(layer, floats_of(inputs[kHiddenBias]), {floats_in(results[1]), floats_in(results[2])},
-        {floats_in(call.kept[kGates]), floats_in(call.kept[kPrevious]), floats_in(call.kept[kExtra])},
-        floats_in(results[0]));
+  Tensors results = {new_floats(sizes), dense_copy(inputs[kHidden]),
+                     dense_copy(inputs[kCellState])};
+  recur(
+      layer, floats_of(inputs[kHiddenBias]), {floats_in(results[1]), floats_in(results[2])},
+      {floats_in(call.kept[kGates]), floats_in(call.kept[kPrevious]), floats_in(call.kept[kExtra])},
+      floats_in(results[0]));
   results.resize(layer.cell == Cell::lstm ? 3 : 2);
   return results;
 }
@@ -192,10 +201,11 @@ class RecurrentStack {
     Tensors outputs;
     for (Index direction = 0; direction < directions_; ++direction) {
       const Index number = (layer * directions_) + direction;
-      FusedCall call{.inputs = {rows, dense_copy(call_.states[0][number]),
-                                call_.cell == Cell::lstm ? dense_copy(call_.states[1][number]) : Tensor()},
-                     .kept = {batch_sizes_},
-                     .numbers = {static_cast<double>(call_.cell), static_cast<double>(direction)}};
+      FusedCall call{
+          .inputs = {rows, dense_copy(call_.states[0][number]),
+                     call_.cell == Cell::lstm ? dense_copy(call_.states[1][number]) : Tensor()},
+          .kept = {batch_sizes_},
+          .numbers = {static_cast<double>(call_.cell), static_cast<double>(direction)}};
       const auto parameters = call_.parameters.slice(number * each_, each_);
       call.inputs.insert(call.inputs.end(), parameters.begin(), parameters.end());
       call.inputs.resize(kHiddenBias + 1);

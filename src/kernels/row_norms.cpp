@@ -46,7 +46,8 @@ Tensors rms_norm_in_stock(const FusedCall& call) {
   const auto& input = call.inputs[0];
   const auto shape = input.sizes().slice(input.dim() - static_cast<Index>(call.numbers[0]));
   const auto squares = input.square().flatten(-std::ssize(shape)).mean(-1);
-  const auto normal = input * (squares + call.numbers[1]).rsqrt().view(sizes_of_moments(input, shape));
+  const auto normal =
+      input * (squares + call.numbers[1]).rsqrt().view(sizes_of_moments(input, shape));
   return {call.inputs[1].defined() ? normal * call.inputs[1] : normal};
 }
 
@@ -109,8 +110,9 @@ Attempt<Gradients> layer_norm_backward(const Tensor& grad_output, const Tensor& 
   const auto grad_input = new_floats_if(wanted[0], input.sizes());
   const auto grad_weight = new_floats_if(wanted[1], shape);
   const auto grad_bias = new_floats_if(wanted[2], shape);
-  normalize_rows_backward(norm, {floats_of(grad), floats_of(means), floats_of(scales),
-                                 floats_in(grad_input), floats_in(grad_weight), floats_in(grad_bias)});
+  normalize_rows_backward(
+      norm, {floats_of(grad), floats_of(means), floats_of(scales), floats_in(grad_input),
+             floats_in(grad_weight), floats_in(grad_bias)});
   return Gradients{grad_input, grad_weight, grad_bias};
 }
 

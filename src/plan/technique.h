@@ -53,7 +53,7 @@ struct Technique {
   Exactness exactness = Exactness::rounding;
   std::string guard;  ///< One sentence on what must hold at each use; empty if nothing must.
   int order = 0;      ///< The search tries techniques in ascending order, cheap ones first.
-  std::optional<int> order_on_cpu = {};  ///< Its place in a search on a CPU, if that is another.
+  std::optional<int> order_on_cpu = {};    ///< Its place in a search on a CPU, if that is another.
   std::vector<std::string> excludes = {};  ///< Earlier techniques that it cannot join.
   Prior prior = {};
 

@@ -135,10 +135,14 @@ class Rehearsal {
     const double begin = experiment_.elapsed();
     const bool times_calls = !orders.timed_kernels.empty();
     const auto error = experiment_.attempt([&] {
-      times_calls ? time_calls(orders) : orders.check ? check(*orders.check) : time(orders.settings);
+      times_calls    ? time_calls(orders)
+      : orders.check ? check(*orders.check)
+                     : time(orders.settings);
     });
     if (error && times_calls) {
-      const auto is_timed = [&](auto& trial) { return orders.timed_kernels.contains(trial.candidate.key); };
+      const auto is_timed = [&](auto& trial) {
+        return orders.timed_kernels.contains(trial.candidate.key);
+      };
       tuner_.rule_out(0, is_timed, *error);
     } else if (orders.check && !times_calls) {
       tuner_.end_check(0, error, experiment_.elapsed() - begin);
@@ -171,9 +175,8 @@ class Rehearsal {
     for (const auto& key : orders.timed_kernels) {
       settings.set(key);
     }
-    const auto calls = call_timer()(orders.timed_kernels, [&] {
-      experiment_.time(settings, {.warmup = 0, .steps = 1});
-    });
+    const auto calls = call_timer()(orders.timed_kernels,
+                                    [&] { experiment_.time(settings, {.warmup = 0, .steps = 1}); });
     tuner_.add_calls(0, calls, tuner_.pace().step_seconds);
   }
 
@@ -209,8 +212,8 @@ class Rehearsal {
   Tally tally() const {
     Tally tally;
     for (const auto& trial : site().trials) {
-      const bool is_cheap = trial.candidate.obstacle.empty() && trial.candidate.setup_seconds == 0 &&
-                            !trial.calls.was_idle();
+      const bool is_cheap = trial.candidate.obstacle.empty() &&
+                            trial.candidate.setup_seconds == 0 && !trial.calls.was_idle();
       const auto& comparison = trial.timings.comparison();
       const bool is_open = !trial.is_on && trial.status != Status::not_faster;
       const bool is_drowned = trial.gain && is_open && comparison.noise() > kMostNoise;

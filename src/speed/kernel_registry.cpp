@@ -73,8 +73,8 @@ Candidates offer_kernels(const std::string& key, const SearchContext& context, b
   }
   const bool must_be_exact = at::globalContext().deterministicAlgorithms() &&
                              find_technique(key)->exactness != Exactness::bit_for_bit;
-  return {switch_on(key, must_be_exact ? "deterministic algorithms were asked for"
-                                       : std::string(obstacle))};
+  return {switch_on(
+      key, must_be_exact ? "deterministic algorithms were asked for" : std::string(obstacle))};
 }
 
 KernelSet kernels_for(const Settings& settings, bool is_trial, const std::set<std::string>& timed) {

@@ -64,7 +64,8 @@ void OperatorCall::add_size_class(std::string& kind) const {
   constexpr std::size_t kMostTensors = 3;  // The others follow from these as a rule.
   constexpr std::string_view kDigits = "0123456789abcdefghijklmnopqrstuvwxyz";
   const auto add = [&](std::size_t digit) { kind += kDigits[std::min(digit, kDigits.size() - 1)]; };
-  for (const auto* tensor : c10::ArrayRef(tensors_.data(), std::min(kMostTensors, tensors_.size()))) {
+  for (const auto* tensor :
+       c10::ArrayRef(tensors_.data(), std::min(kMostTensors, tensors_.size()))) {
     // Each dimension is the length of its size in bits. A star follows those with a stride of 1.
     for (std::int64_t axis = 0; axis < tensor->dim(); ++axis) {
       add(std::bit_width(static_cast<std::uint64_t>(tensor->size(axis))));

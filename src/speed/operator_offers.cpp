@@ -68,7 +68,8 @@ OperatorOffers::OperatorOffers(const std::string& name, const std::string& overl
       register_dispatch_(register_dispatch) {}
 
 void OperatorOffers::add(const KernelOwner& owner, AnyKernel kernel) {
-  offers_.push_back({.owner = owner, .kernel = kernel, .family = owner.technique->key + " " + name_});
+  offers_.push_back(
+      {.owner = owner, .kernel = kernel, .family = owner.technique->key + " " + name_});
 }
 
 void OperatorOffers::intercept() {
@@ -79,8 +80,9 @@ void OperatorOffers::intercept() {
     static auto* const libraries = new std::deque<torch::Library>;
     static std::mutex mutex;
     const std::scoped_lock lock(mutex);
-    register_dispatch_(libraries->emplace_back(torch::Library::IMPL, "aten", key, __FILE__, __LINE__),
-                       name_.c_str());
+    register_dispatch_(
+        libraries->emplace_back(torch::Library::IMPL, "aten", key, __FILE__, __LINE__),
+        name_.c_str());
   });
 }
 

@@ -132,8 +132,9 @@ CallResults SpareArguments::with_gradients(CallResults results) const {
     }
   }
   if (!ends.empty()) {
-    for (const auto& gradient : torch::autograd::grad(ends, leaves_, slopes, /*retain_graph=*/false,
-                                                      /*create_graph=*/false, /*allow_unused=*/true)) {
+    for (const auto& gradient :
+         torch::autograd::grad(ends, leaves_, slopes, /*retain_graph=*/false,
+                               /*create_graph=*/false, /*allow_unused=*/true)) {
       // Autograd itself gives no promise about the layout of a gradient.
       results.push_back(gradient.defined() ? gradient.contiguous() : gradient);
     }

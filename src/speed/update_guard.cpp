@@ -95,8 +95,8 @@ std::string_view UpdateGuard::obstacle() {
   return obstacle_;
 }
 
-void OnePassGroup::add(const at::Tensor& parameter, const at::Tensor& gradient, at::TensorList state,
-                       double step, at::TensorList scalars) {
+void OnePassGroup::add(const at::Tensor& parameter, const at::Tensor& gradient,
+                       at::TensorList state, double step, at::TensorList scalars) {
   gradients_.push_back(in_layout_of(parameter, gradient));
   kernels::UpdatedParameter arrays{.count = parameter.numel(),
                                    .values = parameter.mutable_data_ptr<float>(),

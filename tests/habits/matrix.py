@@ -31,7 +31,9 @@ from habits.outcomes import TOLERANCES, Raised, differences, outcome_of
 TECHNIQUES = {row["key"]: row for row in json.loads(_core.techniques_json())}
 # The techniques that round a model's operators differently share one row, as they share a run.
 KERNELS = "kernels"
-_ROUNDING = [key for key in native.replaced_operators() if TECHNIQUES[key]["exactness"] == "rounding"]
+_ROUNDING = [
+    key for key in native.replaced_operators() if TECHNIQUES[key]["exactness"] == "rounding"
+]
 SHARED = {KERNELS: [*_ROUNDING, "fused_layers"]}
 ROWS = {key: row for key, row in TECHNIQUES.items() if key not in SHARED[KERNELS]}
 ROWS[KERNELS] = {"serves": "operators", "exactness": "rounding"}
@@ -138,7 +140,9 @@ def optimizers_for(key):
     serves, or else one. There are none if it needs hardware that is absent."""
     names = list(OPTIMIZERS)[: None if ROWS[key]["serves"] == "optimizer" else 1]
     runs = {name: run("just_trains", name, conditions_for(key), key) for name in names}
-    return [name for name in names if runs[name].served_by or isinstance(runs[name].outcome, Raised)]
+    return [
+        name for name in names if runs[name].served_by or isinstance(runs[name].outcome, Raised)
+    ]
 
 
 def _error_of(run):
@@ -162,7 +166,9 @@ def faults_of(name, optimizer, key):
     ours = run(name, optimizer, conditions, key)
     tolerance = TOLERANCES[ROWS[key]["exactness"]]
     faults = list(differences(ours.outcome, stock.outcome, tolerance))
-    has_said_why = re.search(f"({'|'.join(keys_of(key))}) (gives way|is ignored)|stays as it is", ours.said)
+    has_said_why = re.search(
+        f"({'|'.join(keys_of(key))}) (gives way|is ignored)|stays as it is", ours.said
+    )
     if "warning: a part of the run is not tuned" in ours.said:
         faults.append("The tuner has failed.")
     # Under enable(), a kernel has nothing to say of a tracer's calls, which never reach it.

@@ -72,7 +72,9 @@ def assert_as_good(ours, stock, exact, seed, outputs_only=False):
             continue
         finite = theirs.isfinite()
         assert torch.equal(mine.isfinite(), finite), where
-        errors = [(each - true).where(finite, 0).nan_to_num(0).abs().max() for each in (mine, theirs)]
+        errors = [
+            (each - true).where(finite, 0).nan_to_num(0).abs().max() for each in (mine, theirs)
+        ]
         scale = max(1, true.nan_to_num(0, 0, 0).abs().max())
         assert errors[0] <= 1e-5 * scale + 4 * errors[1], where
 
@@ -82,7 +84,9 @@ def compare(name, call, order=1):
     uses = _core.uses_of(key)
     ours = outcome([key], *call, order=order)
     was_served = _core.uses_of(key) > uses
-    stock, exact = (outcome([], *call, dtype=t, order=order) for t in (torch.float32, torch.float64))
+    stock, exact = (
+        outcome([], *call, dtype=t, order=order) for t in (torch.float32, torch.float64)
+    )
     # A node of ours is as free as autograd's own to choose the layout of a gradient.
     makes_nodes = key.startswith("fused") or name == "rms_norm"
     assert_as_good(ours, stock, exact, call[-1], outputs_only=makes_nodes or order > 1)

@@ -18,7 +18,11 @@ HABITS = {name: habit for name, habit in all_habits().items() if habit.on_ranks}
 # Not every processor runs bf16. Dropout is off here, as each rank draws masks for its own samples.
 LEFT_OUT = {*NEEDS_A_GPU, "bf16", "fast_dropout", "fused_dropout", "threads"}
 KEYS = [key for key in ROWS if key not in LEFT_OUT]
-SERVED = {"fused_optimizer": ["sgd", "adamw"], "fused_adagrad": ["adagrad"], "one_pass_optimizer": ["nadam"]}
+SERVED = {
+    "fused_optimizer": ["sgd", "adamw"],
+    "fused_adagrad": ["adagrad"],
+    "one_pass_optimizer": ["nadam"],
+}
 STOCK = {}  # This holds the ending of each habit and optimizer in stock PyTorch.
 
 pytestmark = pytest.mark.skipif(WORLD != 2, reason="The habits' batches are split in two.")

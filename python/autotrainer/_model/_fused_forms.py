@@ -69,7 +69,9 @@ def _probe(layer: nn.Module, formula: Formula, dimensions: int) -> Match | None:
     parameters = {name: draw(_WIDTH).requires_grad_() for name, _ in layer.named_parameters()}
     saved: list[int] = []
     before = x.detach().clone()
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.data_ptr()), lambda t: t):
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: saved.append(t.data_ptr()), lambda t: t
+    ):
         expected = _twin_of(layer, parameters).forward(x)
     if type(expected) is not Tensor or expected.shape != x.shape or not x.equal(before):
         return None

@@ -87,7 +87,9 @@ def _shard_of(tensor: Any, parameter: Any) -> Tensor | None:
 
 def _collect(optimizer: Optimizer, kernel: Kernel) -> native.PendingStep | None:
     """Return the step's tensors, or None if some state has yet to be made."""
-    pending = native.PendingStep(optimizer.state, kernel.counts_steps, _shard_of, kernel.is_ours, kernel.scalar_names)
+    pending = native.PendingStep(
+        optimizer.state, kernel.counts_steps, _shard_of, kernel.is_ours, kernel.scalar_names
+    )
     for group in optimizer.param_groups:
         if not pending.add_group(list(group["params"]), kernel.state_names(group)):
             return None

@@ -70,7 +70,8 @@ void apply_backward(const float* grad_output, const float* input, Index count, f
   for_each_vector(count, [&](Index i, auto lanes) VECTOR_LAMBDA {
     const auto x = lanes.load(input + i);
     const auto gate = gate_of<kActivation>(x);
-    lanes.store(lanes.load(grad_output + i) * hn::MulAdd(x, gate.slope, gate.value), grad_input + i);
+    lanes.store(lanes.load(grad_output + i) * hn::MulAdd(x, gate.slope, gate.value),
+                grad_input + i);
   });
 }
 
@@ -119,11 +120,13 @@ void activate_backward(Activation activation, const float* grad_output, const fl
                        Index count, float* grad_input) {
   in_parallel(count, 3 * count, [&](Share own) {
     const auto loop = HWY_DYNAMIC_DISPATCH(activate_any_backward);
-    loop(activation, grad_output + own.begin, input + own.begin, own.size(), grad_input + own.begin);
+    loop(activation, grad_output + own.begin, input + own.begin, own.size(),
+         grad_input + own.begin);
   });
 }
 
-void scale_powers(const float* exponents, Index rows, Index columns, const float* scales, float* out) {
+void scale_powers(const float* exponents, Index rows, Index columns, const float* scales,
+                  float* out) {
   in_parallel(rows, 2 * rows * columns, [&](Share own) {
     const auto loop = HWY_DYNAMIC_DISPATCH(scale_row_of_powers);
     for (Index row = own.begin; row < own.end; ++row) {

@@ -18,6 +18,7 @@ void activate_backward(Activation activation, const float* grad_output, const fl
                        Index count, float* grad_input);
 
 /// Computes the exponential of a contiguous matrix, times a number for each row.
-void scale_powers(const float* exponents, Index rows, Index columns, const float* scales, float* out);
+void scale_powers(const float* exponents, Index rows, Index columns, const float* scales,
+                  float* out);
 
 }  // namespace autotrainer::kernels

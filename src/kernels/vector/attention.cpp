@@ -151,7 +151,8 @@ void weigh_backward(float* row, float* grads, Index keys, float log_sum, const f
   const auto mean = all(sum_of(products)) * scale;
   for_each_vector(keys, [&](Index i, auto lanes) VECTOR_LAMBDA {
     const auto weights = lanes.load(row + i) * scale;
-    AllLanes::store(weights * (dropped(lanes.load(grads + i), factors, i, lanes) - mean), grads + i);
+    AllLanes::store(weights * (dropped(lanes.load(grads + i), factors, i, lanes) - mean),
+                    grads + i);
     AllLanes::store(dropped(weights, factors, i, lanes), row + i);
   });
 }
@@ -213,7 +214,8 @@ class HeadBackward {
     for (Index query = queries.begin; query < queries.end; ++query) {
       const Index row = query - queries.begin;
       weigh_backward(head_.scores().row(row), grads_.rows.row(row), keys,
-                     *head_.read(log_sums_).from(query, 0).data, head_.dropout_factors(query, keys));
+                     *head_.read(log_sums_).from(query, 0).data,
+                     head_.dropout_factors(query, keys));
     }
     if (gradients_.scores.data != nullptr) {
       copy_matrix(grads_.rows.read(), queries.size(), keys,
@@ -262,8 +264,8 @@ bool forward_heads(const Attention& all, Share heads, Heads<float> output, Heads
         *head.written(log_sums).row(query) = log_sum;
         finite &= std::isfinite(log_sum);
       }
-      multiply({queries.size(), all.value_features, keys, head.scores().read(), head.read(all.value),
-                head.written(output).from(first, 0)});
+      multiply({queries.size(), all.value_features, keys, head.scores().read(),
+                head.read(all.value), head.written(output).from(first, 0)});
     }
   }
   return finite;

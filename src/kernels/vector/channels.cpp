@@ -63,8 +63,8 @@ HWY_INLINE void add_band(const float* pixels, Index channels, Index before, floa
     });
     const auto gap = sum * all(1.0F / kRows);
     auto own = gap * gap * weight;
-    unrolled<kRows>(
-        [&](auto row) VECTOR_LAMBDA { own = hn::MulAdd(gaps[row] - gap, gaps[row] - gap, own); });
+    unrolled<kRows>([&](auto row)
+                        VECTOR_LAMBDA { own = hn::MulAdd(gaps[row] - gap, gaps[row] - gap, own); });
     lanes.store(lanes.load(squares + i) + own, squares + i);
     lanes.store(hn::MulAdd(gap, all(share), mean), means + i);
   });
@@ -232,10 +232,12 @@ void map_any(const Channels& channels, const ChannelMap& map, const float* input
              float* output) {
   in_parts(threads_for(channels), units_of(channels), [&](Share own) {
     // The pass before has left the end of the images in the cache, and the next begins in front.
-    const Index units = channels.are_innermost ? divide_up(32 * kPiece, channels.count) : own.size();
+    const Index units =
+        channels.are_innermost ? divide_up(32 * kPiece, channels.count) : own.size();
     for (Index end = own.end; end > own.begin; end -= units) {
       const Share part{.begin = std::max(own.begin, end - units), .end = end};
-      (grad != nullptr ? map_share<true> : map_share<false>)(channels, part, map, input, grad, output);
+      (grad != nullptr ? map_share<true> : map_share<false>)(channels, part, map, input, grad,
+                                                             output);
     }
   });
 }

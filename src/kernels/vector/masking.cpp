@@ -38,7 +38,8 @@ namespace autotrainer::kernels {
 HWY_EXPORT(scale_floats);
 HWY_EXPORT(scale_bf16);
 
-void scale_kept(const float* values, const std::uint8_t* kept, Index count, float scale, float* out) {
+void scale_kept(const float* values, const std::uint8_t* kept, Index count, float scale,
+                float* out) {
   in_parallel(count, count, [&](Share own) {
     const auto loop = HWY_DYNAMIC_DISPATCH(scale_floats);
     loop(values + own.begin, kept + own.begin, own.size(), scale, out + own.begin);

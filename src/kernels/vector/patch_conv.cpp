@@ -114,8 +114,8 @@ class PatchBlocks {
     const Index threads = parts_for(all, cost_of_product(all, shape.out_channels + 16, depth));
     const bool is_own = shape.divides_among(threads) && depth * shape.out_channels <= kSmallWeights;
     parts = is_own ? threads : 1;
-    const Index pixels = std::max<Index>(
-        96, (is_own ? kOwnFloats : kSharedFloats) / (stride + shape.out_channels));
+    const Index pixels =
+        std::max<Index>(96, (is_own ? kOwnFloats : kSharedFloats) / (stride + shape.out_channels));
     const Index lines = divide_up(shape.images, parts) * shape.rows.outputs;
     lines_ = divide_up(lines, divide_up(lines, divide_up(pixels, shape.columns.outputs)));
   }
@@ -179,7 +179,8 @@ bool forward_by_patches(const ConvShape& shape, const ConvForward& data) {
   // Each product would turn the weights for itself, so that is done once if there are several.
   const Scratch turned(blocks.is_single() ? 0 : blocks.depth * channels);
   transpose_each(data.weight, blocks.is_single() ? 0 : 1, channels, blocks.depth, turned.data());
-  const auto filters = blocks.is_single() ? Matrix{data.weight, 1, blocks.depth} : Matrix{turned.data(), channels};
+  const auto filters =
+      blocks.is_single() ? Matrix{data.weight, 1, blocks.depth} : Matrix{turned.data(), channels};
   in_parts(blocks.parts, shape.images, [&](Share images) {
     const auto patches = blocks.make_patches();
     blocks.for_each_block(images, [&](Share lines) {

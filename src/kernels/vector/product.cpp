@@ -48,8 +48,8 @@ HWY_INLINE void multiply_tile(const Product& tile, Last last) {
   });
   for (Index remaining = tile.depth; remaining > 0; --remaining) {
     Vectors<kWidth> factors;
-    unrolled<kWidth>(
-        [&](auto j) VECTOR_LAMBDA { factors[j] = lanes_of(j).load(right + (j * kLanes)); });
+    unrolled<kWidth>([&](auto j)
+                         VECTOR_LAMBDA { factors[j] = lanes_of(j).load(right + (j * kLanes)); });
     unrolled<kRows>([&](auto i) VECTOR_LAMBDA {
       const auto value = all(left[i * left_stride]);
       unrolled<kWidth>([&](auto j) VECTOR_LAMBDA {
@@ -252,8 +252,8 @@ void multiply_in_layers(const Product& whole, Index parts) {
 Index panel_width() { return kPanelWidth; }
 
 void multiply_any(const Product& whole) {
-  const Index parts =
-      parts_for(whole.rows * whole.columns, cost_of_product(whole.rows, whole.columns, whole.depth));
+  const Index parts = parts_for(whole.rows * whole.columns,
+                                cost_of_product(whole.rows, whole.columns, whole.depth));
   if (parts == 1) {
     multiply_on_this_thread(whole);
     return;
@@ -301,8 +301,12 @@ Panels::Panels(Matrix right, Index depth, Index columns)
 void Panels::multiply(Index rows, Matrix left, Rows out, Matrix start) const {
   in_parallel(divide_up(columns_, width_), cost_of_product(rows, columns_, depth_), [&](Share own) {
     for (Index column = own.begin * width_; column < own.end * width_; column += width_) {
-      kernels::multiply({rows, std::min(width_, columns_ - column), depth_, left,
-                         {memory_.data() + (column * depth_), width_}, out.from(0, column),
+      kernels::multiply({rows,
+                         std::min(width_, columns_ - column),
+                         depth_,
+                         left,
+                         {memory_.data() + (column * depth_), width_},
+                         out.from(0, column),
                          start.data != nullptr ? start.from(0, column) : start});
     }
   });

@@ -36,7 +36,8 @@ void step_forward(Index width, const float* projected, States state, Tape<float>
                   float* output) {
   for_each_vector(width, [&](Index i, auto lanes) VECTOR_LAMBDA {
     const auto sum = [&](Index gate) VECTOR_LAMBDA {
-      return lanes.load(tape.gates + (gate * width) + i) + lanes.load(projected + (gate * width) + i);
+      return lanes.load(tape.gates + (gate * width) + i) +
+             lanes.load(projected + (gate * width) + i);
     };
     const auto keep = [&](Index gate, Vector values) VECTOR_LAMBDA {
       lanes.store(values, tape.gates + (gate * width) + i);

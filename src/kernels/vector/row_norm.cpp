@@ -109,7 +109,8 @@ void normalize_rows(const RowNorm& norm, const RowNormForward& pass) {
 
 void normalize_rows_backward(const RowNorm& norm, const RowNormBackward& pass) {
   const Index parts = parts_for(norm.rows, 2 * norm.rows * norm.columns);
-  const PartialSums weights(parts, pass.grad_weight != nullptr ? norm.columns : 0, pass.grad_weight);
+  const PartialSums weights(parts, pass.grad_weight != nullptr ? norm.columns : 0,
+                            pass.grad_weight);
   const PartialSums biases(parts, pass.grad_bias != nullptr ? norm.columns : 0, pass.grad_bias);
   in_parts(parts, norm.rows, [&](Share own) {
     auto part = pass;

@@ -147,9 +147,11 @@ class WeightTile {
 };
 
 /// Shares some channels among the threads, in whole vectors.
-void for_channels_in_parallel(Index channels, const ConvShape& shape, Index pairs, SharedWork work) {
+void for_channels_in_parallel(Index channels, const ConvShape& shape, Index pairs,
+                              SharedWork work) {
   constexpr Index kVector = 16;
-  const Index cost = cost_of_product(pairs + (16 * shape.taps()), shape.in_channels, shape.out_channels);
+  const Index cost =
+      cost_of_product(pairs + (16 * shape.taps()), shape.in_channels, shape.out_channels);
   in_parallel(divide_up(channels, kVector), cost, [&](Share own) {
     work({.begin = own.begin * kVector, .end = std::min(channels, own.end * kVector)});
   });

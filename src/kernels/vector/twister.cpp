@@ -32,7 +32,8 @@ HWY_INLINE Words each(Word word) { return hn::Set(kWords, word); }
 void renew(Word* words, std::size_t states) {
   for (std::size_t i = 0; i < states * kTwisterWords; i += kWordLanes) {
     const auto next = hn::LoadU(kWords, words + i + 1);
-    const auto joined = (hn::LoadU(kWords, words + i) & each(0x80000000U)) | (next & each(0x7fffffffU));
+    const auto joined =
+        (hn::LoadU(kWords, words + i) & each(0x80000000U)) | (next & each(0x7fffffffU));
     const auto twist = hn::IfThenElseZero(hn::TestBit(next, each(1)), each(0x9908b0dfU));
     hn::StoreU(hn::LoadU(kWords, words + i + kLag) ^ hn::ShiftRight<1>(joined) ^ twist, kWords,
                words + i + kTwisterWords);

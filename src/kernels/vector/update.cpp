@@ -65,7 +65,9 @@ struct Elements {
     });
   }
 
-  double correction(Index beta) const { return 1 - std::pow(options.betas.at(beta), parameter.step); }
+  double correction(Index beta) const {
+    return 1 - std::pow(options.betas.at(beta), parameter.step);
+  }
 };
 
 void rmsprop(const Elements& elements) {
@@ -207,7 +209,8 @@ void advance_scalars(const RuleOptions& options, const UpdatedParameter& paramet
   if (options.rule == Rule::nadam) {
     *parameter.scalars[0] *= static_cast<float>(nadam_momentum(options, parameter.step));
   } else if (options.rule == Rule::asgd) {
-    const double slowing = std::pow(1 + (options.lambd * options.lr * parameter.step), options.alpha);
+    const double slowing =
+        std::pow(1 + (options.lambd * options.lr * parameter.step), options.alpha);
     *parameter.scalars[0] = static_cast<float>(options.lr / slowing);
     *parameter.scalars[1] = static_cast<float>(1 / std::max(1.0, parameter.step - options.t0));
   }

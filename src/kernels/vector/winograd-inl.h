@@ -1,5 +1,6 @@
 // The transforms of Winograd's minimal filtering, F(4, 3), as Lavin and Gray describe it in "Fast
-// Algorithms for Convolutional Neural Networks". A filter of two taps needs only five of the points.
+// Algorithms for Convolutional Neural Networks". A filter of two taps needs only five of the
+// points.
 
 #if defined(AUTOTRAINER_WINOGRAD_INL) == defined(HWY_TARGET_TOGGLE)
 #ifdef AUTOTRAINER_WINOGRAD_INL

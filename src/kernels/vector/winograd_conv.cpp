@@ -44,7 +44,9 @@ struct Tile {
   Share rows;  ///< Those that lie inside the image.
   Share columns;
 
-  Index offset(Index row, Index column) const { return first + (row * row_step) + (column * column_step); }
+  Index offset(Index row, Index column) const {
+    return first + (row * row_step) + (column * column_step);
+  }
   bool holds(Index row, Index column) const {
     return row >= rows.begin && row < rows.end && column >= columns.begin && column < columns.end;
   }
@@ -52,14 +54,20 @@ struct Tile {
 
 /// The input or the output images of a convolution, covered by tiles.
 struct TiledImages {
-  static TiledImages inputs_of(const ConvShape& shape) { return {shape.rows, shape.columns, shape.in_channels}; }
+  static TiledImages inputs_of(const ConvShape& shape) {
+    return {shape.rows, shape.columns, shape.in_channels};
+  }
   static TiledImages outputs_of(const ConvShape& shape) {
-    const auto plain = [](const Axis& axis) { return Axis{.size = axis.outputs, .outputs = axis.outputs}; };
+    const auto plain = [](const Axis& axis) {
+      return Axis{.size = axis.outputs, .outputs = axis.outputs};
+    };
     return {plain(shape.rows), plain(shape.columns), shape.out_channels};
   }
 
   Index phases() const { return rows.stride * rows.stride; }
-  Index tiles_of_image() const { return divide_up(rows.outputs, kTile) * divide_up(columns.outputs, kTile); }
+  Index tiles_of_image() const {
+    return divide_up(rows.outputs, kTile) * divide_up(columns.outputs, kTile);
+  }
 
   Tile tile(Index number, Index phase) const {
     const Index across = divide_up(columns.outputs, kTile);
@@ -69,7 +77,8 @@ struct TiledImages {
     const auto inside = [&](Index first, Index size) {
       return Share{.begin = (shift - first) >> shift, .end = (size + shift - first) >> shift};
     };
-    return {.first = ((((number / tiles_of_image() * rows.size) + row) * columns.size) + column) * channels,
+    return {.first = ((((number / tiles_of_image() * rows.size) + row) * columns.size) + column) *
+                     channels,
             .row_step = rows.stride * columns.size * channels,
             .column_step = rows.stride * channels,
             .rows = inside(row, rows.size),
@@ -83,8 +92,8 @@ struct TiledImages {
 
 /// Calls `visit(tile, its values at the first point, channel, lanes)` for these tiles and channels.
 template <typename Visit>
-HWY_INLINE void for_each_tile_vector(const TiledImages images, Share block, Share own, Share channels,
-                                     const Points& points, Visit visit) {
+HWY_INLINE void for_each_tile_vector(const TiledImages images, Share block, Share own,
+                                     Share channels, const Points& points, Visit visit) {
   for (Index number = own.begin; number < own.end; ++number) {
     for (Index phase = 0; phase < images.phases(); ++phase) {
       const Tile tile = images.tile(block.begin + number, phase);
@@ -113,9 +122,11 @@ class Winograd {
     constexpr Index kSharedFloats = 2048 * 1024;
     const Index tiles = shape.images * inputs_.tiles_of_image();
     const Index threads = parts_for(tiles, tiles * cost_);
-    const bool is_own = depth_ * shape.out_channels <= kSmallFilters && shape.divides_among(threads);
+    const bool is_own =
+        depth_ * shape.out_channels <= kSmallFilters && shape.divides_among(threads);
     parts_ = is_own ? threads : 1;
-    const Index fitting = (is_own ? kOwnFloats : kSharedFloats) / (kSide * kSide * (depth_ + shape.out_channels));
+    const Index fitting =
+        (is_own ? kOwnFloats : kSharedFloats) / (kSide * kSide * (depth_ + shape.out_channels));
     block_size_ = std::min(round_up(fitting + 1, 24), divide_up(tiles, parts_));
   }
 
@@ -131,7 +142,9 @@ class Winograd {
       for_each_block(images, [&](Share block) {
         to_points<kSide, 6, InputToPoints>(inputs_, data.input, block, inputs);
         multiply_points(block, [&](Index point) {
-          return Product{block.size(), channels, depth_, inputs.at(point).read(), filters.at(point).read(), outputs.at(point)};
+          return Product{
+              block.size(),     channels, depth_, inputs.at(point).read(), filters.at(point).read(),
+              outputs.at(point)};
         });
         if (!write_outputs(outputs, block, data)) {
           finite = false;
@@ -142,7 +155,8 @@ class Winograd {
   }
 
   bool backward(const ConvBackward& data) const {
-    const Points filters = data.grad_input != nullptr ? filters_to_points(data.weight, false) : Points(kSide, 0, 0);
+    const Points filters =
+        data.grad_input != nullptr ? filters_to_points(data.weight, false) : Points(kSide, 0, 0);
     std::vector<Points> sums;
     for (Index part = 0; data.grad_weight != nullptr && part < parts_; ++part) {
       sums.emplace_back(kSide, shape_.out_channels, depth_);
@@ -155,9 +169,11 @@ class Winograd {
         to_points<kTile, kTile, OutputToPoints>(outputs_, data.grad_output, block, grads);
         if (data.grad_weight != nullptr) {
           to_points<kSide, 6, InputToPoints>(inputs_, data.input, block, inputs);
-          add_to_filters(grads, inputs, block, block.begin == first_tile(images), sums[images.part]);
+          add_to_filters(grads, inputs, block, block.begin == first_tile(images),
+                         sums[images.part]);
         }
-        if (data.grad_input != nullptr && !add_to_inputs(grads, filters, block, inputs, data.grad_input)) {
+        if (data.grad_input != nullptr &&
+            !add_to_inputs(grads, filters, block, inputs, data.grad_input)) {
           finite = false;
         }
       });
@@ -188,22 +204,25 @@ class Winograd {
 
   /// Takes squares of `kIn` pixels to the points, where each tile becomes a row.
   template <Index kIn, Index kTaken, typename Transform>
-  void to_points(const TiledImages& images, const float* data, Share block, const Points& to) const {
+  void to_points(const TiledImages& images, const float* data, Share block,
+                 const Points& to) const {
     const Index floats = block.size() * kSide * kSide * images.phases() * images.channels;
     in_parallel(block.size(), floats, [&](Share own) HWY_ATTR {
       const Index stride = to.point_stride;
       for_each_tile_vector(images, block, own, {.end = images.channels}, to,
                            [&](const Tile tile, float* out, Index i, auto lanes) VECTOR_LAMBDA {
-        const bool is_whole = tile.holds(0, 0) && tile.holds(kIn - 1, kIn - 1);
-        transform_square<kIn, kTaken, kSide>(
-            Transform(),
-            [&](Index row, Index column) VECTOR_LAMBDA {
-              return is_whole || tile.holds(row, column) ? lanes.load(data + tile.offset(row, column) + i) : zeros();
-            },
-            [&](Index row, Index column, Vector values) VECTOR_LAMBDA {
-              lanes.store(values, out + (((row * kSide) + column) * stride));
-            });
-      });
+                             const bool is_whole = tile.holds(0, 0) && tile.holds(kIn - 1, kIn - 1);
+                             transform_square<kIn, kTaken, kSide>(
+                                 Transform(),
+                                 [&](Index row, Index column) VECTOR_LAMBDA {
+                                   return is_whole || tile.holds(row, column)
+                                              ? lanes.load(data + tile.offset(row, column) + i)
+                                              : zeros();
+                                 },
+                                 [&](Index row, Index column, Vector values) VECTOR_LAMBDA {
+                                   lanes.store(values, out + (((row * kSide) + column) * stride));
+                                 });
+                           });
     });
   }
 
@@ -216,30 +235,36 @@ class Winograd {
     auto marks = zeros();
     for_each_tile_vector(images, block, own, channels, from,
                          [&](const Tile tile, const float* in, Index i, auto lanes) VECTOR_LAMBDA {
-      const bool is_whole = tile.holds(0, 0) && tile.holds(kOut - 1, kOut - 1);
-      transform_square<kSide, 6, kOut>(
-          Transform(),
-          [&](Index row, Index column) VECTOR_LAMBDA { return lanes.load(in + (((row * kSide) + column) * stride)); },
-          [&](Index row, Index column, Vector values) VECTOR_LAMBDA {
-            if (is_whole || tile.holds(row, column)) {
-              marks = hn::Or(marks, hn::Sub(values, values));
-              write(values, tile.offset(row, column) + i, i, lanes);
-            }
-          });
-    });
+                           const bool is_whole = tile.holds(0, 0) && tile.holds(kOut - 1, kOut - 1);
+                           transform_square<kSide, 6, kOut>(
+                               Transform(),
+                               [&](Index row, Index column) VECTOR_LAMBDA {
+                                 return lanes.load(in + (((row * kSide) + column) * stride));
+                               },
+                               [&](Index row, Index column, Vector values) VECTOR_LAMBDA {
+                                 if (is_whole || tile.holds(row, column)) {
+                                   marks = hn::Or(marks, hn::Sub(values, values));
+                                   write(values, tile.offset(row, column) + i, i, lanes);
+                                 }
+                               });
+                         });
     return sum_of(marks) == 0;
   }
 
   bool write_outputs(const Points& from, Share block, const ConvForward data) const {
     std::atomic<bool> finite = true;
-    in_parallel(block.size(), block.size() * kSide * kSide * outputs_.channels, [&](Share own) HWY_ATTR {
-      const auto write = [data](Vector values, Index offset, Index i, auto lanes) VECTOR_LAMBDA {
-        lanes.store(data.bias != nullptr ? values + lanes.load(data.bias + i) : values, data.output + offset);
-      };
-      if (!from_points<kTile, PointsToOutput>(from, outputs_, block, own, {.end = outputs_.channels}, write)) {
-        finite = false;
-      }
-    });
+    in_parallel(block.size(), block.size() * kSide * kSide * outputs_.channels,
+                [&](Share own) HWY_ATTR {
+                  const auto write = [data](Vector values, Index offset, Index i,
+                                            auto lanes) VECTOR_LAMBDA {
+                    lanes.store(data.bias != nullptr ? values + lanes.load(data.bias + i) : values,
+                                data.output + offset);
+                  };
+                  if (!from_points<kTile, PointsToOutput>(from, outputs_, block, own,
+                                                          {.end = outputs_.channels}, write)) {
+                    finite = false;
+                  }
+                });
     return finite;
   }
 
@@ -248,37 +273,53 @@ class Winograd {
   bool add_to_inputs(const Points& grads, const Points& filters, Share block, const Points& inputs,
                      float* grad_input) const {
     multiply_points(block, [&](Index point) {
-      return Product{block.size(), depth_, shape_.out_channels, grads.at(point).read(), filters.at(point).read(), inputs.at(point)};
+      return Product{block.size(),
+                     depth_,
+                     shape_.out_channels,
+                     grads.at(point).read(),
+                     filters.at(point).read(),
+                     inputs.at(point)};
     });
     const Index channels = shape_.in_channels;
     const Index image_floats = shape_.in_pixels() * channels;
     const Index begin = divide_up(block.begin, inputs_.tiles_of_image()) * image_floats;
     const Index count = (divide_up(block.end, inputs_.tiles_of_image()) * image_floats) - begin;
-    in_parallel(count, count, [&](Share own) { std::fill_n(grad_input + begin + own.begin, own.size(), 0.0F); });
+    in_parallel(count, count,
+                [&](Share own) { std::fill_n(grad_input + begin + own.begin, own.size(), 0.0F); });
     constexpr Index kRun = 32;
     std::atomic<bool> finite = true;
-    in_parallel(divide_up(channels, kRun), block.size() * kSide * kSide * depth_, [&](Share own) HWY_ATTR {
-      const auto add = [grad_input](Vector values, Index offset, Index, auto lanes) VECTOR_LAMBDA {
-        lanes.store(lanes.load(grad_input + offset) + values, grad_input + offset);
-      };
-      const Share run{.begin = own.begin * kRun, .end = std::min(channels, own.end * kRun)};
-      if (!from_points<kSide, PointsToInput>(inputs, inputs_, block, {.end = block.size()}, run, add)) {
-        finite = false;
-      }
-    });
+    in_parallel(
+        divide_up(channels, kRun), block.size() * kSide * kSide * depth_, [&](Share own) HWY_ATTR {
+          const auto add = [grad_input](Vector values, Index offset, Index,
+                                        auto lanes) VECTOR_LAMBDA {
+            lanes.store(lanes.load(grad_input + offset) + values, grad_input + offset);
+          };
+          const Share run{.begin = own.begin * kRun, .end = std::min(channels, own.end * kRun)};
+          if (!from_points<kSide, PointsToInput>(inputs, inputs_, block, {.end = block.size()}, run,
+                                                 add)) {
+            finite = false;
+          }
+        });
     return finite;
   }
 
-  void add_to_filters(const Points& grads, const Points& inputs, Share block, bool is_first, const Points& sums) const {
+  void add_to_filters(const Points& grads, const Points& inputs, Share block, bool is_first,
+                      const Points& sums) const {
     multiply_points(block, [&](Index point) {
-      return Product{shape_.out_channels, depth_, block.size(), grads.at(point).read().transposed(),
-                     inputs.at(point).read(), sums.at(point), is_first ? Matrix{} : sums.at(point).read()};
+      return Product{shape_.out_channels,
+                     depth_,
+                     block.size(),
+                     grads.at(point).read().transposed(),
+                     inputs.at(point).read(),
+                     sums.at(point),
+                     is_first ? Matrix{} : sums.at(point).read()};
     });
   }
 
   /// Returns the tap of the whole filter that is at this place in a phase's filter.
   static constexpr Index tap_of(Index phase, Index row, Index column) {
-    return kTaps == 3 ? (row * 3) + column : (((2 * row) + (phase / 2)) * 4) + (2 * column) + (phase % 2);
+    return kTaps == 3 ? (row * 3) + column
+                      : (((2 * row) + (phase / 2)) * 4) + (2 * column) + (phase % 2);
   }
 
   /// The weights are an (output, tap, input) array, or if turned a (tap, input, output) one. Each
@@ -287,19 +328,25 @@ class Winograd {
     const Index inputs = shape_.in_channels;
     const Index rows = is_turned ? inputs : shape_.out_channels;
     const Index columns = is_turned ? shape_.out_channels : inputs;
-    const Matrix taps = is_turned ? Matrix{weights, columns, rows * columns} : Matrix{weights, shape_.taps() * columns, columns};
+    const Matrix taps = is_turned ? Matrix{weights, columns, rows * columns}
+                                  : Matrix{weights, shape_.taps() * columns, columns};
     Points points = is_turned ? Points(kSide, depth_, columns) : Points(kSide, rows, depth_);
     in_parallel(rows * inputs_.phases(), 16 * cost_, [&](Share own) HWY_ATTR {
       const Index stride = points.point_stride;
       for (Index number = own.begin; number < own.end; ++number) {
         const Index line = number / inputs_.phases();
         const Index phase = number % inputs_.phases();
-        float* out = is_turned ? points.at(0).row((phase * inputs) + line) : points.at(0).row(line) + (phase * inputs);
+        float* out = is_turned ? points.at(0).row((phase * inputs) + line)
+                               : points.at(0).row(line) + (phase * inputs);
         for_each_vector(columns, [&](Index i, auto lanes) VECTOR_LAMBDA {
           transform_square<kTaps, 3, kSide>(
               FilterToPoints(),
-              [&](Index row, Index column) VECTOR_LAMBDA { return lanes.load(taps.from(line, tap_of(phase, row, column)).data + i); },
-              [&](Index row, Index column, Vector values) VECTOR_LAMBDA { lanes.store(values, out + (((row * kSide) + column) * stride) + i); });
+              [&](Index row, Index column) VECTOR_LAMBDA {
+                return lanes.load(taps.from(line, tap_of(phase, row, column)).data + i);
+              },
+              [&](Index row, Index column, Vector values) VECTOR_LAMBDA {
+                lanes.store(values, out + (((row * kSide) + column) * stride) + i);
+              });
         });
       }
     });
@@ -319,7 +366,8 @@ class Winograd {
               [&](Index row, Index column) VECTOR_LAMBDA {
                 auto sum = zeros();
                 for (const auto& part : parts) {
-                  sum += lanes.load(part.at((row * kSide) + column).row(filter) + (phase * inputs) + i);
+                  sum += lanes.load(part.at((row * kSide) + column).row(filter) + (phase * inputs) +
+                                    i);
                 }
                 return sum;
               },
@@ -345,11 +393,13 @@ class Winograd {
 }  // namespace
 
 bool forward_in_tiles(const ConvShape& shape, const ConvForward& data) {
-  return shape.rows.stride == 1 ? Winograd<3>(shape).forward(data) : Winograd<2>(shape).forward(data);
+  return shape.rows.stride == 1 ? Winograd<3>(shape).forward(data)
+                                : Winograd<2>(shape).forward(data);
 }
 
 bool backward_in_tiles(const ConvShape& shape, const ConvBackward& data) {
-  return shape.rows.stride == 1 ? Winograd<3>(shape).backward(data) : Winograd<2>(shape).backward(data);
+  return shape.rows.stride == 1 ? Winograd<3>(shape).backward(data)
+                                : Winograd<2>(shape).backward(data);
 }
 
 }  // namespace autotrainer::kernels::HWY_NAMESPACE

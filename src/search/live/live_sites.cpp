@@ -159,7 +159,8 @@ void LiveRun::reconsider_process() {
   for (SiteId id = 0; id < states_.size(); ++id) {
     if (tuner_.sites()[id].kind == SiteKind::process && !states_[id].is_local) {
       tuner_.reopen(id, [&](const CandidateTrial& trial) {
-        const bool is_outdated = trial.candidate.key == "threads" ? trial.is_on : trial.calls.was_idle();
+        const bool is_outdated =
+            trial.candidate.key == "threads" ? trial.is_on : trial.calls.was_idle();
         return is_outdated && !states_[id].given_up.contains(trial.candidate.key);
       });
     }

@@ -25,8 +25,7 @@ std::optional<bool> CallTimings::Kind::verdict() const {
 }
 
 void CallTimings::add(const CallTiming& call) {
-  auto& kind =
-      kinds_.try_emplace(call.kind, Kind{.first_step = steps_}).first->second;
+  auto& kind = kinds_.try_emplace(call.kind, Kind{.first_step = steps_}).first->second;
   if (call.own_seconds > 0 || kind.ratios.empty()) {
     kind.ratios.push_back(call.own_seconds > 0 ? call.stock_seconds / call.own_seconds : 1);
   }

@@ -53,8 +53,8 @@ class CallTimings {
   /// Returns whether the kernel serves each kind that is decided. Once all are, it also answers for
   /// each family, whose answer holds for the kinds that were never timed.
   const CallChoices& choices() const { return choices_; }
-  /// Returns the gain from the kinds on which the kernel is faster, in a step of which other kernels
-  /// save these seconds.
+  /// Returns the gain from the kinds on which the kernel is faster, in a step of which other
+  /// kernels save these seconds.
   Gain gain(double saved_by_others = 0) const;
 
  private:

@@ -327,8 +327,7 @@ void Tuner::decide(CandidateTrial& trial, const Site& site, Status status,
   trial.reason = reason;
 }
 
-void Tuner::switch_to(bool is_on, CandidateTrial& trial, const Site& site,
-                      const std::string& why) {
+void Tuner::switch_to(bool is_on, CandidateTrial& trial, const Site& site, const std::string& why) {
   if (std::exchange(trial.is_on, is_on) == is_on || is_rehearsal()) {
     return;
   }

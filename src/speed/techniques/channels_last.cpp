@@ -98,7 +98,7 @@ ForwardPass wrap_forward(ForwardPass inner, const ModelTarget& model) {
         .guard =
             "In Python, an activation gets its plain layout back before any operator that could "
             "tell. In C++, a view() that fails puts the layout back and reruns the call.",
-         // On a GPU its gain depends on the precision. On a CPU it is the likelier gain of the two.
+        // On a GPU its gain depends on the precision. On a CPU it is the likelier gain of the two.
         .order = 110,
         .order_on_cpu = 85,
         .prior = {.gain = 0.2, .risk = 0.1},

@@ -38,11 +38,13 @@ Attempt<Tensor> convolution(const Tensor& input, const Tensor& weight, const Opt
 }
 
 template <ConvKind kKind>
-Attempt<kernels::Gradients> convolution_backward(
-    const Tensor& grad_output, const Tensor& input, const Tensor& weight,
-    at::OptionalIntArrayRef /*bias_sizes*/, IntArrayRef stride, IntArrayRef padding,
-    IntArrayRef dilation, bool transposed, IntArrayRef output_padding, Index groups,
-    std::array<bool, 3> wanted) {
+Attempt<kernels::Gradients> convolution_backward(const Tensor& grad_output, const Tensor& input,
+                                                 const Tensor& weight,
+                                                 at::OptionalIntArrayRef /*bias_sizes*/,
+                                                 IntArrayRef stride, IntArrayRef padding,
+                                                 IntArrayRef dilation, bool transposed,
+                                                 IntArrayRef output_padding, Index groups,
+                                                 std::array<bool, 3> wanted) {
   if (const auto reason = flag_obstacle(); !reason.empty()) {
     return Declined{reason};
   }
@@ -83,14 +85,16 @@ constexpr auto kGuard =
 [[maybe_unused]] const auto& fast_conv = register_kernels(
     {
         .key = "fast_conv",
-        .summary = "Computes the other 1-D and 2-D convolutions, transposed and depthwise ones too.",
+        .summary =
+            "Computes the other 1-D and 2-D convolutions, transposed and depthwise ones too.",
         .serves = Serves::operators,
         .exactness = Exactness::rounding,
         .guard = kGuard,
         .order = 34,
         .offer =
             [](const SearchContext& context) {
-              return offer_kernels("fast_conv", context, context.traits.convolutions || context.traits.image_weights,
+              return offer_kernels("fast_conv", context,
+                                   context.traits.convolutions || context.traits.image_weights,
                                    flag_obstacle());
             },
     },

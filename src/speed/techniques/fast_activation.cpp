@@ -1,11 +1,11 @@
 // The technique "fast_activation": the activations that need an exponential call our kernels.
 
 #include <ATen/core/Tensor.h>
-#include <ATen/ops/gelu_ops.h>
 #include <ATen/ops/gelu_backward_ops.h>
+#include <ATen/ops/gelu_ops.h>
 #include <ATen/ops/sigmoid_ops.h>
-#include <ATen/ops/silu_ops.h>
 #include <ATen/ops/silu_backward_ops.h>
+#include <ATen/ops/silu_ops.h>
 #include <ATen/ops/tanh_ops.h>
 
 #include "kernels/activations.h"
@@ -35,9 +35,20 @@ Attempt<at::Tensor&> activated_in_place(at::Tensor& values) {
         .exactness = Exactness::rounding,
         .guard = "Its operands are dense fp32 values.",
         .order = 38,
-        .offer = [](const SearchContext& context) { return offer_kernels("fast_activation", context, true); },
+        .offer =
+            [](const SearchContext& context) {
+              return offer_kernels("fast_activation", context, true);
+            },
     },
-    {replace_operator<at::_ops::tanh>(activated<Activation::tanh>), replace_operator<at::_ops::sigmoid>(activated<Activation::sigmoid>), replace_operator<at::_ops::silu>(activated<Activation::silu>), replace_operator<at::_ops::tanh_>(activated_in_place<Activation::tanh>), replace_operator<at::_ops::sigmoid_>(activated_in_place<Activation::sigmoid>), replace_operator<at::_ops::silu_>(activated_in_place<Activation::silu>), replace_operator<at::_ops::silu_backward>(kernels::silu_backward), replace_operator<at::_ops::gelu>(kernels::gelu), replace_operator<at::_ops::gelu_backward>(kernels::gelu_backward)});
+    {replace_operator<at::_ops::tanh>(activated<Activation::tanh>),
+     replace_operator<at::_ops::sigmoid>(activated<Activation::sigmoid>),
+     replace_operator<at::_ops::silu>(activated<Activation::silu>),
+     replace_operator<at::_ops::tanh_>(activated_in_place<Activation::tanh>),
+     replace_operator<at::_ops::sigmoid_>(activated_in_place<Activation::sigmoid>),
+     replace_operator<at::_ops::silu_>(activated_in_place<Activation::silu>),
+     replace_operator<at::_ops::silu_backward>(kernels::silu_backward),
+     replace_operator<at::_ops::gelu>(kernels::gelu),
+     replace_operator<at::_ops::gelu_backward>(kernels::gelu_backward)});
 
 }  // namespace
 }  // namespace autotrainer::fast_activation_technique

@@ -1,4 +1,5 @@
-// The technique "fast_clipping": the two passes of clipping gradients by their norm call our kernels.
+// The technique "fast_clipping": the two passes of clipping gradients by their norm call our
+// kernels.
 
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/linalg_vector_norm_ops.h>
@@ -19,7 +20,10 @@ namespace {
         .exactness = Exactness::rounding,
         .guard = "Its operands are dense, finite fp32 values.",
         .order = 72,
-        .offer = [](const SearchContext& context) { return offer_kernels("fast_clipping", context, true); },
+        .offer =
+            [](const SearchContext& context) {
+              return offer_kernels("fast_clipping", context, true);
+            },
     },
     {replace_operator<at::_ops::linalg_vector_norm>(kernels::whole_norm),
      replace_operator<at::_ops::mul__Tensor>(kernels::multiply_by_one)});

@@ -18,7 +18,10 @@ namespace {
         .exactness = Exactness::bit_for_bit,
         .guard = "Its operand is dense, and in fp32 or bf16.",
         .order = 69,
-        .offer = [](const SearchContext& context) { return offer_kernels("fused_dropout", context, context.traits.dropout); },
+        .offer =
+            [](const SearchContext& context) {
+              return offer_kernels("fused_dropout", context, context.traits.dropout);
+            },
     },
     {replace_operator<at::_ops::dropout, Level::autograd>(kernels::dropout)});
 

@@ -19,7 +19,8 @@ namespace {
         .guard = "The logits are an fp32 matrix, and the targets are classes without weights or "
                  "smoothing.",
         .order = 71,
-        .offer = [](const SearchContext& context) { return offer_kernels("fused_loss", context, true); },
+        .offer =
+            [](const SearchContext& context) { return offer_kernels("fused_loss", context, true); },
     },
     {replace_operator<at::_ops::cross_entropy_loss, Level::autograd>(kernels::cross_entropy)});
 

@@ -39,8 +39,17 @@ template <Cell kCell, typename States>
 Attempt<Results<kCell>> padded(const Tensor& input, States states, TensorList parameters,
                                bool has_biases, std::int64_t layers, double dropout, bool training,
                                bool is_bidirectional, bool is_batch_first) {
-  return run<kCell>({kCell, input, {}, states, parameters, has_biases, layers, dropout, training,
-                     is_bidirectional, is_batch_first});
+  return run<kCell>({kCell,
+                     input,
+                     {},
+                     states,
+                     parameters,
+                     has_biases,
+                     layers,
+                     dropout,
+                     training,
+                     is_bidirectional,
+                     is_batch_first});
 }
 
 template <Cell kCell, typename States>
@@ -60,9 +69,17 @@ Attempt<Results<kCell>> packed(const Tensor& rows, const Tensor& batch_sizes, St
         .exactness = Exactness::rounding,
         .guard = "Its operands are in fp32, autocast is off, and an LSTM has no projections.",
         .order = 31,
-        .offer = [](const SearchContext& context) { return offer_kernels("fused_rnn", context, true); },
+        .offer =
+            [](const SearchContext& context) { return offer_kernels("fused_rnn", context, true); },
     },
-    {replace_operator<at::_ops::gru_input, Level::autograd>(padded<Cell::gru, Hidden>), replace_operator<at::_ops::gru_data, Level::autograd>(packed<Cell::gru, Hidden>), replace_operator<at::_ops::rnn_tanh_input, Level::autograd>(padded<Cell::tanh, Hidden>), replace_operator<at::_ops::rnn_tanh_data, Level::autograd>(packed<Cell::tanh, Hidden>), replace_operator<at::_ops::rnn_relu_input, Level::autograd>(padded<Cell::relu, Hidden>), replace_operator<at::_ops::rnn_relu_data, Level::autograd>(packed<Cell::relu, Hidden>), replace_operator<at::_ops::lstm_input, Level::autograd>(padded<Cell::lstm, TensorList>), replace_operator<at::_ops::lstm_data, Level::autograd>(packed<Cell::lstm, TensorList>)});
+    {replace_operator<at::_ops::gru_input, Level::autograd>(padded<Cell::gru, Hidden>),
+     replace_operator<at::_ops::gru_data, Level::autograd>(packed<Cell::gru, Hidden>),
+     replace_operator<at::_ops::rnn_tanh_input, Level::autograd>(padded<Cell::tanh, Hidden>),
+     replace_operator<at::_ops::rnn_tanh_data, Level::autograd>(packed<Cell::tanh, Hidden>),
+     replace_operator<at::_ops::rnn_relu_input, Level::autograd>(padded<Cell::relu, Hidden>),
+     replace_operator<at::_ops::rnn_relu_data, Level::autograd>(packed<Cell::relu, Hidden>),
+     replace_operator<at::_ops::lstm_input, Level::autograd>(padded<Cell::lstm, TensorList>),
+     replace_operator<at::_ops::lstm_data, Level::autograd>(packed<Cell::lstm, TensorList>)});
 
 }  // namespace
 }  // namespace autotrainer::fused_rnn_technique

@@ -24,7 +24,8 @@ struct ConvSizes {
 void check_convolution(Dice& dice, kernels::ConvKind kind, const ConvSizes& sizes) {
   const Index groups = sizes.depthwise ? sizes.inputs : 1;
   const Index outputs = sizes.depthwise ? sizes.inputs : sizes.outputs;
-  const auto input = dice.values({dice.between(2, 5), sizes.inputs, sizes.pixels[0], sizes.pixels[1]});
+  const auto input =
+      dice.values({dice.between(2, 5), sizes.inputs, sizes.pixels[0], sizes.pixels[1]});
   const auto weight = dice.values({sizes.transposed ? sizes.inputs : outputs,
                                    (sizes.transposed ? outputs : sizes.inputs) / groups,
                                    sizes.kernel[0], sizes.kernel[1]});
@@ -66,8 +67,11 @@ TEST_CASE("convolutions in Winograd's tiles, and with weights that all threads s
   on_every_target(6, [](Dice& dice) {
     const Index least = dice.between(0, 2) == 0 ? 135 : 8;
     check_convolution(dice, kernels::ConvKind::other,
-                      {least + dice.between(0, 20), least + dice.between(0, 20),
-                       two_between(dice, 16, 19), {3, 3}, dice.between(0, 3) == 0 ? 2 : 1,
+                      {least + dice.between(0, 20),
+                       least + dice.between(0, 20),
+                       two_between(dice, 16, 19),
+                       {3, 3},
+                       dice.between(0, 3) == 0 ? 2 : 1,
                        dice.between(0, 2)});
   });
 }
@@ -76,17 +80,26 @@ TEST_CASE("strided convolutions in Winograd's tiles") {
   on_every_target(4, [](Dice& dice) {
     const bool transposed = dice.flip();
     check_convolution(dice, kernels::ConvKind::other,
-                      {dice.between(16, 70), dice.between(16, 50),
-                       transposed ? two_between(dice, 19, 20) : two_between(dice, 38, 41), {4, 4}, 2,
-                       dice.between(1, 2), 1, transposed});
+                      {dice.between(16, 70),
+                       dice.between(16, 50),
+                       transposed ? two_between(dice, 19, 20) : two_between(dice, 38, 41),
+                       {4, 4},
+                       2,
+                       dice.between(1, 2),
+                       1,
+                       transposed});
   });
 }
 
 TEST_CASE("convolutions on tiny feature maps") {
   on_every_target(12, [](Dice& dice) {
     check_convolution(dice, kernels::ConvKind::small,
-                      {dice.between(20, 150), dice.between(20, 150), two_between(dice, 1, 4), {3, 3},
-                       dice.between(1, 2), 1});
+                      {dice.between(20, 150),
+                       dice.between(20, 150),
+                       two_between(dice, 1, 4),
+                       {3, 3},
+                       dice.between(1, 2),
+                       1});
   });
 }
 
@@ -119,8 +132,8 @@ TEST_CASE("group norm") {
     const auto slope = dice.values(input.sizes());
     const auto [output, means, scales] =
         served(kernels::group_norm(input, weight, bias, images, channels, pixels, groups, 1e-5));
-    const auto gradients = kernels::group_norm_backward(slope, input, means, scales, weight, images,
-                                                        channels, pixels, groups, {true, true, true});
+    const auto gradients = kernels::group_norm_backward(
+        slope, input, means, scales, weight, images, channels, pixels, groups, {true, true, true});
     const auto stock = [&](const Tensors& each) {
       return at::group_norm(each[0].contiguous(), groups, each[1], each[2]);
     };
@@ -140,13 +153,15 @@ TEST_CASE("pooling") {
     auto slope = dice.values(output.sizes());
     check_passes(
         output, slope,
-        {served(kernels::average_pool_backward(slope, input, kernel, stride, 1, rounds_up, true, {}))},
+        {served(
+            kernels::average_pool_backward(slope, input, kernel, stride, 1, rounds_up, true, {}))},
         [&](const Tensors& each) { return at::avg_pool2d(each[0], kernel, stride, 1, rounds_up); },
         {input});
     output = served(kernels::adaptive_pool(input, kernel));
     slope = dice.values(output.sizes());
     check_passes(output, slope, {served(kernels::adaptive_pool_backward(slope, input))},
-                 [&](const Tensors& each) { return at::adaptive_avg_pool2d(each[0], kernel); }, {input});
+                 [&](const Tensors& each) { return at::adaptive_avg_pool2d(each[0], kernel); },
+                 {input});
   });
 }
 
@@ -154,7 +169,8 @@ TEST_CASE("the gradients of upsampling") {
   on_every_target(6, [](Dice& dice) {
     const auto slope = some_images(dice, dice.between(1, 40));
     const auto size = slope.sizes().slice(2);
-    const std::vector sizes = {slope.size(0), slope.size(1), dice.between(1, 20), dice.between(1, 20)};
+    const std::vector sizes = {slope.size(0), slope.size(1), dice.between(1, 20),
+                               dice.between(1, 20)};
     const bool aligns = dice.flip();
     check_close({served(kernels::bilinear_backward(slope, size, sizes, aligns, {}, {})),
                  served(kernels::nearest_backward(slope, size, sizes, {}, {}))},

@@ -11,9 +11,9 @@
 #include <functional>
 #include <random>
 
+#include "catch.h"
 #include "kernels/fused_node.h"
 #include "kernels/operands.h"
-#include "catch.h"
 
 namespace kernel_tests {
 
@@ -53,7 +53,8 @@ inline void on_every_target(unsigned rounds, const std::function<void(Dice&)>& t
   for (const auto target : {HWY_AVX3, HWY_AVX2, HWY_NEON, HWY_EMU128 | HWY_SCALAR}) {
     // Code without vectors is slow under the sanitizers, and has no partial vectors to get wrong.
     const bool has_vectors = (target & HWY_SCALAR) == 0;
-    for (unsigned seed = 0; (supported & target) != 0 && seed < (has_vectors ? rounds : 1); ++seed) {
+    for (unsigned seed = 0; (supported & target) != 0 && seed < (has_vectors ? rounds : 1);
+         ++seed) {
       CAPTURE(target, seed);
       hwy::SetSupportedTargetsForTest(target);
       at::set_num_threads(1 + static_cast<int>(seed % 3));
@@ -108,7 +109,8 @@ inline void check_layer(const Layer& ours, const Layer& stock, const Tensors& op
   check_close(both_passes(ours, operands, at::kFloat), both_passes(stock, operands, at::kDouble));
 }
 
-/// Checks the output of a forward kernel, and the gradients that a backward kernel got from `slope`.
+/// Checks the output of a forward kernel, and the gradients that a backward kernel got from
+/// `slope`.
 inline void check_passes(const Tensor& output, const Tensor& slope, Tensors gradients,
                          const std::function<Tensor(const Tensors&)>& stock,
                          const Tensors& operands) {

@@ -57,15 +57,20 @@ TEST_CASE("layer norm and RMS norm") {
     const auto weight = at::randn({width});
     const auto bias = at::randn({width});
     const auto slope = dice.values(input.sizes());
-    const auto [output, means, scales] = served(kernels::layer_norm(input, width, weight, bias, 1e-5));
+    const auto [output, means, scales] =
+        served(kernels::layer_norm(input, width, weight, bias, 1e-5));
     const auto gradients = kernels::layer_norm_backward(slope, input, width, means, scales, weight,
                                                         bias, {true, true, true});
-    check_passes(output, slope, listed(served(gradients)),
-                 [&](const Tensors& each) { return at::layer_norm(each[0], width, each[1], each[2]); },
-                 {input, weight, bias});
-    check_layer([&](auto& each) { return Tensors{served(kernels::rms_norm(each[0], width, each[1], 0.1))}; },
-                [&](auto& each) { return Tensors{at::rms_norm(each[0], width, each[1], 0.1)}; },
-                {input, weight});
+    check_passes(
+        output, slope, listed(served(gradients)),
+        [&](const Tensors& each) { return at::layer_norm(each[0], width, each[1], each[2]); },
+        {input, weight, bias});
+    check_layer(
+        [&](auto& each) {
+          return Tensors{served(kernels::rms_norm(each[0], width, each[1], 0.1))};
+        },
+        [&](auto& each) { return Tensors{at::rms_norm(each[0], width, each[1], 0.1)}; },
+        {input, weight});
   });
 }
 
@@ -78,7 +83,9 @@ TEST_CASE("cross-entropy") {
         [&](auto& each) {
           return Tensors{served(kernels::cross_entropy(each[0], targets, {}, reduction, -100, 0))};
         },
-        [&](auto& each) { return Tensors{at::cross_entropy_loss(each[0], targets, {}, reduction)}; },
+        [&](auto& each) {
+          return Tensors{at::cross_entropy_loss(each[0], targets, {}, reduction)};
+        },
         {logits});
   });
 }
@@ -88,20 +95,24 @@ TEST_CASE("dropout, and attention with it") {
     return;
   }
   on_every_target(9, [](Dice& dice) {
-    const auto query = at::randn({2, dice.between(1, 3), dice.between(1, 110), dice.between(1, 40)});
+    const auto query =
+        at::randn({2, dice.between(1, 3), dice.between(1, 110), dice.between(1, 40)});
     const auto key = at::randn({2, query.size(1), dice.between(1, 110), query.size(3)});
     const auto value = at::randn({2, query.size(1), key.size(2), dice.between(1, 70)});
     const bool is_causal = dice.flip();
     Tensors operands = {query, key, value, at::randn({query.size(2), key.size(2)})};
     operands.resize(is_causal ? 3 : 4);
-    const auto mask = [&](const Tensors& each) { return is_causal ? std::nullopt : std::optional(each[3]); };
+    const auto mask = [&](const Tensors& each) {
+      return is_causal ? std::nullopt : std::optional(each[3]);
+    };
     check_layer(
         [&](auto& each) {
-          return Tensors{served(kernels::attention_with_dropout(each[0], each[1], each[2], mask(each),
-                                                                0.2, is_causal, {}, false))};
+          return Tensors{served(kernels::attention_with_dropout(
+              each[0], each[1], each[2], mask(each), 0.2, is_causal, {}, false))};
         },
         [&](auto& each) {
-          return Tensors{at::scaled_dot_product_attention(each[0], each[1], each[2], mask(each), 0.2, is_causal)};
+          return Tensors{at::scaled_dot_product_attention(each[0], each[1], each[2], mask(each),
+                                                          0.2, is_causal)};
         },
         operands);
     for (const auto type : {at::kFloat, at::kBFloat16}) {
@@ -119,7 +130,8 @@ TEST_CASE("recurrent layers") {
     const auto cell = static_cast<Cell>(dice.between(0, 3));
     const Index width = dice.between(0, 5) == 0 ? 340 : dice.between(1, 70);
     const Index gates = kernels::gates_of(cell) * width;
-    const auto sizes = std::get<0>(at::randint(1, 20, {dice.between(1, 6)}, at::kLong).sort(0, true));
+    const auto sizes =
+        std::get<0>(at::randint(1, 20, {dice.between(1, 6)}, at::kLong).sort(0, true));
     const auto state = [&] { return at::randn({2, sizes[0].item<Index>(), width}); };
     const Index states = cell == Cell::lstm ? 2 : 1;
     Tensors operands = {at::randn({sizes.sum().item<Index>(), 5}), state(), state()};
@@ -141,7 +153,8 @@ TEST_CASE("recurrent layers") {
       if (cell == Cell::lstm) {
         return listed(at::lstm(each[0], sizes, each.slice(1, 2), weights, true, 1, 0, true, true));
       }
-      const auto plain = cell == Cell::tanh ? at::_ops::rnn_tanh_data::call : at::_ops::rnn_relu_data::call;
+      const auto plain =
+          cell == Cell::tanh ? at::_ops::rnn_tanh_data::call : at::_ops::rnn_relu_data::call;
       const auto layer = cell == Cell::gru ? at::_ops::gru_data::call : plain;
       return listed(layer(each[0], sizes, each[1], weights, true, 1, 0, true, true));
     };
@@ -169,7 +182,8 @@ TEST_CASE("an update of whole parameters equals that of each element alone") {
       std::vector<kernels::UpdatedParameter> parameters;
       for (Index i = 0; i < count; i += size) {
         const auto at = [&](int row) { return kernels::floats_in(rows[row]) + i; };
-        parameters.push_back({size, at(0), at(1), {at(2), at(3)}, 9, {&scalars[i], &scalars[count + i]}});
+        parameters.push_back(
+            {size, at(0), at(1), {at(2), at(3)}, 9, {&scalars[i], &scalars[count + i]}});
       }
       kernels::update_in_one_pass(options, parameters);
       return rows;

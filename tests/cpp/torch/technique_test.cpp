@@ -31,8 +31,9 @@ torch::Tensor losses_under(const std::string& only, bool by_rmsprop) {
   namespace nn = torch::nn;
   const ScopedVariable variable("AUTOTRAINER_ONLY", only);
   torch::manual_seed(0);
-  nn::Sequential images(nn::Conv2d(3, 8, 1), nn::GroupNorm(2, 8), nn::MaxPool2d(nn::MaxPool2dOptions(2).stride(1)),
-                        nn::Conv2d(8, 64, 2), nn::Tanh());
+  nn::Sequential images(nn::Conv2d(3, 8, 1), nn::GroupNorm(2, 8),
+                        nn::MaxPool2d(nn::MaxPool2dOptions(2).stride(1)), nn::Conv2d(8, 64, 2),
+                        nn::Tanh());
   nn::GRU gru(16, 16);
   nn::Linear head(1024, 4);
   const nn::ModuleList net(images, gru, head);
@@ -61,10 +62,11 @@ torch::Tensor losses_under(const std::string& only, bool by_rmsprop) {
 }  // namespace
 
 TEST_CASE("candidates come cheapest first, and follow the hardware") {
-  CHECK(tried(cpu_machine(), conv_net_traits({}), {}) ==
-        "native loader, workers=2, workers=8, fused rnn, fused attention, fast matmul, fast conv, "
-        "small conv, fast norm, fast pooling, fast activation, fused optimizer, memory pool, "
-        "fused loss, fast clipping, channels_last, threads=4, threads=2, threads=1, compile=default");
+  CHECK(
+      tried(cpu_machine(), conv_net_traits({}), {}) ==
+      "native loader, workers=2, workers=8, fused rnn, fused attention, fast matmul, fast conv, "
+      "small conv, fast norm, fast pooling, fast activation, fused optimizer, memory pool, "
+      "fused loss, fast clipping, channels_last, threads=4, threads=2, threads=1, compile=default");
   auto machine = cpu_machine();
   machine.cpu.bf16 = true;
   machine.cpu.quota = 3;
@@ -151,8 +153,9 @@ TEST_CASE_METHOD(Sandbox, "each technique for a CPU runs, equals stock, and undo
   // A C++ loader is always native, and the others need a GPU or Python.
   std::set<std::string> elsewhere = {"native_loader", "workers", "pin_memory", "cudnn_benchmark",
                                      "tf32",          "fp16",    "cuda_graph", "compile"};
-  for (const auto& [key, runs] :
-       {std::pair("bf16", detect().cpu.bf16), {"fast_dropout", bernoulli_matches_torch()}, {"fused_dropout", bernoulli_matches_torch()}}) {
+  for (const auto& [key, runs] : {std::pair("bf16", detect().cpu.bf16),
+                                  {"fast_dropout", bernoulli_matches_torch()},
+                                  {"fused_dropout", bernoulli_matches_torch()}}) {
     if (!runs) {
       elsewhere.insert(key);
     }
