@@ -144,7 +144,7 @@ def measure(row: Row, limits: tuple[float, float]) -> str:
     stock, ours = seconds_in_turns(step, partial(native.Kernels([row.key], True).run, step, (), {}))
     if _core.uses_of(row.key) == uses:
         return "the kernel did not run"
-    # Each operand is read in both passes and gets a gradient. The result and its gradient pass once.
+    # Each operand is read in both passes and gets a gradient. A result and its gradient pass once.
     traffic = 3 * sum(each.nbytes for each in sources) + 2 * slope.nbytes
     arithmetic = (row.operations or 3 * counter.get_total_flops()) / limits[0]
     least, limit = max((arithmetic, "arithmetic"), (traffic / limits[1], "memory"))

@@ -11,19 +11,22 @@ import math
 import shutil
 import statistics
 import sys
-from collections.abc import Iterable
+from collections.abc import Set
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from jobs import JOBS
+from jobs import INPUT_BOUND, JOBS
+from jobs.further import FURTHER_JOBS
 from jobs.turns import Player, settle, start, take_turns, wait_for
 from ratios import ratios, spread
 
 SHORT_SECONDS, LONG_SECONDS = 3.0, 20.0
 TURNS_OF_RUN = 15  # With fewer, one slow spell of the machine would decide a short run.
 SETTLING_SECONDS, SETTLED_ROUNDS, SETTLED_TURN_SECONDS = 15.0, 5, 0.7
-LONG_MEAN, LONG_LEAST, SHORT_LEAST = 1.25, 0.95, 0.9
+LONG_MEAN, LONG_LEAST, SHORT_LEAST = 1.8, 0.95, 0.9
+# These hold for the jobs that are not input-bound, once settled.
+SETTLED_MEAN, SETTLED_LEAST, OVER_GRID_MEAN, FURTHER_MEAN = 2.2, 1.4, 1.6, 1.8
 
 
 @dataclass(frozen=True)
@@ -49,18 +52,21 @@ class Result:
     settled_seconds: dict[str, list[float]]
     changes: list[str]
     release_prepared: bool
+    grid_settings: str
 
     def gain(self, run: Progress) -> float:
         return run.stock / (run.ours + self.closing_seconds)
 
-    def settled_gains(self, label: str) -> list[float]:
-        return ratios(self.settled_seconds["stock"], self.settled_seconds[label])
+    def settled_gains(self, label: str, rival: str = "stock") -> list[float]:
+        return ratios(self.settled_seconds[rival], self.settled_seconds[label])
 
     def speedups(self) -> dict[str, float]:
         found = {"short": self.gain(self.short), "long": self.gain(self.long)}
         found["settled"] = statistics.median(self.settled_gains("ours"))
         if "release" in self.settled_seconds:
             found["release"] = statistics.median(self.settled_gains("release"))
+        if "grid" in self.settled_seconds:
+            found["over the grid"] = statistics.median(self.settled_gains("ours", "grid"))
         return found
 
 
@@ -103,10 +109,15 @@ def measure(name: str, options: argparse.Namespace) -> Result:
         long = run_until(stock, ours, short, options.seconds)
         losses = {"stock": stock("last_loss"), "ours": ours("last_loss")}
         settled = settle(ours, SETTLING_SECONDS)
+        grid = ""
+        if options.grid and name in JOBS.keys() - INPUT_BOUND:
+            players["grid"] = start(stack, name, "grid")
+            grid = players["grid"]("search")
         times = take_turns(players, long.steps_in(SETTLED_TURN_SECONDS), SETTLED_ROUNDS)
         changes = ours("report")["changes"]
         prepared = "release" in players and players["release"]("is_prepared")
-        return Result(short, long, ours("disable"), losses, settled, times, changes, prepared)
+        closing = ours("disable")
+        return Result(short, long, closing, losses, settled, times, changes, prepared, grid)
 
 
 def show(name: str, result: Result) -> None:
@@ -119,6 +130,9 @@ def show(name: str, result: Result) -> None:
     if "release" in result.settled_seconds:
         mark = "" if result.release_prepared else "  (it ran as stock)"
         print(f"  {'the release':<16} {spread(result.settled_gains('release'))}{mark}")
+    if result.grid_settings:
+        over = spread(result.settled_gains("ours", "grid"))
+        print(f"  {'over the grid':<16} {over}  (its best is {result.grid_settings})")
     print(f"  changes: {', '.join(result.changes) or 'none'}")
     print(f"  last loss: {losses['ours']:.5g}, and {losses['stock']:.5g} in stock", flush=True)
 
@@ -128,28 +142,51 @@ def save(results: dict[str, Result], file: Path) -> None:
     file.write_text(json.dumps(figures, indent=2) + "\n")
 
 
-def mean_speedups(results: Iterable[Result]) -> dict[str, float]:
-    rows = [result.speedups() for result in results]
-    return {key: statistics.geometric_mean(row[key] for row in rows) for key in rows[0]}
+def show_means(title: str, results: dict[str, Result], names: Set[str]) -> dict[str, float]:
+    """Prints the geometric means over these jobs, and returns them if all of those have run."""
+    rows = [result.speedups() for name, result in results.items() if name in names]
+    keys = [key for key in rows[0] if all(key in row for row in rows)] if rows else []
+    means = {key: statistics.geometric_mean(row[key] for row in rows) for key in keys}
+    if means:
+        print(f"{title}: " + ", ".join(f"{key} {mean:.2f}x" for key, mean in means.items()))
+    return means if len(rows) == len(names) else {}
 
 
 def judge(results: dict[str, Result]) -> list[str]:
     """Prints the means, and returns the missed targets. Those on the means need every job."""
-    means = mean_speedups(results.values())
-    print("\ngeometric means: " + ", ".join(f"{key} {mean:.2f}x" for key, mean in means.items()))
-    missed = []
+    computing = JOBS.keys() - INPUT_BOUND
+    means = show_means("\ngeometric means", results, JOBS.keys())
+    kernels = show_means("without the input-bound jobs", results, computing)
+    further = show_means("the further models", results, FURTHER_JOBS.keys())
+    targets = {
+        "the mean of the long runs": (means.get("long"), LONG_MEAN),
+        "the release's settled mean": (means.get("settled"), means.get("release", 0)),
+        "the settled mean": (kernels.get("settled"), SETTLED_MEAN),
+        "the mean over the grid": (kernels.get("over the grid"), OVER_GRID_MEAN),
+        "the further models' mean": (further.get("settled"), FURTHER_MEAN),
+    }
+    missed = [name for name, (mean, least) in targets.items() if mean and mean < least]
     for name, result in results.items():
         missed += [f"{name}: the short run"] * (result.gain(result.short) < SHORT_LEAST)
         missed += [f"{name}: the long run"] * (result.gain(result.long) < LONG_LEAST)
-    if len(results) == len(JOBS):
-        missed += ["the mean of the long runs"] * (means["long"] < LONG_MEAN)
-        missed += ["the release's settled mean"] * (means["settled"] < means.get("release", 0))
+        is_slow = name in computing and result.speedups()["settled"] < SETTLED_LEAST
+        missed += [f"{name}: the settled speed"] * is_slow
     return missed
 
 
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=JOBS, default=list(JOBS))
+    parser.add_argument("--only", nargs="+", choices=[*JOBS, *FURTHER_JOBS], default=list(JOBS))
+    parser.add_argument(
+        "--further",
+        dest="only",
+        action="store_const",
+        const=list(FURTHER_JOBS),
+        help="run the six models from other libraries instead",
+    )
+    parser.add_argument(
+        "--grid", action="store_true", help="add the best of PyTorch's own settings"
+    )
     parser.add_argument("--seconds", type=float, default=LONG_SECONDS, help="of stock's long run")
     parser.add_argument("--json", type=Path, help="write the figures here after each job")
     parser.add_argument("--verbose", action="store_true", help="show the tuner's log")

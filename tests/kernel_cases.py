@@ -278,7 +278,8 @@ def clipping(rng):
 def attention_mask(rng, batch, heads, queries, keys):
     sizes = rng.choice([(queries, keys), (batch, 1, 1, keys), (batch, heads, queries, keys)])
     hidden = torch.rand(sizes) < rng.choice([0.3, 0.9])
-    return rng.choice([~hidden, torch.randn(sizes).masked_fill(hidden, -math.inf)])
+    added = torch.randn(sizes).masked_fill(hidden, rng.choice([-math.inf, -1e30]))
+    return rng.choice([~hidden, added])
 
 
 @case("fused_attention")

@@ -29,6 +29,9 @@ JOBS = {
     "gan": Job(gan.make_data, gan.train),
 }
 
+# These wait for their data, so no kernel can speed them up much.
+INPUT_BOUND = {"jpeg_cnn", "array_cnn", "photos"}
+
 # These leave nothing to gain, so they show what the tuner itself costs.
 MINIMAL_JOBS = {
     "tiny": Job(minimal.Points, minimal.train_tiny),

@@ -34,11 +34,12 @@ def loss_against(logits: Tensor, label: float) -> Tensor:
 
 
 def train(data: TensorDataset, prepare: Prepare = unchanged) -> Losses:
-    """Never calls `prepare`, which takes one model and one optimizer."""
     generator, discriminator = make_generator(), make_discriminator()
     optimizer_g = torch.optim.Adam(generator.parameters(), lr=2e-4, betas=(0.5, 0.999))
     optimizer_d = torch.optim.Adam(discriminator.parameters(), lr=2e-4, betas=(0.5, 0.999))
     loader = DataLoader(data, batch_size=64, shuffle=True)
+    generator, _, optimizer_g = prepare(generator, loader, optimizer_g)
+    discriminator, loader, optimizer_d = prepare(discriminator, loader, optimizer_d)
     while True:
         for (real,) in loader:
             fake = generator(torch.randn(len(real), NOISE, 1, 1))

@@ -1,8 +1,10 @@
 """Runs one job, a few steps at a time. Usage: python -m jobs.process JOB KIND [--verbose]"""
 
+import importlib
 import json
 import os
 import random
+import re
 import sys
 import time
 from pathlib import Path
@@ -13,13 +15,15 @@ import torch
 import torch._dynamo  # The first optimizer would import this within the timed span.
 
 from jobs import JOBS, MINIMAL_JOBS
+from jobs.further import FURTHER_JOBS
 from jobs.job import Losses, unchanged
+from jobs.stock_grid import Search
 from peers import serve
 
 
 class Stock:
     def __init__(self, name: str, verbose: bool) -> None:
-        self.job, self.verbose = {**JOBS, **MINIMAL_JOBS}[name], verbose
+        self.job, self.verbose = {**JOBS, **MINIMAL_JOBS, **FURTHER_JOBS}[name], verbose
         self.seconds, self.began = 0.0, None  # The time of all past turns, and this one's start.
 
     def clock(self) -> float:
@@ -65,6 +69,27 @@ class Stock:
 
     def resident_bytes(self) -> int:
         return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+    def take_peak_bytes(self) -> int:
+        """Returns the largest resident size since this was last asked."""
+        peak = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
+        Path("/proc/self/clear_refs").write_text("5")
+        return 1024 * int(peak)
+
+    def begin_measuring_memory(self) -> int:
+        """Returns the resident size once our code has been imported, which is no part of a peak."""
+        importlib.import_module("autotrainer._speed._live._enable")
+        self.take_peak_bytes()
+        return self.resident_bytes()
+
+
+class Grid(Stock):
+    def search(self) -> str:
+        """Goes on with the fastest of PyTorch's own settings, and returns their name."""
+        search = Search(self.job, self.data)
+        best = search.run()
+        self.losses = search.runs[best]
+        return str(best)
 
 
 class Ours(Stock):
@@ -113,7 +138,7 @@ class Release(Stock):
         return self.prepared
 
 
-KINDS = {"stock": Stock, "ours": Ours, "release": Release}
+KINDS = {"stock": Stock, "grid": Grid, "ours": Ours, "release": Release}
 
 if __name__ == "__main__":
     name, kind, *flags = sys.argv[1:]

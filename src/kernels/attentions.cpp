@@ -230,6 +230,11 @@ Attempt<Gradients> flash_attention_backward(const Tensor& grad_output, const Ten
   if (!operands.are_dense_fp32() || !are_fp32(grad_output, log_sums)) {
     return are_fp32(query) ? Declined{} : kNotFp32;
   }
+  // torch's gradient then rests on a logarithm that has lost its digits, and ours would not.
+  constexpr float kLargestLogSum = 1e4F;
+  if (log_sums.abs().max().item<float>() > kLargestLogSum) {
+    return Declined{"huge numbers mask all keys of a query"};
+  }
   const auto grad = with_dense_rows(grad_output);
   const auto grad_query = new_by_position(query.sizes());
   const auto grad_key = new_by_position(key.sizes());

@@ -23,6 +23,7 @@ constexpr std::array<std::string_view, 3> kExactness = {"bit for bit", "rounding
 struct Registered {
   Technique technique;
   UseCount uses = 0;
+  UseCount earlier_uses = 0;  ///< Those before the latest model was prepared.
   std::set<std::string, std::less<>> reasons_given;
 };
 
@@ -106,7 +107,13 @@ void forget_fallbacks() {
   const std::scoped_lock lock(registry_mutex);
   for (auto& [key, entry] : registry()) {
     entry.reasons_given.clear();
+    entry.earlier_uses = entry.uses.load();
   }
+}
+
+bool was_used_lately(std::string_view key) {
+  const auto& entry = require_registered(key);
+  return entry.uses > entry.earlier_uses;
 }
 
 Candidate switch_on(const std::string& key, const std::string& obstacle) {

@@ -82,6 +82,8 @@ UseCount& uses_of(std::string_view key);
 std::string note_fallback(std::string_view key, std::string_view reason);
 /// Lets every reason be given again, as it should be for a newly prepared model.
 void forget_fallbacks();
+/// Returns whether a technique has served a call since then.
+bool was_used_lately(std::string_view key);
 
 /// Returns the candidate that switches one technique on.
 Candidate switch_on(const std::string& key, const std::string& obstacle = {});

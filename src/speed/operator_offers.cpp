@@ -8,6 +8,7 @@
 #include <algorithm>
 
 #include "autotrainer/base/clock.h"
+#include "kernels/operands.h"
 
 namespace autotrainer {
 namespace {
@@ -29,8 +30,10 @@ const std::string& kind_of(const std::string& family, const OperatorCall& facts)
 }
 
 /// The run has announced its own bf16, and need not hear from each kernel that this is not fp32.
-bool is_in_our_bf16(const OperatorCall& facts) {
-  return (facts.has_bf16() || at::autocast::is_autocast_enabled(at::kCPU)) && uses_of("bf16") > 0;
+bool is_due_to_our_bf16(std::string_view reason, const OperatorCall& facts) {
+  return reason == kernels::kNotFp32.reason &&
+         (facts.has_bf16() || at::autocast::is_autocast_enabled(at::kCPU)) &&
+         was_used_lately("bf16");
 }
 
 }  // namespace
@@ -113,7 +116,7 @@ void OperatorOffers::serve(const OperatorCall& facts, OfferedCall& call) const {
         reason = declined->reason;
       }
     }
-    if (!reason.empty() && is_on && !kernels.is_quiet && !is_in_our_bf16(facts)) {
+    if (!reason.empty() && is_on && !kernels.is_quiet && !is_due_to_our_bf16(reason, facts)) {
       reasons.emplace_back(&offer, reason);
     }
   }

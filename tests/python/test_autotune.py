@@ -165,7 +165,7 @@ def test_an_optimizer_that_needs_a_closure_is_left_out_of_the_trials():
     optimizer = torch.optim.LBFGS(model.parameters())
     autotrainer.prepare(model, image_loader(), optimizer, autotune=0.5)
     assert autotrainer.last_report().trials[0].ms_per_step > 0
-    assert "AdamW, not LBFGS" in trial_with(autotrainer.last_report(), "fused").reason
+    assert "AdamW, not LBFGS" in trial_with(autotrainer.last_report(), "fused optimizer").reason
     assert not optimizer.state
 
 

@@ -519,3 +519,9 @@ def test_a_subclass_can_be_ignored():
     assert type(tensor + 1) is type(tensor)
     with _compat.subclasses_ignored():
         assert type(tensor + 1) is torch.Tensor
+
+
+def test_saved_tensor_hooks_are_seen():
+    with torch.autograd.graph.save_on_cpu():
+        assert _compat.has_saved_tensor_hooks()
+    assert not _compat.has_saved_tensor_hooks()

@@ -141,6 +141,9 @@ def test_a_changed_attribute_is_followed(monkeypatch):
 CHANGES = {
     "a global": lambda layer, patch: patch.setitem(globals(), "SLOPE", 2.0),
     "the class": lambda layer, patch: patch.setattr(type(layer), "forward", lambda _, x: x),
+    "the code": lambda layer, patch: patch.setattr(
+        type(layer).forward, "__code__", (lambda _, x: 2 * x).__code__
+    ),
     "the instance": lambda layer, patch: setattr(layer, "forward", torch.relu),
     "a hook": lambda layer, patch: layer.register_forward_hook(lambda _, __, y: 2 * y),
 }

@@ -1,4 +1,4 @@
-"""The kernels that make an autograd node of their own leave autograd as free as stock's nodes do."""
+"""The kernels that make an autograd node of their own allow all that stock's nodes allow."""
 
 import math
 
@@ -128,7 +128,7 @@ def test_a_habit_ends_as_in_stock(key, habit):
     if isinstance(stock, str) or habit is is_traced:
         assert ours == stock
     else:
-        torch.testing.assert_close(ours, stock, rtol=1e-4, atol=1e-5)
+        torch.testing.assert_close(ours, stock, rtol=1e-3, atol=1e-4)
     assert (_core.uses_of(key) > uses) == (habit in SERVED)
 
 

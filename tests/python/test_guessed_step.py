@@ -269,7 +269,7 @@ def test_no_fused_optimizer_is_announced_where_a_trainer_builds_its_own(monkeypa
     module, loader = WithoutForward(), DataLoader([pair(4)(i) for i in range(8)], 4)
     stock = fitted(copy.deepcopy(module))
     autotrainer.prepare(module, loader, module.configure_optimizers(), autotune=1, amp=False)
-    trial = trial_with(autotrainer.last_report(), "fused")
+    trial = trial_with(autotrainer.last_report(), "fused optimizer")
     assert (trial.status, trial.reason[:24]) == ("skipped", "a Trainer builds its own")
     assert_same_weights(fitted(module), stock, tolerance=1e-6)
     monkeypatch.setenv("AUTOTRAINER_ONLY", "fused_optimizer")

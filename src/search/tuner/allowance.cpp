@@ -126,7 +126,7 @@ std::string why_unaffordable(const CandidateTrial& trial, const Site& site, cons
 }
 
 std::string why_no_time(const CandidateTrial& trial, const RunPace& pace, double left) {
-  const int rounds = trial.has_had_first_look ? 2 : 4;
+  const int rounds = trial.has_had_first_look || trial.candidate.part == Part::calls ? 2 : 4;
   const double setup = trial.is_checked ? 0 : setup_seconds_of(trial.candidate, pace);
   const double needed = setup + (rounds * pace.round_seconds);
   // The two are rounded apart, so that they never read as equal.

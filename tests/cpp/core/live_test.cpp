@@ -304,6 +304,24 @@ TEST_CASE_METHOD(SimulatedRun, "a kernel serves the sizes on which it is faster,
   CHECK(report.config.call_choices == (fault.empty() ? choices : CallChoices()));
 }
 
+TEST_CASE_METHOD(SimulatedRun, "kernels are timed again for the calls of a new layout") {
+  space.candidates = {offer_of("small_conv", SiteKind::process, Part::calls),
+                      offer_of("channels_last", SiteKind::model, Part::model)};
+  factors = {{"channels_last", 0.5}};
+  for (int i = 0; i < 300; ++i) {
+    const bool is_relaid = is_on("channels_last");
+    if (live().orders(process).timed_kernels.contains("small_conv")) {
+      live().add_calls({{.key = "small_conv",
+                         .kind = is_relaid ? "conv: pixels" : "conv: planes",
+                         .stock_seconds = 0.002,
+                         .own_seconds = is_relaid ? 0.02 : 0.001}});
+    }
+    step();
+  }
+  const CallChoices choices = {{"conv: planes", true}, {"conv: pixels", false}, {"conv", false}};
+  CHECK(live().orders(process).settings.call_choices == choices);
+}
+
 TEST_CASE("a kernel that is as fast as torch's is not timed for long, even if a call is slow") {
   CallTimings timings;
   for (int step = 0; step < 2; ++step) {

@@ -44,6 +44,23 @@ TEST_CASE_METHOD(Sandbox, "the pool reuses blocks, stays bounded and gives them 
   CHECK(from_before.sum().item<float>() == kFloats);
 }
 
+TEST_CASE_METHOD(Sandbox, "the pool spares a large block for small ones, but not for ever") {
+  constexpr std::size_t kSmall = 1 << 20;
+  enable_memory_pool(true);
+  auto* pool = c10::GetCPUAllocator();
+  const auto cycle = [&] {
+    pool->allocate(3 * kSmall);
+    pool->allocate(2 * kSmall);
+  };
+  pool->allocate(16 * kSmall);
+  cycle();
+  CHECK(memory_pool_idle_bytes() == 18 * kSmall);
+  for (int round = 0; round < 8; ++round) {
+    cycle();
+  }
+  CHECK(memory_pool_idle_bytes() == 5 * kSmall);
+}
+
 TEST_CASE_METHOD(Sandbox, "the pool gives up the oldest of 20,000 idle blocks for a large one") {
   constexpr std::size_t kBlock = 128 << 10;
   constexpr std::size_t kBlocks = 20'000;

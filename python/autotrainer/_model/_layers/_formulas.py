@@ -5,10 +5,11 @@ few calls show what it computes for all inputs.
 """
 
 import dis
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Hashable
 from dataclasses import dataclass
-from types import BuiltinFunctionType, FunctionType, MethodType
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -31,6 +32,12 @@ class Formula:
     attributes: dict[str, Any]
     variables: list[tuple[dict[str, Any], str, Any]]  # Each has a namespace, a name and a value.
     constants: set[float]
+    codes: dict[FunctionType, CodeType]  # A notebook that reloads a module replaces these.
+
+    def key(self) -> Hashable:
+        """Return a value that the formulas of layers which compute the same have in common."""
+        read = [*self.attributes.items(), *((name, value) for _, name, value in self.variables)]
+        return *self.codes.values(), *((name, getattr(v, "__func__", v)) for name, v in read)
 
     def still_holds(self, module: nn.Module) -> bool:
         """A parameter may be another one by now, as the caller reads those anew at each call."""
@@ -38,7 +45,14 @@ class Formula:
             now = getattr(module, name, _MISSING)
             if now is not value and not (type(now) is type(value) is MethodType and now == value):
                 return False
-        return all(names.get(name) is value for names, name, value in self.variables)
+        return all(names.get(name) is value for names, name, value in self.variables) and all(
+            function.__code__ is code for function, code in self.codes.items()
+        )
+
+
+@functools.lru_cache(maxsize=256)
+def _steps_of(code: CodeType) -> list[dis.Instruction]:
+    return list(dis.get_instructions(code))
 
 
 def _is_constant(value: Any) -> bool:
@@ -49,9 +63,9 @@ def _is_constant(value: Any) -> bool:
 
 class _Reader:
     def __init__(self, module: nn.Module) -> None:
-        self._module, self._seen = module, set[Callable[..., Any]]()
+        self._module = module
         self._parameters = dict(module.named_parameters())
-        self.formula = Formula({}, [], set())
+        self.formula = Formula({}, [], set(), {})
 
     def accepts_attribute(self, name: str) -> bool:
         value = getattr(self._module, name, _MISSING)
@@ -70,19 +84,18 @@ class _Reader:
         if type(value) is MethodType and value.__self__ is self._module:
             value = value.__func__
         if type(value) is FunctionType:
-            return value in self._seen or self._accepts_function(value)
+            return value in self.formula.codes or self._accepts_function(value)
         if type(value) is BuiltinFunctionType:
             return value.__name__ in _NAMES
         return _is_constant(value) or any(value is library for library in _LIBRARIES)
 
     def _accepts_function(self, function: FunctionType) -> bool:
-        self._seen.add(function)
-        code = function.__code__
+        code = self.formula.codes[function] = function.__code__
         defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
         return (
             not code.co_freevars
             and all(map(self._accepts, (*code.co_consts, *defaults)))
-            and all(self._accepts_step(function, step) for step in dis.get_instructions(code))
+            and all(self._accepts_step(function, step) for step in _steps_of(code))
         )
 
     def _accepts_step(self, function: FunctionType, step: dis.Instruction) -> bool:

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from types import MethodType
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from autotrainer._model._formulas import Formula
+from autotrainer._model._layers._formulas import Formula
 
 # A form takes the input, and then the layer's parameters.
 Form = Callable[..., Tensor]
@@ -50,6 +50,10 @@ class Match:
     saves_input: bool  # If the layer does not, the script may go on to change that in place.
 
 
+_matches: dict[Hashable, Match | None] = {}  # A model has many layers with the same formula.
+_MOST_MATCHES = 256
+
+
 def _twin_of(layer: nn.Module, parameters: dict[str, Tensor]) -> nn.Module:
     twin = copy.copy(layer)
     methods = {name: each for name, each in vars(twin).items() if type(each) is MethodType}
@@ -86,6 +90,15 @@ def match_for(layer: nn.Module, formula: Formula, dimensions: int) -> Match | No
     """Return the form that equals the layer for inputs of so many dimensions, if there is one."""
     if not 2 <= dimensions <= 6 or any(each.dim() != 1 for each in layer.parameters()):
         return None
+    key = formula.key(), *dict(layer.named_parameters()), dimensions
+    if key not in _matches:
+        if len(_matches) == _MOST_MATCHES:
+            _matches.clear()
+        _matches[key] = _probe_if_possible(layer, formula, dimensions)
+    return _matches[key]
+
+
+def _probe_if_possible(layer: nn.Module, formula: Formula, dimensions: int) -> Match | None:
     try:
         with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
             return _probe(layer, formula, dimensions)
