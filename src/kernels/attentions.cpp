@@ -17,11 +17,17 @@ namespace {
 using at::Tensor;
 
 Heads<const float> heads_of(const Tensor& tensor) {
-  return {floats_of(tensor), tensor.stride(0), tensor.stride(1), tensor.stride(2)};
+  return {.data = floats_of(tensor),
+          .batch_stride = tensor.stride(0),
+          .head_stride = tensor.stride(1),
+          .row_stride = tensor.stride(2)};
 }
 
 Heads<float> heads_in(const Tensor& tensor) {
-  return {floats_in(tensor), tensor.stride(0), tensor.stride(1), tensor.stride(2)};
+  return {.data = floats_in(tensor),
+          .batch_stride = tensor.stride(0),
+          .head_stride = tensor.stride(1),
+          .row_stride = tensor.stride(2)};
 }
 
 bool has_dense_rows(const Tensor& tensor) { return tensor.stride(-1) == 1 || tensor.size(-1) == 1; }
@@ -86,7 +92,10 @@ Tensor new_by_position(at::IntArrayRef sizes) {
 /// The node of attention with dropout, read from what it has saved.
 struct DroppingCall {
   explicit DroppingCall(const FusedCall& call)
-      : operands{call.inputs[0], call.inputs[1], call.inputs[2], call.inputs[3]},
+      : operands{.query = call.inputs[0],
+                 .key = call.inputs[1],
+                 .value = call.inputs[2],
+                 .mask = call.inputs[3]},
         kept(call.kept[0]),
         log_sums(call.kept[1]),
         kept_scale(1 / (1 - call.numbers[0])),
@@ -127,8 +136,10 @@ std::optional<Tensors> attention_backward(const FusedCall& saved, const Tensors&
   Tensors results = {new_floats(query.sizes()), new_floats(key.sizes()), new_floats(value.sizes()),
                      new_floats_if(wanted[3], call.kept.sizes())};
   if (!attend_backward(call.attention(), heads_of(grad), heads_of(call.log_sums),
-                       {heads_in(results[0]), heads_in(results[1]), heads_in(results[2]),
-                        wanted[3] ? heads_in(results[3]) : Heads<float>()})) {
+                       {.query = heads_in(results[0]),
+                        .key = heads_in(results[1]),
+                        .value = heads_in(results[2]),
+                        .scores = wanted[3] ? heads_in(results[3]) : Heads<float>()})) {
     return std::nullopt;
   }
   results[3] = wanted[3] ? results[3].sum_to_size(mask.sizes()) : Tensor();
@@ -168,7 +179,7 @@ bool have_attention_types(const AttentionOperands& operands) {
 Attempt<Tensor> attention_with_dropout(const Tensor& query, const Tensor& key, const Tensor& value,
                                        const OptionalTensor& mask, double dropout, bool is_causal,
                                        std::optional<double> scale, bool /*groups_queries*/) {
-  const AttentionOperands operands{query, key, value, given(mask)};
+  const AttentionOperands operands{.query = query, .key = key, .value = value, .mask = given(mask)};
   if (!is_proper_chance(dropout) || !operands.fit() || (is_causal && operands.mask.defined()) ||
       !at::globalContext().userEnabledMathSDP()) {
     return Declined{};
@@ -197,7 +208,7 @@ Attempt<std::tuple<Tensor, Tensor>> flash_attention(const Tensor& query, const T
                                                     const Tensor& value, double dropout,
                                                     bool is_causal, const OptionalTensor& mask,
                                                     std::optional<double> scale) {
-  const AttentionOperands operands{query, key, value, given(mask)};
+  const AttentionOperands operands{.query = query, .key = key, .value = value, .mask = given(mask)};
   if (dropout != 0 || !operands.fit() || value.size(3) != key.size(3) ||
       (operands.mask.defined() && operands.mask.dim() == 3)) {
     return Declined{};
@@ -221,7 +232,7 @@ Attempt<Gradients> flash_attention_backward(const Tensor& grad_output, const Ten
                                             double dropout, bool is_causal,
                                             const OptionalTensor& mask,
                                             std::optional<double> scale) {
-  const AttentionOperands operands{query, key, value, given(mask)};
+  const AttentionOperands operands{.query = query, .key = key, .value = value, .mask = given(mask)};
   if (dropout != 0 || !operands.fit() || value.size(3) != key.size(3) ||
       (operands.mask.defined() && operands.mask.dim() == 3) || !grad_output.defined() ||
       grad_output.sizes() != query.sizes() || log_sums.sizes() != query.sizes().slice(0, 3)) {
@@ -241,7 +252,9 @@ Attempt<Gradients> flash_attention_backward(const Tensor& grad_output, const Ten
   const auto grad_value = new_by_position(value.sizes());
   if (!attend_backward(operands.attention(is_causal, operands.scale_or_default(scale)),
                        heads_of(grad), heads_of(log_sums),
-                       {heads_in(grad_query), heads_in(grad_key), heads_in(grad_value)})) {
+                       {.query = heads_in(grad_query),
+                        .key = heads_in(grad_key),
+                        .value = heads_in(grad_value)})) {
     return kNotFinite;
   }
   return Gradients{grad_query, grad_key, grad_value};

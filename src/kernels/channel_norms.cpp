@@ -72,7 +72,8 @@ void normalize_block(const NormBlock& block, const NormForward& pass) {
       shifts[i] = block.weight_of(pass.bias, i, 0);
     }
   }
-  map_channels(block.channels, {means.data(), numbers.data(), shifts.data()},
+  map_channels(block.channels,
+               {.means = means.data(), .scales = numbers.data(), .shifts = shifts.data()},
                pass.input + block.offset, nullptr, pass.output + block.offset);
 }
 
@@ -115,7 +116,11 @@ void normalize_block_backward(const NormBlock& block, const NormBackward& pass) 
     std::fill_n(&slopes[first], block.group_size, static_cast<float>(slope));
   }
   if (pass.grad_input != nullptr) {
-    map_channels(block.channels, {means.data(), slopes.data(), shifts.data(), gains.data()},
+    map_channels(block.channels,
+                 {.means = means.data(),
+                  .scales = slopes.data(),
+                  .shifts = shifts.data(),
+                  .grad_scales = gains.data()},
                  pass.input + block.offset, grad, pass.grad_input + block.offset);
   }
 }
@@ -157,7 +162,11 @@ class NormInput {
     const Index fitting = divide_up(kCachedFloats, all.images * all.pixels);
     in_parallel(all.count, all.images * all.image_stride, [&](Share own) {
       for (Index first = own.begin; first < own.end; first += fitting) {
-        NormBlock block{all, 1, first * all.pixels, first, first};
+        NormBlock block{.channels = all,
+                        .group_size = 1,
+                        .offset = first * all.pixels,
+                        .first_channel = first,
+                        .first_group = first};
         block.channels.count = std::min(fitting, own.end - first);
         work(block);
       }
@@ -173,8 +182,11 @@ class NormInput {
       for (Index i = own.begin; i < own.end; ++i) {
         const Index image = i / of_image;
         const Index group = i % of_image * together;
-        NormBlock block{all, size, (image * all.image_stride) + (group * size * all.pixels),
-                        group * size, (image * groups) + group};
+        NormBlock block{.channels = all,
+                        .group_size = size,
+                        .offset = (image * all.image_stride) + (group * size * all.pixels),
+                        .first_channel = group * size,
+                        .first_group = (image * groups) + group};
         block.channels.images = 1;
         block.channels.count = std::min(together, groups - group) * size;
         work(block);
@@ -191,7 +203,7 @@ class NormInput {
   Channels all;
 
  private:
-  static constexpr Index kCachedFloats = 16 * 1024;
+  static constexpr Index kCachedFloats = Index{16} * 1024;
 };
 
 void move_average(const Tensor& average, const Tensor& values, double factor, double momentum) {
@@ -230,9 +242,14 @@ Attempt<Normalized> batch_norm(const Tensor& input, const OptionalTensor& weight
   const auto means = new_floats({norm.all.count});
   const auto scales = new_floats({norm.all.count});
   const auto variances = new_floats({norm.all.count});
-  const NormForward pass{floats_of(input),  floats_of(given(weight)), floats_of(given(bias)),
-                         epsilon,           floats_in(output),        floats_in(means),
-                         floats_in(scales), floats_in(variances)};
+  const NormForward pass{.input = floats_of(input),
+                         .weight = floats_of(given(weight)),
+                         .bias = floats_of(given(bias)),
+                         .epsilon = epsilon,
+                         .output = floats_in(output),
+                         .means = floats_in(means),
+                         .scales = floats_in(scales),
+                         .variances = floats_in(variances)};
   norm.for_each_batch_block([&](const NormBlock& block) { normalize_block(block, pass); });
   if (!are_finite(variances, scales)) {
     return kNotFinite;
@@ -263,10 +280,14 @@ Attempt<Gradients> batch_norm_backward(const Tensor& grad_output, const Tensor& 
   const auto grad_input = new_floats_if(wanted[0], input.sizes(), norm.format);
   const auto grad_weight = new_floats({norm.all.count});
   const auto grad_bias = new_floats({norm.all.count});
-  const NormBackward pass{floats_of(grad),          floats_of(input),
-                          floats_of(given(weight)), floats_of(given(means)),
-                          floats_of(given(scales)), floats_in(grad_input),
-                          floats_in(grad_weight),   floats_in(grad_bias)};
+  const NormBackward pass{.grad_output = floats_of(grad),
+                          .input = floats_of(input),
+                          .weight = floats_of(given(weight)),
+                          .means = floats_of(given(means)),
+                          .scales = floats_of(given(scales)),
+                          .grad_input = floats_in(grad_input),
+                          .grad_weights = floats_in(grad_weight),
+                          .grad_biases = floats_in(grad_bias)};
   norm.for_each_batch_block([&](const NormBlock& block) { normalize_block_backward(block, pass); });
   if (!are_finite(grad_weight, grad_bias)) {
     return kNotFinite;
@@ -289,9 +310,14 @@ Attempt<Normalized> group_norm(const Tensor& input, const OptionalTensor& weight
   const auto means = new_floats({images, groups});
   const auto scales = new_floats({images, groups});
   const auto variances = new_floats({images, groups});
-  const NormForward pass{floats_of(input),  floats_of(given(weight)), floats_of(given(bias)),
-                         epsilon,           floats_in(output),        floats_in(means),
-                         floats_in(scales), floats_in(variances)};
+  const NormForward pass{.input = floats_of(input),
+                         .weight = floats_of(given(weight)),
+                         .bias = floats_of(given(bias)),
+                         .epsilon = epsilon,
+                         .output = floats_in(output),
+                         .means = floats_in(means),
+                         .scales = floats_in(scales),
+                         .variances = floats_in(variances)};
   norm.for_each_group_block(groups, [&](const NormBlock& block) { normalize_block(block, pass); });
   if (!are_finite(variances, scales)) {
     return kNotFinite;
@@ -318,9 +344,14 @@ Attempt<Gradients> group_norm_backward(const Tensor& grad_output, const Tensor& 
   const auto grad_input = new_floats_if(wanted[0], input.sizes(), norm.format);
   const auto weights = new_floats({images, channels});
   const auto biases = new_floats({images, channels});
-  const NormBackward pass{floats_of(grad),    floats_of(input),  floats_of(given(weight)),
-                          floats_of(means),   floats_of(scales), floats_in(grad_input),
-                          floats_in(weights), floats_in(biases)};
+  const NormBackward pass{.grad_output = floats_of(grad),
+                          .input = floats_of(input),
+                          .weight = floats_of(given(weight)),
+                          .means = floats_of(means),
+                          .scales = floats_of(scales),
+                          .grad_input = floats_in(grad_input),
+                          .grad_weights = floats_in(weights),
+                          .grad_biases = floats_in(biases)};
   norm.for_each_group_block(groups,
                             [&](const NormBlock& block) { normalize_block_backward(block, pass); });
   if (!are_finite(weights, biases)) {

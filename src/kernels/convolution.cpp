@@ -102,8 +102,10 @@ class Convolution {
     if (!(is_transposed_ ? algorithm().backward(shape_, {.grad_output = floats_of(images),
                                                          .weight = floats_of(filters),
                                                          .grad_input = floats_in(output)})
-                         : algorithm().forward(shape_, {floats_of(images), floats_of(filters),
-                                                        floats_of(bias), floats_in(output)}))) {
+                         : algorithm().forward(shape_, {.input = floats_of(images),
+                                                        .weight = floats_of(filters),
+                                                        .bias = floats_of(bias),
+                                                        .output = floats_in(output)}))) {
       return kNotFinite;
     }
     auto result = as_torch_has_it(output);
@@ -121,8 +123,11 @@ class Convolution {
     const auto grad_input = new_floats_if(wanted[0], as_image(input).sizes(), kPixels);
     const auto grad_filters =
         new_floats_if(wanted[1], filter_sizes(), shape_.grad_weight_in_planes ? kPlanes : kPixels);
-    if (!compute_gradients({floats_of(grad), floats_of(images), floats_of(filters),
-                            floats_in(grad_input), floats_in(grad_filters)})) {
+    if (!compute_gradients({.grad_output = floats_of(grad),
+                            .input = floats_of(images),
+                            .weight = floats_of(filters),
+                            .grad_input = floats_in(grad_input),
+                            .grad_weight = floats_in(grad_filters)})) {
       return kNotFinite;
     }
     const auto grad_bias = new_floats_if(wanted[2], {grad.size(1)});

@@ -104,7 +104,8 @@ Tensors with_node(const FusedOperator& fused, Tensors outputs, const FusedCall& 
   if (!at::GradMode::is_enabled() || std::ranges::none_of(inputs, &at::Tensor::requires_grad)) {
     return outputs;
   }
-  return Fused::apply(at::TensorList(inputs), Computed{&fused, &call, &outputs});
+  return Fused::apply(at::TensorList(inputs),
+                      Computed{.fused = &fused, .call = &call, .outputs = &outputs});
 }
 
 bool is_plain_tensor(const at::Tensor& tensor) {

@@ -105,8 +105,11 @@ class WindowPass {
       : input_(laid_out(input, format)),
         output_(
             new_floats({input.size(0), input.size(1), rows.targets(), columns.targets()}, format)),
-        shape_{input.size(0), input.size(1), format == at::MemoryFormat::ChannelsLast,
-               std::move(rows), std::move(columns)} {}
+        shape_{.images = input.size(0),
+               .channels = input.size(1),
+               .are_channels_innermost = format == at::MemoryFormat::ChannelsLast,
+               .rows = std::move(rows),
+               .columns = std::move(columns)} {}
 
   Tensor sums() const {
     sum_windows(shape_, floats_of(input_), floats_in(output_));
@@ -159,7 +162,11 @@ bool is_upsampling(const Tensor& grad_output, IntArrayRef output_size, IntArrayR
 Attempt<std::tuple<Tensor, Tensor>> max_pool(const Tensor& input, IntArrayRef kernel,
                                              IntArrayRef stride, IntArrayRef padding,
                                              IntArrayRef dilation, bool rounds_up) {
-  const Pooling pooling{kernel, stride, padding, dilation, rounds_up};
+  const Pooling pooling{.kernel = kernel,
+                        .stride = stride,
+                        .padding = padding,
+                        .dilation = dilation,
+                        .rounds_up = rounds_up};
   auto rows = pooling.along(input, 0);
   auto columns = pooling.along(input, 1);
   if (!rows || !columns || rows->sources * columns->sources > kMostPixelsOfMaximum) {
@@ -176,7 +183,12 @@ Attempt<Tensor> average_pool(const Tensor& input, IntArrayRef kernel, IntArrayRe
                              IntArrayRef padding, bool rounds_up, bool counts_padding,
                              std::optional<Index> divisor) {
   const Index dilation = 1;
-  const Pooling pooling{kernel, stride, padding, dilation, rounds_up, counts_padding};
+  const Pooling pooling{.kernel = kernel,
+                        .stride = stride,
+                        .padding = padding,
+                        .dilation = dilation,
+                        .rounds_up = rounds_up,
+                        .counts_padding = counts_padding};
   auto rows = pooling.along(input, 0);
   auto columns = pooling.along(input, 1);
   return rows && columns && !divisor ? summed(input, std::move(*rows), std::move(*columns))
@@ -188,7 +200,12 @@ Attempt<Tensor> average_pool_backward(const Tensor& grad_output, const Tensor& i
                                       bool rounds_up, bool counts_padding,
                                       std::optional<Index> divisor) {
   const Index dilation = 1;
-  const Pooling pooling{kernel, stride, padding, dilation, rounds_up, counts_padding};
+  const Pooling pooling{.kernel = kernel,
+                        .stride = stride,
+                        .padding = padding,
+                        .dilation = dilation,
+                        .rounds_up = rounds_up,
+                        .counts_padding = counts_padding};
   const auto rows = pooling.along(input, 0);
   const auto columns = pooling.along(input, 1);
   if (!rows || !columns || divisor || grad_output.dtype() != input.dtype()) {

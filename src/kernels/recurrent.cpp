@@ -39,13 +39,13 @@ Recurrence recurrence_of(const FusedCall& call) {
 
 Tensor multiplied(const Tensor& left, const Tensor& right, const Tensor& bias = {}) {
   auto out = new_floats({left.size(0), right.size(1)});
-  multiply({left.size(0),
-            right.size(1),
-            left.size(1),
-            matrix_of(left),
-            matrix_of(right),
-            {floats_in(out), right.size(1)},
-            {floats_of(bias), 0}});
+  multiply({.rows = left.size(0),
+            .columns = right.size(1),
+            .depth = left.size(1),
+            .left = matrix_of(left),
+            .right = matrix_of(right),
+            .out = {floats_in(out), right.size(1)},
+            .start = {floats_of(bias), 0}});
   return out;
 }
 
@@ -104,10 +104,13 @@ std::optional<Tensors> layer_backward(const FusedCall& call, const Tensors& grad
   Tensors results(wanted.size());
   results[kHidden] = dense_copy(grads[1]);
   results[kCellState] = layer.cell == Cell::lstm ? dense_copy(grads[2]) : Tensor();
-  recur_backward(
-      layer, {floats_of(kept[kGates]), floats_of(kept[kPrevious]), floats_of(kept[kExtra])},
-      floats_of(grad_output), {floats_in(results[kHidden]), floats_in(results[kCellState])},
-      floats_in(of_inputs), floats_in(of_hiddens));
+  recur_backward(layer,
+                 {.gates = floats_of(kept[kGates]),
+                  .previous = floats_of(kept[kPrevious]),
+                  .extra = floats_of(kept[kExtra])},
+                 floats_of(grad_output),
+                 {.hidden = floats_in(results[kHidden]), .cell = floats_in(results[kCellState])},
+                 floats_in(of_inputs), floats_in(of_hiddens));
   const auto give = [&](LayerInput input, auto gradient) {
     results[input] = wanted[input] ? gradient() : Tensor();
   };
@@ -132,10 +135,12 @@ Tensors layer_forward(FusedCall& call) {
   call.kept.push_back(new_floats_if(gates_of(layer.cell) > 1, sizes));
   Tensors results = {new_floats(sizes), dense_copy(inputs[kHidden]),
                      dense_copy(inputs[kCellState])};
-  recur(
-      layer, floats_of(inputs[kHiddenBias]), {floats_in(results[1]), floats_in(results[2])},
-      {floats_in(call.kept[kGates]), floats_in(call.kept[kPrevious]), floats_in(call.kept[kExtra])},
-      floats_in(results[0]));
+  recur(layer, floats_of(inputs[kHiddenBias]),
+        {.hidden = floats_in(results[1]), .cell = floats_in(results[2])},
+        {.gates = floats_in(call.kept[kGates]),
+         .previous = floats_in(call.kept[kPrevious]),
+         .extra = floats_in(call.kept[kExtra])},
+        floats_in(results[0]));
   results.resize(layer.cell == Cell::lstm ? 3 : 2);
   return results;
 }

@@ -29,7 +29,10 @@ std::optional<Declined> row_obstacle(const Tensor& input, IntArrayRef shape, con
 
 /// `input` is contiguous.
 RowNorm rows_of(const Tensor& input, Index columns, const Tensor& weight) {
-  return {input.numel() / columns, columns, floats_of(input), floats_of(weight)};
+  return {.rows = input.numel() / columns,
+          .columns = columns,
+          .input = floats_of(input),
+          .weight = floats_of(weight)};
 }
 
 /// Returns the sizes of one number for each row.
@@ -57,8 +60,8 @@ std::optional<Tensors> rms_norm_backward(const FusedCall& call, const Tensors& g
   const auto& weight = call.inputs[1];
   const auto& scales = call.kept[0];
   const auto grad = grads[0].contiguous();
-  const Tensors results = {new_floats_if(wanted[0], input.sizes()),
-                           wanted[1] ? new_floats(weight.sizes()) : Tensor()};
+  Tensors results = {new_floats_if(wanted[0], input.sizes()),
+                     wanted[1] ? new_floats(weight.sizes()) : Tensor()};
   normalize_rows_backward(rows_of(input, input.numel() / scales.numel(), weight),
                           {.grad_output = floats_of(grad),
                            .scales = floats_of(scales),
@@ -81,8 +84,11 @@ Attempt<Normalized> layer_norm(const Tensor& input, IntArrayRef shape, const Opt
   const auto means = new_floats(sizes_of_moments(input, shape));
   const auto scales = new_floats(means.sizes());
   normalize_rows(rows_of(dense, c10::multiply_integers(shape), given(weight)),
-                 {floats_of(given(bias)), static_cast<float>(epsilon), floats_in(output),
-                  floats_in(means), floats_in(scales)});
+                 {.bias = floats_of(given(bias)),
+                  .epsilon = static_cast<float>(epsilon),
+                  .output = floats_in(output),
+                  .means = floats_in(means),
+                  .scales = floats_in(scales)});
   if (!is_finite(floats_of(scales), scales.numel())) {
     return kNotFinite;
   }
@@ -110,9 +116,12 @@ Attempt<Gradients> layer_norm_backward(const Tensor& grad_output, const Tensor& 
   const auto grad_input = new_floats_if(wanted[0], input.sizes());
   const auto grad_weight = new_floats_if(wanted[1], shape);
   const auto grad_bias = new_floats_if(wanted[2], shape);
-  normalize_rows_backward(
-      norm, {floats_of(grad), floats_of(means), floats_of(scales), floats_in(grad_input),
-             floats_in(grad_weight), floats_in(grad_bias)});
+  normalize_rows_backward(norm, {.grad_output = floats_of(grad),
+                                 .means = floats_of(means),
+                                 .scales = floats_of(scales),
+                                 .grad_input = floats_in(grad_input),
+                                 .grad_weight = floats_in(grad_weight),
+                                 .grad_bias = floats_in(grad_bias)});
   return Gradients{grad_input, grad_weight, grad_bias};
 }
 

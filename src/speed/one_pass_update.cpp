@@ -40,11 +40,11 @@ kernels::RuleOptions rule_options_of(const torch::optim::OptimizerOptions& optio
 TrackedParameter tracked(const at::Tensor& parameter, torch::optim::OptimizerParamState& state,
                          const torch::optim::OptimizerOptions& options) {
   if (auto* own = dynamic_cast<torch::optim::AdagradParamState*>(&state)) {
-    return {parameter, {own->sum()}, &own->step()};
+    return {.parameter = parameter, .state = {own->sum()}, .steps = &own->step()};
   }
   auto& own = dynamic_cast<torch::optim::RMSpropParamState&>(state);
   const auto& given = dynamic_cast<const torch::optim::RMSpropOptions&>(options);
-  TrackedParameter found{parameter, {own.square_avg()}, &own.step()};
+  TrackedParameter found{.parameter = parameter, .state = {own.square_avg()}, .steps = &own.step()};
   if (given.momentum() > 0) {
     found.state.push_back(own.momentum_buffer());
   }

@@ -69,6 +69,11 @@ std::string fault_in(const CallResults& own, const CallResults& expected, bool m
   return largest_error <= largest_norm ? "" : "a result differs from torch's by more than rounding";
 }
 
+at::Generator copy_of(at::Generator generator) {
+  const std::scoped_lock lock(generator.mutex());
+  return generator.clone();
+}
+
 /// Returns the seconds from the start that `run` announces to its end.
 double seconds_of(TimedCall::RunSpare run, SpareArguments& spares, CallResults& results) {
   const bool was_running = std::exchange(is_running_spare, true);
@@ -117,9 +122,8 @@ at::TensorList SpareArguments::of(const at::TensorList& tensors) {
 }
 
 std::optional<at::Generator> SpareArguments::of(const std::optional<at::Generator>& generator) {
-  auto real = generator && generator->defined() ? *generator : at::detail::getDefaultCPUGenerator();
-  const std::scoped_lock lock(real.mutex());
-  return real.clone();
+  return copy_of(generator && generator->defined() ? *generator
+                                                   : at::detail::getDefaultCPUGenerator());
 }
 
 CallResults SpareArguments::with_gradients(CallResults results) const {
@@ -186,7 +190,7 @@ void TimedCall::time_own(RunSpare run_own) {
 
 void TimedCall::time_both_graphs(RunSpare run_own, RunSpare run_stock) {
   auto generator = at::detail::getDefaultCPUGenerator();
-  const auto state = SpareArguments::of(std::optional(generator))->get_state();
+  const auto state = copy_of(generator).get_state();
   const auto rewind = [&] {
     const std::scoped_lock lock(generator.mutex());
     auto reached = generator.get_state();
@@ -203,7 +207,7 @@ void TimedCall::time_both_graphs(RunSpare run_own, RunSpare run_stock) {
     CallResults expected;
     timing_.stock_seconds = seconds_of(run_stock, spares, expected);
     expected.push_back(rewind());
-    compare_with(std::move(expected));
+    compare_with(expected);
   } catch (const std::exception&) {
     rewind();  // The real call will raise this error, or autograd cannot run from here.
     own_.clear();
@@ -211,7 +215,7 @@ void TimedCall::time_both_graphs(RunSpare run_own, RunSpare run_stock) {
   }
 }
 
-void TimedCall::compare_with(CallResults expected) {
+void TimedCall::compare_with(const CallResults& expected) {
   if (!timing_.fault.empty()) {
     return;
   }

@@ -86,7 +86,7 @@ class TimedCall {
  private:
   void time_own(RunSpare run_own);
   void time_both_graphs(RunSpare run_own, RunSpare run_stock);
-  void compare_with(CallResults expected);
+  void compare_with(const CallResults& expected);
 
   CallTiming timing_;
   Level level_;

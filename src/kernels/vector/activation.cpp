@@ -33,7 +33,8 @@ HWY_INLINE Gate normal_gate(Vector x) {
     series = hn::MulAdd(series, t, all(factor));
   }
   const auto tail = all(0.5F) * series * t * bell;
-  return {hn::IfThenElse(hn::Lt(x, zeros()), tail, all(1) - tail), all(kPeakOfDensity) * bell};
+  return {.value = hn::IfThenElse(hn::Lt(x, zeros()), tail, all(1) - tail),
+          .slope = all(kPeakOfDensity) * bell};
 }
 
 template <Activation kActivation>
@@ -44,10 +45,11 @@ HWY_INLINE Gate gate_of(Vector x) {
     // Half of 1 + tanh(u) is the sigmoid of 2u.
     const auto scale = all(4 * kPeakOfDensity);
     const auto value = sigmoid_of(scale * x * hn::MulAdd(all(kCubic) * x, x, all(1)));
-    return {value, value * (all(1) - value) * scale * hn::MulAdd(all(3 * kCubic) * x, x, all(1))};
+    return {.value = value,
+            .slope = value * (all(1) - value) * scale * hn::MulAdd(all(3 * kCubic) * x, x, all(1))};
   } else {
     const auto value = sigmoid_of(x);
-    return {value, value * (all(1) - value)};
+    return {.value = value, .slope = value * (all(1) - value)};
   }
 }
 

@@ -54,8 +54,12 @@ class Head {
   /// Computes the scaled and masked scores of some queries. Returns whether they were finite.
   bool score(Share queries) const {
     const Index keys = keys_before(queries.end);
-    multiply({queries.size(), keys, all_.key_features, read(all_.query).from(queries.begin, 0),
-              keys_across_.rows.read(), scores()});
+    multiply({.rows = queries.size(),
+              .columns = keys,
+              .depth = all_.key_features,
+              .left = read(all_.query).from(queries.begin, 0),
+              .right = keys_across_.rows.read(),
+              .out = scores()});
     const auto scale = all(all_.scale);
     auto marks = zeros();
     for (Index query = queries.begin; query < queries.end; ++query) {
@@ -208,9 +212,12 @@ class HeadBackward {
   bool find_score_gradients(Share queries) const {
     const Index keys = head_.keys_before(queries.end);
     const bool finite = head_.score(queries);
-    multiply({queries.size(), keys, all_.value_features,
-              head_.read(grad_output_).from(queries.begin, 0), values_across_.rows.read(),
-              grads_.rows});
+    multiply({.rows = queries.size(),
+              .columns = keys,
+              .depth = all_.value_features,
+              .left = head_.read(grad_output_).from(queries.begin, 0),
+              .right = values_across_.rows.read(),
+              .out = grads_.rows});
     for (Index query = queries.begin; query < queries.end; ++query) {
       const Index row = query - queries.begin;
       weigh_backward(head_.scores().row(row), grads_.rows.row(row), keys,
@@ -228,12 +235,26 @@ class HeadBackward {
     const Index keys = head_.keys_before(queries.end);
     const Rows grad_key = head_.written(gradients_.key);
     const Rows grad_value = head_.written(gradients_.value);
-    multiply({keys, all_.value_features, queries.size(), head_.scores().read().transposed(),
-              head_.read(grad_output_).from(queries.begin, 0), grad_value, grad_value.read()});
-    multiply({keys, all_.key_features, queries.size(), grads_.rows.read().transposed(),
-              head_.read(all_.query).from(queries.begin, 0), grad_key, grad_key.read()});
-    multiply({queries.size(), all_.key_features, keys, grads_.rows.read(), head_.read(all_.key),
-              head_.written(gradients_.query).from(queries.begin, 0)});
+    multiply({.rows = keys,
+              .columns = all_.value_features,
+              .depth = queries.size(),
+              .left = head_.scores().read().transposed(),
+              .right = head_.read(grad_output_).from(queries.begin, 0),
+              .out = grad_value,
+              .start = grad_value.read()});
+    multiply({.rows = keys,
+              .columns = all_.key_features,
+              .depth = queries.size(),
+              .left = grads_.rows.read().transposed(),
+              .right = head_.read(all_.query).from(queries.begin, 0),
+              .out = grad_key,
+              .start = grad_key.read()});
+    multiply({.rows = queries.size(),
+              .columns = all_.key_features,
+              .depth = keys,
+              .left = grads_.rows.read(),
+              .right = head_.read(all_.key),
+              .out = head_.written(gradients_.query).from(queries.begin, 0)});
   }
 
   Attention all_;
@@ -264,8 +285,12 @@ bool forward_heads(const Attention& all, Share heads, Heads<float> output, Heads
         *head.written(log_sums).row(query) = log_sum;
         finite &= std::isfinite(log_sum);
       }
-      multiply({queries.size(), all.value_features, keys, head.scores().read(),
-                head.read(all.value), head.written(output).from(first, 0)});
+      multiply({.rows = queries.size(),
+                .columns = all.value_features,
+                .depth = keys,
+                .left = head.scores().read(),
+                .right = head.read(all.value),
+                .out = head.written(output).from(first, 0)});
     }
   }
   return finite;

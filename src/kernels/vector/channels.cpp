@@ -87,7 +87,7 @@ void add_pixels(const float* pixels, Index count, std::vector<Moments>& moments)
       add_band<1>(pixels + ((first + row) * channels), channels, row, means.data(), squares.data());
     }
     for (Index i = 0; i < channels; ++i) {
-      moments[i].add({static_cast<double>(rows), means[i], squares[i]});
+      moments[i].add({.count = static_cast<double>(rows), .mean = means[i], .squares = squares[i]});
     }
   }
 }
@@ -221,7 +221,7 @@ void find_gradient_sums(const Channels& channels, const float* grad, const float
   for (Index i = 0; i < channels.count; ++i) {
     GradientSums total;
     for (const auto& part : parts) {
-      total = {total.plain + part[i].plain, total.products + part[i].products};
+      total = {.plain = total.plain + part[i].plain, .products = total.products + part[i].products};
     }
     sums[i] = static_cast<float>(total.plain);
     products[i] = static_cast<float>(total.products);

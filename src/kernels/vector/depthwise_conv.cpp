@@ -42,7 +42,7 @@ class Direction {
       const Share outputs = axis.outputs_of(tap);
       for (Index output = outputs.begin; output < outputs.end; ++output) {
         const Index input = axis.source(output, tap);
-        terms[is_back ? input : output].push_back({is_back ? output : input, tap});
+        terms[is_back ? input : output].push_back({.source = is_back ? output : input, .tap = tap});
       }
     }
   }
@@ -125,15 +125,18 @@ void filter(const ConvShape& shape, bool is_back, const ConvForward& data) {
         terms.clear();
         for (const Term& row : rows.terms[line % rows.targets]) {
           for (const Term& column : run.terms) {
-            terms.push_back({((row.source * columns.sources) + column.source) * channels,
-                             ((row.tap * shape.columns.kernel) + column.tap) * channels});
+            terms.push_back({.source = ((row.source * columns.sources) + column.source) * channels,
+                             .tap = ((row.tap * shape.columns.kernel) + column.tap) * channels});
           }
         }
         auto moved = data;
         moved.input += line / rows.targets * rows.sources * columns.sources * channels;
         moved.output += ((line * columns.targets) + run.first) * channels;
-        filter_run({&terms, channels, columns.source_step * channels,
-                    columns.target_step * channels, moved},
+        filter_run({.terms = &terms,
+                    .channels = channels,
+                    .source_step = columns.source_step * channels,
+                    .target_step = columns.target_step * channels,
+                    .data = moved},
                    run.count);
       }
     }
@@ -226,9 +229,19 @@ namespace autotrainer::kernels {
 HWY_EXPORT(forward_by_channel);
 HWY_EXPORT(backward_by_channel);
 
-const ConvAlgorithm kDepthwiseConv{
-    .forward = [](auto&... call) { return HWY_DYNAMIC_DISPATCH(forward_by_channel)(call...); },
-    .backward = [](auto&... call) { return HWY_DYNAMIC_DISPATCH(backward_by_channel)(call...); }};
+namespace {
+
+bool depthwise_forward(const ConvShape& shape, const ConvForward& data) {
+  return HWY_DYNAMIC_DISPATCH(forward_by_channel)(shape, data);
+}
+
+bool depthwise_backward(const ConvShape& shape, const ConvBackward& data) {
+  return HWY_DYNAMIC_DISPATCH(backward_by_channel)(shape, data);
+}
+
+}  // namespace
+
+const ConvAlgorithm kDepthwiseConv{.forward = depthwise_forward, .backward = depthwise_backward};
 
 }  // namespace autotrainer::kernels
 #endif

@@ -32,14 +32,15 @@ HWY_INLINE Power power_of(Vector x) {
   const auto rounded = hn::MulAdd(x, all(std::numbers::log2e_v<float>), rounder);
   const auto halvings = rounded - rounder;
   // The logarithm of 2 is split, so that its first product is exact.
-  const auto small =
-      hn::NegMulAdd(halvings, all(-2.12194440e-4F), hn::NegMulAdd(halvings, all(0.693359375F), x));
+  const auto rough = hn::NegMulAdd(halvings, all(355.0F / 512), x);
+  const auto small = hn::NegMulAdd(halvings, all(-2.12194440e-4F), rough);
   auto series = all(0.00137514079F);  // This least-squares fit is exact to 1e-8.
   for (const float factor : {0.00836891634F, 0.0416695331F, 0.166665185F, 0.499999886F}) {
     series = hn::MulAdd(series, small, all(factor));
   }
   const auto exponent = hn::ShiftLeft<23>(hn::BitCast(hn::RebindToUnsigned<FloatTag>(), rounded));
-  return {hn::BitCast(kFloats, exponent), hn::MulAdd(series * small, small, small)};
+  return {.scale = hn::BitCast(kFloats, exponent),
+          .rest = hn::MulAdd(series * small, small, small)};
 }
 
 HWY_INLINE Vector exp_of(Vector x) {

@@ -8,6 +8,10 @@ namespace autotrainer::kernels {
 
 /// A matrix that is read, with any strides.
 struct Matrix {
+  Matrix() = default;
+  Matrix(const float* data, Index row_stride, Index column_stride = 1)
+      : data(data), row_stride(row_stride), column_stride(column_stride) {}
+
   const float* data = nullptr;
   Index row_stride = 0;
   Index column_stride = 1;
@@ -20,6 +24,9 @@ struct Matrix {
 
 /// A matrix that is written, each of whose rows is contiguous.
 struct Rows {
+  Rows() = default;
+  Rows(float* data, Index stride) : data(data), stride(stride) {}
+
   float* data = nullptr;
   Index stride = 0;
 

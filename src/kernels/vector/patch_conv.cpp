@@ -107,9 +107,9 @@ class PatchBlocks {
                      reads_each_pixel(shape.columns)),
         stride(is_pointwise ? depth : spread_stride(depth)),
         shape_(shape) {
-    constexpr Index kSmallWeights = 160 * 1024;
-    constexpr Index kOwnFloats = 48 * 1024;
-    constexpr Index kSharedFloats = 1024 * 1024;
+    constexpr Index kSmallWeights = Index{160} * 1024;
+    constexpr Index kOwnFloats = Index{48} * 1024;
+    constexpr Index kSharedFloats = Index{1024} * 1024;
     const Index all = shape.images * shape.out_pixels();
     const Index threads = parts_for(all, cost_of_product(all, shape.out_channels + 16, depth));
     const bool is_own = shape.divides_among(threads) && depth * shape.out_channels <= kSmallWeights;

@@ -24,7 +24,7 @@ constexpr Index kTileRows = 6;
 constexpr Index kNarrowTileRows = 8;  // A single column of vectors needs more sums under way.
 // A block of the right matrix fills half of a second-level cache of 512 KiB.
 constexpr Index kBlockDepth = 256;
-constexpr Index kBlockFloats = 64 * 1024;
+constexpr Index kBlockFloats = Index{64} * 1024;
 constexpr Index kBandRows = 48;
 
 /// Computes a product with these rows and vectors. `Last` is the lanes of the last vector.
@@ -301,13 +301,13 @@ Panels::Panels(Matrix right, Index depth, Index columns)
 void Panels::multiply(Index rows, Matrix left, Rows out, Matrix start) const {
   in_parallel(divide_up(columns_, width_), cost_of_product(rows, columns_, depth_), [&](Share own) {
     for (Index column = own.begin * width_; column < own.end * width_; column += width_) {
-      kernels::multiply({rows,
-                         std::min(width_, columns_ - column),
-                         depth_,
-                         left,
-                         {memory_.data() + (column * depth_), width_},
-                         out.from(0, column),
-                         start.data != nullptr ? start.from(0, column) : start});
+      kernels::multiply({.rows = rows,
+                         .columns = std::min(width_, columns_ - column),
+                         .depth = depth_,
+                         .left = left,
+                         .right = {memory_.data() + (column * depth_), width_},
+                         .out = out.from(0, column),
+                         .start = start.data != nullptr ? start.from(0, column) : start});
     }
   });
 }

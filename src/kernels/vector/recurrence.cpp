@@ -119,7 +119,7 @@ void step_backward(Index width, Tape<const float> tape, const float* grad_output
 /// steps, and waits for no other. With large ones all threads share each step.
 template <typename Step>
 void for_each_step(const Recurrence& layer, bool from_the_end, Step step) {
-  constexpr Index kSmallWeights = 320 * 1024;
+  constexpr Index kSmallWeights = Index{320} * 1024;
   const auto sizes = layer.batch_sizes;
   std::vector<Index> firsts(sizes.size() + 1);
   std::partial_sum(sizes.begin(), sizes.end(), firsts.begin() + 1);

@@ -11,7 +11,7 @@ namespace autotrainer::kernels {
 namespace {
 
 constexpr Index kTileOutputs = 64;
-constexpr Index kTileFloats = 40 * 1024;
+constexpr Index kTileFloats = Index{40} * 1024;
 
 /// The pairs of an input pixel and an output pixel that the taps join, in all images.
 class TapPairs {
@@ -170,9 +170,13 @@ bool forward_by_taps(const ConvShape& shape, const ConvForward& data) {
       tile.load(data.weight, shape.weight_in_planes);
       for (const Share& tap : pairs.of_taps) {
         const Rows out = outputs.rows().from(tap.begin, tile.outputs.begin);
-        multiply({tap.size(), tile.outputs.size(), tile.inputs.size(),
-                  inputs.rows().from(tap.begin, tile.inputs.begin).read(), tile.of(tap.part).read(),
-                  out, tile.inputs.begin > 0 ? out.read() : Matrix{}});
+        multiply({.rows = tap.size(),
+                  .columns = tile.outputs.size(),
+                  .depth = tile.inputs.size(),
+                  .left = inputs.rows().from(tap.begin, tile.inputs.begin).read(),
+                  .right = tile.of(tap.part).read(),
+                  .out = out,
+                  .start = tile.inputs.begin > 0 ? out.read() : Matrix{}});
       }
     });
     copy_matrix({(data.bias != nullptr ? data.bias : zeros.data()) + own.begin, 0}, pixels,
@@ -201,9 +205,13 @@ void input_gradient_by_taps(const ConvShape& shape, const TapPairs& pairs, const
       tile.load(data.weight, shape.weight_in_planes);
       for (const Share& tap : pairs.of_taps) {
         const Rows out = sums.from(tile.inputs.begin, tap.begin);
-        multiply({tile.inputs.size(), tap.size(), tile.outputs.size(), tile.of(tap.part).read(),
-                  grads_across.from(tile.outputs.begin, tap.begin).read(), out,
-                  tile.outputs.begin > 0 ? out.read() : Matrix{}});
+        multiply({.rows = tile.inputs.size(),
+                  .columns = tap.size(),
+                  .depth = tile.outputs.size(),
+                  .left = tile.of(tap.part).read(),
+                  .right = grads_across.from(tile.outputs.begin, tap.begin).read(),
+                  .out = out,
+                  .start = tile.outputs.begin > 0 ? out.read() : Matrix{}});
       }
     });
     copy_matrix(sums.from(own.begin, 0).read().transposed(), pairs.count(), own.size(),
@@ -223,9 +231,12 @@ void weight_gradient_by_taps(const ConvShape& shape, const TapPairs& pairs, cons
     tile.clear();
     tile.for_each({.end = shape.in_channels}, own, [&] {
       for (const Share& tap : pairs.of_taps) {
-        multiply({tile.inputs.size(), tile.outputs.size(), tap.size(),
-                  inputs.rows().from(tap.begin, tile.inputs.begin).read().transposed(),
-                  grads.rows().from(tap.begin, tile.outputs.begin).read(), tile.of(tap.part)});
+        multiply({.rows = tile.inputs.size(),
+                  .columns = tile.outputs.size(),
+                  .depth = tap.size(),
+                  .left = inputs.rows().from(tap.begin, tile.inputs.begin).read().transposed(),
+                  .right = grads.rows().from(tap.begin, tile.outputs.begin).read(),
+                  .out = tile.of(tap.part)});
       }
       tile.store(data.grad_weight, shape.grad_weight_in_planes);
     });

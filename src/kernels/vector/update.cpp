@@ -231,7 +231,7 @@ void update_all(const RuleOptions& options, std::span<const UpdatedParameter> pa
       const Share share{.begin = std::max<Index>(0, own.begin - first),
                         .end = std::min(parameter.count, own.end - first)};
       if (share.size() > 0) {
-        rule({options, parameter, share});
+        rule({.options = options, .parameter = parameter, .share = share});
       }
       first += parameter.count;
     }

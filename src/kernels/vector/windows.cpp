@@ -88,8 +88,11 @@ void reduce_pixels(const WindowedImages& shape, Share lines, const float* input,
   const Index line_floats = shape.columns.targets() * shape.channels;
   const Scratch narrow(indices != nullptr ? line_floats : 0);
   for (Index line = lines.begin; line < lines.end; ++line) {
-    reduce_line(shape, {input + (line / height * image_floats), shape.channels, line % height,
-                        output + (line * line_floats), narrow.data()});
+    reduce_line(shape, {.image = input + (line / height * image_floats),
+                        .channels = shape.channels,
+                        .row = line % height,
+                        .output = output + (line * line_floats),
+                        .indices = narrow.data()});
     if (indices != nullptr) {
       widen(narrow.data(), line_floats, indices + (line * line_floats));
     }
@@ -98,7 +101,7 @@ void reduce_pixels(const WindowedImages& shape, Share lines, const float* input,
 
 void reduce_planes(const WindowedImages& shape, Share planes, const float* input, float* output,
                    std::int64_t* indices) {
-  constexpr Index kCachedFloats = 32 * 1024;
+  constexpr Index kCachedFloats = Index{32} * 1024;
   const Index sources = shape.rows.sources * shape.columns.sources;
   const Index targets = shape.rows.targets() * shape.columns.targets();
   const Index fitting = std::clamp<Index>(kCachedFloats / (sources + targets) / kLanes, 1, 4);
@@ -111,8 +114,11 @@ void reduce_planes(const WindowedImages& shape, Share planes, const float* input
     copy_matrix({input + (first * sources), 1, sources}, sources, count, {image.data(), count});
     for (Index row = 0; row < shape.rows.targets(); ++row) {
       const Index offset = row * shape.columns.targets() * count;
-      reduce_line(shape, {image.data(), count, row, results.data() + offset,
-                          indices != nullptr ? narrow.data() + offset : nullptr});
+      reduce_line(shape, {.image = image.data(),
+                          .channels = count,
+                          .row = row,
+                          .output = results.data() + offset,
+                          .indices = indices != nullptr ? narrow.data() + offset : nullptr});
     }
     copy_matrix({results.data(), 1, count}, count, targets, {output + (first * targets), targets});
     if (indices != nullptr) {

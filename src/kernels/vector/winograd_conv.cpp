@@ -55,13 +55,14 @@ struct Tile {
 /// The input or the output images of a convolution, covered by tiles.
 struct TiledImages {
   static TiledImages inputs_of(const ConvShape& shape) {
-    return {shape.rows, shape.columns, shape.in_channels};
+    return {.rows = shape.rows, .columns = shape.columns, .channels = shape.in_channels};
   }
   static TiledImages outputs_of(const ConvShape& shape) {
     const auto plain = [](const Axis& axis) {
       return Axis{.size = axis.outputs, .outputs = axis.outputs};
     };
-    return {plain(shape.rows), plain(shape.columns), shape.out_channels};
+    return {
+        .rows = plain(shape.rows), .columns = plain(shape.columns), .channels = shape.out_channels};
   }
 
   Index phases() const { return rows.stride * rows.stride; }
@@ -117,9 +118,9 @@ class Winograd {
         cost_(cost_of_product(kSide * kSide, depth_, shape.out_channels)) {
     // With small filters each thread takes its own images through all steps, within its cache. With
     // large ones, or few images, all threads share each step of a larger block.
-    constexpr Index kSmallFilters = 96 * 96;
-    constexpr Index kOwnFloats = 64 * 1024;
-    constexpr Index kSharedFloats = 2048 * 1024;
+    constexpr Index kSmallFilters = Index{96} * 96;
+    constexpr Index kOwnFloats = Index{64} * 1024;
+    constexpr Index kSharedFloats = Index{2048} * 1024;
     const Index tiles = shape.images * inputs_.tiles_of_image();
     const Index threads = parts_for(tiles, tiles * cost_);
     const bool is_own =
@@ -142,9 +143,12 @@ class Winograd {
       for_each_block(images, [&](Share block) {
         to_points<kSide, 6, InputToPoints>(inputs_, data.input, block, inputs);
         multiply_points(block, [&](Index point) {
-          return Product{
-              block.size(),     channels, depth_, inputs.at(point).read(), filters.at(point).read(),
-              outputs.at(point)};
+          return Product{.rows = block.size(),
+                         .columns = channels,
+                         .depth = depth_,
+                         .left = inputs.at(point).read(),
+                         .right = filters.at(point).read(),
+                         .out = outputs.at(point)};
         });
         if (!write_outputs(outputs, block, data)) {
           finite = false;
@@ -273,12 +277,12 @@ class Winograd {
   bool add_to_inputs(const Points& grads, const Points& filters, Share block, const Points& inputs,
                      float* grad_input) const {
     multiply_points(block, [&](Index point) {
-      return Product{block.size(),
-                     depth_,
-                     shape_.out_channels,
-                     grads.at(point).read(),
-                     filters.at(point).read(),
-                     inputs.at(point)};
+      return Product{.rows = block.size(),
+                     .columns = depth_,
+                     .depth = shape_.out_channels,
+                     .left = grads.at(point).read(),
+                     .right = filters.at(point).read(),
+                     .out = inputs.at(point)};
     });
     const Index channels = shape_.in_channels;
     const Index image_floats = shape_.in_pixels() * channels;
@@ -306,13 +310,13 @@ class Winograd {
   void add_to_filters(const Points& grads, const Points& inputs, Share block, bool is_first,
                       const Points& sums) const {
     multiply_points(block, [&](Index point) {
-      return Product{shape_.out_channels,
-                     depth_,
-                     block.size(),
-                     grads.at(point).read().transposed(),
-                     inputs.at(point).read(),
-                     sums.at(point),
-                     is_first ? Matrix{} : sums.at(point).read()};
+      return Product{.rows = shape_.out_channels,
+                     .columns = depth_,
+                     .depth = block.size(),
+                     .left = grads.at(point).read().transposed(),
+                     .right = inputs.at(point).read(),
+                     .out = sums.at(point),
+                     .start = is_first ? Matrix{} : sums.at(point).read()};
     });
   }
 
@@ -411,9 +415,19 @@ namespace autotrainer::kernels {
 HWY_EXPORT(forward_in_tiles);
 HWY_EXPORT(backward_in_tiles);
 
-const ConvAlgorithm kWinogradConv{
-    .forward = [](auto&... call) { return HWY_DYNAMIC_DISPATCH(forward_in_tiles)(call...); },
-    .backward = [](auto&... call) { return HWY_DYNAMIC_DISPATCH(backward_in_tiles)(call...); }};
+namespace {
+
+bool winograd_forward(const ConvShape& shape, const ConvForward& data) {
+  return HWY_DYNAMIC_DISPATCH(forward_in_tiles)(shape, data);
+}
+
+bool winograd_backward(const ConvShape& shape, const ConvBackward& data) {
+  return HWY_DYNAMIC_DISPATCH(backward_in_tiles)(shape, data);
+}
+
+}  // namespace
+
+const ConvAlgorithm kWinogradConv{.forward = winograd_forward, .backward = winograd_backward};
 
 bool suits_winograd(const ConvShape& shape) {
   const Index stride = shape.rows.stride;

@@ -375,7 +375,7 @@ void Tuner::add_calls(SiteId id, std::span<const CallTiming> calls, double step_
       if (!trial.is_on || !trial.gain) {
         trial.gain = trial.calls.gain(saved_by_kernels(site));
       }
-      const bool wins = trial.gain->seconds > 0;
+      const bool wins = trial.gain.value_or(Gain{}).seconds > 0;
       decide(trial, site, wins ? Status::faster : Status::not_faster,
              wins ? "" : "torch's kernel is as fast on all of these sizes");
     }

@@ -34,7 +34,12 @@ Attempt<Tensor> convolution(const Tensor& input, const Tensor& weight, const Opt
     return Declined{reason};
   }
   return kernels::convolution(kKind, input, weight, given(bias),
-                              {stride, padding, dilation, transposed, output_padding, groups});
+                              {.stride = stride,
+                               .padding = padding,
+                               .dilation = dilation,
+                               .transposed = transposed,
+                               .output_padding = output_padding,
+                               .groups = groups});
 }
 
 template <ConvKind kKind>
@@ -48,9 +53,14 @@ Attempt<kernels::Gradients> convolution_backward(const Tensor& grad_output, cons
   if (const auto reason = flag_obstacle(); !reason.empty()) {
     return Declined{reason};
   }
-  return kernels::convolution_backward(
-      kKind, grad_output, input, weight,
-      {stride, padding, dilation, transposed, output_padding, groups}, wanted);
+  return kernels::convolution_backward(kKind, grad_output, input, weight,
+                                       {.stride = stride,
+                                        .padding = padding,
+                                        .dilation = dilation,
+                                        .transposed = transposed,
+                                        .output_padding = output_padding,
+                                        .groups = groups},
+                                       wanted);
 }
 
 template <ConvKind kKind>

@@ -31,8 +31,12 @@ void check_convolution(Dice& dice, kernels::ConvKind kind, const ConvSizes& size
                                    sizes.kernel[0], sizes.kernel[1]});
   const auto bias = at::randn({outputs});
   const Index extra = sizes.transposed ? dice.between(0, sizes.stride - 1) : 0;
-  const kernels::ConvGeometry geometry{sizes.stride,     sizes.padding, sizes.dilation,
-                                       sizes.transposed, extra,         groups};
+  const kernels::ConvGeometry geometry{.stride = sizes.stride,
+                                       .padding = sizes.padding,
+                                       .dilation = sizes.dilation,
+                                       .transposed = sizes.transposed,
+                                       .output_padding = extra,
+                                       .groups = groups};
   const auto output = served(kernels::convolution(kind, input, weight, bias, geometry));
   const auto slope = dice.values(output.sizes());
   const auto gradients =
@@ -57,9 +61,15 @@ Tensor some_images(Dice& dice, Index channels) {
 TEST_CASE("convolutions of any geometry") {
   on_every_target(24, [](Dice& dice) {
     check_convolution(dice, kernels::ConvKind::other,
-                      {dice.between(2, 35), dice.between(1, 70), two_between(dice, 18, 22),
-                       two_between(dice, 1, 4), dice.between(1, 2), dice.between(0, 3),
-                       dice.between(1, 2), dice.flip(), dice.flip()});
+                      {.inputs = dice.between(2, 35),
+                       .outputs = dice.between(1, 70),
+                       .pixels = two_between(dice, 18, 22),
+                       .kernel = two_between(dice, 1, 4),
+                       .stride = dice.between(1, 2),
+                       .padding = dice.between(0, 3),
+                       .dilation = dice.between(1, 2),
+                       .transposed = dice.flip(),
+                       .depthwise = dice.flip()});
   });
 }
 
@@ -67,12 +77,12 @@ TEST_CASE("convolutions in Winograd's tiles, and with weights that all threads s
   on_every_target(6, [](Dice& dice) {
     const Index least = dice.between(0, 2) == 0 ? 135 : 8;
     check_convolution(dice, kernels::ConvKind::other,
-                      {least + dice.between(0, 20),
-                       least + dice.between(0, 20),
-                       two_between(dice, 16, 19),
-                       {3, 3},
-                       dice.between(0, 3) == 0 ? 2 : 1,
-                       dice.between(0, 2)});
+                      {.inputs = least + dice.between(0, 20),
+                       .outputs = least + dice.between(0, 20),
+                       .pixels = two_between(dice, 16, 19),
+                       .kernel = {3, 3},
+                       .stride = dice.between(0, 3) == 0 ? 2 : 1,
+                       .padding = dice.between(0, 2)});
   });
 }
 
@@ -80,26 +90,26 @@ TEST_CASE("strided convolutions in Winograd's tiles") {
   on_every_target(4, [](Dice& dice) {
     const bool transposed = dice.flip();
     check_convolution(dice, kernels::ConvKind::other,
-                      {dice.between(16, 70),
-                       dice.between(16, 50),
-                       transposed ? two_between(dice, 19, 20) : two_between(dice, 38, 41),
-                       {4, 4},
-                       2,
-                       dice.between(1, 2),
-                       1,
-                       transposed});
+                      {.inputs = dice.between(16, 70),
+                       .outputs = dice.between(16, 50),
+                       .pixels = transposed ? two_between(dice, 19, 20) : two_between(dice, 38, 41),
+                       .kernel = {4, 4},
+                       .stride = 2,
+                       .padding = dice.between(1, 2),
+                       .dilation = 1,
+                       .transposed = transposed});
   });
 }
 
 TEST_CASE("convolutions on tiny feature maps") {
   on_every_target(12, [](Dice& dice) {
     check_convolution(dice, kernels::ConvKind::small,
-                      {dice.between(20, 150),
-                       dice.between(20, 150),
-                       two_between(dice, 1, 4),
-                       {3, 3},
-                       dice.between(1, 2),
-                       1});
+                      {.inputs = dice.between(20, 150),
+                       .outputs = dice.between(20, 150),
+                       .pixels = two_between(dice, 1, 4),
+                       .kernel = {3, 3},
+                       .stride = dice.between(1, 2),
+                       .padding = 1});
   });
 }
 

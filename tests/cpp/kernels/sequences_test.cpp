@@ -182,8 +182,12 @@ TEST_CASE("an update of whole parameters equals that of each element alone") {
       std::vector<kernels::UpdatedParameter> parameters;
       for (Index i = 0; i < count; i += size) {
         const auto at = [&](int row) { return kernels::floats_in(rows[row]) + i; };
-        parameters.push_back(
-            {size, at(0), at(1), {at(2), at(3)}, 9, {&scalars[i], &scalars[count + i]}});
+        parameters.push_back({.count = size,
+                              .values = at(0),
+                              .gradient = at(1),
+                              .state = {at(2), at(3)},
+                              .step = 9,
+                              .scalars = {&scalars[i], &scalars[count + i]}});
       }
       kernels::update_in_one_pass(options, parameters);
       return rows;

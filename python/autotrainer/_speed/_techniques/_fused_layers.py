@@ -8,8 +8,8 @@ from torch.optim import Optimizer
 
 from autotrainer._base import _compat
 from autotrainer._model._forward import Call, OwnCall, plain_call
-from autotrainer._model._layers._formulas import formula_of
-from autotrainer._model._layers._fused_forms import Match, match_for
+from autotrainer._model._hand_written._formulas import formula_of
+from autotrainer._model._hand_written._fused_forms import Match, match_for
 from autotrainer._speed._registry import Target, count_use, give_way, register
 
 _KEY = "fused_layers"

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from autotrainer._model._layers._formulas import Formula
+from autotrainer._model._hand_written._formulas import Formula
 
 # A form takes the input, and then the layer's parameters.
 Form = Callable[..., Tensor]
