@@ -12,7 +12,7 @@ from jobs import JOBS
 from jobs.turns import settle, start
 
 MOST, STEPS, SETTLING_SECONDS = 1.1, 8, 10
-LEAST_MIB = 8  # Smaller differences are those of the code that has been loaded.
+LEAST_MIB = 4  # The tuner itself takes about this much.
 # The C library then returns large blocks at once, so that the resident size follows the tensors.
 VARIABLES = {
     "MALLOC_MMAP_THRESHOLD_": "65536",

@@ -71,16 +71,16 @@ class Stock:
         return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
     def take_peak_bytes(self) -> int:
-        """Returns the largest resident size since this was last asked."""
-        peak = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
+        """Returns the peak resident size since this was last asked, without pages of code."""
+        kib = dict(re.findall(r"(\w+):\s*(\d+) kB", Path("/proc/self/status").read_text()))
         Path("/proc/self/clear_refs").write_text("5")
-        return 1024 * int(peak)
+        return 1024 * (int(kib["VmHWM"]) - int(kib["RssFile"]))
 
     def begin_measuring_memory(self) -> int:
-        """Returns the resident size once our code has been imported, which is no part of a peak."""
+        """Returns that size once our code has been imported, which is no part of a peak."""
         importlib.import_module("autotrainer._speed._live._enable")
         self.take_peak_bytes()
-        return self.resident_bytes()
+        return self.take_peak_bytes()
 
 
 class Grid(Stock):
