@@ -51,7 +51,6 @@ function(autotrainer_kernel_library name)
   # Further instruction sets would lengthen the build, and add nothing that the kernels use.
   target_compile_definitions(${name} PRIVATE
     "HWY_DISABLED_TARGETS=~(HWY_AVX3|HWY_AVX2|HWY_NEON|HWY_EMU128|HWY_SCALAR)")
-  target_compile_options(${name} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-ignored-attributes>)
   autotrainer_compile_together(${name})
   autotrainer_compile_vector_code_apart(${name})
 endfunction()

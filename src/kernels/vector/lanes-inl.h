@@ -100,8 +100,20 @@ HWY_INLINE void unrolled(Visit visit) {
   visit_each(visit, std::make_integer_sequence<Index, kCount>());
 }
 
+/// Some vectors. `std::array` would not do, as its constructor lacks the instruction set on Arm.
 template <Index kCount>
-using Vectors = std::array<Vector, kCount>;
+class Vectors {
+ public:
+  HWY_INLINE Vectors() {}  // NOLINT(modernize-use-equals-default): a default one would lack it too.
+  template <typename... Others>
+  HWY_INLINE Vectors(Vector first, Others... others) : each_{first, others...} {}
+
+  HWY_INLINE Vector& operator[](Index i) { return each_[i]; }
+  HWY_INLINE const Vector& operator[](Index i) const { return each_[i]; }
+
+ private:
+  Vector each_[kCount];
+};
 
 template <Index kCount>
 HWY_INLINE Vectors<kCount> copies_of(Vector values) {

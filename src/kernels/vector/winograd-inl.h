@@ -114,7 +114,7 @@ struct PointsToInput {
 /// transform takes `kTaken` values, of which those beyond the square are zero.
 template <Index kIn, Index kTaken, Index kOut, typename Transform, typename Load, typename Store>
 HWY_INLINE void transform_square(Transform transform, Load load, Store store) {
-  std::array<Vectors<kOut>, kIn> columns;
+  Vectors<kOut> columns[kIn];
   auto line = copies_of<kTaken>(zeros());
   for (Index column = 0; column < kIn; ++column) {
     unrolled<kIn>([&](auto row) VECTOR_LAMBDA { line[row] = load(row, column); });
