@@ -29,7 +29,7 @@ void bind_live_values(py::module_& module) {
       .def_readonly("check", &Orders::check)
       .def_readonly("timed_kernels", &Orders::timed_kernels)
       .def_readonly("is_on_trial", &Orders::is_on_trial);
-  const py::class_<CallTiming> call_timing(module, "CallTiming");
+  py::class_<CallTiming>(module, "CallTiming").def_readonly("fault", &CallTiming::fault);
   py::class_<TrialError>(module, "TrialError")
       .def_static("failed", &TrialError::from_message)
       .def_static("skipped",

@@ -314,7 +314,10 @@ class Orders:
     timed_kernels: set[str]
     is_on_trial: bool
 
-class CallTiming: ...
+class CallTiming:
+    @property
+    def fault(self) -> str: ...
+
 class RankStore(_Struct): ...
 
 class TrialError:

@@ -220,10 +220,15 @@ void TimedCall::compare_with(const CallResults& expected) {
     return;
   }
   const InsideKernel inside;
-  timing_.fault = fault_in(own_, expected, must_be_exact_);
+  // These are compared together, since a running mean of centred values is all rounding.
+  CallResults reals;
+  CallResults spares;
   for (const auto& [real, spare] : spares_.vectors()) {
-    timing_.fault = first_of({timing_.fault, fault_in({spare}, {real}, must_be_exact_)});
+    reals.push_back(real);
+    spares.push_back(spare);
   }
+  timing_.fault =
+      first_of({fault_in(own_, expected, must_be_exact_), fault_in(spares, reals, must_be_exact_)});
 }
 
 void TimedCall::after_stock(double seconds, const CallResults& expected) {

@@ -83,7 +83,7 @@ void UpdateGuard::add_scalar(const at::Tensor& scalar) {
       (is_for_our_kernel_ ? is_host_fp32(scalar) : is_wide_float(scalar))) {
     addresses_.push_back(scalar.const_data_ptr());
   } else if (obstacle_.empty()) {
-    obstacle_ = "a step count is not one floating-point number in host memory";
+    obstacle_ = "a step count or a like state is not one number of the usual type on the host";
   }
 }
 

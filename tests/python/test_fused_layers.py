@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import autotrainer
 from all_layers import HandWrittenGelu, HandWrittenNorm
 from autotrainer import _core
+from autotrainer._speed._techniques import _fused_layers
 
 WIDTH = 12
 SLOPE = 1.0
@@ -51,6 +52,24 @@ def in_place(_self, x):
     return x
 
 
+def norm_by_sum(self, x):
+    return self.w * (x * (x.pow(2).sum(-1, True) / self.width + 1e-6).rsqrt())
+
+
+def norm_by_type(self, x):
+    epsilon = 1e-6 if x.dtype is torch.float32 else 1e-2
+    return self.w * x * (x.pow(2).mean(-1, True) + epsilon).rsqrt()
+
+
+def summed_pair(_self, pair):
+    first, second = pair
+    return first + second
+
+
+def swish_of(layer, x):
+    return x * torch.sigmoid(layer.mean * x)
+
+
 def huggingface(module, name, *arguments):
     return lambda: getattr(pytest.importorskip(f"transformers.{module}"), name)(*arguments)
 
@@ -62,6 +81,7 @@ KNOWN = {
     "Mish": lambda: formula(lambda _, x: x * torch.tanh(functional.softplus(x))),
     "RMS norm": lambda: HandWrittenNorm(WIDTH),
     "layer norm": lambda: formula(centred_norm, gain=weight(), shift=weight()),
+    "a sum by the width": lambda: formula(norm_by_sum, w=weight(), width=WIDTH),
     "GPT-2's": huggingface("activations", "NewGELUActivation"),
     "a bound method": huggingface("activations", "GELUActivation", True),
     "Llama's": huggingface("models.llama.modeling_llama", "LlamaRMSNorm", WIDTH),
@@ -74,6 +94,14 @@ UNKNOWN = {
     "branching": lambda: formula(lambda _, x: x if x.mean() > 1e4 else x * torch.sigmoid(x)),
     "by its size": lambda: formula(lambda _, x: x if len(x) == 5 else x * torch.sigmoid(x)),
     "detached": lambda: formula(lambda _, x: x * torch.sigmoid(x).detach()),
+    "detached by an option": lambda: formula(
+        lambda self, x: x * (x.sigmoid().detach() if self.detach else x.sigmoid()), detach=True
+    ),
+    "clipped by an option": lambda: formula(
+        lambda self, x: (x * x.sigmoid()).clamp(max=self.clamp), clamp=1e3
+    ),
+    "handing itself on": lambda: formula(lambda self, x: swish_of(self, x), mean=1.0),
+    "a sum by another width": lambda: formula(norm_by_sum, w=weight(), width=24),
     "storing": lambda: formula(counted),
     "logging": lambda: formula(logged),
     "epsilon outside": lambda: formula(
@@ -100,7 +128,8 @@ def fused_calls(model, stock, run=lambda model, x: model(x), sizes=(5, 7)):
 
     def results(each):
         output = run(each, x)
-        return output, torch.autograd.grad(output.float().square().sum(), list(each.parameters()))
+        trained = [parameter for parameter in each.parameters() if parameter.requires_grad]
+        return output, torch.autograd.grad(output.float().square().sum(), trained)
 
     x, uses = torch.randn(*sizes, WIDTH), _core.uses_of("fused_layers")
     torch.testing.assert_close(results(model), results(stock), rtol=1e-4, atol=1e-4)
@@ -127,6 +156,62 @@ def test_a_layer_that_changes_its_input_is_left_alone(monkeypatch):
     model, _ = pair_around(formula(in_place), monkeypatch)
     assert "fused_layers" not in _core.prepared_settings()
     assert model(torch.ones(2, WIDTH)).shape == (2, 3)
+
+
+class Lazy(nn.modules.lazy.LazyModuleMixin, nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.w = nn.UninitializedParameter()
+
+    def forward(self, x):
+        return x * self.w
+
+
+class Counting(nn.Module):
+    @property
+    def slope(self):
+        CALLS.append(1)
+        return 1.0
+
+    def forward(self, x):
+        return x * torch.sigmoid(self.slope * x)
+
+
+UNTOUCHED = {
+    "a pair": lambda: formula(summed_pair),
+    "a division by zero": lambda: formula(lambda self, x: x * (1 / self.steps), steps=0),
+    "dropout": lambda: formula(lambda self, x: functional.dropout(x, self.dropout), dropout=0.5),
+    "a lazy weight": Lazy,
+    "a property": Counting,
+}
+
+
+@pytest.mark.parametrize("make", UNTOUCHED.values(), ids=UNTOUCHED)
+def test_looking_at_another_layer_has_no_effect(make):
+    CALLS.clear()
+    model, state = nn.Sequential(make()), torch.get_rng_state()
+    assert not _fused_layers._hand_written_in(model)
+    assert (torch.get_rng_state().equal(state), CALLS) == (True, [])
+
+
+def test_a_branch_for_another_type_is_followed(monkeypatch):
+    model, stock = pair_around(formula(norm_by_type, w=weight()), monkeypatch)
+    assert fused_calls(model, stock) == 1
+    in_bf16 = torch.autocast("cpu")(lambda model, x: model(x))
+    assert fused_calls(model, stock, in_bf16) + fused_calls(model, stock, in_bf16) == 0
+
+
+@pytest.mark.parametrize("make", KNOWN.values(), ids=KNOWN)
+def test_a_known_formula_is_recognized_in_bf16(make):
+    assert _fused_layers._FusedLayer(make()).match(3, torch.bfloat16)
+
+
+def test_a_changed_default_is_followed(monkeypatch):
+    layer = formula(lambda _, x, slope=1.0: x * torch.sigmoid(slope * x))
+    model, stock = pair_around(layer, monkeypatch)
+    assert fused_calls(model, stock) == 1
+    type(layer).forward.__defaults__ = (2.0,)
+    assert fused_calls(model, stock) + fused_calls(model, stock) == 0
 
 
 def test_a_changed_attribute_is_followed(monkeypatch):
@@ -173,6 +258,13 @@ class Residual(nn.Module):
 
 def test_the_input_may_change_afterwards_if_stock_allows_that(monkeypatch):
     assert fused_calls(*pair_around(Residual(KNOWN["layer norm"]()), monkeypatch)) == 1
+
+
+def test_an_input_without_a_gradient_may_change_afterwards(monkeypatch):
+    model, stock = pair_around(Residual(formula(norm_by_sum, w=weight(), width=WIDTH)), monkeypatch)
+    for each in (model, stock):
+        each[0].requires_grad_(False)
+    assert fused_calls(model, stock) == 1
 
 
 def test_a_checkpoint_recomputes_what_its_first_pass_ran(monkeypatch):

@@ -148,6 +148,15 @@ def test_timing_a_node_leaves_no_trace_and_checks_both_passes(key):
     assert (len(native.take_call_timings()), len(calls), _core.uses_of(key)) == (1, 2, uses)
 
 
+def test_a_running_mean_that_is_all_rounding_is_no_mismatch():
+    norms = nn.Sequential(nn.BatchNorm2d(24), nn.Conv2d(24, 24, 1, bias=False), nn.BatchNorm2d(24))
+    native.take_call_timings()
+    native.Kernels(_core.Settings(), True, {"fast_norm"}).run(
+        norms, (torch.randn(8, 24, 9, 9),), {}
+    )
+    assert [timing.fault for timing in native.take_call_timings()] == ["", ""]
+
+
 def test_the_compilers_graphs_are_the_same_once_the_kernels_are_registered(tmp_path):
     code = """
         import torch

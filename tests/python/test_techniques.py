@@ -210,6 +210,24 @@ def test_a_python_technique_reaches_the_search_the_report_and_the_cache(no_compi
         assert _core.uses_of("fused_adagrad") - uses == ("fused_adagrad" in tuned.config)
 
 
+def test_an_option_that_another_optimizer_left_in_a_group_is_ignored(monkeypatch):
+    def trained(only):
+        monkeypatch.setenv("AUTOTRAINER_ONLY", only)
+        torch.manual_seed(0)
+        model = torch.nn.Linear(4, 4)
+        groups = [{"params": list(model.parameters()), "weight_decay": 0.5, "lr": 0.01}]
+        torch.optim.AdamW(groups)
+        model, optimizer = autotrainer.prepare(model, torch.optim.RMSprop(groups))
+        for _ in range(5):
+            model(torch.ones(4)).sum().backward()
+            optimizer.step()
+        return model.weight
+
+    uses = _core.uses_of("one_pass_optimizer")
+    torch.testing.assert_close(trained("one_pass_optimizer"), trained("memory_pool"))
+    assert _core.uses_of("one_pass_optimizer") == uses + 4
+
+
 def test_fused_adagrad_hands_a_sparse_gradient_to_the_plain_update(monkeypatch, capsys):
     def trained(only):
         monkeypatch.setenv("AUTOTRAINER_ONLY", only)

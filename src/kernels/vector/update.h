@@ -1,6 +1,6 @@
 #pragma once
 
-// The updates of torch's optimizers that have no fused kernel, each in one pass over fp32 arrays.
+// The updates that Python or C++ lacks a fused kernel for, each in one pass over fp32 arrays.
 
 #include <array>
 #include <cstdint>

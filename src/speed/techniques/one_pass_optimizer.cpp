@@ -28,8 +28,9 @@ OptimizerStep replace_step(const torch::optim::Optimizer& given) {
 [[maybe_unused]] const auto& registered = register_technique(
     {
         .key = "one_pass_optimizer",
-        .summary = "Updates the parameters of RMSprop, Adadelta, Adamax, NAdam, RAdam, ASGD and "
-                   "Rprop in one pass over memory, on a CPU.",
+        .summary =
+            "Updates the parameters in one pass over memory, on a CPU: for RMSprop, for "
+            "C++'s Adagrad, and for Python's Adadelta, Adamax, NAdam, RAdam, ASGD and Rprop.",
         .serves = Serves::optimizer,
         .exactness = Exactness::rounding,
         .guard = "It is that of fused_optimizer, for fp32 alone.",

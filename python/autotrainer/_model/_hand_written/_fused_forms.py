@@ -2,13 +2,15 @@
 
 import copy
 import functools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from types import MethodType
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.nn.parameter import is_lazy
 
 from autotrainer._model._hand_written._formulas import Formula
 
@@ -21,7 +23,8 @@ _ACTIVATIONS: tuple[Form, ...] = (
     F.silu,
     F.mish,
 )
-_WIDTH = 24
+_WIDTH = 24  # A layer without parameters is probed with rows of this length.
+_ROUNDING = {torch.float32: 3e-6, torch.bfloat16: 4e-2}  # These are shares of a row's largest.
 _LARGEST_EPSILON = 0.1
 
 
@@ -44,6 +47,12 @@ def _forms_for(parameters: int, formula: Formula) -> Iterator[Form]:
             yield functools.partial(_layer_norm, epsilon)
 
 
+class InputKind(NamedTuple):
+    dimensions: int
+    width: int
+    dtype: torch.dtype
+
+
 @dataclass(frozen=True)
 class Match:
     form: Form
@@ -62,45 +71,59 @@ def _twin_of(layer: nn.Module, parameters: dict[str, Tensor]) -> nn.Module:
     return twin
 
 
-def _probe(layer: nn.Module, formula: Formula, dimensions: int) -> Match | None:
-    draw = functools.partial(
-        torch.randn, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu"
-    )
+def _draw(*sizes: int, seed: int) -> Tensor:
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randn(sizes, generator=generator, dtype=torch.float32, device="cpu")
+
+
+def _probe(layer: nn.Module, forms: Iterable[Form], kind: InputKind) -> Match | None:
     # The rows range from those in which a norm's epsilon shows to those that saturate a function.
-    scales = torch.logspace(-7, 2, 19, dtype=torch.float32, device="cpu")
-    rows = (draw(2 ** (dimensions - 2), 19, _WIDTH) + 0.5) * scales[:, None]
-    x = rows.view(*[2] * (dimensions - 2), 19, _WIDTH).requires_grad_().clone()
-    parameters = {name: draw(_WIDTH).requires_grad_() for name, _ in layer.named_parameters()}
+    scales = torch.logspace(-7, 2, 19, dtype=torch.float32, device="cpu")[:, None]
+    rows = (_draw(*[2] * (kind.dimensions - 2), 19, kind.width, seed=0) + 0.5) * scales
+    x = rows.to(kind.dtype).requires_grad_().clone()
+    names = enumerate(dict(layer.named_parameters()), 1)
+    parameters = {name: _draw(kind.width, seed=seed).requires_grad_() for seed, name in names}
     saved: list[int] = []
-    before = x.detach().clone()
+    before = x.detach().to(torch.float32, copy=True)
     with torch.autograd.graph.saved_tensors_hooks(
         lambda t: saved.append(t.data_ptr()), lambda t: t
     ):
         expected = _twin_of(layer, parameters).forward(x)
-    if type(expected) is not Tensor or expected.shape != x.shape or not x.equal(before):
+    if type(expected) is not Tensor or expected.shape != x.shape or not before.equal(x.float()):
         return None
-    allowed = 3e-6 * expected.detach().abs().amax(-1, keepdim=True)
-    for form in _forms_for(len(parameters), formula):
+    allowed = _ROUNDING[kind.dtype] * expected.detach().abs().amax(-1, keepdim=True)
+    for form in forms:
         if ((form(before, *parameters.values()) - expected).abs() <= allowed).all():
             return Match(form, saves_input=x.data_ptr() in saved)
     return None
 
 
-def match_for(layer: nn.Module, formula: Formula, dimensions: int) -> Match | None:
-    """Return the form that equals the layer for inputs of so many dimensions, if there is one."""
-    if not 2 <= dimensions <= 6 or any(each.dim() != 1 for each in layer.parameters()):
+def _probe_each_type(layer: nn.Module, formula: Formula, kind: InputKind) -> Match | None:
+    """Only fp32 tells similar forms apart, but the layer's code may take another branch in bf16."""
+    forms = _forms_for(len(list(layer.parameters())), formula)
+    match = _probe(layer, forms, kind._replace(dtype=torch.float32))
+    return _probe(layer, [match.form], kind) if match and kind.dtype != torch.float32 else match
+
+
+def match_for(
+    layer: nn.Module, formula: Formula, dimensions: int, dtype: torch.dtype
+) -> Match | None:
+    """Return the form that equals the layer for such inputs, if there is one."""
+    parameters = dict(layer.named_parameters())
+    if not 2 <= dimensions <= 6 or any(is_lazy(p) or p.dim() != 1 for p in parameters.values()):
         return None
-    key = formula.key(), *dict(layer.named_parameters()), dimensions
+    kind = InputKind(dimensions, max(map(len, parameters.values()), default=_WIDTH), dtype)
+    key = formula.key(), *parameters, kind
     if key not in _matches:
         if len(_matches) == _MOST_MATCHES:
             _matches.clear()
-        _matches[key] = _probe_if_possible(layer, formula, dimensions)
+        _matches[key] = _probe_if_possible(layer, formula, kind)
     return _matches[key]
 
 
-def _probe_if_possible(layer: nn.Module, formula: Formula, dimensions: int) -> Match | None:
+def _probe_if_possible(layer: nn.Module, formula: Formula, kind: InputKind) -> Match | None:
     try:
         with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
-            return _probe(layer, formula, dimensions)
-    except (RuntimeError, TypeError, IndexError, AttributeError):
+            return _probe_each_type(layer, formula, kind)
+    except Exception:
         return None  # The formula needs other inputs than these.

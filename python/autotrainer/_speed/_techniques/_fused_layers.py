@@ -13,7 +13,7 @@ from autotrainer._model._hand_written._fused_forms import Match, match_for
 from autotrainer._speed._registry import Target, count_use, give_way, register
 
 _KEY = "fused_layers"
-_CHANGED = "a layer's code or attributes no longer make a formula that it knows"
+_CHANGED = "a layer has changed, or does not compute a known formula for such an input"
 
 
 class _FusedLayer:
@@ -26,13 +26,14 @@ class _FusedLayer:
     def _read(self) -> None:
         self._formula = formula_of(self.layer)
         self._names = [name for name, _ in self.layer.named_parameters()]
-        self._matches: dict[int, Match | None] = {}
+        self._matches: dict[tuple[Any, ...], Match | None] = {}
         self._types: dict[tuple[Any, ...], torch.dtype] = {}  # Those of the layer's own results.
 
-    def match(self, dimensions: int) -> Match | None:
-        if self._formula is not None and dimensions not in self._matches:
-            self._matches[dimensions] = match_for(self.layer, self._formula, dimensions)
-        return self._matches.get(dimensions)
+    def match(self, dimensions: int, dtype: torch.dtype, width: int = 0) -> Match | None:
+        key = dimensions, dtype, width if self._names else 0
+        if self._formula is not None and key not in self._matches:
+            self._matches[key] = match_for(self.layer, self._formula, dimensions, dtype)
+        return self._matches.get(key)
 
     def _obstacle(self, x: Tensor, parameters: list[Any]) -> str:
         _children, *hooks = _compat.children_and_hooks(vars(self.layer))
@@ -40,15 +41,13 @@ class _FusedLayer:
             return "a layer has hooks"
         if _compat.has_saved_tensor_hooks():
             return "saved tensors are recomputed or offloaded"
-        if self.match(x.dim()) is None:
-            return _CHANGED
-        fits = all(
+        is_dense = x.layout == torch.strided and not x.is_nested and x.dim() > 0
+        fits = is_dense and all(
             type(each) in (Tensor, nn.Parameter)
             and (each.shape, each.device, each.dtype) == (x.shape[-1:], x.device, torch.float32)
             for each in parameters
         )
-        is_dense = x.layout == torch.strided and not x.is_nested
-        if not (fits and is_dense and x.dtype in (torch.float32, torch.bfloat16)):
+        if not (fits and x.dtype in (torch.float32, torch.bfloat16)):
             return "a layer's input or weights are of an unusual type or shape"
         return "a norm's input is not contiguous" if parameters and not x.is_contiguous() else ""
 
@@ -59,27 +58,24 @@ class _FusedLayer:
         if self._formula is not None and not self._formula.still_holds(self.layer):
             self._read()
         parameters = [getattr(self.layer, name, None) for name in self._names]
-        if reason := self._obstacle(x, parameters):
-            give_way(_KEY, reason)
+        reason = self._obstacle(x, parameters)
+        if reason or not (match := self.match(x.dim(), x.dtype, x.shape[-1])):
+            give_way(_KEY, reason or _CHANGED)
             return stock(x)
         kind = x.dtype, x.device.type, torch.is_autocast_enabled(x.device.type)
         if kind not in self._types:
             self._types[kind] = (output := stock(x)).dtype
             return output
-        return self._fused(x, parameters).to(self._types[kind])
-
-    def _fused(self, x: Tensor, parameters: list[Any]) -> Tensor:
-        match = self._matches[x.dim()]
-        assert match is not None
         count_use(_KEY)
-        x = x.to(torch.float32 if parameters else x.dtype, copy=not match.saves_input)
-        return match.form(x, *parameters)
+        may_change = torch.is_grad_enabled() and not (match.saves_input and x.requires_grad)
+        x = x.to(torch.float32 if parameters else x.dtype, copy=may_change)
+        return match.form(x, *parameters).to(self._types[kind])
 
 
 def _hand_written_in(model: nn.Module) -> list[_FusedLayer]:
     own = (each for each in model.modules() if not type(each).__module__.startswith("torch."))
     layers = (_FusedLayer(each) for each in own if each is not model and formula_of(each))
-    return [layer for layer in layers if layer.match(3) or layer.match(2)]
+    return [layer for layer in layers if any(layer.match(n, torch.float32) for n in (3, 2))]
 
 
 def _with_fused(layers: list[_FusedLayer], inner: Call) -> Call:

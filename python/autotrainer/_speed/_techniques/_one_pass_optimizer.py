@@ -18,7 +18,8 @@ _KEY = "one_pass_optimizer"
 def _launch(rule: str, names: tuple[str, ...], group: Group, call: native.KernelCall) -> None:
     options = native.RuleOptions(rule)
     options.maximize = bool(group["maximize"])
-    options.decoupled_weight_decay = bool(group.get("decoupled_weight_decay"))
+    if rule in ("nadam", "radam"):  # The others ignore this key, which another optimizer may leave.
+        options.decoupled_weight_decay = bool(group["decoupled_weight_decay"])
     for name in names:
         setattr(options, name, group[name])
     call.update_in_one_pass(options)
