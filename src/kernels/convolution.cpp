@@ -6,6 +6,7 @@
 #include "kernels/convolution.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "kernels/vector/conv.h"
 
@@ -69,6 +70,33 @@ std::optional<ConvShape> shape_of(const Tensor& input, const Tensor& weight,
 /// Returns a 1-D operand as a 2-D one with a single row.
 Tensor as_image(const Tensor& tensor) { return tensor.dim() == 3 ? tensor.unsqueeze(2) : tensor; }
 
+/// Returns whether a sample of the weights has few repeats. Other filters were made by hand or
+/// quantized, and a script may count on their exact zeros and whole numbers, as with a mask.
+bool looks_learned(const Tensor& weight) {
+  if (!are_fp32(weight) || !weight.is_non_overlapping_and_dense()) {
+    return false;
+  }
+  std::array<float, 32> sample{};
+  const float* values = floats_of(weight);
+  for (Index i = 0; i < std::ssize(sample); ++i) {
+    const float value = values[i * weight.numel() / std::ssize(sample)];
+    sample[i] = std::isnan(value) ? 0 : value;
+  }
+  std::ranges::sort(sample);
+  return std::ranges::unique(sample).size() < sample.size() / 2;
+}
+
+const ConvAlgorithm& algorithm_for(const ConvShape& shape, const Tensor& weight,
+                                   bool is_depthwise) {
+  if (is_depthwise) {
+    return kDepthwiseConv;
+  }
+  if (suits_winograd(shape) && looks_learned(weight)) {
+    return kWinogradConv;
+  }
+  return suits_taps(shape) ? kTapConv : kPatchConv;
+}
+
 /// A valid convolution that one of our algorithms can compute.
 class Convolution {
  public:
@@ -84,7 +112,11 @@ class Convolution {
     // those would take more memory than the images.
     constexpr Index kMostTaps = 256;
     const bool fits = shape->taps() <= kMostTaps && is_small == (kind == ConvKind::small);
-    return fits ? std::optional(Convolution(*shape, input, weight, geometry)) : std::nullopt;
+    if (!fits) {
+      return std::nullopt;
+    }
+    const Convolution convolution(*shape, input, weight, geometry);
+    return convolution.has_short_lines() ? std::optional(convolution) : std::nullopt;
   }
 
   std::vector<Index> output_sizes() const {
@@ -147,20 +179,22 @@ class Convolution {
         is_line_(input.dim() == 3),
         is_transposed_(geometry.transposed),
         is_depthwise_(geometry.groups != 1),
+        algorithm_(&algorithm_for(shape, weight, is_depthwise_)),
         format_(input.suggest_memory_format() == kPixels ? kPixels
                                                          : weight.suggest_memory_format()) {
     shape_.weight_in_planes = algorithm().takes_planes && weight.is_contiguous();
     shape_.grad_weight_in_planes = algorithm().takes_planes && format_ == kPlanes;
   }
 
-  const ConvAlgorithm& algorithm() const {
+  const ConvAlgorithm& algorithm() const { return *algorithm_; }
+
+  /// Each thread holds the patches or the taps of a whole line, which a long signal makes huge.
+  bool has_short_lines() const {
+    const Index taps = shape_.columns.outputs * shape_.taps();
     if (is_depthwise_) {
-      return kDepthwiseConv;
+      return taps <= 1 << 16;
     }
-    if (suits_winograd(shape_)) {
-      return kWinogradConv;
-    }
-    return suits_taps(shape_) ? kTapConv : kPatchConv;
+    return algorithm_ != &kPatchConv || shape_.taps() == 1 || taps * shape_.in_channels <= 1 << 20;
   }
 
   bool compute_gradients(const ConvBackward& data) const {
@@ -208,6 +242,7 @@ class Convolution {
   bool is_line_;
   bool is_transposed_;
   bool is_depthwise_;
+  const ConvAlgorithm* algorithm_;
   at::MemoryFormat format_;
 };
 
@@ -218,7 +253,8 @@ std::optional<Declined> operand_obstacle(const Tensor& input, const Tensor& weig
     return kNotFp32;
   }
   const bool is_unclear = input.dim() == 3
-                              ? !weight.is_contiguous() || has_unclear_layout(as_image(weight))
+                              ? !weight.is_contiguous() || has_unclear_layout(as_image(weight)) ||
+                                    as_image(weight).suggest_memory_format() == kPixels
                               : has_unclear_layout(input) || has_unclear_layout(weight);
   return is_unclear ? std::optional(kUnclearLayout) : std::nullopt;
 }

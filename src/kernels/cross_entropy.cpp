@@ -45,7 +45,8 @@ Attempt<Tensor> cross_entropy(const Tensor& logits, const Tensor& targets,
                               Index ignored_class, double smoothing) {
   if (!has_values(logits, 2) || !has_values(targets, 1) || targets.scalar_type() != at::kLong ||
       targets.size(0) != logits.size(0) || given(class_weights).defined() || smoothing != 0 ||
-      !logits.requires_grad() || !c10::GradMode::is_enabled()) {
+      ignored_class != static_cast<std::int32_t>(ignored_class) || !logits.requires_grad() ||
+      !c10::GradMode::is_enabled()) {
     return Declined{};
   }
   if (!are_fp32(logits)) {

@@ -26,6 +26,14 @@ Tensors defined_among(Tensors tensors) {
   return tensors;
 }
 
+void fill_with_zeros(Tensors& grads, AutogradContext& context) {
+  for (std::size_t i = 0; i < grads.size(); ++i) {
+    if (!grads[i].defined()) {
+      grads[i] = at::zeros(context.saved_data["sizes"].toListRef()[i].toIntVector(), at::kFloat);
+    }
+  }
+}
+
 /// Repeats the call with torch's operators, and lets autograd find its gradients.
 Tensors gradients_in_stock(const FusedOperator& fused, FusedCall call, const Tensors& grads,
                            const Wanted& wanted) {
@@ -63,6 +71,14 @@ struct Fused : torch::autograd::Function<Fused> {
     context->saved_data["are_given"] = are_given;
     context->saved_data["numbers"] = numbers;
     context->saved_data["operator"] = std::bit_cast<std::int64_t>(computed.fused);
+    context->set_materialize_grads(false);
+    if (computed.outputs->size() > 1) {
+      c10::List<std::vector<std::int64_t>> sizes;
+      for (const auto& output : *computed.outputs) {
+        sizes.push_back(output.sizes().vec());
+      }
+      context->saved_data["sizes"] = sizes;
+    }
     return std::move(*computed.outputs);
   }
 
@@ -72,6 +88,11 @@ struct Fused : torch::autograd::Function<Fused> {
         *std::bit_cast<const FusedOperator*>(context->saved_data["operator"].toInt());
     const auto are_given = context->saved_data["are_given"].toBoolList().vec();
     const auto saved = context->get_saved_variables();
+    // Zeros would make an optimizer step the weights that stock leaves without a gradient.
+    if (std::ranges::none_of(grads, &at::Tensor::defined)) {
+      return Tensors(std::ranges::count(are_given, true) + 1);
+    }
+    fill_with_zeros(grads, *context);
     const auto end_of_inputs = saved.begin() + std::ssize(are_given);
     const FusedCall call{.inputs = {saved.begin(), end_of_inputs},
                          .kept = {end_of_inputs, saved.end()},

@@ -14,6 +14,14 @@ namespace {
 
 using at::IntArrayRef;
 using at::Tensor;
+using Terms = std::vector<Windows::Term>;
+
+/// The lists of windows along a long signal would take more memory than the signal.
+constexpr Index kMostTerms = 1 << 15;
+
+bool are_short(IntArrayRef sizes) {
+  return std::ranges::max(sizes.slice(sizes.size() - 2)) <= kMostTerms;
+}
 
 /// The arguments of max pooling or average pooling.
 struct Pooling {
@@ -24,7 +32,8 @@ struct Pooling {
   bool rounds_up = false;
   bool counts_padding = false;
 
-  /// Returns no value if torch would refuse the arguments, or if a window is empty.
+  /// Returns no value if torch would refuse the arguments, if a window is empty, or if there
+  /// are too many.
   std::optional<Windows> along(const Tensor& input, Index axis) const {
     const auto steps = stride.empty() ? kernel : stride;
     if (!has_values(input, 4) || !covers(kernel, 2, 1) || !covers(steps, 2, 1) ||
@@ -38,6 +47,9 @@ struct Pooling {
     Windows windows{.sources = input.size(2 + axis)};
     const auto count = at::native::pooling_output_shape<Index>(
         windows.sources, pick(kernel), pick(padding), pick(steps), pick(dilation), rounds_up);
+    if (count * pick(kernel) > kMostTerms) {
+      return std::nullopt;
+    }
     for (Index target = 0; target < count; ++target) {
       const Index first = (target * pick(steps)) - pick(padding);
       auto& terms = windows.of_targets.emplace_back();
@@ -48,17 +60,10 @@ struct Pooling {
         }
       }
       const Index padded = std::min(pick(kernel), windows.sources + pick(padding) - first);
-      weigh_evenly(terms, counts_padding ? padded : std::ssize(terms));
+      windows.divisors.push_back(static_cast<float>(counts_padding ? padded : std::ssize(terms)));
     }
     const bool is_whole = count > 0 && std::ranges::none_of(windows.of_targets, &Terms::empty);
-    return is_whole ? std::optional(windows) : std::nullopt;
-  }
-
-  using Terms = std::vector<Windows::Term>;
-  static void weigh_evenly(Terms& terms, Index divisor) {
-    for (auto& term : terms) {
-      term.weight = 1 / static_cast<float>(divisor);
-    }
+    return is_whole ? std::optional(std::move(windows)) : std::nullopt;
   }
 };
 
@@ -70,7 +75,7 @@ Windows adaptive_windows(Index sources, Index targets) {
          source < at::native::end_index(target, targets, sources); ++source) {
       terms.push_back({.source = source});
     }
-    Pooling::weigh_evenly(terms, std::ssize(terms));
+    windows.divisors.push_back(static_cast<float>(terms.size()));
   }
   return windows;
 }
@@ -154,7 +159,8 @@ Attempt<Tensor> summed_backward(const Tensor& grad_output, IntArrayRef input_siz
 
 bool is_upsampling(const Tensor& grad_output, IntArrayRef output_size, IntArrayRef input_sizes) {
   return has_values(grad_output, 4) && grad_output.sizes().slice(2) == output_size &&
-         input_sizes.size() == 4 && input_sizes[2] > 0 && input_sizes[3] > 0;
+         input_sizes.size() == 4 && input_sizes[2] > 0 && input_sizes[3] > 0 &&
+         are_short(input_sizes) && are_short(output_size);
 }
 
 }  // namespace
@@ -216,7 +222,8 @@ Attempt<Tensor> average_pool_backward(const Tensor& grad_output, const Tensor& i
 }
 
 Attempt<Tensor> adaptive_pool(const Tensor& input, IntArrayRef output_size) {
-  if (!has_values(input, 4) || output_size.size() != 2 || !covers(output_size, 2, 1)) {
+  if (!has_values(input, 4) || output_size.size() != 2 || !covers(output_size, 2, 1) ||
+      !are_short(input.sizes())) {
     return Declined{};
   }
   return summed(input, adaptive_windows(input.size(2), output_size[0]),
@@ -224,8 +231,8 @@ Attempt<Tensor> adaptive_pool(const Tensor& input, IntArrayRef output_size) {
 }
 
 Attempt<Tensor> adaptive_pool_backward(const Tensor& grad_output, const Tensor& input) {
-  if (!has_values(input, 4) || !has_values(grad_output, 4) ||
-      grad_output.dtype() != input.dtype()) {
+  if (!has_values(input, 4) || !has_values(grad_output, 4) || !are_short(input.sizes()) ||
+      !are_short(grad_output.sizes()) || grad_output.dtype() != input.dtype()) {
     return Declined{};
   }
   return summed_backward(grad_output, input.sizes(), input.suggest_memory_format(),

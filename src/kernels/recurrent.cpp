@@ -182,6 +182,12 @@ class RecurrentStack {
     return true;
   }
 
+  /// Returns false for one step from a fixed state, where torch may not save the hidden weights.
+  bool saves_as_stock() const {
+    return batch_sizes_.numel() > 1 || !c10::GradMode::is_enabled() ||
+           call_.states[0].requires_grad();
+  }
+
   Tensors run() const {
     auto rows = dense_copy(by_time_).view({-1, by_time_.size(-1)});
     std::vector<Tensors> last_states(call_.states.size());
@@ -194,7 +200,7 @@ class RecurrentStack {
     if (!is_packed_) {
       rows = at::_unsafe_view(rows, {by_time_.size(0), by_time_.size(1), rows.size(1)});
     }
-    Tensors results = {call_.is_batch_first ? rows.transpose(0, 1) : rows};
+    Tensors results = {call_.is_batch_first ? rows.transpose_(0, 1) : rows};
     for (const auto& states : last_states) {
       results.push_back(at::stack(states));
     }
@@ -250,7 +256,7 @@ Attempt<Tensors> recurrent_layers(const RecurrentCall& call) {
     return kNotFp32;
   }
   const RecurrentStack stack(call);
-  return stack.is_valid() ? Attempt<Tensors>(stack.run()) : Declined{};
+  return stack.is_valid() && stack.saves_as_stock() ? Attempt<Tensors>(stack.run()) : Declined{};
 }
 
 }  // namespace autotrainer::kernels

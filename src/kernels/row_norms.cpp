@@ -133,6 +133,11 @@ Attempt<Tensor> rms_norm(const Tensor& input, IntArrayRef shape, const OptionalT
   if (!input.is_contiguous() || input.suggest_memory_format() != at::MemoryFormat::Contiguous) {
     return Declined{};
   }
+  // For the weight's gradient alone torch saves no operand, and so allows them to change.
+  const bool trains_weight = c10::GradMode::is_enabled() && weight && weight->requires_grad();
+  if (trains_weight && !input.requires_grad()) {
+    return Declined{};
+  }
   const double added = epsilon.value_or(std::numeric_limits<float>::epsilon());
   const auto norm = rows_of(input, c10::multiply_integers(shape), given(weight));
   const auto output = new_floats(input.sizes());

@@ -37,6 +37,8 @@ class OperatorCall {
   /// Returns why no kernel of this exactness may serve the call, or an empty string.
   std::string_view obstacle(Exactness exactness) const;
   bool has_bf16() const;
+  /// Returns whether an argument could be a chance of dropout.
+  bool may_draw() const { return may_draw_; }
 
   /// Appends words that calls share if their flags agree, and their tensors have the same types and
   /// layouts and about the same sizes.
@@ -58,6 +60,7 @@ class OperatorCall {
       look_at(tensor);
     }
   }
+  void look_at(const double& number) { may_draw_ = may_draw_ || number > 0; }
   void look_at(const bool& flag) { flags_ = (2 * flags_) + (flag ? 1 : 0); }
   void look_at(const std::array<bool, 3>& flags) {
     for (const bool flag : flags) {
@@ -72,6 +75,7 @@ class OperatorCall {
   Level level_;
   c10::SmallVector<const at::Tensor*, 8> tensors_;
   unsigned flags_ = 0;
+  bool may_draw_ = false;
 };
 
 /// Makes the operators that a kernel calls part of that kernel, while it lives. Autocast, autograd

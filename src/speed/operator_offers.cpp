@@ -135,7 +135,9 @@ void OperatorOffers::run_beside_stock(const std::vector<const Offer*>& timed,
                                       const OperatorCall& facts, OfferedCall& call) const {
   std::vector<TimedCall> timings;
   for (const auto* offer : timed) {
-    timings.emplace_back(*offer->owner.technique, level_, kind_of(offer->family, facts))
+    timings
+        .emplace_back(*offer->owner.technique, level_, kind_of(offer->family, facts),
+                      facts.may_draw())
         .before_stock(
             [&](auto& spares, auto start) { return call.run_spare(offer->kernel, spares, start); },
             [&](auto& spares, auto start) { return call.run_spare(nullptr, spares, start); });

@@ -60,11 +60,14 @@ std::string fault_in(const CallResults& own, const CallResults& expected, bool m
     // A small result, like the gradient of a bias before batch norm, may be all rounding.
     const auto [norm, error] = distance_from(expected[i], own[i]);
     const double rounding = own[i].scalar_type() == at::kBFloat16 ? 1e-2 : 1e-3;
-    largest_norm = norm <= largest_norm ? largest_norm : norm;
-    largest_error = error / rounding <= largest_error ? largest_error : error / rounding;
     if (!std::isfinite(norm)) {
       return "";
     }
+    if (std::isnan(error)) {
+      return "a result holds NaN where torch's does not";
+    }
+    largest_norm = std::max(largest_norm, norm);
+    largest_error = std::max(largest_error, error / rounding);
   }
   return largest_error <= largest_norm ? "" : "a result differs from torch's by more than rounding";
 }
@@ -146,10 +149,11 @@ CallResults SpareArguments::with_gradients(CallResults results) const {
   return results;
 }
 
-TimedCall::TimedCall(const Technique& technique, Level level, std::string kind)
+TimedCall::TimedCall(const Technique& technique, Level level, std::string kind, bool may_draw)
     : timing_{.key = technique.key, .kind = std::move(kind)},
       level_(level),
       must_be_exact_(technique.exactness == Exactness::bit_for_bit),
+      may_draw_(may_draw),
       spares_(level) {}
 
 void TimedCall::before_stock(RunSpare run_own, RunSpare run_stock) {
@@ -178,30 +182,38 @@ void TimedCall::before_stock(RunSpare run_own, RunSpare run_stock) {
   timing_.extra_seconds = steady_seconds() - began;
 }
 
-void TimedCall::time_own(RunSpare run_own) {
+bool TimedCall::time_own(RunSpare run_own) {
   try {
     timing_.own_seconds = seconds_of(run_own, spares_, own_);
+    return !own_.empty();
   } catch (const c10::OutOfMemoryError&) {
     own_.clear();  // That is torch's to report, if its own kernel lacks the memory too.
   } catch (const std::exception& error) {
     timing_.fault = first_line(error.what());
   }
+  return true;
 }
 
 void TimedCall::time_both_graphs(RunSpare run_own, RunSpare run_stock) {
   auto generator = at::detail::getDefaultCPUGenerator();
   const auto state = copy_of(generator).get_state();
   const auto rewind = [&] {
+    if (!may_draw_) {
+      return at::Tensor();  // Any numbers that were drawn meanwhile are another thread's.
+    }
     const std::scoped_lock lock(generator.mutex());
     auto reached = generator.get_state();
     generator.set_state(state);
     return reached;
   };
-  time_own(run_own);
+  if (!time_own(run_own)) {
+    return;
+  }
+  const auto reached = rewind();
   if (own_.empty() && timing_.fault.empty()) {
     return;
   }
-  own_.push_back(rewind());
+  own_.push_back(reached);
   try {
     SpareArguments spares(level_);
     CallResults expected;

@@ -76,7 +76,7 @@ class TimedCall {
   /// the results, or none if the kernel declines the call.
   using RunSpare = c10::function_ref<CallResults(SpareArguments&, c10::function_ref<void()> start)>;
 
-  TimedCall(const Technique& technique, Level level, std::string kind);
+  TimedCall(const Technique& technique, Level level, std::string kind, bool may_draw);
 
   /// Does the work that comes before the real call. At autograd's level that is all of it, as both
   /// kernels must run their backward passes too.
@@ -84,13 +84,15 @@ class TimedCall {
   void after_stock(double seconds, const CallResults& expected);
 
  private:
-  void time_own(RunSpare run_own);
+  /// Returns false if the kernel declined the call, and so did nothing.
+  bool time_own(RunSpare run_own);
   void time_both_graphs(RunSpare run_own, RunSpare run_stock);
   void compare_with(const CallResults& expected);
 
   CallTiming timing_;
   Level level_;
   bool must_be_exact_;
+  bool may_draw_;
   bool is_of_known_kind_ = false;  ///< Whether it has run often enough on such calls in this step.
   SpareArguments spares_;
   CallResults own_;

@@ -1,6 +1,7 @@
 """The kernels that make an autograd node of their own allow all that stock's nodes allow."""
 
 import math
+import threading
 
 import pytest
 import torch
@@ -60,6 +61,19 @@ def goes_back_twice(layer, x):
     return [torch.autograd.grad(output, x) for _ in range(2)]
 
 
+class Blocks(torch.autograd.Function):
+    forward = staticmethod(lambda _, x: x.clone())
+    backward = staticmethod(lambda _, __: None)
+
+
+def gets_no_gradient(layer, x):
+    return slope(Blocks.apply(layer(x)), x, allow_unused=True)
+
+
+def detaches_its_result(layer, x):
+    return layer(x).detach_()
+
+
 def hooks_its_input(layer, x):
     seen, given = [], x * 2
     given.register_hook(lambda grad: seen.append(grad.detach()))
@@ -107,6 +121,7 @@ def is_traced(layer, x):
 
 SERVED = keeps_the_graph, changes_its_result, changes_its_input_afterwards, goes_back_twice
 SERVED += hooks_its_input, batches_gradients, overflows, counts_backward_operations
+SERVED += gets_no_gradient, detaches_its_result
 LEFT_TO_STOCK = checkpoints, goes_forward, counts_operations, is_transformed, is_traced
 
 
@@ -146,6 +161,23 @@ def test_timing_a_node_leaves_no_trace_and_checks_both_passes(key):
     ours = native.Kernels(_core.Settings(), True, {key}).run(hooked, call, {})
     torch.testing.assert_close(ours, stock, rtol=0, atol=0)
     assert (len(native.take_call_timings()), len(calls), _core.uses_of(key)) == (1, 2, uses)
+
+
+def test_timing_a_node_that_draws_nothing_leaves_other_threads_their_numbers():
+    def draw():
+        while not is_over.wait(1e-4):
+            drawn.append(torch.randint(2**62, ()).item())
+
+    drawn, is_over, gru = [], threading.Event(), nn.GRU(64, 64)
+    (thread := threading.Thread(target=draw)).start()
+    timed = native.Kernels(_core.Settings(), True, {"fused_rnn"})
+    while len(drawn) < 200:
+        native.take_call_timings()
+        timed.run(gru, (torch.ones(50, 8, 64),), {})
+    is_over.set()
+    thread.join()
+    assert [timing.fault for timing in native.take_call_timings()] == [""]
+    assert len(set(drawn)) == len(drawn)
 
 
 def test_a_running_mean_that_is_all_rounding_is_no_mismatch():

@@ -1,7 +1,8 @@
 // Reduces and maps the channels of images, whether they lie innermost or in planes.
 //
 // Moments are taken of small pieces in two passes, and then merged by the formula of Chan, Golub
-// and LeVeque. That reads memory once, and loses no digits where the mean is large.
+// and LeVeque. That reads memory once. Each piece is summed with its first value taken off, so a
+// large mean costs few digits, and a constant channel has no variance.
 
 #include "kernels/vector/channels.h"
 
@@ -36,8 +37,10 @@ struct Moments {
 
 Moments moments_of_piece(const float* values, Index count) {
   auto sum = zeros();
-  for_each_vector(count, [&](Index i, auto lanes) VECTOR_LAMBDA { sum += lanes.load(values + i); });
-  const float mean = sum_of(sum) / static_cast<float>(count);
+  for_each_vector(count, [&](Index i, auto lanes) VECTOR_LAMBDA {
+    sum += lanes.or_else(lanes.load(values + i) - all(values[0]), zeros());
+  });
+  const float mean = values[0] + (sum_of(sum) / static_cast<float>(count));
   auto squares = zeros();
   for_each_vector(count, [&](Index i, auto lanes) VECTOR_LAMBDA {
     const auto gap = lanes.or_else(lanes.load(values + i) - all(mean), zeros());
@@ -76,7 +79,7 @@ void add_pixels(const float* pixels, Index count, std::vector<Moments>& moments)
   std::vector<float> squares(channels);
   for (Index first = 0; first < count; first += kPiece) {
     const Index rows = std::min(kPiece, count - first);
-    std::ranges::fill(means, 0);
+    std::copy_n(pixels + (first * channels), channels, means.begin());
     std::ranges::fill(squares, 0);
     Index row = 0;
     for (; row + kBand <= rows; row += kBand) {

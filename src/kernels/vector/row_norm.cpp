@@ -48,8 +48,10 @@ void forward_rows(const RowNorm norm, const RowNormForward pass, Share rows) {
     const float* input = norm.input + (row * norm.columns);
     auto mean = zeros();
     if (pass.means != nullptr) {
-      pass.means[row] = mean_over(
-          norm.columns, [&](Index i, auto lanes) VECTOR_LAMBDA { return lanes.load(input + i); });
+      // With the first value taken off, a constant row has exactly its value for a mean.
+      pass.means[row] = input[0] + mean_over(norm.columns, [&](Index i, auto lanes) VECTOR_LAMBDA {
+                          return lanes.load(input + i) - all(input[0]);
+                        });
       mean = all(pass.means[row]);
     }
     const float variance = mean_over(norm.columns, [&](Index i, auto lanes) VECTOR_LAMBDA {

@@ -29,7 +29,9 @@ void sum_line(const WindowedImages& shape, const Line line) {
   const auto& rows = shape.rows.of_targets[line.row];
   const Index row_floats = shape.columns.sources * line.channels;
   float* out = line.output;
-  for (const auto& columns : shape.columns.of_targets) {
+  for (Index target = 0; target < shape.columns.targets(); ++target) {
+    const auto& columns = shape.columns.of_targets[target];
+    const float divisor = shape.rows.divisor_of(line.row) * shape.columns.divisor_of(target);
     for_each_vector(line.channels, [&](Index i, auto lanes) VECTOR_LAMBDA {
       auto sum = zeros();
       for (const auto& row : rows) {
@@ -41,7 +43,7 @@ void sum_line(const WindowedImages& shape, const Line line) {
         }
         sum = hn::MulAdd(part, all(row.weight), sum);
       }
-      lanes.store(sum, out + i);
+      lanes.store(divisor == 1 ? sum : sum / all(divisor), out + i);
     });
     out += line.channels;
   }
@@ -154,7 +156,8 @@ Windows Windows::transposed() const {
   Windows back{.sources = targets(), .of_targets = std::vector<std::vector<Term>>(sources)};
   for (Index target = 0; target < targets(); ++target) {
     for (const Term& term : of_targets[target]) {
-      back.of_targets[term.source].push_back({.source = target, .weight = term.weight});
+      back.of_targets[term.source].push_back(
+          {.source = target, .weight = term.weight / divisor_of(target)});
     }
   }
   return back;

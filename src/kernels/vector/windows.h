@@ -19,8 +19,11 @@ struct Windows {
 
   Index sources = 0;
   std::vector<std::vector<Term>> of_targets;
+  /// An average has one for each target. It divides once, so that the average of ones is 1.
+  std::vector<float> divisors = {};
 
   Index targets() const { return std::ssize(of_targets); }
+  float divisor_of(Index target) const { return divisors.empty() ? 1 : divisors[target]; }
   /// Returns the windows of the backward pass.
   Windows transposed() const;
 };
