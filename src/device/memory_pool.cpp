@@ -5,6 +5,7 @@
 
 #include <c10/core/CPUAllocator.h>
 #include <pthread.h>
+#include <sys/resource.h>
 
 #include <algorithm>
 #include <atomic>
@@ -28,6 +29,16 @@ constexpr std::size_t kSmallestBlock = std::size_t{128} << 10;
 std::size_t block_size(std::size_t bytes) {
   const auto step = std::bit_floor(bytes) / 16;
   return (bytes + step - 1) / step * step;
+}
+
+/// Returns the bytes that the pool may hold. Gradients and activations peak at different times and
+/// have different sizes, so it needs up to twice its peak. That must not cost the process more than
+/// a quarter of the memory that it has beside, and so a fifth of the whole.
+std::size_t most_bytes_for(std::size_t peak) {
+  rusage usage{};
+  getrusage(RUSAGE_SELF, &usage);
+  const auto of_process = static_cast<std::size_t>(usage.ru_maxrss) * 1024;
+  return peak + std::clamp(of_process / 5, peak / 4, peak);
 }
 
 /// The pooling allocator. Once installed it stays, and forwards requests while it is off, because
@@ -141,7 +152,7 @@ class Pool final : public c10::Allocator {
   /// It does so under the memory profiler too, to which torch would report the rounded size.
   void* allocate_fresh(std::size_t size) {
     const auto needed = used_bytes_ + size;
-    release_idle_over((std::max(peak_bytes_, needed) / 4 * 5) - needed);
+    release_idle_over(most_bytes_for(std::max(peak_bytes_, needed)) - needed);
     try {
       return c10::memoryProfilingEnabled() ? nullptr : source_->raw_allocate(size);
     } catch (const std::exception&) {

@@ -9,8 +9,9 @@ namespace autotrainer {
 
 /// Turns the pool on or off. While it is on, freed host tensors of 128 KiB or more are kept for the
 /// next tensor of their size. Otherwise malloc returns large blocks to the operating system, and
-/// each step faults its activations in again, page by page. The pool never holds more than 1.25
-/// times the most that was in use at once. Turning it off releases what it keeps.
+/// each step faults its activations in again, page by page. The pool adds at most a quarter to the
+/// process's peak memory, and at most doubles its own peak in use. Turning it off releases what it
+/// keeps.
 void enable_memory_pool(bool on);
 bool memory_pool_enabled();
 

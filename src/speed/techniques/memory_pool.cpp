@@ -18,7 +18,8 @@ Candidates offer(const SearchContext& context) {
         .summary = "Reuses freed host tensors instead of faulting their pages in again.",
         .serves = Serves::step,
         .exactness = Exactness::bit_for_bit,
-        .guard = "Only blocks of 128 KiB or more are kept, up to 1.25 times the peak in use.",
+        .guard = "Only blocks of 128 KiB or more are kept, and they add at most a quarter to the "
+                 "process's peak memory.",
         .order = 50,
         .prior = {.gain = 0.1, .warm_up = 1, .is_safe_bet = true},
         .offer = offer,

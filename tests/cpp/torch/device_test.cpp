@@ -35,7 +35,7 @@ TEST_CASE_METHOD(Sandbox, "the pool reuses blocks, stays bounded and gives them 
   CHECK(survivor.data_ptr() == first);
   for (std::int64_t size = kFloats / 16; size < kFloats; size += kFloats / 50) {
     CHECK(torch::ones(size).sum().item<float>() == size);
-    CHECK(memory_pool_idle_bytes() <= 6 * kFloats);
+    CHECK(memory_pool_idle_bytes() <= 8 * kFloats);
   }
   CHECK_THROWS_WITH(torch::empty(std::int64_t{1} << 58), has("allocate"));
   enable_memory_pool(false);
@@ -49,16 +49,16 @@ TEST_CASE_METHOD(Sandbox, "the pool spares a large block for small ones, but not
   enable_memory_pool(true);
   auto* pool = c10::GetCPUAllocator();
   const auto cycle = [&] {
-    pool->allocate(3 * kSmall);
-    pool->allocate(2 * kSmall);
+    pool->allocate(9 * kSmall);
+    pool->allocate(8 * kSmall);
   };
   pool->allocate(16 * kSmall);
   cycle();
-  CHECK(memory_pool_idle_bytes() == 18 * kSmall);
+  CHECK(memory_pool_idle_bytes() == 24 * kSmall);
   for (int round = 0; round < 8; ++round) {
     cycle();
   }
-  CHECK(memory_pool_idle_bytes() == 5 * kSmall);
+  CHECK(memory_pool_idle_bytes() == 17 * kSmall);
 }
 
 TEST_CASE_METHOD(Sandbox, "the pool gives up the oldest of 20,000 idle blocks for a large one") {
