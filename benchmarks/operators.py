@@ -1,7 +1,7 @@
 """Times each kernel against torch's, and against the machine's limit in arithmetic or memory.
 
-A row is the forward and the backward pass of one layer. The two sides take turns in one process.
-Run it with nothing else running.
+A row is the forward and the backward pass of one layer, or one update. The two sides take turns in
+one process. Run it with nothing else running.
 """
 
 import argparse
@@ -21,6 +21,8 @@ from torch.utils.flop_counter import FlopCounterMode
 import autotrainer
 from autotrainer import _core
 from autotrainer._base._native import native
+from autotrainer._speed._techniques import _one_pass_optimizer
+from ratios import ratios
 
 ROUNDS, TURN_SECONDS = 7, 0.02
 
@@ -91,6 +93,11 @@ def blocks() -> Iterator[Row]:
     yield Row("fused_dropout", "dropout", nn.Dropout(0.1), tokens)
 
 
+def losses() -> Iterator[Row]:
+    layer = partial(F.cross_entropy, target=torch.randint(8192, (256,)))
+    yield Row("fused_loss", "cross-entropy of 8192 classes", layer, (torch.randn(256, 8192),))
+
+
 def sequences() -> Iterator[Row]:
     for length, chance, is_causal in ((128, 0.1, False), (128, 0.1, True), (512, 0, True)):
         name = f"attention of {length}, dropout {chance}" + ", causal" * is_causal
@@ -122,9 +129,50 @@ def measure_limits() -> tuple[float, float]:
     """Returns the best rates of operations in a large product, and of bytes in a copy."""
     square, source, target = torch.randn(1536, 1536), *torch.randn(2, 2 << 20)
     product = partial(torch.mm, square, square)
-    ours = partial(native.Kernels(["fast_matmul"], True).run, product, (), {})
+    ours = under("fast_matmul", product)
     *product_times, copy_times = seconds_in_turns(product, ours, partial(target.copy_, source))
     return 2 * 1536**3 / min(map(min, product_times)), 2 * source.nbytes / min(copy_times)
+
+
+def compared(
+    key: str, step: Callable[[], object], ours: Callable[[], object], least: float, limit: str
+) -> str:
+    """`least` is the seconds that the machine's limit would allow."""
+    uses = _core.uses_of(key)
+    stock_times, times = seconds_in_turns(step, ours)
+    if _core.uses_of(key) == uses:
+        return "the kernel did not run"
+    speedup, seconds = statistics.median(ratios(stock_times, times)), statistics.median(times)
+    return f"{1000 * seconds:7.2f} ms {speedup:6.2f}x {least / seconds:5.0%} of {limit}"
+
+
+def under(key: str, step: Callable[[], object]) -> Callable[[], object]:
+    return partial(native.Kernels([key], True).run, step, (), {})
+
+
+def make_weights() -> list[nn.Parameter]:
+    weights = [nn.Parameter(torch.randn(512, 512)) for _ in range(4)]
+    for weight in weights:
+        weight.grad = 1e-4 * torch.randn_like(weight)
+    return weights
+
+
+def measure_clipping(limits: tuple[float, float]) -> str:
+    weights = make_weights()
+    step = partial(nn.utils.clip_grad_norm_, weights, 1.0)
+    least = sum(each.nbytes for each in weights) / limits[1]
+    return compared("fast_clipping", step, under("fast_clipping", step), least, "memory")
+
+
+def measure_update(name: str, limits: tuple[float, float]) -> str:
+    weights = make_weights()
+    stock, ours = (getattr(torch.optim, name)(each) for each in (make_weights(), weights))
+    _one_pass_optimizer.fuse(ours)
+    ours.step()
+    # The gradient is read, and the weight and each state are read and written.
+    states = sum(each.dim() > 0 for each in ours.state[weights[0]].values())
+    least = (3 + 2 * states) * sum(each.nbytes for each in weights) / limits[1]
+    return compared("one_pass_optimizer", stock.step, ours.step, least, "memory")
 
 
 def measure(row: Row, limits: tuple[float, float]) -> str:
@@ -140,17 +188,19 @@ def measure(row: Row, limits: tuple[float, float]) -> str:
     def step() -> object:
         return torch.autograd.grad(output(), sources, slope)
 
-    uses = _core.uses_of(row.key)
-    stock, ours = seconds_in_turns(step, partial(native.Kernels([row.key], True).run, step, (), {}))
-    if _core.uses_of(row.key) == uses:
-        return "the kernel did not run"
     # Each operand is read in both passes and gets a gradient. A result and its gradient pass once.
     traffic = 3 * sum(each.nbytes for each in sources) + 2 * slope.nbytes
     arithmetic = (row.operations or 3 * counter.get_total_flops()) / limits[0]
     least, limit = max((arithmetic, "arithmetic"), (traffic / limits[1], "memory"))
-    speedup = statistics.median(theirs / mine for theirs, mine in zip(stock, ours, strict=True))
-    seconds = statistics.median(ours)
-    return f"{1000 * seconds:7.2f} ms {speedup:6.2f}x {least / seconds:5.0%} of {limit}"
+    return compared(row.key, step, under(row.key, step), least, limit)
+
+
+def measurements() -> Iterator[tuple[str, str, Callable[[tuple[float, float]], str]]]:
+    for rows in (products, convolutions, blocks, losses, sequences):
+        yield from ((row.key, row.name, partial(measure, row)) for row in rows())
+    yield "fast_clipping", "clipping of 4 MiB, with nothing to clip", measure_clipping
+    for name in ("RMSprop", "Adadelta", "Adamax", "NAdam", "RAdam", "ASGD", "Rprop"):
+        yield "one_pass_optimizer", f"{name} of 4 MiB", partial(measure_update, name)
 
 
 def main() -> None:
@@ -160,10 +210,9 @@ def main() -> None:
     autotrainer.use_memory_pool()  # Page faults would otherwise decide many rows, on both sides.
     limits = measure_limits()
     print(f"limits: {limits[0] / 1e9:.0f} GFLOP/s, {limits[1] / 1e9:.0f} GB/s")
-    for rows in (products, convolutions, blocks, sequences):
-        for row in rows():
-            if re.search(pattern, f"{row.key} {row.name}"):
-                print(f"{row.key:<16}{row.name:<42}{measure(row, limits)}", flush=True)
+    for key, name, figures in measurements():
+        if re.search(pattern, f"{key} {name}"):
+            print(f"{key:<20}{name:<42}{figures(limits)}", flush=True)
 
 
 if __name__ == "__main__":

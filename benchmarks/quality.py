@@ -1,6 +1,6 @@
-"""Whether the two deep nets learn as well with the search's winner as without.
+"""Whether four kinds of net learn as well with the search's winner as without.
 
-speed.py stops them after 30 or 40 steps, where rounding alone moves the accuracy a long way. Here
+speed.py stops after 30 or 40 steps, where rounding alone moves the accuracy a long way. Here
 they train on scikit-learn's digits until it has settled, from several seeds.
 """
 
@@ -19,10 +19,36 @@ from torch.utils.data import DataLoader, TensorDataset
 from peers import serve, served
 from workloads import WORKLOADS, loss_fn
 
-SIDES = {"resnet18": 32, "mobilenet_v2": 96}
+BATCH_SIZE, SIDE, WIDTH = 32, 32, 128
 EPOCHS = 3
 MARGIN = 0.01
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+class RowReader(nn.Module):
+    """Classifies an image from the sequence of its rows."""
+
+    def __init__(self, layers: nn.Module) -> None:
+        super().__init__()
+        self.rows, self.layers, self.head = nn.Linear(SIDE, WIDTH), layers, nn.Linear(WIDTH, 10)
+        self.places = nn.Parameter(0.1 * torch.randn(SIDE, WIDTH))
+
+    def forward(self, images: Tensor) -> Tensor:
+        states = self.layers(self.rows(images[:, 0]) + self.places)
+        return self.head((states if isinstance(states, Tensor) else states[0]).mean(1))
+
+
+def make_transformer() -> RowReader:
+    layer = nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, activation="gelu", batch_first=True)
+    return RowReader(nn.TransformerEncoder(layer, 2))
+
+
+MODELS = {  # Each has its factory, and the side of its images.
+    "resnet18": (WORKLOADS["resnet18"].make_model, SIDE),
+    "mobilenet_v2": (WORKLOADS["mobilenet_v2"].make_model, 96),
+    "transformer": (make_transformer, SIDE),
+    "gru": (lambda: RowReader(nn.GRU(WIDTH, WIDTH, 2, batch_first=True, dropout=0.1)), SIDE),
+}
 
 
 def digits(side: int) -> list[Tensor]:
@@ -34,10 +60,11 @@ def digits(side: int) -> list[Tensor]:
 
 
 def train(name: str, seed: int, tuned: bool) -> dict[str, Any]:
-    workload, (images, test_images, labels, test_labels) = WORKLOADS[name], digits(SIDES[name])
+    make_model, side = MODELS[name]
+    images, test_images, labels, test_labels = digits(side)
     torch.manual_seed(seed)
-    model, winner = workload.make_model().to(DEVICE), ""
-    loader = DataLoader(TensorDataset(images, labels), workload.batch_size, True, drop_last=True)
+    model, winner = make_model().to(DEVICE), ""
+    loader = DataLoader(TensorDataset(images, labels), BATCH_SIZE, True, drop_last=True)
     optimizer = torch.optim.AdamW(model.parameters())
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, EPOCHS * len(loader))
     if tuned:
@@ -81,7 +108,7 @@ def main() -> int:
         return 0
     seeds = max(2, arguments.seeds)
     worse = [
-        n for n in SIDES if accuracy_of(n, seeds, False) - accuracy_of(n, seeds, True) > MARGIN
+        n for n in MODELS if accuracy_of(n, seeds, False) - accuracy_of(n, seeds, True) > MARGIN
     ]
     print(f"over {MARGIN} below the stock script: {', '.join(worse) or 'none'}")
     return int(bool(worse))

@@ -69,9 +69,14 @@ def _obstacle(
     return _fused_step.obstacle(model, optimizer, _KERNELS[type(optimizer)])
 
 
+def fuse(optimizer: optim.Optimizer) -> None:
+    if type(optimizer) in _KERNELS:
+        _fused_step.fuse(optimizer, _KERNELS[type(optimizer)])
+
+
 def _install(target: Target) -> None:
-    if target.optimizer is not None and type(target.optimizer) in _KERNELS:
-        _fused_step.fuse(target.optimizer, _KERNELS[type(target.optimizer)])
+    if target.optimizer is not None:
+        fuse(target.optimizer)
 
 
 register(_KEY, _install, _obstacle)
