@@ -11,7 +11,7 @@ import math
 import shutil
 import statistics
 import sys
-from collections.abc import Set
+from collections.abc import Callable, Set
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -101,6 +101,13 @@ def start_players(stack: ExitStack, name: str, options: argparse.Namespace) -> d
     return players
 
 
+def finalists_of(grid: Player) -> dict[str, Callable[[str, int], float]]:
+    def player_of(settings: str) -> Callable[[str, int], float]:
+        return lambda _method, steps: grid("run_as", settings, steps)
+
+    return {f"stock with {settings}": player_of(settings) for settings in grid("search")}
+
+
 def measure(name: str, options: argparse.Namespace) -> Result:
     with ExitStack() as stack:
         players = start_players(stack, name, options)
@@ -109,11 +116,13 @@ def measure(name: str, options: argparse.Namespace) -> Result:
         long = run_until(stock, ours, short, options.seconds)
         losses = {"stock": stock("last_loss"), "ours": ours("last_loss")}
         settled = settle(ours, SETTLING_SECONDS)
-        grid = ""
-        if options.grid and name in JOBS.keys() - INPUT_BOUND:
-            players["grid"] = start(stack, name, "grid")
-            grid = players["grid"]("search")
-        times = take_turns(players, long.steps_in(SETTLED_TURN_SECONDS), SETTLED_ROUNDS)
+        has_grid = options.grid and name in JOBS.keys() - INPUT_BOUND
+        finalists = finalists_of(start(stack, name, "grid")) if has_grid else {}
+        steps, grid = long.steps_in(SETTLED_TURN_SECONDS), ""
+        times = take_turns({**players, **finalists}, steps, SETTLED_ROUNDS)
+        if has_grid:
+            grid = min(["stock", *finalists], key=lambda label: statistics.median(times[label]))
+            times["grid"] = times[grid]
         changes = ours("report")["changes"]
         prepared = "release" in players and players["release"]("is_prepared")
         closing = ours("disable")

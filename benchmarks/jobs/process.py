@@ -84,12 +84,16 @@ class Stock:
 
 
 class Grid(Stock):
-    def search(self) -> str:
-        """Goes on with the fastest of PyTorch's own settings, and returns their name."""
+    def search(self) -> list[str]:
+        """Returns the names of those of PyTorch's own settings that may be the fastest."""
         search = Search(self.job, self.data)
-        best = search.run()
-        self.losses = search.runs[best]
-        return str(best)
+        self.finalists = {str(each): (each, search.runs[each]) for each in search.finalists()}
+        return list(self.finalists)
+
+    def run_as(self, name: str, steps: int) -> float:
+        settings, self.losses = self.finalists[name]
+        torch.set_num_threads(settings.threads)
+        return self.run(steps)
 
 
 class Ours(Stock):

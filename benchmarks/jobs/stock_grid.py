@@ -50,6 +50,7 @@ class Search:
         if settings not in self.runs:
             self.runs[settings] = self.job.train(self.data, functools.partial(prepare, settings))
             list(itertools.islice(self.runs[settings], WARM_UP_STEPS))
+        next(self.runs[settings])  # This refills the caches.
         steps, began = 0, time.perf_counter()
         while time.perf_counter() - began < TURN_SECONDS:
             next(self.runs[settings])
@@ -61,18 +62,19 @@ class Search:
         medians = list(map(statistics.median, zip(*rounds, strict=True)))
         return candidates[medians.index(min(medians))]
 
-    def run(self) -> Stock:
+    def finalists(self) -> list[Stock]:
+        """Returns each stage's winners, since a noisy turn can make a later stage choose badly."""
         eager = [
             self.fastest(
                 [Stock(*each, bf16) for each in itertools.product((False, True), repeat=2)]
             )
             for bf16 in {False, has_bf16()}
         ]
-        best = self.fastest([*eager, *(replace(each, compile=True) for each in eager)])
+        found = [*eager, *(replace(each, compile=True) for each in eager)]
+        best = self.fastest(found)
         # Other threads would compile again, and they help only where steps are too short for that.
         threads = {ALL_THREADS, ALL_THREADS if best.compile else max(1, ALL_THREADS // 2)}
         variants = itertools.product(threads, (0, min(8, ALL_THREADS)))
-        best = self.fastest([replace(best, threads=n, workers=workers) for n, workers in variants])
-        self.runs = {best: self.runs[best]}
-        torch.set_num_threads(best.threads)
-        return best
+        found.append(self.fastest([replace(best, threads=n, workers=w) for n, w in variants]))
+        self.runs = {each: self.runs[each] for each in found}
+        return list(self.runs)

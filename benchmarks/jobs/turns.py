@@ -5,7 +5,7 @@ import signal
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -72,7 +72,9 @@ def settle(ours: Player, seconds: float) -> bool:
     return settled
 
 
-def take_turns(players: dict[str, Player], steps: int, rounds: int) -> dict[str, list[float]]:
+def take_turns(
+    players: Mapping[str, Callable[[str, int], float]], steps: int, rounds: int
+) -> dict[str, list[float]]:
     """Returns each player's seconds for `steps` steps in each round. The order alternates."""
     times: dict[str, list[float]] = {label: [] for label in players}
     for number in range(rounds):
