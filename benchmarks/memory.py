@@ -1,7 +1,8 @@
 """Compares each job's peak memory under `autotrainer.enable()` with stock PyTorch's.
 
-The memory pool is off, and so is bf16, which would only hide what the kernels take. The figure is
-the peak of the resident size above that of a process which has made its data and imported all.
+The memory pool is off, and so are bf16 and the loaders, which would hide what the kernels take. The
+figure is the peak of the resident size above that of a process which has made its data and imported
+all.
 """
 
 import argparse
@@ -16,7 +17,7 @@ LEAST_MIB = 4  # The tuner itself takes about this much.
 # The C library then returns large blocks at once, so that the resident size follows the tensors.
 VARIABLES = {
     "MALLOC_MMAP_THRESHOLD_": "65536",
-    "AUTOTRAINER_WITHOUT": "memory_pool,bf16,compile,workers",
+    "AUTOTRAINER_WITHOUT": "memory_pool,bf16,compile,workers,native_loader",
 }
 
 

@@ -1,5 +1,6 @@
 """Runs one job, a few steps at a time. Usage: python -m jobs.process JOB KIND [--verbose]"""
 
+import ctypes
 import importlib
 import json
 import os
@@ -73,6 +74,7 @@ class Stock:
     def take_peak_bytes(self) -> int:
         """Returns the peak resident size since this was last asked, without pages of code."""
         kib = dict(re.findall(r"(\w+):\s*(\d+) kB", Path("/proc/self/status").read_text()))
+        ctypes.CDLL(None).malloc_trim(0)  # Freed small blocks are no part of the next peak.
         Path("/proc/self/clear_refs").write_text("5")
         return 1024 * (int(kib["VmHWM"]) - int(kib["RssFile"]))
 
