@@ -1,6 +1,7 @@
 // Checks the operands of layer norm and RMS norm, and hands their memory to our vector code.
 
 #include <ATen/ATen.h>
+#include <c10/core/GradMode.h>
 
 #include <limits>
 
