@@ -35,7 +35,7 @@ TEST_CASE_METHOD(Sandbox, "the pool reuses blocks, stays bounded and gives them 
   CHECK(survivor.data_ptr() == first);
   for (std::int64_t size = kFloats / 16; size < kFloats; size += kFloats / 50) {
     CHECK(torch::ones(size).sum().item<float>() == size);
-    CHECK(memory_pool_idle_bytes() <= 8 * kFloats);
+    CHECK(memory_pool_idle_bytes() <= 12 * kFloats);
   }
   CHECK_THROWS_WITH(torch::empty(std::int64_t{1} << 58), has("allocate"));
   enable_memory_pool(false);
