@@ -86,7 +86,7 @@ def _is_plain(step: dis.Instruction) -> bool:
 
 
 def _locals_in(step: dis.Instruction) -> tuple[str, ...]:
-    if "_FAST" not in step.opname:
+    if not step.opname.startswith(("LOAD_FAST", "STORE_FAST")):
         return ()
     return step.argval if type(step.argval) is tuple else (step.argval,)
 
