@@ -28,7 +28,8 @@ target_link_libraries(_core PRIVATE autotrainer_core)
 
 if(TARGET autotrainer)
   autotrainer_module(_torch -O1 torch_module.cpp device.cpp data.cpp image.cpp parallel.cpp train.cpp
-                     monitor.cpp fused_step.cpp layout_pass.cpp marks.cpp)
+                     monitor.cpp fused_step.cpp layout_pass.cpp marks.cpp snapshots.cpp collate.cpp
+                     image_steps.cpp image_jobs.cpp)
   find_library(torch_python torch_python PATHS "${LIBTORCH_ROOT}/lib" "${LIBTORCH_LIBRARY_DIR}"
                NO_DEFAULT_PATH NO_CACHE REQUIRED)
   target_link_libraries(_torch PRIVATE autotrainer "${torch_python}")

@@ -112,6 +112,7 @@ void bind_results(py::module_& module) {
       .def_readonly("baseline", &LoaderReport::baseline)
       .def_readonly("trials", &LoaderReport::trials)
       .def_readonly("skipped", &LoaderReport::skipped)
+      .def_readonly("native_parts", &LoaderReport::native_parts)
       .def_readonly("search_seconds", &LoaderReport::search_seconds)
       .def_readonly("interrupted", &LoaderReport::interrupted)
       .def_property_readonly("best", &LoaderReport::best)

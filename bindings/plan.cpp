@@ -71,7 +71,9 @@ void bind_traits(py::module_& module) {
       .def_readwrite("resize_obstacle", &LoaderTraits::resize_obstacle)
       .def_readwrite("batch_seconds", &LoaderTraits::batch_seconds)
       .def_readwrite("batches", &LoaderTraits::batches)
-      .def_readwrite("is_native_exact", &LoaderTraits::is_native_exact);
+      .def_readwrite("is_native_exact", &LoaderTraits::is_native_exact)
+      .def_readwrite("is_native_whole", &LoaderTraits::is_native_whole)
+      .def_readwrite("native_parts", &LoaderTraits::native_parts);
   py::class_<Traits>(module, "Traits")
       .def_readwrite("current", &Traits::current)
       .def_readwrite("gpu", &Traits::gpu)

@@ -9,9 +9,13 @@ PYBIND11_MODULE(_torch, module) {
   bindings::bind_device(module);
   bindings::bind_fused_step(module);
   bindings::bind_marks(module);
+  bindings::bind_snapshots(module);
   bindings::bind_layout_pass(module);
   bindings::bind_data(module);
+  bindings::bind_collate(module);
+  bindings::bind_image_steps(module);
   bindings::bind_image(module);
+  bindings::bind_image_jobs(module);
   bindings::bind_parallel(module);
   bindings::bind_train(module);
   bindings::bind_monitor(module);

@@ -27,6 +27,7 @@ DEBIAN_PACKAGES = (
     *("libjpeg62-turbo-dev", "libjpeg62-turbo"),
     *("libpng-dev", "libpng16-16"),
     *("libspdlog-dev", "libspdlog1.10"),
+    *("libwebp-dev", "libwebp7"),
     *("libyaml-cpp-dev", "libyaml-cpp0.7"),
     *("zlib1g-dev", "zlib1g"),
 )

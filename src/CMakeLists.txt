@@ -34,10 +34,13 @@ function(autotrainer_image_library name)
   add_library(${name} OBJECT ${sources})
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/src)
   target_link_libraries(${name} PUBLIC autotrainer_core autotrainer_codecs autotrainer_hwy
-                        Threads::Threads)
+                        ZLIB::ZLIB Threads::Threads)
+  target_compile_definitions(${name} PRIVATE
+    "HWY_DISABLED_TARGETS=~(HWY_AVX3|HWY_AVX2|HWY_SSE4|HWY_NEON|HWY_EMU128|HWY_SCALAR)")
   autotrainer_compile_together(${name})
   autotrainer_compile_vector_code_apart(${name})
-  target_compile_options(${name} PRIVATE -ffp-contract=off)  # The same bits on every CPU.
+  # The first option gives the same bits on every CPU. The others let loops with choices vectorize.
+  target_compile_options(${name} PRIVATE -ffp-contract=off -fno-trapping-math -fno-math-errno)
 endfunction()
 autotrainer_image_library(autotrainer_image)
 

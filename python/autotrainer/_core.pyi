@@ -50,6 +50,7 @@ class Gpu(_Struct):
     memory_bytes: int
 
 class Machine:
+    memory_bytes: int
     gpus: list[Gpu]
 
 class Job:
@@ -116,6 +117,8 @@ class LoaderTraits(_Struct):
     pinnable: bool
     can_persist: bool
     native_obstacle: str
+    is_native_whole: bool
+    native_parts: str
     worker_obstacle: str
     resize_obstacle: str
     batch_seconds: float | None
@@ -445,6 +448,7 @@ class LoaderReport:
     baseline: LoaderTrial
     trials: list[LoaderTrial]
     skipped: list[tuple[str, str]]
+    native_parts: str
     search_seconds: float
     interrupted: bool
     best: LoaderTrial

@@ -3,63 +3,18 @@
 #include "data/image_queue.h"
 
 #include <ATen/ATen.h>
-#include <c10/core/CPUAllocator.h>
 #include <c10/core/DeviceGuard.h>
 
 #include <algorithm>
-#include <atomic>
-#include <deque>
+#include <array>
 
 #include "autotrainer/plan/resources.h"
 #include "base/errors.h"
+#include "data/batch_memory.h"
 #include "image/pipeline.h"
 
 namespace autotrainer {
 namespace {
-
-using Memory = std::shared_ptr<std::byte>;
-
-/// A deleter that keeps alive the tensor that owns a batch's memory.
-struct Owner {
-  at::Tensor bytes;
-
-  void operator()(std::byte* /*data*/) { bytes.reset(); }
-};
-
-Memory memory_of(at::Tensor bytes) {
-  auto* data = static_cast<std::byte*>(bytes.mutable_data_ptr());
-  return {data, Owner{.bytes = std::move(bytes)}};
-}
-
-/// An allocator that reuses a batch's memory once the program has released it. Fresh memory costs a
-/// page fault for every 4 KiB, which takes as long as resizing the image.
-class Recycler {
- public:
-  Memory operator()(std::size_t bytes) {
-    constexpr std::size_t kRemembered = 8;
-    const auto free = std::ranges::find_if(
-        recent_, [&](auto& kept) { return kept.bytes == bytes && kept.memory.use_count() == 1; });
-    if (free != recent_.end()) {
-      // The fence orders our writes after the last user's reads.
-      std::atomic_thread_fence(std::memory_order_acquire);
-      return free->memory;
-    }
-    if (recent_.size() == kRemembered) {
-      recent_.pop_front();
-    }
-    const auto memory = memory_of(at::empty({static_cast<std::int64_t>(bytes)}, at::kByte));
-    recent_.push_back({.memory = memory, .bytes = bytes});
-    return memory;
-  }
-
- private:
-  struct Kept {
-    Memory memory;
-    std::size_t bytes;
-  };
-
-  std::deque<Kept> recent_;
-};
 
 /// Returns the allocator for batches bound for `device`. Pinned memory is left to torch to recycle,
 /// since only torch knows when a copy from it is over.
@@ -92,14 +47,14 @@ image::Array array_at(const at::Tensor& pixels, std::int64_t row) {
           .channel_stride = pixels.stride(-1)};
 }
 
+}  // namespace
+
 int spare_cores() {
   // This many threads can feed any one GPU, and each lengthens the queue.
   constexpr int kMostThreads = 32;
   static const int cores = share_of(detect(), detect_job()).cores;
   return std::min(kMostThreads, cores - 1);
 }
-
-}  // namespace
 
 void validate_images(const at::Tensor& pixels, const image::Options& options) {
   require(!pixels.defined() || (pixels.is_cpu() && pixels.scalar_type() == at::kByte &&
@@ -110,14 +65,13 @@ void validate_images(const at::Tensor& pixels, const image::Options& options) {
 }
 
 ImageQueue::ImageQueue(const at::Tensor& pixels, image::Options options, std::uint64_t seed,
-                       c10::Device bound_for)
+                       c10::Device bound_for, std::shared_ptr<const image::SampleCache> cache)
     : pixels_(pixels),
-      type_(options.values == image::Values::bytes ? at::kByte : at::kFloat),
       pinned_(bound_for.is_cuda()) {
   validate_images(pixels, options);
   options.threads = options.threads ? *options.threads : spare_cores();
   pipeline_ = std::make_unique<image::Pipeline>(std::move(options), channels_of(pixels), seed,
-                                                allocator_for(bound_for));
+                                                allocator_for(bound_for), std::move(cache));
 }
 
 ImageQueue::~ImageQueue() = default;
@@ -141,17 +95,11 @@ void ImageQueue::submit(const Indices& indices, std::vector<std::filesystem::pat
 
 at::Tensor ImageQueue::take() {
   const auto batch = pipeline_->take();
-  const std::array<std::int64_t, 4> shape = {batch.count, channels_of(pixels_), batch.size.height,
+  const std::array<std::int64_t, 4> shape = {batch.count, batch.form.channels, batch.size.height,
                                              batch.size.width};
-  if (pinned_) {
-    return std::get_deleter<Owner>(batch.memory)->bytes.view(type_).view(shape);
-  }
-  return at::for_blob(batch.memory.get(), shape)
-      .deleter([memory = batch.memory](void* /*data*/) {})
-      .options(type_)
-      .allocator(c10::GetDefaultCPUAllocator())
-      .resizeable_storage()
-      .make_tensor();
+  const auto type = batch.form.kind == image::Kind::floats ? at::kFloat : at::kByte;
+  return pinned_ ? owner_of(batch.memory).view(type).view(shape)
+                 : tensor_in(batch.memory, shape, type);
 }
 
 }  // namespace autotrainer

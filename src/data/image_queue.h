@@ -15,7 +15,8 @@ namespace autotrainer {
 
 namespace image {
 class Pipeline;
-}
+class SampleCache;
+}  // namespace image
 
 /// Runs the image pipeline for one epoch and returns its batches as tensors. The destructor ends
 /// the pipeline's threads.
@@ -24,7 +25,7 @@ class ImageQueue {
   /// Starts the pipeline. `pixels` is as for ImageLoader, or undefined for files. Batches that are
   /// bound for a GPU are pinned.
   ImageQueue(const at::Tensor& pixels, image::Options options, std::uint64_t seed,
-             c10::Device bound_for);
+             c10::Device bound_for, std::shared_ptr<const image::SampleCache> cache = {});
   ImageQueue(const ImageQueue&) = delete;
   ImageQueue& operator=(const ImageQueue&) = delete;
   ~ImageQueue();
@@ -36,11 +37,13 @@ class ImageQueue {
 
  private:
   at::Tensor pixels_;
-  at::ScalarType type_;
   bool pinned_;
   /// The pipeline is declared last, so that its threads end first.
   std::unique_ptr<image::Pipeline> pipeline_;
 };
+
+/// Returns how many threads may work on images beside the one that takes the batches.
+int spare_cores();
 
 /// Throws std::invalid_argument unless an ImageQueue accepts these arguments.
 void validate_images(const at::Tensor& pixels, const image::Options& options);

@@ -1,4 +1,4 @@
-// Reads an image file and passes it to the JPEG or PNG decoder, or copies pixels from an array.
+// Reads an image file and passes it to its format's decoder, or copies pixels from an array.
 
 #include "image/decode.h"
 
@@ -6,11 +6,13 @@
 #include <sys/stat.h>
 
 #include <algorithm>
-#include <array>
 #include <cerrno>
+#include <cstring>
+#include <string_view>
 #include <system_error>
 
 #include "autotrainer/base/descriptor.h"
+#include "image/row_kernels.h"
 
 namespace autotrainer::image {
 namespace {
@@ -34,12 +36,34 @@ std::size_t read_into(const Descriptor& file, std::span<std::uint8_t> bytes) {
   return done;
 }
 
-std::span<const std::uint8_t> contents(const std::filesystem::path& path, Scratch& scratch) {
+bool holds_at(Content file, std::size_t position, std::string_view magic) {
+  return file.size() >= position + magic.size() &&
+         std::memcmp(&file[position], magic.data(), magic.size()) == 0;
+}
+
+enum class Format : std::uint8_t { jpeg, png, webp };
+
+Format format_of(Content file) {
+  if (holds_at(file, 0, "\xFF\xD8\xFF")) {
+    return Format::jpeg;
+  }
+  if (holds_at(file, 0, "\x89PN")) {
+    return Format::png;
+  }
+  if (holds_at(file, 0, "RIFF") && holds_at(file, 8, "WEBP")) {
+    return Format::webp;
+  }
+  throw Undecodable(file.empty() ? "it is empty" : "it is neither a JPEG nor a PNG nor a WebP");
+}
+
+}  // namespace
+
+Content read_file(const std::filesystem::path& file, Scratch& scratch) {
   constexpr off_t kLargestFile = off_t{1} << 31;
   // Without O_NONBLOCK, opening a named pipe would wait for a writer.
-  const Descriptor file(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  const Descriptor opened(::open(file.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
   struct stat facts{};
-  if (file.get() < 0 || ::fstat(file.get(), &facts) != 0) {
+  if (opened.get() < 0 || ::fstat(opened.get(), &facts) != 0) {
     fail_with_errno();
   }
   if (!S_ISREG(facts.st_mode) || facts.st_size > kLargestFile) {
@@ -48,40 +72,50 @@ std::span<const std::uint8_t> contents(const std::filesystem::path& path, Scratc
   const auto size = static_cast<std::size_t>(facts.st_size);
   scratch.file.resize(std::max(scratch.file.size(), size));
   const auto bytes = std::span(scratch.file).first(size);
-  return bytes.first(read_into(file, bytes));
+  return bytes.first(read_into(opened, bytes));
 }
 
-bool starts_with(std::span<const std::uint8_t> bytes, const std::array<std::uint8_t, 3>& magic) {
-  return bytes.size() >= magic.size() && std::ranges::equal(bytes.first(magic.size()), magic);
+Size size_of(Content file) {
+  const auto format = format_of(file);
+  return format == Format::jpeg ? size_of_jpeg(file)
+                                : (format == Format::png ? size_of_png(file) : size_of_webp(file));
 }
 
-}  // namespace
+bool is_surely_sound(Content file) {
+  const auto format = format_of(file);
+  return format == Format::jpeg ? is_sound_jpeg(file) : format == Format::png && is_sound_png(file);
+}
 
-Picture decode(const Array& array, const WindowFor& window_for, Scratch& scratch) {
-  const auto picture = scratch.take(window_for(array.size));
-  const auto [rows, columns] = picture.window;
+Picture decode(Content file, const Window& window, Scratch& scratch) {
+  const auto format = format_of(file);
+  if (format == Format::jpeg) {
+    return decode_jpeg(file, window, scratch);
+  }
+  return (format == Format::png ? decode_png : decode_webp)(file, window, scratch);
+}
+
+Picture decode(const Array& array, const Window& window, Scratch& scratch) {
+  const auto picture = scratch.take(window);
+  const auto [rows, columns] = window;
   const auto next = array.channels == 1 ? 0 : array.channel_stride;
   const auto step = array.column_stride;
-  const std::ptrdiff_t width = columns.length();
+  const int width = columns.length();
   for (int row = rows.begin; row < rows.end; ++row) {
     const auto* in = array.data + (row * array.row_stride) + (columns.begin * step);
     Pixel* out = picture.row(row);
-    for (std::ptrdiff_t x = 0; x < width; ++x) {
-      out[x] = pixel_of(in[x * step], in[(x * step) + next], in[(x * step) + (2 * next)]);
+    if (step == array.channels && (next == 1 || array.channels == 1)) {
+      from_bytes(in, width, array.channels, out);
+    } else if (step == 1) {
+      from_planes(in, next, width, out);
+    } else if (step == sizeof(Pixel) && next == 1) {
+      std::memcpy(out, in, (width * sizeof(Pixel)) - 1);  // The last pixel may lack a fourth byte.
+    } else {
+      for (std::ptrdiff_t x = 0; x < width; ++x) {
+        out[x] = pixel_of(in[x * step], in[(x * step) + next], in[(x * step) + (2 * next)]);
+      }
     }
   }
   return picture;
-}
-
-Picture decode(const std::filesystem::path& file, const WindowFor& window_for, Scratch& scratch) {
-  const auto bytes = contents(file, scratch);
-  if (starts_with(bytes, {0xFF, 0xD8, 0xFF})) {
-    return decode_jpeg(bytes, window_for, scratch);
-  }
-  if (starts_with(bytes, {0x89, 'P', 'N'})) {
-    return decode_png(bytes, window_for, scratch);
-  }
-  throw Undecodable(bytes.empty() ? "it is empty" : "it is neither a JPEG nor a PNG");
 }
 
 }  // namespace autotrainer::image

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdio>
+#include <cstring>
 
 // jpeglib.h needs <cstdio> before it, and jerror.h after it.
 #include <jpeglib.h>
@@ -31,6 +32,11 @@ void fail_if_truncated(j_common_ptr state, int /*level*/) {
 }
 
 struct Decompressor {
+  explicit Decompressor(Content file) : Decompressor() {
+    jpeg_mem_src(&state, file.data(), file.size());
+    jpeg_read_header(&state, TRUE);
+    state.out_color_space = state.num_components == 4 ? JCS_CMYK : JCS_EXT_RGBX;
+  }
   Decompressor() {
     state.err = jpeg_std_error(&errors);
     errors.error_exit = fail;
@@ -86,20 +92,43 @@ void read_rows(jpeg_decompress_struct& state, const Picture& picture) {
 
 }  // namespace
 
-Picture decode_jpeg(std::span<const std::uint8_t> file, const WindowFor& window_for,
-                    Scratch& scratch) {
-  Decompressor decompressor;
+Size size_of_jpeg(Content file) {
+  const Decompressor decompressor(file);
+  return {.height = static_cast<int>(decompressor.state.image_height),
+          .width = static_cast<int>(decompressor.state.image_width)};
+}
+
+/// Once a single scan has begun, only a marker can make libjpeg fail. Damaged codes give wrong
+/// pixels, as in Pillow.
+bool is_sound_jpeg(Content file) {
+  Decompressor decompressor(file);
   auto& state = decompressor.state;
-  jpeg_mem_src(&state, file.data(), file.size());
-  jpeg_read_header(&state, TRUE);
-  const auto height = static_cast<int>(state.image_height);
-  auto window = window_for({.height = height, .width = static_cast<int>(state.image_width)});
+  if (jpeg_has_multiple_scans(&state) != 0) {
+    return false;
+  }
+  jpeg_start_decompress(&state);
+  const auto* last = &file.back();
+  for (const auto* next = state.src->next_input_byte; next < last; ++next) {
+    next = static_cast<const std::uint8_t*>(std::memchr(next, 0xFF, last - next));
+    if (next == nullptr) {
+      break;
+    }
+    const bool is_restart = next[1] >= JPEG_RST0 && next[1] < JPEG_RST0 + 8;
+    if (next[1] != 0 && !(is_restart && state.restart_interval > 0)) {
+      return next[1] == JPEG_EOI;
+    }
+  }
+  return false;
+}
+
+Picture decode_jpeg(Content file, Window window, Scratch& scratch) {
+  Decompressor decompressor(file);
+  auto& state = decompressor.state;
   // A file without the end marker may be truncated. Read every row, so that a crop cannot hide
   // that.
   if (!std::ranges::equal(file.last(2), std::array{0xFF, 0xD9})) {
-    window.rows.end = height;
+    window.rows.end = static_cast<int>(state.image_height);
   }
-  state.out_color_space = state.num_components == 4 ? JCS_CMYK : JCS_EXT_RGBX;
   jpeg_start_decompress(&state);
   window.columns = crop_columns(state, window.columns);
   const auto picture = scratch.take(window);

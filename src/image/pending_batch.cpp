@@ -3,16 +3,14 @@
 
 #include "image/pending_batch.h"
 
-#include <optional>
 #include <stdexcept>
 
-#include "image/random_numbers.h"
-#include "image/rendering.h"
+#include "image/dice.h"
 
 namespace autotrainer::image {
 namespace {
 
-std::string describe(Size size) {
+std::string sides_of(Size size) {
   return std::to_string(size.width) + "x" + std::to_string(size.height);
 }
 
@@ -20,7 +18,7 @@ Array as_array(const Decoded& decoded) {
   const auto [height, width] = decoded.size;
   if (height < 1 || width < 1 || std::ssize(decoded.rgb) != std::int64_t{3} * height * width) {
     throw std::runtime_error("the decoder gave " + std::to_string(decoded.rgb.size()) +
-                             " bytes for " + describe(decoded.size) + " pixels. Give 3 for each");
+                             " bytes for " + sides_of(decoded.size) + " pixels. Give 3 for each");
   }
   return {.data = decoded.rgb.data(),
           .size = decoded.size,
@@ -48,45 +46,48 @@ std::string PendingBatch::name_of(std::size_t position) const {
   return path != nullptr ? path->string() : "image " + std::to_string(sample.index);
 }
 
-std::byte* PendingBatch::place_for(std::size_t position, Size size) {
-  const auto bytes = bytes_of(size, shared_.channels, shared_.options.values);
+std::byte* PendingBatch::place_for(std::size_t position, const Plan& plan) {
+  const auto bytes = plan.bytes();
+  const auto size = plan.size;
   const std::scoped_lock lock(mutex_);
   if (!batch_.memory) {
     batch_ = {.memory = shared_.allocate(bytes * samples_.size()),
               .count = std::ssize(samples_),
-              .size = size};
+              .size = size, .form = plan.output};
     first_ready_ = position;
   }
   if (size != batch_.size) {
-    throw std::runtime_error("it comes out as " + describe(size) + ", and " +
+    throw std::runtime_error("it comes out as " + sides_of(size) + ", and " +
                              name_of(first_ready_) + " of the same batch as " +
-                             describe(batch_.size) +
+                             sides_of(batch_.size) +
                              ". End the transforms with a crop, or a resize to a fixed size");
   }
   return batch_.memory.get() + (position * bytes);
 }
 
-template <typename Source>
-void PendingBatch::render_from(const Source& source, std::size_t position, Scratch& scratch) {
-  const auto& options = shared_.options;
-  const auto seed = mixed(mixed(seed_, position), samples_[position].index);
-  std::optional<Rendering> rendering;
-  const auto window_for = [&](Size size) {
-    return rendering.emplace(draw_geometry(size, options.transforms, seed, options.pixel_limit))
-        .needed();
-  };
-  scratch.reset();
-  const auto decoded = decode(source, std::cref(window_for), scratch);
-  if (rendering) {
-    write_planes(rendering->apply(decoded, scratch), shared_.channels, options,
-                 place_for(position, rendering->size()));
+Source PendingBatch::source_of(std::size_t position, Scratch& scratch) const {
+  const auto& source = samples_[position].source;
+  if (const auto* array = std::get_if<Array>(&source)) {
+    return {.pixels = *array, .size = array->size};
   }
+  const auto file = read_file(std::get<std::filesystem::path>(source), scratch);
+  return {.pixels = file,
+          .size = size_of(file),
+          .cache = shared_.cache.get(),
+          .key = shared_.cache ? hash_of(std::as_bytes(file)) : 0};
+}
+
+void PendingBatch::render_from(const Source& source, std::size_t position, Scratch& scratch) {
+  SeededDice dice(mixed(mixed(seed_, position), samples_[position].index));
+  Planner planner(source.size, {.channels = shared_.channels}, shared_.options.pixel_limit);
+  planner.add(shared_.transforms, dice);
+  const auto plan = std::move(planner).finish();
+  execute(plan, source, scratch, place_for(position, plan));
 }
 
 void PendingBatch::render(std::size_t position, Scratch& scratch) noexcept {
   try {
-    std::visit([&](auto& source) { render_from(source, position, scratch); },
-               samples_[position].source);
+    render_from(source_of(position, scratch), position, scratch);
   } catch (...) {
     errors_[position] = std::current_exception();
   }
@@ -109,7 +110,7 @@ void PendingBatch::settle(std::size_t position, Scratch& scratch) {
   const auto decoded =
       shared_.options.decoder(std::get<std::filesystem::path>(samples_[position].source));
   try {
-    render_from(as_array(decoded), position, scratch);
+    render_from({.pixels = as_array(decoded), .size = decoded.size}, position, scratch);
   } catch (const std::exception& error) {
     throw failure(error.what());
   }

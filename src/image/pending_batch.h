@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "image/execution.h"
 #include "image/pipeline.h"
 
 namespace autotrainer::image {
@@ -14,7 +15,9 @@ namespace autotrainer::image {
 class PendingBatch {
  public:
   struct Shared {
+    std::vector<Transform> transforms;  ///< All of them, up to the normalized tensor.
     Options options;
+    std::shared_ptr<const SampleCache> cache;
     int channels;
     Allocate allocate;
   };
@@ -32,9 +35,9 @@ class PendingBatch {
   Rendered finish(Scratch& scratch);
 
  private:
-  template <typename Source>
+  Source source_of(std::size_t position, Scratch& scratch) const;
   void render_from(const Source& source, std::size_t position, Scratch& scratch);
-  std::byte* place_for(std::size_t position, Size size);
+  std::byte* place_for(std::size_t position, const Plan& plan);
   void settle(std::size_t position, Scratch& scratch);
   std::string name_of(std::size_t position) const;
 

@@ -12,6 +12,8 @@
 
 #include "autotrainer/image/options.h"
 #include "image/decode.h"
+#include "image/form.h"
+#include "image/sample_cache.h"
 
 namespace autotrainer::image {
 
@@ -25,6 +27,7 @@ struct Rendered {
   std::shared_ptr<std::byte> memory = {};
   std::int64_t count = 0;
   Size size = {};
+  Form form = {};
 };
 
 /// Allocates a batch's memory. Any thread may call it, but only one at a time.
@@ -35,7 +38,9 @@ using Allocate = std::function<std::shared_ptr<std::byte>(std::size_t bytes)>;
 /// one thread at a time may call its methods.
 class Pipeline {
  public:
-  Pipeline(Options options, int channels, std::uint64_t seed, Allocate allocate);
+  /// The cache, if there is one, is for files.
+  Pipeline(Options options, int channels, std::uint64_t seed, Allocate allocate,
+           std::shared_ptr<const SampleCache> cache = {});
   Pipeline(const Pipeline&) = delete;
   Pipeline& operator=(const Pipeline&) = delete;
   ~Pipeline();

@@ -1,6 +1,7 @@
 // Decodes the needed rows of a PNG file with libpng.
 
 #include <png.h>
+#include <zlib.h>
 
 #include <algorithm>
 #include <array>
@@ -11,8 +12,6 @@
 namespace autotrainer::image {
 namespace {
 
-using Bytes = std::span<const std::uint8_t>;
-
 /// Throws libpng's error as Undecodable. Unwinding through the library leaks nothing, since the
 /// reader owns all of its memory.
 [[noreturn]] void fail(png_structp /*state*/, png_const_charp message) {
@@ -22,7 +21,7 @@ using Bytes = std::span<const std::uint8_t>;
 void ignore(png_structp /*state*/, png_const_charp /*message*/) {}
 
 void supply(png_structp state, png_bytep out, std::size_t count) {
-  auto& rest = *static_cast<Bytes*>(png_get_io_ptr(state));
+  auto& rest = *static_cast<Content*>(png_get_io_ptr(state));
   if (count > rest.size()) {
     throw Undecodable("it is truncated");
   }
@@ -32,17 +31,31 @@ void supply(png_structp state, png_bytep out, std::size_t count) {
 
 struct Reader {
   Reader() = default;
+  explicit Reader(Content file) : Reader() {
+    if (info == nullptr) {
+      throw std::bad_alloc();
+    }
+    rest = file;
+    png_set_read_fn(state, &rest, supply);
+    png_read_info(state, info);
+  }
   Reader(const Reader&) = delete;
   Reader& operator=(const Reader&) = delete;
   ~Reader() { png_destroy_read_struct(&state, &info, nullptr); }
 
+  Size size() const {
+    return {.height = static_cast<int>(png_get_image_height(state, info)),
+            .width = static_cast<int>(png_get_image_width(state, info))};
+  }
+
+  Content rest;
   png_structp state = png_create_read_struct(PNG_LIBPNG_VER_STRING, nullptr, fail, ignore);
   png_infop info = png_create_info_struct(state);
 };
 
 /// Sets libpng to produce our pixel format, and returns the number of passes over the rows. Alpha
 /// is dropped, not blended, and gamma is ignored.
-int ask_for_pixels(const Reader& reader) {
+int ask_for_pixels(Reader& reader) {
   if (png_get_bit_depth(reader.state, reader.info) == 16 &&
       png_get_color_type(reader.state, reader.info) == PNG_COLOR_TYPE_GRAY) {
     throw Undecodable("it is a 16-bit grey PNG, whose range of levels is unknown");
@@ -56,24 +69,36 @@ int ask_for_pixels(const Reader& reader) {
   return passes;
 }
 
-bool has_end_marker(Bytes file) {
+bool has_end_marker(Content file) {
   constexpr std::array<std::uint8_t, 4> kEnd = {'I', 'E', 'N', 'D'};
   return std::ranges::equal(file.last(8).first(4), kEnd);
 }
 
 }  // namespace
 
-Picture decode_png(Bytes file, const WindowFor& window_for, Scratch& scratch) {
-  const Reader reader;
-  if (reader.info == nullptr) {
-    throw std::bad_alloc();
+Size size_of_png(Content file) { return Reader(file).size(); }
+
+/// A chunk is its length, its name, its data and a checksum of the last two.
+bool is_sound_png(Content file) {
+  constexpr std::size_t kFrame = 12;
+  Reader reader(file);
+  ask_for_pixels(reader);
+  auto rest = file.subspan(8);
+  while (rest.size() >= kFrame) {
+    const std::size_t length = png_get_uint_32(rest.data());
+    if (length > rest.size() - kFrame ||
+        crc32_z(0, &rest[4], length + 4) != png_get_uint_32(&rest[length + 8])) {
+      return false;
+    }
+    rest = rest.subspan(length + kFrame);
   }
-  auto rest = file;
-  png_set_read_fn(reader.state, &rest, supply);
-  png_read_info(reader.state, reader.info);
-  const auto height = static_cast<int>(png_get_image_height(reader.state, reader.info));
-  const auto width = static_cast<int>(png_get_image_width(reader.state, reader.info));
-  const auto rows = window_for({.height = height, .width = width}).rows;
+  return rest.empty() && has_end_marker(file);
+}
+
+Picture decode_png(Content file, const Window& window, Scratch& scratch) {
+  Reader reader(file);
+  const auto [height, width] = reader.size();
+  const auto rows = window.rows;
   const int passes = ask_for_pixels(reader);
   const auto picture = scratch.take({.rows = rows, .columns = {.end = width}});
   const int last = passes == 1 && has_end_marker(file) ? rows.end : height;

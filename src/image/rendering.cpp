@@ -1,12 +1,10 @@
-// Applies crops, pads, flips and resizes to decoded pixels, and writes the normalized result.
+// Applies crops, pads, flips and resizes to decoded pixels.
 
 #include "image/rendering.h"
 
 #include <algorithm>
 #include <climits>
 #include <span>
-
-#include "image/row_kernels.h"
 
 namespace autotrainer::image {
 namespace {
@@ -32,8 +30,6 @@ Window read_by(const Stage& stage, const Window& wanted) {
           .columns = read_by(part_of(stage.columns, wanted.columns))};
 }
 
-Window whole(Size size) { return {.rows = {.end = size.height}, .columns = {.end = size.width}}; }
-
 bool is_a_crop(std::span<const int> map) {
   const auto jumps = [](int a, int b) { return b != a + 1; };
   return map.front() >= 0 && std::ranges::adjacent_find(map, jumps) == map.end();
@@ -41,7 +37,7 @@ bool is_a_crop(std::span<const int> map) {
 
 }  // namespace
 
-Rendering::Rendering(Geometry geometry) : geometry_(std::move(geometry)) {
+Rendering::Rendering(const Geometry& geometry) : geometry_(geometry) {
   const auto& stages = geometry_.stages;
   needed_ = read_by(stages.back(), whole(size()));
   for (auto stage = stages.rbegin() + 1; stage != stages.rend(); ++stage) {
@@ -81,34 +77,9 @@ Picture Rendering::apply(Picture source, Scratch& scratch) const {
   auto stage = geometry_.stages.begin();
   for (auto step = resizings_.rbegin(); step != resizings_.rend(); ++step, ++stage) {
     const Window read{.rows = step->rows.input(), .columns = step->columns.input()};
-    source = resample(remap(source, *stage, read, scratch), step->rows, step->columns, scratch);
+    source = resample(remap(source, *stage, read, scratch), step->rows, step->columns, stage->always_across_first, scratch);
   }
   return remap(source, *stage, whole(size()), scratch);
-}
-
-void write_planes(const Picture& picture, int channels, const Options& options, std::byte* out) {
-  const auto [rows, columns] = picture.window;
-  const auto row_bytes = bytes_of({.height = 1, .width = columns.length()}, 1, options.values);
-  for (int channel = 0; channel < channels; ++channel) {
-    const double mean = options.mean[channel % options.mean.size()];
-    const double spread = options.std[channel % options.std.size()];
-    const auto factor =
-        static_cast<float>((options.values == Values::unit ? 1 / 255.0 : 1) / spread);
-    const auto offset = static_cast<float>(-mean / spread);
-    for (int row = rows.begin; row < rows.end; ++row, out += row_bytes) {
-      const Pixel* pixels = picture.row(row);
-      if (options.values == Values::bytes) {
-        std::transform(pixels, pixels + columns.length(), out,
-                       [&](Pixel pixel) { return static_cast<std::byte>(pixel >> (8 * channel)); });
-      } else {
-        to_floats(pixels, columns.length(), channel, factor, offset, reinterpret_cast<float*>(out));
-      }
-    }
-  }
-}
-
-std::size_t bytes_of(Size size, int channels, Values values) {
-  return (values == Values::bytes ? 1 : sizeof(float)) * channels * size.height * size.width;
 }
 
 }  // namespace autotrainer::image

@@ -1,12 +1,9 @@
 #pragma once
 
-// Declares the step that applies crops, pads, flips and resizes to decoded pixels, and writes the
-// normalized result.
+// Declares the step that applies crops, pads, flips and resizes to decoded pixels.
 
-#include <cstddef>
 #include <vector>
 
-#include "autotrainer/image/options.h"
 #include "image/geometry.h"
 #include "image/resample.h"
 
@@ -16,7 +13,8 @@ namespace autotrainer::image {
 /// reach the output are decoded and computed.
 class Rendering {
  public:
-  explicit Rendering(Geometry geometry);
+  /// The geometry must outlive this.
+  explicit Rendering(const Geometry& geometry);
 
   Size size() const { return geometry_.stages.back().mapped(); }
   /// Returns the window of the source image that must be decoded.
@@ -34,14 +32,9 @@ class Rendering {
   Picture remap(const Picture& input, const Stage& stage, const Window& wanted,
                 Scratch& scratch) const;
 
-  Geometry geometry_;
+  const Geometry& geometry_;
   std::vector<Resizing> resizings_;  ///< One entry for each resize, from the last to the first.
   Window needed_;
 };
-
-/// Writes a plane for each channel, scaled and normalized as `options` say.
-void write_planes(const Picture& picture, int channels, const Options& options, std::byte* out);
-
-std::size_t bytes_of(Size size, int channels, Values values);
 
 }  // namespace autotrainer::image

@@ -146,7 +146,7 @@ void Taps::weigh(double scale, int input_length, Filter filter) {
   }
 }
 
-Picture resample(const Picture& input, const Taps& rows, const Taps& columns, Scratch& scratch) {
+Picture resample(const Picture& input, const Taps& rows, const Taps& columns, bool always_across_first, Scratch& scratch) {
   const auto across = [&](const Picture& from) {
     return columns.shrinkage() == 0 ? from : blend_columns(from, columns, scratch);
   };
@@ -158,7 +158,7 @@ Picture resample(const Picture& input, const Taps& rows, const Taps& columns, Sc
   if (rows.shrinkage() == 0) {
     return across(input);
   }
-  const bool down_first = rows.shrinkage() > std::max(0, 2 * columns.shrinkage());
+  const bool down_first = !always_across_first && rows.shrinkage() > std::max(0, 2 * columns.shrinkage());
   return down_first ? across(down(input)) : down(across(input));
 }
 

@@ -40,7 +40,8 @@ class Taps {
   std::vector<std::int32_t> weights_;
 };
 
-/// Resizes one axis after the other, rounding to bytes after each, in the order of Pillow 13.
-Picture resample(const Picture& input, const Taps& rows, const Taps& columns, Scratch& scratch);
+/// Resizes one axis after the other, rounding to bytes after each. The order is that of Pillow 13,
+/// unless it is fixed.
+Picture resample(const Picture& input, const Taps& rows, const Taps& columns, bool always_across_first, Scratch& scratch);
 
 }  // namespace autotrainer::image

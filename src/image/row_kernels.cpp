@@ -2,6 +2,8 @@
 
 #include "image/row_kernels.h"
 
+#include <algorithm>
+
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "image/row_kernels.cpp"
 #include <hwy/foreach_target.h>
@@ -38,12 +40,63 @@ void blend_lanes(const Pixel* first, std::ptrdiff_t stride, std::span<const std:
   }
 }
 
-/// The compiler vectorizes this loop, and its remainder, for each instruction set.
-void convert_levels(const Pixel* __restrict pixels, int count, int channel, float factor,
-                    float offset, float* __restrict out) {
+// The compiler vectorizes the loops below, and their remainders, for each instruction set.
+
+void sum_floats(const float* __restrict first, std::ptrdiff_t stride,
+                std::span<const float> weights, float* __restrict out, int count) {
+  std::fill_n(out, count, 0);
+  for (const float weight : weights) {
+    for (int x = 0; weight != 0 && x < count; ++x) {
+      out[x] += weight * first[x];
+    }
+    first += stride;
+  }
+}
+
+void round_floats(float* values, std::ptrdiff_t count) {
+  for (std::ptrdiff_t i = 0; i < count; ++i) {
+    values[i] = __builtin_rintf(HWY_MIN(HWY_MAX(values[i], 0.0F), 255.0F));
+  }
+}
+
+void convert_levels(const Pixel* __restrict pixels, int count, int channel, ChannelScale scale,
+                    float* __restrict out) {
   for (int x = 0; x < count; ++x) {
     const auto level = static_cast<std::int32_t>((pixels[x] >> (8 * channel)) & 255);
-    out[x] = (static_cast<float>(level) * factor) + offset;
+    out[x] = ((static_cast<float>(level) / scale.divisor) - scale.mean) / scale.std;
+  }
+}
+
+void pack_planes(const std::uint8_t* __restrict red, std::ptrdiff_t stride, int count,
+                 Pixel* __restrict out) {
+  for (int x = 0; x < count; ++x) {
+    out[x] = pixel_of(red[x], red[stride + x], red[(2 * stride) + x]);
+  }
+}
+
+void pack_triples(const std::uint8_t* bytes, int count, Pixel* out) {
+  const hn::CappedTag<std::uint8_t, 2 * kLanes> tag;
+  const auto lanes = static_cast<std::ptrdiff_t>(hn::Lanes(tag));
+  std::ptrdiff_t x = 0;
+  for (auto red = hn::Zero(tag), green = red, blue = red; x + lanes <= count; x += lanes) {
+    hn::LoadInterleaved3(tag, bytes + (3 * x), red, green, blue);
+    hn::StoreInterleaved4(red, green, blue, hn::Zero(tag), tag,
+                          reinterpret_cast<std::uint8_t*>(out + x));
+  }
+  for (; x < count; ++x) {
+    out[x] = pixel_of(bytes[3 * x], bytes[(3 * x) + 1], bytes[(3 * x) + 2]);
+  }
+}
+
+void unpack_pixels(const Pixel* __restrict pixels, int count, int channels,
+                   std::uint8_t* __restrict out) {
+  for (std::ptrdiff_t x = 0; channels == 1 && x < count; ++x) {
+    out[x] = pixels[x];
+  }
+  for (std::ptrdiff_t x = 0; channels == 3 && x < count; ++x) {
+    out[3 * x] = pixels[x];
+    out[(3 * x) + 1] = pixels[x] >> 8;
+    out[(3 * x) + 2] = pixels[x] >> 16;
   }
 }
 
@@ -54,16 +107,45 @@ HWY_AFTER_NAMESPACE();
 namespace autotrainer::image {
 
 HWY_EXPORT(blend_lanes);
+HWY_EXPORT(sum_floats);
+HWY_EXPORT(round_floats);
 HWY_EXPORT(convert_levels);
+HWY_EXPORT(pack_planes);
+HWY_EXPORT(pack_triples);
+HWY_EXPORT(unpack_pixels);
 
 void blend(const Pixel* first, std::ptrdiff_t stride, std::span<const std::int32_t> weights,
            Pixel* out, int count) {
   HWY_DYNAMIC_DISPATCH(blend_lanes)(first, stride, weights, out, count);
 }
 
-void to_floats(const Pixel* pixels, int count, int channel, float factor, float offset,
-               float* out) {
-  HWY_DYNAMIC_DISPATCH(convert_levels)(pixels, count, channel, factor, offset, out);
+void sum_rows(const float* first, std::ptrdiff_t stride, std::span<const float> weights, float* out,
+              int count) {
+  HWY_DYNAMIC_DISPATCH(sum_floats)(first, stride, weights, out, count);
+}
+
+void round_to_levels(float* values, std::ptrdiff_t count) {
+  HWY_DYNAMIC_DISPATCH(round_floats)(values, count);
+}
+
+void to_floats(const Pixel* pixels, int count, int channel, ChannelScale scale, float* out) {
+  HWY_DYNAMIC_DISPATCH(convert_levels)(pixels, count, channel, scale, out);
+}
+
+void from_planes(const std::uint8_t* red, std::ptrdiff_t stride, int count, Pixel* out) {
+  HWY_DYNAMIC_DISPATCH(pack_planes)(red, stride, count, out);
+}
+
+void from_bytes(const std::uint8_t* bytes, int count, int channels, Pixel* out) {
+  if (channels == 1) {
+    from_planes(bytes, 0, count, out);
+  } else {
+    HWY_DYNAMIC_DISPATCH(pack_triples)(bytes, count, out);
+  }
+}
+
+void to_bytes(const Pixel* pixels, int count, int channels, std::uint8_t* out) {
+  HWY_DYNAMIC_DISPATCH(unpack_pixels)(pixels, count, channels, out);
 }
 
 }  // namespace autotrainer::image

@@ -18,7 +18,26 @@ inline constexpr int kWeightBits = 22;
 void blend(const Pixel* first, std::ptrdiff_t stride, std::span<const std::int32_t> weights,
            Pixel* out, int count);
 
-/// Writes one channel of exactly `count` pixels, as `level * factor + offset`.
-void to_floats(const Pixel* pixels, int count, int channel, float factor, float offset, float* out);
+// The functions below take exactly `count` values or pixels.
+
+/// Does for floats what `blend` does for pixels.
+void sum_rows(const float* first, std::ptrdiff_t stride, std::span<const float> weights, float* out,
+              int count);
+void round_to_levels(float* values, std::ptrdiff_t count);
+
+struct ChannelScale {
+  float divisor;
+  float mean;
+  float std;
+};
+
+/// Writes one channel as `(level / divisor - mean) / std`, rounding after each step as torch does.
+void to_floats(const Pixel* pixels, int count, int channel, ChannelScale scale, float* out);
+
+// These two convert from and to pixels of one or three bytes.
+void from_bytes(const std::uint8_t* bytes, int count, int channels, Pixel* out);
+void to_bytes(const Pixel* pixels, int count, int channels, std::uint8_t* out);
+/// Packs three rows of bytes that lie `stride` apart.
+void from_planes(const std::uint8_t* red, std::ptrdiff_t stride, int count, Pixel* out);
 
 }  // namespace autotrainer::image

@@ -102,7 +102,8 @@ class Planner {
     }
     auto obstacle = candidate->obstacle;
     for (const auto& other : technique.excludes) {
-      if (obstacle.empty() && plan_.settings.has(other)) {
+      const bool is_in_part = other == "native_loader" && !is_native_whole();
+      if (obstacle.empty() && plan_.settings.has(other) && !is_in_part) {
         obstacle = fmt::format("{} excludes it", other);
       }
     }
@@ -227,17 +228,21 @@ class Planner {
     }
   }
 
+  bool is_native_whole() const { return !traits_.loader || traits_.loader->is_native_whole; }
+
   void plan_loader() {
     if (!traits_.loader) {
       return;
     }
     auto& loader = plan_.settings.loader;
     const bool may_be_native = traits_.loader->native_obstacle.empty() && allows("native_loader");
-    if (loader.workers == 0 && !loader.native && may_be_native) {
+    const bool is_whole = is_native_whole();
+    if ((loader.workers == 0 || !is_whole) && !loader.native && may_be_native) {
       loader.native = true;
-      choose("native loader", "it makes whole batches at once, and has no workers to start");
+      choose("native loader", is_whole ? "it makes whole batches at once, and has no workers to start"
+                                       : "it speeds up the parts of a batch that it knows");
     }
-    if (loader.workers == 0 && !loader.native && allows("workers")) {
+    if (loader.workers == 0 && !(loader.native && is_whole) && allows("workers")) {
       plan_loader_workers(*traits_.loader);
     }
     if (traits_.loader->pinnable && !loader.pin_memory && allows("pin_memory")) {

@@ -13,7 +13,7 @@ inline Shortcuts shortcuts_of(const LoaderSettings& given, const LoaderSettings&
   const bool native = used.native && !given.native;
   return {.native_loader = native,
           .fused_optimizer = fused,
-          .fresh_workers = given.persistent && !used.persistent && !native};
+          .fresh_workers = given.persistent && !used.persistent && (!native || used.workers > 0)};
 }
 
 }  // namespace autotrainer

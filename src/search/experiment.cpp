@@ -106,7 +106,7 @@ Experiment::Block Experiment::block_for(const Settings& a, const Settings& b) co
   Block block{.warmup = 1 + (steps_ / 8), .steps = steps_};
   for (const auto* settings : {&a, &b}) {
     // Workers fill their queues while they start, and then deliver in bursts.
-    const int workers = settings->loader.native ? 0 : settings->loader.workers;
+    const int workers = settings->loader.workers;
     block.warmup = std::max({block.warmup, 1 + (workers * settings->loader.prefetch),
                              settings->uses_cuda_graphs() ? 1 + kStepsBeforeReplay : 1});
     block.steps = std::max(block.steps, 2 * workers);

@@ -102,6 +102,9 @@ std::vector<std::string> conclusions_of(const LoaderReport& report) {
   if (best.knobs.loader.batch_size != report.baseline.knobs.loader.batch_size) {
     lines.emplace_back("a larger batch changes the recipe: check the learning rate");
   }
+  if (!report.native_parts.empty()) {
+    lines.push_back("with the native loader: " + report.native_parts);
+  }
   for (const auto& [what, reason] : report.skipped) {
     lines.push_back(fmt::format("not tried: {} ({})", what, reason));
   }
@@ -156,6 +159,7 @@ std::string LoaderReport::to_json() const {
                {"trials", Json::array()},
                {"best", write_trial(best())},
                {"skipped", Json::array()},
+               {"native_parts", native_parts},
                {"search_seconds", search_seconds},
                {"interrupted", interrupted}};
   for (const auto& trial : trials) {

@@ -31,6 +31,8 @@ struct LoaderReport {
   std::optional<std::size_t> winner = {};
   double search_seconds = 0;
   bool interrupted = false;
+  /// Which parts of a batch the native loader takes, and what the others cost.
+  std::string native_parts = {};
 
   const LoaderTrial& best() const { return winner ? trials.at(*winner) : baseline; }
 

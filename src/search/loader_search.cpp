@@ -143,6 +143,7 @@ class LoaderSearch {
   }
 
   void try_native() {
+    report_.native_parts = traits_.loader.native_parts;
     if (!skips("native loader", filter_.obstacle_to("native_loader")) &&
         !skips("native loader", traits_.loader.native_obstacle) &&
         !skips("native loader", too_little_wait(kWorthHiding))) {
@@ -178,7 +179,7 @@ class LoaderSearch {
 
   Knobs with_workers(int count) const {
     auto knobs = leader().knobs;
-    knobs.loader.native = false;
+    knobs.loader.native &= !traits_.loader.is_native_whole;
     knobs.loader.workers = count;
     knobs.loader.prefetch =
         room_in_queues(knobs) >= std::int64_t{count} * kPrefetch ? kPrefetch : 1;
@@ -196,7 +197,7 @@ class LoaderSearch {
   void try_workers() {
     const int most = most_workers();
     if (skips("workers", filter_.obstacle_to("workers")) ||
-        skips("workers", leader().knobs.loader.native && most <= share_.cores
+        skips("workers", leader().knobs.loader.native && traits_.loader.is_native_whole && most <= share_.cores
                              ? "the native loader has a thread for each core"
                              : "") ||
         skips("workers", too_little_wait(kInputBound)) ||

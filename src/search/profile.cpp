@@ -37,8 +37,8 @@ double wait_at_start(const Knobs& knobs, std::span<const StepTime> steps) {
 
 std::string cause_of_wait(const Profile& profile) {
   const auto& loader = profile.knobs.loader;
-  if (loader.native) {
-    return "the native loader has too few cores or too slow a disk";
+  if (loader.native && loader.workers == 0) {
+    return "the native loader has too few cores or too slow a disk, or waits for the data set's own code";
   }
   if (loader.workers > 0) {
     return count_of(loader.workers, "worker") + " cannot keep up, or start too slowly";
@@ -57,7 +57,8 @@ std::string Knobs::label() const {
       parts.push_back(part);
     }
   };
-  add(!loader.native && loader.workers > 0, fmt::format("prefetch={}", loader.prefetch));
+  add(loader.native && loader.workers > 0, fmt::format("workers={}", loader.workers));
+  add(loader.workers > 0, fmt::format("prefetch={}", loader.prefetch));
   add(loader.persistent, "persistent");
   add(loader.pin_memory, "pin_memory");
   add(loader.non_blocking, "non_blocking");
@@ -72,8 +73,6 @@ void validate(const Knobs& knobs) {
   require(loader.workers >= 0, fmt::format("num_workers is {}. Give 0 or more.", loader.workers));
   require(loader.workers > 0 || (loader.prefetch == 0 && !loader.persistent),
           "prefetch_factor and persistent_workers need workers. Give num_workers too.");
-  require(!loader.native || loader.workers == 0,
-          "The native loader has threads, and no workers. Leave out num_workers.");
 }
 
 Profile summarize(const Knobs& knobs, std::span<const StepTime> steps, std::size_t timed,

@@ -13,12 +13,6 @@
 #pragma GCC visibility push(default)
 namespace autotrainer::image {
 
-enum class Values : std::uint8_t {
-  unit,    ///< Floats from 0 to 1, as ToTensor gives.
-  levels,  ///< Floats from 0 to 255.
-  bytes
-};
-
 struct Decoded {
   Size size = {};
   std::vector<std::uint8_t> rgb = {};  ///< The pixels row by row, three bytes each.
@@ -29,8 +23,9 @@ inline constexpr std::int64_t kPixelLimit = 178'956'970;
 
 struct Options {
   std::vector<Transform> transforms = {};
-  Values values = Values::unit;
-  /// The mean and standard deviation to normalize with: one number, or one for each channel.
+  Values values = Values::unit;  ///< It applies at the end, unless a transform has made a tensor.
+  /// The mean and standard deviation to normalize with at the end: one number, or one for each
+  /// channel.
   std::vector<double> mean = {0};
   std::vector<double> std = {1};
   /// The number of worker threads, beside the thread that takes the batches, which also works. The
@@ -38,8 +33,8 @@ struct Options {
   std::optional<int> threads = {};
   /// The most pixels that a decoded or transformed image may have.
   std::int64_t pixel_limit = kPixelLimit;
-  /// A fallback decoder for files that are not valid JPEG or PNG. It runs on the thread that takes
-  /// the batches.
+  /// A fallback decoder for files that are not valid JPEG, PNG or WebP. It runs on the thread that
+  /// takes the batches.
   std::function<Decoded(const std::filesystem::path&)> decoder = {};
 };
 

@@ -27,6 +27,10 @@ struct LoaderTraits {
   std::optional<double> batch_seconds = {};
   std::int64_t batches = 0;      ///< The number in an epoch.
   bool is_native_exact = false;  ///< Whether the native loader's batches would be stock's.
+  /// Whether the native loader makes whole batches itself, and so replaces workers. Otherwise it
+  /// speeds up parts of the loader's own code, wherever that runs.
+  bool is_native_whole = true;
+  std::string native_parts = {};  ///< Which parts those are, and what the others cost.
 };
 
 /// What the Python or C++ `prepare` found out about the user's model, optimizer, loader and

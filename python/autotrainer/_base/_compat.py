@@ -1,5 +1,5 @@
-"""The one module that uses torch's private names. tests/python/test_compat.py checks each of them
-against the installed torch, so that a release which renames one fails a test."""
+"""The one module that uses the private names of torch, torchvision and Pillow.
+tests/python/test_compat.py checks each of them, so that a release which renames one fails a test."""
 
 import functools
 import operator
@@ -37,6 +37,8 @@ INDEX_NAMES = {
     "torch.distributed.checkpoint.filesystem": "_StorageInfo",
     "torch.serialization": "_get_layout",
 }
+
+COLLATING = torch.utils.data._utils.collate  # The module of `collate` and its table of rules.
 
 fused_adam, fused_adamw = torch._fused_adam_, torch._fused_adamw_
 is_profiling = functools.partial(getattr, torch.autograd.profiler, "_is_profiler_enabled")
@@ -106,10 +108,59 @@ def index_sampler(loader: Any) -> Any:
     return loader._index_sampler
 
 
-def fetcher_of(loader: Any) -> Callable[[Any], Any]:
-    """Return the function with which a DataLoader makes a batch from its index sampler's item."""
+def fetcher_of(loader: Any) -> Any:
+    """Return the object whose `fetch` makes a DataLoader's batch from its index sampler's item."""
     arguments = loader.dataset, loader._auto_collation, loader.collate_fn, loader.drop_last
-    return torch.utils.data._utils.fetch._MapDatasetFetcher(*arguments).fetch
+    return torch.utils.data._utils.fetch._MapDatasetFetcher(*arguments)
+
+
+def fetcher_in(iterator: Any) -> Any:
+    """Return that object of a DataLoader's iterator that has no workers."""
+    return iterator._dataset_fetcher
+
+
+def set_fetcher(iterator: Any, fetcher: Any) -> None:
+    iterator._dataset_fetcher = fetcher
+
+
+def wrap_new_fetchers(wrap: Callable[[Any], Any]) -> None:
+    """Pass each fetcher of this worker's own data set through `wrap`."""
+    kinds: Any = torch.utils.data.dataloader._DatasetKind
+    create, worker = kinds.create_fetcher, torch.utils.data.get_worker_info()
+
+    def create_wrapped(*arguments: Any) -> Any:
+        fetcher = create(*arguments)
+        return wrap(fetcher) if worker and fetcher.dataset is worker.dataset else fetcher
+
+    kinds.create_fetcher = staticmethod(create_wrapped)
+
+
+def shared_tensor(shape: list[int], dtype: torch.dtype) -> Tensor:
+    """Return an empty tensor in shared memory, as a worker's default_collate makes its batch."""
+    storage = torch.UntypedStorage._new_shared(torch.Size(shape).numel() * dtype.itemsize)
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape)
+
+
+def tensor_without_memory(kind: Any, shape: Any, dtype: torch.dtype) -> Tensor:
+    """Return a tensor of a class that handles all of its operators itself."""
+    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device="cpu")
+
+
+def has_pixels(image: Any) -> bool:
+    """Return whether a Pillow image has been loaded or closed. True also in a Pillow before 11."""
+    return vars(image).get("_im", True) is not None
+
+
+def image_without_pixels(kind: Any, mode: str, size: tuple[int, int]) -> Any:
+    image = kind()
+    image._mode, image._size = mode, size
+    return image
+
+
+# These return what a transform of torchvision's v2 has made of its arguments, and works from.
+fills_of, log_ratio_of = operator.attrgetter("_fill"), operator.attrgetter("_log_ratio")
+policy_of = operator.attrgetter("_policies")
+augmentations_of = operator.attrgetter("_AUGMENTATION_SPACE")
 
 
 def forget_worker_info() -> None:
@@ -122,10 +173,22 @@ def pinned(batch: Any) -> Any:
     return torch.utils.data._utils.pin_memory.pin_memory(batch)
 
 
+_SHIPPED_RULES = {
+    kind: rule
+    for kind, rule in COLLATING.default_collate_fn_map.items()
+    if rule is getattr(COLLATING, getattr(rule, "__name__", ""), None)
+    and (kind is not Tensor or rule is COLLATING.collate_tensor_fn)
+}
+
+
 def stacks_tensors() -> bool:
     """Return whether default_collate still treats tensors as torch ships it."""
-    collate = torch.utils.data._utils.collate
-    return collate.default_collate_fn_map.get(Tensor) is collate.collate_tensor_fn
+    return COLLATING.default_collate_fn_map.get(Tensor) is COLLATING.collate_tensor_fn
+
+
+def collates_as_shipped() -> bool:
+    """Return whether default_collate has just the rules that torch ships it with."""
+    return COLLATING.default_collate_fn_map == _SHIPPED_RULES and Tensor in _SHIPPED_RULES
 
 
 def seed_of_workers(loader: Any) -> int | None:

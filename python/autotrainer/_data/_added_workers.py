@@ -33,7 +33,8 @@ from autotrainer._base._reach import (
     references_of,
 )
 from autotrainer._data._fingerprint import Fingerprint, Memo, is_shared_safely, refuse_unshareable
-from autotrainer._data._indices import Order, stock_fetcher
+from autotrainer._data._indices import Order
+from autotrainer._data._parts._fetcher import Parts, fetch_function
 from autotrainer._data._workers._batch_maker import (
     BatchMaker,
     Result,
@@ -143,11 +144,12 @@ class AddedWorkers(Iterator[Any]):
     the workers. After a change it does so again, following a pause that grows each time."""
 
     def __init__(
-        self, loader: DataLoader[Any], order: Order, starts_worker: Callable[[int], None] | None
+        self, loader: DataLoader[Any], order: Order, starts_worker: Callable[[int], None] | None, parts: Parts | None = None
     ) -> None:
         self._loader, self._order, self._starts_worker = loader, order, starts_worker
         self._pins = loader.pin_memory and torch.accelerator.is_available()
-        self._stock, self._roots = stock_fetcher(loader, self._pins), roots_of(loader)
+        self._stock, self._roots = fetch_function(loader, parts, self._pins), roots_of(loader)
+        self._parts = parts
         self._pool: Pool | None = None
         # The number of the batch at which to try workers again.
         self._next_try = math.inf if loader in _given_up else 0
@@ -262,7 +264,7 @@ class AddedWorkers(Iterator[Any]):
 
     def _fork(self, data: Fingerprint) -> Pool:
         self._memo.is_learning = False
-        maker = BatchMaker(self._loader, data, self._memo, self._tables, self._starts_worker)
+        maker = BatchMaker(self._loader, data, self._memo, self._tables, self._starts_worker, self._parts)
         count, depth = self._loader.num_workers, self._loader.prefetch_factor or 1
         job = Job(maker.start, maker.make, failed)
         return Pool(job, _tasks(self._order, count), count, depth, self._pins)

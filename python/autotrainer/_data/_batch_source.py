@@ -23,10 +23,13 @@ from autotrainer._data._loader import (
     derive,
     describe_native,
     is_foreign,
+    is_native_whole,
+    speaking,
     seeing_data_as,
     settings_of,
     why_not_native,
 )
+from autotrainer._data._parts._fetcher import Parts, fetch_function
 from autotrainer._data._one_shot import BegunEpoch
 from autotrainer._model._batches import tensors_in
 from autotrainer._model._random import Generators
@@ -148,9 +151,20 @@ class BatchSource:
             # A persistent worker would miss changes to the data set between epochs.
             can_persist=not counts_epochs(self.loader.dataset, self.loader.collate_fn),
             native_obstacle=why_not_native(self.loader) or ("" if self._order else _ONE_SHOT),
+            is_native_whole=is_native_whole(self.loader),
             worker_obstacle="it is empty" if self._order == [] else self._worker_obstacle(),
             resize_obstacle="" if resizable else "the loader does not batch by a batch_size",
         )
+
+    def native_parts(self) -> str:
+        """Return which parts of a batch the native loader takes, and what the others cost."""
+        if why_not_native(self.loader) or is_native_whole(self.loader) or self.loader.num_workers:
+            return ""
+        fetch = fetch_function(self.loader, parts := Parts(), pins=False)
+        with Generators([self.loader]).kept(), data_kept(self.loader):
+            for indices in (self._order or [])[:2]:
+                fetch(indices)
+        return str(parts.ledger or "")
 
     def batch_seconds(self) -> float | None:
         """Return the time in which a batch is made, or None if that draws random numbers."""
@@ -173,10 +187,11 @@ class BatchSource:
         loader = seeing_data_as(
             self.loader, derive(self.loader, settings, device, begun=self.begun)
         )
-        if settings.native and not why_not_native(loader):
-            if not settings_of(self.loader).native:
-                make_log().info(f"native loader: {describe_native(loader, device)}")
-        elif loader._adds_workers:
+        if settings.native and not why_not_native(loader) and not settings_of(self.loader).native:
+            make_log().info(f"native loader: {describe_native(speaking(loader), device)}")
+        if settings.native and is_native_whole(loader):
+            return loader
+        if loader._adds_workers:
             make_log().info(describe_workers(loader))
         elif loader.num_workers != self.loader.num_workers:
             make_log().info(

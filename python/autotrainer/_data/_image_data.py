@@ -16,6 +16,10 @@ from torch.utils.data import DataLoader, Subset, default_collate
 from autotrainer import _core
 from autotrainer._base._log import fall_back
 from autotrainer._base._native import native
+from autotrainer._data._images._cache import SampleCache
+from autotrainer._data._images._forms import Form, pixel_limit
+from autotrainer._data._images._identity import TransformWatch, name_of, steps_of
+from autotrainer._data._images._reading import Reading
 from autotrainer._data._indices import (
     NotNative,
     Order,
@@ -25,7 +29,6 @@ from autotrainer._data._indices import (
     stock_fetcher,
     unwrap_subsets,
 )
-from autotrainer._data._transforms import TransformSteps, TransformWatch, fixed_version
 
 # Each in-memory data set's attribute of targets, and whether its channels come first.
 _IN_MEMORY = {
@@ -53,6 +56,27 @@ def holds_images(dataset: Any) -> bool:
     return bool(_kind_of(dataset))
 
 
+def _fixed(transform: Any) -> list[Any]:
+    """Return transforms that give an image of the same shape without random numbers."""
+    name, package = name_of(transform), sys.modules[type(transform).__module__]
+    if name == "RandomCrop":
+        return [package.CenterCrop(transform.size)]
+    if name == "RandomResizedCrop":
+        return [package.Resize(transform.size, transform.interpolation, None, transform.antialias)]
+    if name.endswith("Flip"):
+        return [type(transform)(p=1)]
+    if name in ("RandomChoice", "RandomOrder"):
+        parts = transform.transforms[: 1 if name == "RandomChoice" else None]
+        return [_fixed_version(part) for part in parts]
+    is_random = name.startswith("Rand") or "Augment" in name
+    return [] if is_random or name in ("ColorJitter", "GaussianBlur") else [transform]
+
+
+def _fixed_version(transform: Any) -> Any:
+    steps = [fixed for step in steps_of(transform) for fixed in _fixed(step)]
+    return sys.modules["torchvision.transforms"].Compose(steps)
+
+
 def without_randomness(dataset: Any) -> Any:
     """Return a copy of an image data set without random transforms, on which two loaders can be
     compared. Return any other data set as it is."""
@@ -62,14 +86,8 @@ def without_randomness(dataset: Any) -> Any:
     elif twin is not dataset:
         with suppress(NotNative):
             ImageData(DataLoader(dataset))
-            twin.transform = fixed_version(dataset.transform)
+            twin.transform = _fixed_version(dataset.transform)
     return twin
-
-
-def _pixel_limit() -> int:
-    """Return the pixel count at which Pillow refuses an image: twice that at which it warns."""
-    limit = sys.modules["PIL.Image"].MAX_IMAGE_PIXELS
-    return sys.maxsize if limit is None else max(1, int(2 * limit))
 
 
 def _decode_with_pillow(path: bytes) -> tuple[int, int, bytes]:
@@ -108,9 +126,10 @@ def _check_files(dataset: Any) -> None:
     some = [dataset.samples[i][0] for i in range(0, len(dataset), 1 + len(dataset) // 64)]
     if not all(isinstance(path, str | bytes | os.PathLike) for path in some):
         raise NotNative("the data set's samples are not paths")
-    known = [os.fsdecode(path).lower().endswith((".jpg", ".jpeg", ".png")) for path in some]
+    endings = ".jpg", ".jpeg", ".png", *([".webp"] if native.decodes_webp() else [])
+    known = [os.fsdecode(path).lower().endswith(endings) for path in some]
     if 2 * sum(known) < len(known):  # Pillow would read them one by one.
-        raise NotNative("most of the files are neither JPEG nor PNG")
+        raise NotNative("most of the files are neither JPEG nor PNG nor WebP")
 
 
 def _pixels_of(dataset: Any, channels_first: bool) -> Tensor:
@@ -127,11 +146,20 @@ def _pixels_of(dataset: Any, channels_first: bool) -> Tensor:
     return pixels.movedim(1, -1) if channels_first else pixels
 
 
-def _options_for(pixels: Tensor | None, steps: TransformSteps) -> "native.ImageOptions":
-    mean, spread = steps.normalization or ([0.0], [1.0])
-    options = native.ImageOptions(
-        steps.steps, steps.values, mean, spread, _pixel_limit(), _decode_with_pillow
-    )
+def _reading_of(transform: Any, channels: int) -> Reading:
+    steps = [] if transform is None else list(steps_of(transform))
+    reading = Reading(steps, Form("pillow", channels))
+    if reading.obstacle:
+        raise NotNative(f"the transform {name_of(steps[reading.count])} {reading.obstacle}")
+    if reading.calls is None:
+        raise NotNative("timm draws its transforms' parameters in Python")
+    if not reading.form.is_tensor:
+        raise NotNative("the transforms do not convert the image to a tensor")
+    return reading
+
+
+def _options_for(pixels: Tensor | None, reading: Reading) -> "native.ImageOptions":
+    options = native.ImageOptions(reading.native_steps(), pixel_limit(), _decode_with_pillow)
     try:
         native.validate_images(pixels, options)
     except ValueError as error:
@@ -154,14 +182,21 @@ def _targets_of(dataset: Any, kind: str, rows: list[int]) -> list[Any]:
 class ImageData:
     """How the native pipeline makes a data set's images. `refresh` brings it up to date."""
 
-    method = (
-        "images are decoded and transformed natively, on threads that read about two batches "
-        "ahead; random transforms draw other numbers from the same distributions, so later "
-        "shuffles and dropout masks differ too; a resized tensor may differ by 2 levels of 255"
-    )
+    @property
+    def method(self) -> str:
+        return (
+            f"images are decoded and transformed natively ({', '.join(self.names)}), on threads "
+            "that read about two batches ahead; random transforms draw other numbers from the same "
+            "distributions, so later shuffles and dropout masks differ too; transforms of tensors "
+            "may differ by 2 levels of 255"
+        )
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
-        self.loader = loader
+    @property
+    def reads_files(self) -> bool:
+        return self.kind == _FOLDER
+
+    def __init__(self, loader: DataLoader[Any], cache: SampleCache | None = None) -> None:
+        self.loader, self.cache = loader, cache
         self.pixels: Tensor | None = None
         self.kind = ""
         self._array: object = None
@@ -175,17 +210,18 @@ class ImageData:
 
     def refresh(self, dataset: Any) -> bool:
         """Read the data set as it is now, and return whether its images come out differently."""
-        array, settings = self._array_of(dataset), (_pixel_limit(), torch.get_default_dtype())
+        array, settings = self._array_of(dataset), (pixel_limit(), torch.get_default_dtype())
         is_known = array is self._array and settings == self._settings
         if is_known and self._watch and self._watch.holds_for(dataset.transform):
             return False
         pixels = None if self.kind == _FOLDER else _pixels_of(dataset, _IN_MEMORY[self.kind][1])
         is_grey = pixels is not None and pixels.dim() == 3
-        steps = TransformSteps(dataset.transform, 1 if is_grey else 3)
-        self.options = _options_for(pixels, steps)
+        reading = _reading_of(dataset.transform, 1 if is_grey else 3)
+        self.options = _options_for(pixels, reading)
+        self.names = [name_of(step) for step in steps_of(dataset.transform)]
         self._array, self.pixels, self._settings = array, pixels, settings
         self._watch, before = TransformWatch(dataset.transform), self._facts
-        self._facts = id(array), steps.arguments, steps.values, steps.normalization, settings
+        self._facts = id(array), reading.calls, settings
         return self._facts != before
 
     def _array_of(self, dataset: Any) -> Any:
@@ -248,6 +284,8 @@ class _ImagePass(Iterator[Any]):
             _raise_as_pillow_would(error, request.files)
             raise
         self._fill(queue)
+        if self._data.cache:
+            self._data.cache.warn_of_errors()
         return [images, self._targets(dataset, rows)]
 
     def _begin(self, dataset: Any, rows: list[int]) -> "tuple[native.ImageQueue, _Request]":
@@ -279,7 +317,9 @@ class _ImagePass(Iterator[Any]):
         self._queued.clear()
         number = self._order.taken - 1  # A queue that starts late must not repeat earlier draws.
         seed = _core.epoch_seed(~self._seed % 2**63, number) if number else self._seed
-        return native.ImageQueue(self._data.pixels, self._data.options, seed, self._bound_for)
+        data = self._data
+        cache = data.cache.opened() if data.cache else None
+        return native.ImageQueue(data.pixels, data.options, seed, self._bound_for, cache)
 
     def _fill(self, queue: "native.ImageQueue") -> None:
         with suppress(NotNative, LookupError):  # That batch is dealt with when its turn comes.

@@ -122,7 +122,7 @@ def unwrap_subsets(dataset: Any) -> tuple[Any, list[list[int]]]:
 
 def stock_fetcher(loader: DataLoader[Any], pins: bool) -> Callable[[Any], Any]:
     """Return a function that makes a batch from indices, as a loader without workers does."""
-    fetch = _compat.fetcher_of(loader)
+    fetch = _compat.fetcher_of(loader).fetch
     return (lambda indices: _compat.pinned(fetch(indices))) if pins else fetch
 
 

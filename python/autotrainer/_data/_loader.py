@@ -3,16 +3,20 @@
 import copy
 import functools
 import itertools
+import os
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from autotrainer import _core
 from autotrainer._base import _compat
-from autotrainer._base._log import fall_back, make_log
+from autotrainer._base._log import is_verbose, make_log, name_ignored
 from autotrainer._data._added_workers import AddedWorkers
+from autotrainer._data._images._cache import SampleCache
+from autotrainer._data._images._identity import library_of
 from autotrainer._data._indices import (
     NotNative,
     Order,
@@ -21,7 +25,9 @@ from autotrainer._data._indices import (
     length_of,
     read_ahead,
 )
-from autotrainer._data._native_loader import Uploads, bound_for, native_source
+from autotrainer._data._native_loader import Uploads, bound_for, native_source, why_not_whole
+from autotrainer._data._parts._fetcher import Parts, use_in
+from autotrainer._data._parts._in_workers import start_with_parts
 from autotrainer._data._split_order import CountedPass, EpochCounter, samplers_of
 from autotrainer._data._split_stream import SplitStream
 from autotrainer._model._batches import to_device
@@ -52,6 +58,8 @@ class PreparedLoader(DataLoader[Any]):
     """A DataLoader that draws the same random numbers and batches as the one it was made from."""
 
     _native = False
+    _parts: Parts | None = None  # They serve if the batches cannot be native as a whole.
+    _has_workers_of_parts = False
     _device: torch.device | None = None
     # With this, batches go to that device only if the script turns out not to move them itself.
     _placement: Placement | None = None
@@ -84,12 +92,11 @@ class PreparedLoader(DataLoader[Any]):
         return _Pass(map(PlacingPass(self._placement), self._batches_on(None)), self)
 
     def _batches_on(self, device: torch.device | None) -> Iterator[Any]:
-        if self._native:
-            try:
+        if self._native and not self._has_workers_of_parts:
+            with suppress(NotNative):  # The parts say what is native then.
                 return _Pass(self._native_batches(device), self)
-            except NotNative as cause:
-                fall_back("native_loader", str(cause))
-                self._native = not self.num_workers  # Workers that have started keep their state.
+            # Workers that have started keep their state.
+            self._has_workers_of_parts = self.num_workers > 0
         stream = self._stream
         batches = stream.for_training(self._stock_batches) if stream else self._stock_batches()
         if device is None:
@@ -97,7 +104,7 @@ class PreparedLoader(DataLoader[Any]):
         return _Pass(map(functools.partial(to_device, device=device), batches), self)
 
     def _native_batches(self, device: torch.device | None) -> Iterator[Any]:
-        source = native_source(self)
+        source = native_source(self, self._parts.cache if self._parts else None)
         order = iter(_compat.index_sampler(self))
         self._draw_seed()
         _core.count_use("native_loader")
@@ -113,7 +120,24 @@ class PreparedLoader(DataLoader[Any]):
     def _guarded_batches(self) -> Iterator[Any]:
         order = iter(_compat.index_sampler(self))
         self._draw_seed()
-        return _Pass(AddedWorkers(self, Order(order, foresee(self)), self._starts_worker), self)
+        foreseen = Order(order, foresee(self))
+        return _Pass(AddedWorkers(self, foreseen, self._starts_worker, self._used_parts()), self)
+
+    def _used_parts(self) -> Parts | None:
+        self._parts = self._parts or Parts()
+        return self._parts if self._native else None
+
+    def _start_pass(self) -> Iterator[Any]:
+        start, parts = super().__iter__, self._used_parts()
+        if parts is None:
+            return start()
+        if self.num_workers:
+            _core.count_use("native_loader")
+            batches: Iterator[Any] = start_with_parts(self, parts, start)
+            parts.speaks = False  # A worker has spoken for it.
+            return batches
+        use_in(batches := start(), parts, length_of(self))
+        return batches
 
     def _stock_batches(self) -> Iterator[Any]:
         begun, self._begun = self._begun, None
@@ -128,8 +152,7 @@ class PreparedLoader(DataLoader[Any]):
         if self.num_workers:
             _core.count_use("workers")
         self._seeded = True
-        batches: Iterator[Any] = start_pass(self, self._rank, super().__iter__)
-        return batches
+        return start_pass(self, self._rank, self._start_pass)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), _compat.LOADER_ITERATOR: None}
@@ -211,6 +234,8 @@ def derive(
     vars(new).update(
         {**vars(loader), _compat.LOADER_ITERATOR: None},
         _native=settings.native,
+        _parts=copy.copy(vars(loader).get("_parts")) if isinstance(loader, PreparedLoader) else None,
+        _has_workers_of_parts=False,
         _device=None if device is None or device.type == "cpu" else device,
         _placement=None,
         _begun=begun,
@@ -253,15 +278,25 @@ def why_not_native(loader: Loader) -> str:
         return obstacle
     if is_foreign(loader):
         return "the loader is of a class with behaviour of its own"
-    try:
-        native_source(loader)
-    except NotNative as cause:
-        return str(cause)
-    return ""
+    held = getattr(loader.dataset, "__dict__", {}).values()
+    may_transform = isinstance(loader.dataset, IterableDataset) or any(map(library_of, held))
+    return "the loader does not batch" if loader.batch_sampler is None and not may_transform else ""
+
+
+def is_native_whole(loader: Loader) -> bool:
+    """Return whether the native loader would make whole batches, and so replace any workers."""
+    return not why_not_native(loader) and not why_not_whole(loader)
 
 
 def describe_native(loader: Loader, device: torch.device | None) -> str:
     """Return how the native loader serves this one, and when it sees changes to the data."""
+    if cause := why_not_whole(loader):
+        where = "in the workers" if loader.num_workers else "in this process"
+        return (
+            f"the loader's own code runs {where}, since {cause}. Of what it calls, the known "
+            "transforms, decoding and collation are native, and draw the same random numbers; warps, "
+            "blurs and transforms of tensors may differ by 2 levels of 255"
+        )
     notes = [native_source(loader).method]
     if device is not None and device.type != "cpu":
         notes.append("each batch is made and copied one step ahead")
@@ -270,23 +305,55 @@ def describe_native(loader: Loader, device: torch.device | None) -> str:
     return "; ".join(notes)
 
 
-def fast_loader(dataloader: Loader, *, device: torch.device | str | None = None) -> Loader:
+def speaking(loader: PreparedLoader, cache: SampleCache | None = None) -> PreparedLoader:
+    """Have the loader say, with its first batches, which of their parts are native."""
+    kept = loader._parts.cache if loader._parts else None
+    loader._parts = Parts(cache or kept, speaks=is_verbose())
+    return loader
+
+
+def _say_what_is_cached(loader: Loader, cache: SampleCache) -> None:
+    if is_native_whole(loader) and not native_source(loader).reads_files:
+        make_log().warn("ignored: cache (the data set is in memory already)")
+    else:
+        make_log().info(
+            f"fast_loader: images from files are kept as they are before their first random "
+            f"transform, {cache}"
+        )
+
+
+def fast_loader(
+    dataloader: Loader,
+    *,
+    device: torch.device | str | None = None,
+    cache: str | os.PathLike[str] | None = None,
+    cache_size: int | None = None,
+) -> Loader:
     """Return a native loader that yields the same samples as `dataloader`, in the same order.
 
-    It gathers tensors a batch at a time, or decodes and transforms images on threads. If there is
-    no native equivalent, log why and keep the loader. With a GPU as `device`, batches are pinned
-    and copied there ahead of their use.
+    It gathers or collates batches natively, and decodes and transforms images on threads. Whatever
+    it does not know is left to the loader's own code, and logged with its cost. With a GPU as
+    `device`, batches arrive there.
+
+    `cache` is "memory" or a folder, in which decoded images are kept as they are before their first
+    random transform. It takes up to `cache_size` bytes: by default a quarter of the node's memory,
+    or half of the disk's free space.
     """
     require_loader(dataloader)
+    if cache is None and cache_size is not None:
+        raise ValueError('cache_size is given without a cache. Give cache="memory" or a folder.')
     target = None if device is None else torch.empty(0, device=device).device
-    obstacle = why_not_native(dataloader)
-    settings = settings_of(dataloader)
+    obstacle, settings = why_not_native(dataloader), settings_of(dataloader)
     settings.native = not obstacle
     if obstacle:
         make_log().info(f"fast_loader keeps this loader: {obstacle}")
-    else:
-        make_log().info(f"fast_loader: {describe_native(dataloader, target)}")
-    return dataloader if obstacle and target is None else derive(dataloader, settings, target)
+        name_ignored("the loader is not native", cache=cache is not None)
+        return dataloader if target is None else derive(dataloader, settings, target)
+    store = None if cache is None else SampleCache(cache, cache_size)
+    make_log().info(f"fast_loader: {describe_native(dataloader, target)}")
+    if store:
+        _say_what_is_cached(dataloader, store)
+    return speaking(derive(dataloader, settings, target), store)
 
 
 def set_epoch(loader: Loader, epoch: int) -> None:

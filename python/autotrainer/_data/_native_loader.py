@@ -12,6 +12,7 @@ from autotrainer._base import _compat
 from autotrainer._base._log import fall_back
 from autotrainer._base._native import native
 from autotrainer._data._image_data import ImageData, holds_images
+from autotrainer._data._images._cache import SampleCache
 from autotrainer._data._indices import (
     NotNative,
     as_rows,
@@ -56,6 +57,7 @@ def _gather_for(columns: Sequence[Tensor], pins: bool) -> "native.Gather":
 
 class TensorData:
     method = "whole batches are gathered natively, without workers"
+    reads_files = False
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         self._loader = loader
@@ -109,9 +111,11 @@ class _Fetcher:
         return batch[0] if type(self._innermost) is Tensor else batch
 
 
-def native_source(loader: DataLoader[Any]) -> TensorData | ImageData:
-    """Return a native source of the loader's batches. Raise NotNative if they might differ."""
-    source = ImageData(loader) if holds_images(loader.dataset) else TensorData(loader)
+def native_source(
+    loader: DataLoader[Any], cache: SampleCache | None = None
+) -> TensorData | ImageData:
+    """Return a native source of the loader's whole batches. Raise NotNative if they might differ."""
+    source = ImageData(loader, cache) if holds_images(loader.dataset) else TensorData(loader)
     if loader.batch_sampler is None:
         raise NotNative("the loader does not batch")
     if loader.collate_fn is not default_collate:
@@ -123,6 +127,15 @@ def native_source(loader: DataLoader[Any]) -> TensorData | ImageData:
     if loader.num_workers and not has_stock_order(loader):
         raise NotNative("workers read ahead of a custom sampler")
     return source
+
+
+def why_not_whole(loader: DataLoader[Any]) -> str:
+    """Return why only parts of the loader's batches can be native, or an empty string."""
+    try:
+        native_source(loader)
+    except NotNative as cause:
+        return str(cause)
+    return ""
 
 
 def bound_for(loader: DataLoader[Any], device: torch.device | None) -> torch.device:

@@ -5,7 +5,7 @@ import signal
 import threading
 from collections.abc import Callable
 
-from autotrainer._data._loader import Loader, PreparedLoader
+from autotrainer._data._loader import Loader, PreparedLoader, is_native_whole
 
 
 def _await_the_parents_term() -> None:
@@ -34,6 +34,6 @@ def make_resumable(loader: Loader) -> Loader:
         vars(loader).update(persistent_workers=False, _seeds_once=False)
         if loader._adds_workers:
             loader._starts_worker = _SurvivesTerm(None)
-        elif loader.num_workers and not loader._native:
+        elif loader.num_workers and not (loader._native and is_native_whole(loader)):
             loader.worker_init_fn = _SurvivesTerm(loader.worker_init_fn)
     return loader

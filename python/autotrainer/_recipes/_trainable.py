@@ -22,6 +22,7 @@ from autotrainer._data._loader import (
     is_foreign,
     require_loader,
     settings_of,
+    is_native_whole,
     why_not_native,
 )
 from autotrainer._data._one_shot import partial_pass
@@ -83,7 +84,9 @@ def fastest(loader: Loader, device: torch.device, batch_size: int = 0, **batchin
 
 
 def name_shortcuts(given: Loader, loader: Loader, is_fused_by_us: bool, log: _core.Log) -> None:
-    _core.announce_shortcuts(settings_of(given), settings_of(loader), is_fused_by_us, log)
+    used = settings_of(loader)
+    used.workers = 0 if used.native and is_native_whole(loader) else used.workers
+    _core.announce_shortcuts(settings_of(given), used, is_fused_by_us, log)
 
 
 def name_modes(model: nn.Module, log: _core.Log) -> None:

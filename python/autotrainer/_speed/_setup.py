@@ -16,6 +16,7 @@ from autotrainer._base._log import make_log
 from autotrainer._base._native import native
 from autotrainer._base._ranks import world_size
 from autotrainer._data._batch_source import BatchSource
+from autotrainer._data._loader import is_native_whole
 from autotrainer._data._loader import Loader, settings_of
 from autotrainer._loop import _optimizers
 from autotrainer._model import _activations
@@ -175,7 +176,7 @@ class Setup:
             with data_kept(source.loader):
                 traits, loader = source.traits(), source.loader
                 may_add = not loader.num_workers and not traits.worker_obstacle
-                if self._request.follows_rules and may_add and traits.native_obstacle:
+                if self._request.follows_rules and may_add and not is_native_whole(loader):
                     traits.batch_seconds, traits.batches = source.batch_seconds(), len(loader)
                 return traits
         except Exception as error:  # The loop may yet tell the data set its epoch, or fill it.

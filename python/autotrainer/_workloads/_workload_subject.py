@@ -4,6 +4,7 @@ import functools
 import itertools
 import os
 import random
+import sys
 import time
 import warnings
 from collections.abc import Generator, Iterable, Iterator
@@ -21,7 +22,7 @@ from autotrainer._base._native import native
 from autotrainer._data._batch_source import BatchSource
 from autotrainer._data._image_data import holds_images, without_randomness
 from autotrainer._data._indices import length_of
-from autotrainer._data._loader import Loader, derive, why_not_native
+from autotrainer._data._loader import Loader, derive, is_native_whole, why_not_native
 from autotrainer._loop._optimizers import stand_in
 from autotrainer._model._batches import map_tensors
 from autotrainer._model._modules import start_training
@@ -91,13 +92,15 @@ class WorkloadSubject:
             if instance.device.type == "cuda"
             else None
         )
+        traits = source.traits()
+        traits.native_parts = source.native_parts()
         return _core.WorkloadTraits(
-            loader=source.traits(),
+            loader=traits,
             samples=samples,
             batch_size=batch_size,
             threads=self._threads,
             threads_set_by_user="OMP_NUM_THREADS" in os.environ,
-            images=holds_images(instance.dataset),
+            images=holds_images(instance.dataset) or (not traits.is_native_whole and "torchvision" in sys.modules),
             device_bytes=gpu.total_memory if gpu else 0,
         )
 
@@ -108,6 +111,8 @@ class WorkloadSubject:
         settings = self._settings
         if settings.native and (obstacle := why_not_native(loader)):
             raise ValueError(f"There is no native loader: {obstacle}. Leave out native.")
+        if settings.native and settings.workers and is_native_whole(loader):
+            raise ValueError("This native loader has threads, and no workers. Leave out num_workers.")
         device = self._instance.device if settings.non_blocking else None
         return derive(loader, settings, device, **options)
 

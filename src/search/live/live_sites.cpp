@@ -27,7 +27,10 @@ std::string live_obstacle_to(const Candidate& candidate, const SearchSpace& spac
   if (space.baseline.loader.workers > 0) {
     return "the loader has workers of its own";
   }
-  return std::ranges::any_of(space.candidates, is_native) ? "the native loader serves it" : "";
+  auto settings = space.baseline;
+  settings.loader.native |= std::ranges::any_of(space.candidates, is_native);
+  candidate.change(settings);
+  return settings.loader.workers == 0 ? "the native loader serves it" : "";
 }
 
 void keep_candidates_of(SiteKind kind, SearchSpace& space, const LiveOptions& options) {

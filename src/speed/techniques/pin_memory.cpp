@@ -1,5 +1,5 @@
 // The technique "pin_memory": a DataLoader puts its batches in page-locked memory. Python's
-// PreparedLoader carries it out, and the native loader pins its own batches.
+// PreparedLoader carries it out, and a native loader of whole batches pins its own.
 
 #include "plan/technique.h"
 
@@ -11,8 +11,8 @@ Candidates offer(const SearchContext& context) {
   if (context.gpu == nullptr || !loader || !loader->pinnable) {
     return {};
   }
-  const auto change = [](Settings& settings) {
-    settings.loader.pin_memory |= !settings.loader.native;
+  const auto change = [is_whole = loader->is_native_whole](Settings& settings) {
+    settings.loader.pin_memory |= !settings.loader.native || !is_whole;
   };
   return {{.label = label_of("pin_memory"), .change = change}};
 }

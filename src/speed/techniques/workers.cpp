@@ -12,7 +12,7 @@ namespace {
 
 Candidates offer(const SearchContext& context) {
   const auto& traits = context.traits;
-  if (!traits.loader || traits.current.loader.native) {
+  if (!traits.loader || (traits.current.loader.native && traits.loader->is_native_whole)) {
     return {};
   }
   const auto most = plan_workers(context.share, traits.loader->batch_bytes);
@@ -24,9 +24,9 @@ Candidates offer(const SearchContext& context) {
                                               : std::set{std::min(2, workers), workers};
   Candidates candidates;
   for (const int count : counts) {
-    // The native loader has no workers, so on top of it this changes nothing.
-    const auto change = [count, most](Settings& settings) {
-      if (!settings.loader.native) {
+    // A native loader of whole batches has no workers, so on top of it this changes nothing.
+    const auto change = [count, most, is_whole = traits.loader->is_native_whole](Settings& settings) {
+      if (!settings.loader.native || !is_whole) {
         settings.loader.workers = count;
         settings.loader.prefetch = std::max(1, most.prefetch);
       }

@@ -11,7 +11,7 @@ from autotrainer import _core
 from autotrainer._base._object_state import LOCKS, Uncopyable
 from autotrainer._base._ranks import rank
 from autotrainer._data._fingerprint import Fingerprint, Memo
-from autotrainer._data._indices import stock_fetcher
+from autotrainer._data._parts._fetcher import Parts, fetch_function
 from autotrainer._data._workers._effects import Effects, Output
 from autotrainer._data._workers._large_tables import LargeTables
 from autotrainer._model._random import BatchStreams
@@ -67,13 +67,17 @@ class BatchMaker:
         memo: Memo,
         tables: LargeTables,
         starts_worker: Callable[[int], None] | None,
+        parts: Parts | None,
     ) -> None:
-        self._fetch, self._roots = stock_fetcher(loader, pins=False), roots_of(loader)
+        self._loader, self._parts, self._roots = loader, parts, roots_of(loader)
         self._memo, self._tables, self._starts_worker = memo, tables, starts_worker
         self._locks = [value for value in data.held.values() if type(value) in LOCKS]
         self._streams = BatchStreams(rank())
 
     def start(self, worker: int) -> None:
+        if self._parts:
+            self._parts.speaks &= worker == 0
+        self._fetch = fetch_function(self._loader, self._parts, pins=False)
         self._effects, self._last_reading = Effects(), time.monotonic()
         if self._starts_worker is not None:
             self._starts_worker(worker)

@@ -8,23 +8,26 @@ import itertools
 import time
 import weakref
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader
 
 from autotrainer import _core
 from autotrainer._base import _compat
-from autotrainer._base._log import fall_back
 from autotrainer._base._ranks import rank
 from autotrainer._data._added_workers import AddedWorkers, describe_workers, has_given_up
-from autotrainer._data._indices import NotNative, Order, forecast
+from autotrainer._data._indices import NotNative, Order, forecast, length_of
 from autotrainer._data._loader import describe_native
 from autotrainer._data._native_loader import TensorData, bound_for, native_source
+from autotrainer._data._parts._fetcher import Parts, use_in
 from autotrainer._speed._live._context import Context
 
 Loader = DataLoader[Any]
 
 _NO_ORDER: Iterator[Any] = iter(())
+SWITCH = "_autotrainer_switch"  # An iterator's flag that turns the native parts on in its workers.
 
 
 def twin_of(loader: Loader, **changes: Any) -> Loader:
@@ -37,11 +40,14 @@ def twin_of(loader: Loader, **changes: Any) -> Loader:
 class LoaderSite:
     """What the passes of all loaders of one kind share."""
 
-    def __init__(self, site: int, context: Context, is_gathered: bool) -> None:
+    def __init__(self, site: int, context: Context, name: str, is_gathered: bool) -> None:
+        self.name = name
+        self.parts = Parts(only_exact=torch.are_deterministic_algorithms_enabled())
         self.site, self.context, self.is_gathered = site, context, is_gathered
         self.settings = self.stock = context.run.baseline(site)
         self.may_change = context.run.may_change(site)
-        self.is_on_trial = self.has_spoken = False
+        self.is_on_trial = False
+        self.said: set[str] = set()
         self.passes = 0
         self.skipped = 0  # The batches that the core has not been told of.
         self.longest_pass = 0.0
@@ -53,15 +59,21 @@ class LoaderSite:
         if orders.settings != self.settings:
             self.settings = self.stock if orders.settings == self.stock else orders.settings
 
+    def advise(self) -> None:
+        """Name in the summary what is not native in a batch, and what that costs."""
+        ledger = self.parts.ledger
+        if self.settings.loader.native and ledger and ledger.stock:
+            self.context.run.advise(f"in {self.name}, not native: {', '.join(ledger.stock_parts())}")
+
     def give_up_workers(self) -> None:
         why = _core.TrialError.skipped("the workers have given way")
         self.context.run.give_up(self.site, "workers", why)
         self.follow_orders()
 
-    def say_once(self, message: str) -> None:
-        if not self.has_spoken:
-            self.has_spoken = True
-            self.context.log.info(message)
+    def say_once(self, topic: str, describe: Callable[[], str]) -> None:
+        if topic not in self.said:
+            self.said.add(topic)
+            self.context.log.info(describe())
 
 
 class TunedPass:
@@ -82,6 +94,9 @@ class TunedPass:
         self._forecast: Callable[[], Iterator[Any]] | None = None
         self._parked: Iterator[Any] | None = None  # The order, while the script's workers get none.
         self._with_workers: Loader | None = None
+        self._has_parts = False
+        # The settings of the batches that the script's workers have been given already, in order.
+        self._queued: list[_core.Settings] = []
         self._taken, self._began = 0, time.monotonic()
         self._lead: Iterator[Any] = _NO_ORDER  # It draws the order when those workers would.
         # The coming indices, if the script's workers have not been started for this pass.
@@ -91,7 +106,7 @@ class TunedPass:
         site = self._site
         if not self._taken or site is None or site.context.is_watching or site.is_on_trial:
             return self._timed(site)
-        if site.settings is not self._applied:
+        if site.settings is not self._applied or self._queued:
             return self._timed(site)
         self._taken += 1
         site.skipped += 1
@@ -125,6 +140,7 @@ class TunedPass:
         if self._taken:  # Only a switch at a pass's start recurs, and so belongs to its batch.
             self._follow(site)
         if not context.is_in_run():  # A thread that reads ahead is not what the steps wait for.
+            self._queued.clear()
             return self._next_under_orders(site)
         context.note_work()
         before = context.enter(_core.Phase.data)
@@ -133,7 +149,8 @@ class TunedPass:
         except BaseException:
             context.run.enter(before)
             raise
-        if context.run.end_batch(site.site, self._used or site.stock, before):
+        used = self._queued.pop(0) if self._queued else self._used or site.stock
+        if context.run.end_batch(site.site, used, before):
             site.follow_orders()
         return batch
 
@@ -169,19 +186,42 @@ class TunedPass:
         self._applied = settings = site.settings
         if self.without_workers and self._batches is not None:
             return
+        before, loader = self._used or site.stock, settings.loader
         self._batches = self._used = self._with_workers = None
-        if settings.loader.native:
-            try:
+        if loader.native:
+            with suppress(NotNative):  # The parts serve then, and say what is native.
                 self._batches = self._native_batches(site)
-            except NotNative as cause:
-                fall_back("native_loader", str(cause))
-        elif settings is not site.stock and self._forecast:
-            self._batches = self._batches_from_workers(site, settings.loader)
-        if self._batches is not None:
+        has_parts = self._use_parts(site, loader.native and self._batches is None, before)
+        wants_workers = loader.workers > self._twin.num_workers
+        if self._batches is None and wants_workers and self._forecast:
+            self._batches = self._batches_from_workers(site, loader)
+        if self._batches is not None or (has_parts and not wants_workers):
             self._used = settings
-        elif self._is_parked():
+        if self._batches is None and self._is_parked():
             _compat.resume_workers(self._iterator, self._parked)
             self._parked = None
+
+    def _use_parts(self, site: LoaderSite, are_wanted: bool, before: _core.Settings) -> bool:
+        """Switch the native parts of torch's own batches on or off, and return whether they are on."""
+        twin = self._twin
+        if not twin.num_workers and (are_wanted or self._has_parts):
+            use_in(self._iterator, site.parts if are_wanted else None, length_of(twin))
+        elif (switch := getattr(self._iterator, SWITCH, None)) is not None:
+            if switch.value != are_wanted:
+                ahead = twin.num_workers * (twin.prefetch_factor or 0)
+                self._queued += [before] * (ahead - len(self._queued))
+            switch.value = are_wanted
+            if are_wanted:
+                _core.count_use("native_loader")
+        else:
+            are_wanted = False
+        if are_wanted and not site.is_on_trial:
+            site.say_once("native", self._describe_native)
+        self._has_parts = are_wanted
+        return are_wanted
+
+    def _describe_native(self) -> str:
+        return f"native loader: {describe_native(self._twin, None)}"
 
     def _foreseen(self) -> Iterator[Any]:
         return itertools.islice(self._forecast() if self._forecast else (), self._taken, None)
@@ -205,7 +245,7 @@ class TunedPass:
             # A trial times a batch's whole work, none of which may be done ahead.
             foreseen = foreseen if site.is_on_trial else self._foreseen()
         if self._twin.num_workers or not isinstance(source, TensorData):
-            site.say_once(f"native loader: {describe_native(self._twin, None)}")
+            site.say_once("native", self._describe_native)
         _core.count_use("native_loader")
         site.passes += 1
         seed = _core.epoch_seed(_compat.seed_of(iterator), site.passes)
@@ -216,7 +256,7 @@ class TunedPass:
         self, site: LoaderSite, loader: _core.LoaderSettings
     ) -> Iterator[Any]:
         twin = twin_of(self._twin, num_workers=loader.workers, prefetch_factor=loader.prefetch)
-        if not site.has_spoken:
-            site.say_once(describe_workers(twin))
+        site.say_once("workers", lambda: describe_workers(twin))
         self._with_workers = twin
-        return AddedWorkers(twin, Order(_compat.order_of(self._iterator), self._foreseen()), None)
+        order = Order(_compat.order_of(self._iterator), self._foreseen())
+        return AddedWorkers(twin, order, None, site.parts if loader.native else None)

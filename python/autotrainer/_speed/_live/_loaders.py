@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,13 +14,14 @@ from autotrainer import _core
 from autotrainer._base import _compat
 from autotrainer._base._native import native
 from autotrainer._data._image_data import holds_images
-from autotrainer._data._indices import NotNative, has_stock_order, length_of, read_ahead
-from autotrainer._data._loader import settings_of, why_not_native
-from autotrainer._data._native_loader import native_source
+from autotrainer._data._indices import has_stock_order, length_of, read_ahead
+from autotrainer._data._loader import is_native_whole, settings_of, why_not_native
+from autotrainer._data._parts._fetcher import Parts
+from autotrainer._data._parts._in_workers import make_switch, start_with_parts
 from autotrainer._model._batches import tensors_in
 from autotrainer._model._undo import is_rehearsing
 from autotrainer._speed._live._context import Context
-from autotrainer._speed._live._loader_pass import Loader, LoaderSite, TunedPass, twin_of
+from autotrainer._speed._live._loader_pass import SWITCH, Loader, LoaderSite, TunedPass, twin_of
 
 _MOST_SITES = 16
 
@@ -48,13 +50,17 @@ def _traits_of(loader: Loader, batch: Any, seconds: float | None) -> _core.Loade
         for_workers = "workers would read ahead of a custom sampler"
     elif not all(tensor.is_cpu for tensor in tensors):
         for_workers = "the data set makes its samples on the GPU"
+    is_whole = is_native_whole(loader)
+    # With deterministic algorithms, the parts leave images to stock.
+    has_exact_parts = "torchvision" not in sys.modules or torch.are_deterministic_algorithms_enabled()
     return _core.LoaderTraits(
         batch_bytes=sum(tensor.numel() * tensor.element_size() for tensor in tensors),
-        native_obstacle=shared or why_not_native(loader),
+        native_obstacle=why_not_native(loader) or (shared if is_whole else ""),
         worker_obstacle=shared or for_workers,
         batch_seconds=seconds,
         batches=0 if shared else length_of(loader),
-        is_native_exact=not holds_images(loader.dataset),
+        is_native_exact=not holds_images(loader.dataset) if is_whole else has_exact_parts,
+        is_native_whole=is_whole,
     )
 
 
@@ -75,7 +81,7 @@ class Loaders:
         iterator, foreseen = (
             self._without_workers(loader, stock_iter)
             if stays_native
-            else (stock_iter(loader), None)
+            else (self._started(loader, stock_iter, twin, site), None)
         )
         if twin is not None and _compat.is_plain_iterator(iterator, twin):
             # A loader holds its persistent workers, which a cycle would keep until a collection.
@@ -83,6 +89,26 @@ class Loaders:
             tuned = TunedPass(iterator, twin, site, find_site)
             tuned.without_workers = foreseen
             _compat.set_next_batch(iterator, tuned.next_batch)
+        return iterator
+
+    def _started(
+        self, loader: Loader, stock_iter: Any, twin: Loader | None, site: LoaderSite | None
+    ) -> Any:
+        """Return torch's iterator. Workers that it starts get a switch for the native parts."""
+        is_running = vars(loader).get(_compat.LOADER_ITERATOR) is not None
+        may_be_native = site is None or site.may_change or site.settings.loader.native
+        switch = None
+        with self._context.contained(None):
+            starts_workers = twin is not None and twin.num_workers > 0 and not is_running
+            if twin is not None and starts_workers and may_be_native:
+                switch = None if why_not_native(twin) or is_native_whole(twin) else make_switch()
+        if switch is None:
+            return stock_iter(loader)
+        parts = site.parts if site else Parts(only_exact=torch.are_deterministic_algorithms_enabled())
+        switch.value = site is not None and site.settings.loader.native
+        iterator = start_with_parts(loader, parts, lambda: stock_iter(loader), switch)
+        parts.speaks &= not switch.value
+        setattr(iterator, SWITCH, switch)
         return iterator
 
     def _site_at_start(self, loader: Loader, twin: Loader) -> LoaderSite | None:
@@ -93,13 +119,8 @@ class Loaders:
     def _needs_no_workers(twin: Loader, site: LoaderSite) -> bool:
         """Persistent workers draw their seed only once, so torch's own iterator must keep them."""
         has_own = twin.num_workers > 0 and not twin.persistent_workers
-        if not has_own or not site.settings.loader.native or site.is_on_trial:
-            return False
-        try:
-            native_source(twin)
-        except NotNative:
-            return False
-        return True
+        is_settled = site.settings.loader.native and not site.is_on_trial
+        return has_own and is_settled and is_native_whole(twin)
 
     @staticmethod
     def _without_workers(loader: Loader, stock_iter: Any) -> tuple[Any, Iterator[Any]]:
@@ -136,8 +157,8 @@ class Loaders:
                     twin, batch, None if context.is_fixed() else seconds
                 )
                 number = context.add_site(_core.SiteKind.loader, name, key, traits)
-                is_gathered = facts.is_native_exact and not facts.native_obstacle
-                self._sites[key] = LoaderSite(number, context, is_gathered)
+                is_gathered = facts.is_native_exact and facts.is_native_whole and not facts.native_obstacle
+                self._sites[key] = LoaderSite(number, context, name, is_gathered)
                 self._sites[key].follow_orders()
             return self._sites.get(key)
         return None
@@ -155,4 +176,5 @@ class Loaders:
     def restore(self) -> None:
         """A pass that is under way goes back to torch's code at its next batch."""
         for each in self._sites.values():
+            each.advise()
             each.settings, each.is_on_trial = each.stock, False

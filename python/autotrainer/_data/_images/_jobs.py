@@ -1,0 +1,119 @@
+"""Plans the native transforms of single images, and carries the plans out."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autotrainer._base._native import native
+from autotrainer._data._images._forms import Form, pixel_limit
+from autotrainer._data._images._reading import Reading
+from autotrainer._data._images._unread import LateLoad
+
+_CHANNELS = {"L": 1, "RGB": 3}
+_HOLDERS = {torch.uint8: "bytes", torch.float32: "floats"}
+_TO_GREY = [native.ImageStep.grayscale(1)]
+
+
+def wrapped_class() -> Any:
+    return getattr(sys.modules.get("torchvision.tv_tensors"), "Image", None)
+
+
+def _form_of_tensor(image: Tensor) -> Form | None:
+    is_wrapped = type(image) is wrapped_class()
+    is_plain = (is_wrapped or type(image) is Tensor) and image.is_cpu and not image.requires_grad
+    if not is_plain or image.layout != torch.strided or image.is_nested:
+        return None
+    shape, holder = image.shape, _HOLDERS.get(image.dtype)
+    is_image = len(shape) == 3 and shape[0] in (1, 3) and 0 not in shape
+    return Form(holder, shape[0], is_wrapped) if holder and is_image else None
+
+
+def form_of(image: Any) -> Form | None:
+    """Return the form of an image, or None for anything that the native transforms do not take."""
+    kind = type(image)
+    if kind.__module__.startswith("PIL.") and isinstance(image, sys.modules["PIL.Image"].Image):
+        return Form("pillow", _CHANNELS[image.mode]) if image.mode in _CHANNELS else None
+    if isinstance(image, Tensor):
+        return _form_of_tensor(image)
+    if kind is sys.modules["numpy"].ndarray and image.dtype == "uint8" and image.ndim in (2, 3):
+        channels = image.shape[2] if image.ndim == 3 else 1
+        return Form("array", channels) if channels in (1, 3) and image.size else None
+    return None
+
+
+def describe(image: Any) -> str:
+    """Return the type of something that has no form."""
+    if isinstance(image, Tensor) or hasattr(image, "dtype"):
+        return f"{type(image).__name__} of {image.dtype} in {len(image.shape)} dimensions"
+    return f"an image of mode {image.mode}" if hasattr(image, "getbands") else type(image).__name__
+
+
+def _size_of(image: Any, form: Form) -> Sequence[int]:
+    if form.holder == "pillow":
+        return image.height, image.width
+    size: Sequence[int] = image.shape[:2] if form.holder == "array" else image.shape[1:]
+    return size
+
+
+def _source_in(image: Any, form: Form) -> "native.ImageSource":
+    """Return the image's pixels as they are now, whatever the program does to it later."""
+    if form.is_tensor:
+        return native.ImageSource.in_tensor(image.as_subclass(Tensor).clone())
+    is_packed = form.holder == "pillow" and form.channels == 3  # Pillow holds 4 bytes a pixel.
+    pixels = image.tobytes("raw", "RGBX") if is_packed else image.tobytes()
+    return native.ImageSource.in_bytes(pixels, *_size_of(image, form))
+
+
+class Unplannable(Exception):
+    """Raised if an image does not suit its transforms, for which the library has its own error."""
+
+
+class Job:
+    """One image's native transforms, with their parameters drawn."""
+
+    def __init__(self, reading: Reading, image: Any, form: Form, load: LateLoad | None) -> None:
+        self.form, self._file = reading.form, load.file if load else None
+        self._source = self._file.source if self._file else _source_in(image, form)
+        planner = None
+        try:
+            turns_grey = self._file is not None and form.channels == 1 and self._file.mode != "L"
+            channels = 3 if turns_grey else form.channels
+            planner = native.ImagePlanner(*_size_of(image, form), form.kind, channels, pixel_limit())
+            if turns_grey:
+                planner.add(_TO_GREY)
+            reading.add_to(planner)
+        except (RuntimeError, ValueError) as error:
+            if planner is not None:
+                planner.rewind()
+            raise Unplannable(str(error)) from None
+        self._plan = planner.finish()
+        self.shape = self._plan.shape
+        self.dtype = torch.float32 if self.form.holder == "floats" else torch.uint8
+
+    def _use_pillows_pixels(self) -> None:
+        assert self._file is not None
+        self._source = _source_in(self._file.opened_by_pillow().convert("RGB"), Form("pillow", 3))
+
+    def result(self, info: Any) -> Any:
+        """Carry out the plan now. A Pillow image gets a copy of `info`."""
+        output = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        render([self], [output], 0)
+        if self.form.is_tensor:
+            return output.as_subclass(wrapped_class()) if self.form.is_wrapped else output
+        channels, height, width = self.shape
+        mode = "L" if channels == 1 else "RGB"
+        image = sys.modules["PIL.Image"].frombytes(mode, (width, height), output.numpy())
+        image.info = dict(info)
+        return image
+
+
+def render(jobs: list[Job], outputs: list[Tensor], helpers: int) -> None:
+    """Carry out the plans on threads: each into its own tensor, or all into the rows of one."""
+    for failed in native.render([(job._plan, job._source) for job in jobs], outputs, helpers):
+        job = jobs[failed]
+        job._use_pillows_pixels()
+        output = outputs[failed] if len(outputs) == len(jobs) else outputs[0][failed]
+        native.render([(job._plan, job._source)], [output], 0)

@@ -1,0 +1,57 @@
+// Recycles the memory of batches, and wraps it as tensors.
+
+#include "data/batch_memory.h"
+
+#include <ATen/ATen.h>
+#include <c10/core/CPUAllocator.h>
+
+#include <algorithm>
+#include <atomic>
+#include <utility>
+
+namespace autotrainer {
+namespace {
+
+/// A deleter that keeps alive the tensor that owns a batch's memory.
+struct Owner {
+  at::Tensor bytes;
+
+  void operator()(std::byte* /*data*/) { bytes.reset(); }
+};
+
+}  // namespace
+
+BatchMemory memory_of(at::Tensor bytes) {
+  auto* data = static_cast<std::byte*>(bytes.mutable_data_ptr());
+  return {data, Owner{.bytes = std::move(bytes)}};
+}
+
+at::Tensor owner_of(const BatchMemory& memory) { return std::get_deleter<Owner>(memory)->bytes; }
+
+at::Tensor tensor_in(const BatchMemory& memory, at::IntArrayRef shape, at::ScalarType type) {
+  return at::for_blob(memory.get(), shape)
+      .deleter([memory](void* /*data*/) {})
+      .options(type)
+      .allocator(c10::GetDefaultCPUAllocator())
+      .resizeable_storage()
+      .make_tensor();
+}
+
+BatchMemory Recycler::operator()(std::size_t bytes) {
+    constexpr std::size_t kRemembered = 8;
+    const auto free = std::ranges::find_if(
+        recent_, [&](auto& kept) { return kept.bytes == bytes && kept.memory.use_count() == 1; });
+    if (free != recent_.end()) {
+      // The fence orders our writes after the last user's reads.
+      std::atomic_thread_fence(std::memory_order_acquire);
+      return free->memory;
+    }
+    if (recent_.size() == kRemembered) {
+      recent_.pop_front();
+    }
+    const auto memory = memory_of(at::empty({static_cast<std::int64_t>(bytes)}, at::kByte));
+    recent_.push_back({.memory = memory, .bytes = bytes});
+    return memory;
+  }
+
+}  // namespace autotrainer

@@ -1,0 +1,197 @@
+// Crops, resizes, warps, blurs, erases and normalizes planes, as torchvision does for tensors.
+
+#include "image/plane_operations.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <span>
+#include <vector>
+
+#include "image/resample.h"
+#include "image/row_kernels.h"
+
+namespace autotrainer::image {
+namespace {
+
+Planes remapped(const Planes& input, const Stage& stage, const std::vector<Pixel>& fills,
+                Scratch& scratch) {
+  const auto output = scratch.take(stage.mapped(), input.channels);
+  for (int channel = 0; channel < input.channels; ++channel) {
+    const auto fill = [&](int code) {
+      return static_cast<float>((fills[-1 - code] >> (8 * channel)) & 255);
+    };
+    for (int y = 0; y < output.size.height; ++y) {
+      const int row = stage.rows[y];
+      const float* in = input.row(channel, std::max(row, 0));
+      std::ranges::transform(stage.columns, output.row(channel, y), [&](int column) {
+        return row < 0 || column < 0 ? fill(std::min(row, column)) : in[column];
+      });
+    }
+  }
+  return output;
+}
+
+/// Resizes the columns to `height`, and returns them as rows, so that a second call resizes the
+/// other axis and turns the image back.
+Planes resized_and_turned(const Planes& input, int height, Filter filter, Scratch& scratch) {
+  const Taps taps(input.size.height, height, {.end = height}, filter);
+  const int width = input.size.width;
+  const auto output = scratch.take({.height = width, .width = height}, input.channels);
+  std::vector<float> sums(width);
+  std::vector<float> weights;
+  for (int channel = 0; channel < input.channels; ++channel) {
+    for (int y = 0; y < height; ++y) {
+      weights.clear();
+      for (const auto weight : taps.weights(y)) {
+        weights.push_back(static_cast<float>(weight) / (1 << kWeightBits));
+      }
+      sum_rows(input.row(channel, taps.first(y)), width, weights, sums.data(), width);
+      for (int x = 0; x < width; ++x) {
+        output.row(channel, x)[y] = sums[x];
+      }
+    }
+  }
+  return output;
+}
+
+/// The up to four pixels from which a warped one is blended. Those outside have no weight.
+struct Corners {
+  std::array<std::ptrdiff_t, 4> offsets = {};
+  std::array<float, 4> weights = {};
+};
+
+Corners corners_at(double x, double y, Size size, Filter filter) {
+  Corners corners;
+  if (x > -1 && x < size.width && y > -1 && y < size.height) {
+    if (filter == Filter::nearest) {
+      x = std::rint(x);
+      y = std::rint(y);
+    }
+    const int left = static_cast<int>(x + 1) - 1;
+    const int top = static_cast<int>(y + 1) - 1;
+    for (int i = 0; i < (filter == Filter::nearest ? 1 : 4); ++i) {
+      const int column = left + (i % 2);
+      const int row = top + (i / 2);
+      if (column >= 0 && column < size.width && row >= 0 && row < size.height) {
+        corners.offsets[i] = (std::ptrdiff_t{row} * size.width) + column;
+        corners.weights[i] = static_cast<float>((1 - std::abs(x - column)) * (1 - std::abs(y - row)));
+      }
+    }
+  }
+  return corners;
+}
+
+float blend_of(const float* plane, const Corners& corners) {
+  float sum = 0;
+  for (int i = 0; i < 4; ++i) {
+    sum += corners.weights[i] == 0 ? 0 : corners.weights[i] * plane[corners.offsets[i]];
+  }
+  return sum;
+}
+
+std::vector<float> bell_curve(int length, float sigma) {
+  std::vector<float> weights(length);
+  const int middle = length / 2;
+  for (int i = 0; i < length; ++i) {
+    const float distance = static_cast<float>(i - middle) / sigma;
+    weights[i] = std::exp(-0.5F * distance * distance);
+  }
+  const float total = std::accumulate(weights.begin(), weights.end(), 0.0F);
+  for (float& weight : weights) {
+    weight = weight < 1e-20F ? 0 : weight / total;  // Subnormal numbers would be slow.
+  }
+  return weights;
+}
+
+int mirrored(int position, int length) {
+  return length - 1 - std::abs(length - 1 - std::abs(position));
+}
+
+}  // namespace
+
+Planes reshaped(Planes planes, const Geometry& geometry, Scratch& scratch) {
+  for (const auto& stage : geometry.stages) {
+    planes = remapped(planes, stage, geometry.fills, scratch);
+    if (stage.resized != Size{}) {
+      planes = resized_and_turned(planes, stage.resized.height, stage.filter, scratch);
+      planes = resized_and_turned(planes, stage.resized.width, stage.filter, scratch);
+    }
+  }
+  return planes;
+}
+
+Planes warped(const Planes& planes, const Warp& warp, Scratch& scratch) {
+  const auto output = scratch.take(warp.size, planes.channels);
+  const auto [a, b, c, d, e, f, g, h] = warp.matrix;
+  const auto& fill = warp.sampling.fill;
+  for (int row = 0; row < warp.size.height; ++row) {
+    for (int column = 0; column < warp.size.width; ++column) {
+      const double x = column + 0.5;
+      const double y = row + 0.5;
+      const double zoom = warp.is_affine() ? 1 : 1 / ((g * x) + (h * y) + 1);
+      const auto corners =
+          corners_at((((a * x) + (b * y) + c) * zoom) - 0.5, (((d * x) + (e * y) + f) * zoom) - 0.5,
+                     planes.size, warp.sampling.filter);
+      const float inside = std::accumulate(corners.weights.begin(), corners.weights.end(), 0.0F);
+      for (int channel = 0; channel < planes.channels; ++channel) {
+        const float value = blend_of(planes.plane(channel), corners);
+        output.row(channel, row)[column] =
+            fill ? (value * inside) + ((1 - inside) * static_cast<float>((*fill)[channel])) : value;
+      }
+    }
+  }
+  return output;
+}
+
+Planes blurred(const Planes& planes, const Blur& blur, Scratch& scratch) {
+  const auto [height, width] = planes.size;
+  const auto across = bell_curve(blur.kernel_size.width, blur.sigma);
+  const auto down = bell_curve(blur.kernel_size.height, blur.sigma);
+  const int left = blur.kernel_size.width / 2;
+  const int top = blur.kernel_size.height / 2;
+  const auto taller = scratch.take({.height = height + (2 * top), .width = width}, 1);
+  std::vector<float> wider(width + (2 * left));
+  for (int channel = 0; channel < planes.channels; ++channel) {
+    for (int y = 0; y < taller.size.height; ++y) {
+      const float* row = planes.row(channel, mirrored(y - top, height));
+      std::reverse_copy(row + 1, row + 1 + left, wider.begin());
+      std::copy_n(row, width, wider.begin() + left);
+      std::reverse_copy(row + width - 1 - left, row + width - 1, wider.begin() + left + width);
+      sum_rows(wider.data(), 1, across, taller.row(0, y), width);
+    }
+    for (int y = 0; y < height; ++y) {
+      sum_rows(taller.row(0, y), width, down, planes.row(channel, y), width);
+    }
+  }
+  return planes;
+}
+
+Planes patched(const Planes& planes, const Patch& patch) {
+  const auto [rows, columns] = patch.window;
+  const bool is_plain = std::ssize(patch.values) == planes.channels;
+  const float* values = patch.values.data();
+  for (int channel = 0; channel < planes.channels; ++channel) {
+    for (int y = rows.begin; y < rows.end; ++y) {
+      float* out = planes.row(channel, y) + columns.begin;
+      if (is_plain) {
+        std::fill_n(out, columns.length(), patch.values[channel]);
+      } else {
+        std::copy_n(values, columns.length(), out);
+        values += columns.length();
+      }
+    }
+  }
+  return planes;
+}
+
+Planes scaled(const Planes& planes, const Scale& scale) {
+  for (int channel = 0; channel < planes.channels; ++channel) {
+    for (float& value : std::span(planes.plane(channel), planes.area())) {
+      value = ((value / scale.divisor) - scale.mean[channel]) / scale.std[channel];
+    }
+  }
+  return planes;
+}
+
+}  // namespace autotrainer::image
