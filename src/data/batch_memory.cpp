@@ -5,6 +5,8 @@
 #include <ATen/ATen.h>
 #include <c10/core/CPUAllocator.h>
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <atomic>
 #include <utility>
@@ -18,6 +20,14 @@ struct Owner {
 
   void operator()(std::byte* /*data*/) { bytes.reset(); }
 };
+
+/// Asks for huge pages in the memory, each of which saves 512 page faults.
+void prefer_huge_pages(void* data, std::size_t bytes) {
+  constexpr std::size_t kHugePage = std::size_t{2} << 20;
+  if (std::align(kHugePage, kHugePage, data, bytes) != nullptr) {
+    ::madvise(data, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+  }
+}
 
 }  // namespace
 
@@ -50,6 +60,7 @@ BatchMemory Recycler::operator()(std::size_t bytes) {
       recent_.pop_front();
     }
     const auto memory = memory_of(at::empty({static_cast<std::int64_t>(bytes)}, at::kByte));
+    prefer_huge_pages(memory.get(), bytes);
     recent_.push_back({.memory = memory, .bytes = bytes});
     return memory;
   }

@@ -30,9 +30,10 @@ Window read_by(const Stage& stage, const Window& wanted) {
           .columns = read_by(part_of(stage.columns, wanted.columns))};
 }
 
-bool is_a_crop(std::span<const int> map) {
-  const auto jumps = [](int a, int b) { return b != a + 1; };
-  return map.front() >= 0 && std::ranges::adjacent_find(map, jumps) == map.end();
+/// Returns whether the map reads consecutive pixels, forwards with a step of 1 or backwards with -1.
+bool is_a_run(std::span<const int> map, int step) {
+  const auto jumps = [step](int a, int b) { return b != a + step; };
+  return map.front() >= 0 && map.back() >= 0 && std::ranges::adjacent_find(map, jumps) == map.end();
 }
 
 }  // namespace
@@ -54,16 +55,20 @@ Picture Rendering::remap(const Picture& input, const Stage& stage, const Window&
                          Scratch& scratch) const {
   const auto rows = part_of(stage.rows, wanted.rows);
   const auto columns = part_of(stage.columns, wanted.columns);
-  if (is_a_crop(rows) && is_a_crop(columns)) {
+  if (is_a_run(rows, 1) && is_a_run(columns, 1)) {
     return {.data = input.at(rows[0], columns[0]), .stride = input.stride, .window = wanted};
   }
   const auto output = scratch.take(wanted);
   const auto fill = [&](int code) { return geometry_.fills[-1 - code]; };
   const int left = input.window.columns.begin;
+  const bool is_mirrored = is_a_run(columns, -1);
   for (int y = 0; y < std::ssize(rows); ++y) {
     Pixel* out = output.row(wanted.rows.begin + y);
     if (const int row = rows[y]; row < 0) {
       std::ranges::transform(columns, out, [&](int column) { return fill(std::min(row, column)); });
+    } else if (is_mirrored) {
+      const Pixel* first = input.at(row, columns.back());
+      std::reverse_copy(first, first + columns.size(), out);
     } else {
       const Pixel* in = input.row(row);
       std::ranges::transform(

@@ -3,9 +3,7 @@
 #include "image/resample.h"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
-#include <cstring>
 #include <numbers>
 
 #include "image/row_kernels.h"
@@ -36,32 +34,6 @@ double response(Filter filter, double distance) {
   }
   // The bicubic filter is the Catmull-Rom spline.
   return x < 1 ? (((1.5 * x) - 2.5) * x * x) + 1 : -0.5 * (((((x - 5) * x) + 8) * x) - 4);
-}
-
-/// Mirrors a block along its diagonal, in tiles that compilers turn into vector shuffles.
-void transpose(const Pixel* from, std::ptrdiff_t from_stride, Pixel* to, std::ptrdiff_t to_stride,
-               int rows, int columns) {
-  using Four = Pixel __attribute__((vector_size(16)));
-  for (std::ptrdiff_t y = 0; y < rows; y += 4) {
-    for (std::ptrdiff_t x = 0; x < columns; x += 4) {
-      std::array<Four, 4> in;
-      for (int i = 0; i < 4; ++i) {
-        std::memcpy(&in[i], from + (std::min<std::ptrdiff_t>(y + i, rows - 1) * from_stride) + x,
-                    sizeof(Four));
-      }
-      const Four low01 = {in[0][0], in[1][0], in[0][1], in[1][1]};
-      const Four low23 = {in[2][0], in[3][0], in[2][1], in[3][1]};
-      const Four high01 = {in[0][2], in[1][2], in[0][3], in[1][3]};
-      const Four high23 = {in[2][2], in[3][2], in[2][3], in[3][3]};
-      const std::array<Four, 4> out = {Four{low01[0], low01[1], low23[0], low23[1]},
-                                       Four{low01[2], low01[3], low23[2], low23[3]},
-                                       Four{high01[0], high01[1], high23[0], high23[1]},
-                                       Four{high01[2], high01[3], high23[2], high23[3]}};
-      for (int i = 0; i < 4; ++i) {
-        std::memcpy(to + ((x + i) * to_stride) + y, &out[i], sizeof(Four));
-      }
-    }
-  }
 }
 
 void blend_rows(const Picture& input, const Taps& taps, const Picture& output) {

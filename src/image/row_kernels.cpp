@@ -3,6 +3,8 @@
 #include "image/row_kernels.h"
 
 #include <algorithm>
+#include <array>
+#include <cstring>
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "image/row_kernels.cpp"
@@ -40,7 +42,76 @@ void blend_lanes(const Pixel* first, std::ptrdiff_t stride, std::span<const std:
   }
 }
 
+#if HWY_TARGET != HWY_SCALAR
+/// Returns four pixels of every fourth of these rows, from the `first`.
+template <typename Tag>
+HWY_INLINE hn::Vec<Tag> load_fours(Tag tag, const Pixel* const* first, std::ptrdiff_t column) {
+  if constexpr (hn::MaxLanes(Tag()) <= 4) {
+    return hn::LoadU(tag, *first + column);
+  } else {
+    const hn::Half<Tag> half;
+    return hn::Combine(tag, load_fours(half, first + hn::MaxLanes(half), column),
+                       load_fours(half, first, column));
+  }
+}
+#endif
+
+/// Shuffles stay within four pixels, which is cheap, since the loads have placed each four.
+void transpose_tiles(const Pixel* from, std::ptrdiff_t from_stride, Pixel* to,
+                     std::ptrdiff_t to_stride, int rows, int columns) {
+  const hn::CappedTag<Pixel, kLanes> tag;
+  const auto lanes = static_cast<int>(hn::Lanes(tag));
+  for (int y = 0; y < rows; y += lanes) {
+    std::array<const Pixel*, kLanes> starts{};
+    for (int i = 0; i < kLanes; ++i) {
+      starts[i] = from + (std::min(y + i, rows - 1) * from_stride);
+    }
+#if HWY_TARGET == HWY_SCALAR
+    for (std::ptrdiff_t x = 0; x < columns; ++x) {
+      to[(x * to_stride) + y] = starts[0][x];
+    }
+#else
+    for (std::ptrdiff_t x = 0; x < columns; x += 4) {
+      const auto row = [&](int i) HWY_ATTR { return load_fours(tag, &starts[i], x); };
+      const auto left_even = hn::InterleaveLower(tag, row(0), row(2));
+      const auto left_odd = hn::InterleaveLower(tag, row(1), row(3));
+      const auto right_even = hn::InterleaveUpper(tag, row(0), row(2));
+      const auto right_odd = hn::InterleaveUpper(tag, row(1), row(3));
+      Pixel* out = to + (x * to_stride) + y;
+      hn::StoreU(hn::InterleaveLower(tag, left_even, left_odd), tag, out);
+      hn::StoreU(hn::InterleaveUpper(tag, left_even, left_odd), tag, out + to_stride);
+      hn::StoreU(hn::InterleaveLower(tag, right_even, right_odd), tag, out + (2 * to_stride));
+      hn::StoreU(hn::InterleaveUpper(tag, right_even, right_odd), tag, out + (3 * to_stride));
+    }
+#endif
+  }
+}
+
 // The compiler vectorizes the loops below, and their remainders, for each instruction set.
+
+std::uint64_t sum_words(std::span<const std::uint8_t> bytes) {
+  using Words = std::array<std::uint32_t, 32>;
+  Words sums{};
+  Words sums_of_sums{};
+  for (std::size_t first = 0; first < bytes.size(); first += sizeof(Words)) {
+    Words words{};
+    first + sizeof(Words) <= bytes.size()
+        ? std::memcpy(words.data(), &bytes[first], sizeof(Words))
+        : std::memcpy(words.data(), &bytes[first], bytes.size() - first);
+    for (std::size_t i = 0; i < words.size(); ++i) {
+      sums[i] += words[i];
+      sums_of_sums[i] += sums[i] ^ (sums[i] >> 15);  // The shift keeps high bits from getting lost.
+    }
+  }
+  std::uint32_t low = 0;
+  std::uint32_t high = 0;
+  for (std::uint32_t i = 0; i < sums.size(); ++i) {
+    const std::uint32_t odd = 0x9E3779B1 * ((2 * i) + 1);
+    low += sums[i] * odd;
+    high += sums_of_sums[i] * odd;
+  }
+  return (std::uint64_t{high} << 32) | low;
+}
 
 void sum_floats(const float* __restrict first, std::ptrdiff_t stride,
                 std::span<const float> weights, float* __restrict out, int count) {
@@ -107,6 +178,8 @@ HWY_AFTER_NAMESPACE();
 namespace autotrainer::image {
 
 HWY_EXPORT(blend_lanes);
+HWY_EXPORT(transpose_tiles);
+HWY_EXPORT(sum_words);
 HWY_EXPORT(sum_floats);
 HWY_EXPORT(round_floats);
 HWY_EXPORT(convert_levels);
@@ -117,6 +190,15 @@ HWY_EXPORT(unpack_pixels);
 void blend(const Pixel* first, std::ptrdiff_t stride, std::span<const std::int32_t> weights,
            Pixel* out, int count) {
   HWY_DYNAMIC_DISPATCH(blend_lanes)(first, stride, weights, out, count);
+}
+
+void transpose(const Pixel* from, std::ptrdiff_t from_stride, Pixel* to, std::ptrdiff_t to_stride,
+               int rows, int columns) {
+  HWY_DYNAMIC_DISPATCH(transpose_tiles)(from, from_stride, to, to_stride, rows, columns);
+}
+
+std::uint64_t checksum_of(std::span<const std::uint8_t> bytes) {
+  return HWY_DYNAMIC_DISPATCH(sum_words)(bytes);
 }
 
 void sum_rows(const float* first, std::ptrdiff_t stride, std::span<const float> weights, float* out,

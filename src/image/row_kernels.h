@@ -18,6 +18,14 @@ inline constexpr int kWeightBits = 22;
 void blend(const Pixel* first, std::ptrdiff_t stride, std::span<const std::int32_t> weights,
            Pixel* out, int count);
 
+/// Mirrors a block along its diagonal. It writes whole tiles: `columns` is rounded up to 4, and
+/// `rows` to kLanes.
+void transpose(const Pixel* from, std::ptrdiff_t from_stride, Pixel* to, std::ptrdiff_t to_stride,
+               int rows, int columns);
+
+/// Returns Fletcher's checksum in 32 lanes, as one number. It shows damage, but is no hash.
+std::uint64_t checksum_of(std::span<const std::uint8_t> bytes);
+
 // The functions below take exactly `count` values or pixels.
 
 /// Does for floats what `blend` does for pixels.

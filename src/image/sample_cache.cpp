@@ -50,9 +50,9 @@ std::int64_t row_bytes(const SampleCache::Entry& entry) {
 }
 
 /// A row that has moved, or belongs to another image, fails its checksum too.
-std::uint64_t checksum_of(const SampleCache::Entry& entry, int row, const std::uint8_t* stored) {
+std::uint64_t seal_of(const SampleCache::Entry& entry, int row, const std::uint8_t* stored) {
   const auto pixels = std::span(stored, row_bytes(entry)).subspan(kChecksumBytes);
-  return mixed(entry.key, row) ^ hash_of(std::as_bytes(pixels));
+  return mixed(entry.key, row) ^ checksum_of(pixels);
 }
 
 std::int64_t length_of(const Descriptor& file) {
@@ -137,7 +137,7 @@ std::optional<Picture> SampleCache::find(const Entry& entry, const Window& windo
   const auto picture = scratch.take(window);
   for (int row = rows.begin; row < rows.end; ++row) {
     const auto* bytes = &stored[(row - rows.begin) * pitch];
-    if (const auto sum = checksum_of(entry, row, bytes); std::memcmp(&sum, bytes, sizeof(sum)) != 0) {
+    if (const auto sum = seal_of(entry, row, bytes); std::memcmp(&sum, bytes, sizeof(sum)) != 0) {
       return {};
     }
     from_bytes(bytes + kChecksumBytes + (std::ptrdiff_t{columns.begin} * entry.channels),
@@ -174,7 +174,7 @@ void SampleCache::add(const Entry& entry, const Picture& picture) const {
   for (int row = 0; row < entry.size.height; ++row) {
     auto* bytes = &stored[row * pitch];
     to_bytes(picture.row(row), entry.size.width, entry.channels, bytes + kChecksumBytes);
-    const auto sum = checksum_of(entry, row, bytes);
+    const auto sum = seal_of(entry, row, bytes);
     std::memcpy(bytes, &sum, sizeof(sum));
   }
   append(entry.key, stored);
