@@ -43,14 +43,17 @@ class Buffer {
     const auto position = format.size() == 1 ? kFormats.find(format) : std::string_view::npos;
     // torch refuses strides that are negative or split an item.
     const bool has_plain_strides =
-        view_.strides == nullptr || std::all_of(view_.strides, view_.strides + view_.ndim, [&](auto stride) {
-          return stride >= 0 && stride % view_.itemsize == 0;
-        });
-    return position < kTypes.size() && has_plain_strides ? std::optional(kTypes[position]) : std::nullopt;
+        view_.strides == nullptr ||
+        std::all_of(view_.strides, view_.strides + view_.ndim,
+                    [&](auto stride) { return stride >= 0 && stride % view_.itemsize == 0; });
+    return position < kTypes.size() && has_plain_strides ? std::optional(kTypes[position])
+                                                         : std::nullopt;
   }
 
   bool is_contiguous() const { return PyBuffer_IsContiguous(&view_, 'C') != 0; }
-  bool copy_to(std::byte* out) const { return PyBuffer_ToContiguous(out, &view_, view_.len, 'C') == 0; }
+  bool copy_to(std::byte* out) const {
+    return PyBuffer_ToContiguous(out, &view_, view_.len, 'C') == 0;
+  }
 
  private:
   Py_buffer view_{};
@@ -59,15 +62,16 @@ class Buffer {
 bool is_plain(const at::Tensor& tensor) {
   return tensor.is_cpu() && tensor.layout() == at::kStrided && !tensor.is_nested() &&
          !tensor.is_quantized() && !tensor.requires_grad() && !tensor.is_conj() &&
-         !tensor.is_neg() && tensor.has_storage() && tensor.is_contiguous() &&
-         tensor.numel() > 0 && tensor.const_data_ptr() != nullptr &&
+         !tensor.is_neg() && tensor.has_storage() && tensor.is_contiguous() && tensor.numel() > 0 &&
+         tensor.const_data_ptr() != nullptr &&
          // With more dimensions, torch's result can depend on the strides of those of size 1.
          (tensor.dim() < 4 || tensor.suggest_memory_format() == at::MemoryFormat::Contiguous);
 }
 
 class Collator {
  public:
-  /// `others(column)` collates what this does not, and `allocate(shape, dtype)` makes a large batch.
+  /// `others(column)` collates what this does not, and `allocate(shape, dtype)` makes a large
+  /// batch.
   Collator(py::object others, py::object allocate, py::object array_type, py::object number_types)
       : others_(std::move(others)),
         allocate_(std::move(allocate)),
@@ -158,7 +162,8 @@ class Collator {
   }
 
   py::object arrays(Column column) const {
-    constexpr std::size_t kWorthTorch = 1024;  // It copies a large strided array faster than Python.
+    constexpr std::size_t kWorthTorch =
+        1024;  // It copies a large strided array faster than Python.
     const Buffer first(column[0]);
     const auto type = first.type();
     const auto shape = first.shape();
@@ -186,7 +191,8 @@ class Collator {
 
   py::object sequences(Column column) const {
     const auto length = PySequence_Fast_GET_SIZE(column[0]);
-    if (std::ranges::any_of(column, [&](PyObject* item) { return PySequence_Fast_GET_SIZE(item) != length; })) {
+    if (std::ranges::any_of(
+            column, [&](PyObject* item) { return PySequence_Fast_GET_SIZE(item) != length; })) {
       return {};
     }
     std::vector<py::tuple> columns;
@@ -228,14 +234,17 @@ void bind_collate(py::module_& module) {
   module.def("collate", [](const py::object& samples, py::object others, py::object allocate,
                            py::object array_type, py::object number_types) {
     const py::tuple held(samples);
-    return Collator(std::move(others), std::move(allocate), std::move(array_type), std::move(number_types))
+    return Collator(std::move(others), std::move(allocate), std::move(array_type),
+                    std::move(number_types))
         .collate({PySequence_Fast_ITEMS(held.ptr()), held.size()}, PyList_Check(samples.ptr()));
   });
   py::class_<Recycler>(module, "Recycler")
       .def(py::init<>())
-      .def("__call__", [](Recycler& recycler, const std::vector<std::int64_t>& shape, at::ScalarType type) {
-        return tensor_in(recycler(c10::multiply_integers(shape) * c10::elementSize(type)), shape, type);
-      });
+      .def("__call__",
+           [](Recycler& recycler, const std::vector<std::int64_t>& shape, at::ScalarType type) {
+             return tensor_in(recycler(c10::multiply_integers(shape) * c10::elementSize(type)),
+                              shape, type);
+           });
 }
 
 }  // namespace autotrainer::bindings

@@ -25,7 +25,8 @@ auto adapted(const Decoder& decoder) {
 
 image::Options make_options(const ImageSteps& steps, std::int64_t pixel_limit,
                             const Decoder& decoder) {
-  return {.transforms = transforms_of(steps), .pixel_limit = pixel_limit, .decoder = adapted(decoder)};
+  return {
+      .transforms = transforms_of(steps), .pixel_limit = pixel_limit, .decoder = adapted(decoder)};
 }
 
 /// Takes the next batch with the GIL released. Errors are decoded here, since they may quote a path
@@ -61,8 +62,8 @@ void bind_image(py::module_& module) {
   py::class_<ImageQueue>(module, "ImageQueue")
       .def(py::init([](const Pixels& pixels, const image::Options& options, std::uint64_t seed,
                        c10::Device bound_for, const Cache& cache) {
-        return std::make_unique<ImageQueue>(pixels.value_or(at::Tensor()), options, seed,
-bound_for, cache);
+        return std::make_unique<ImageQueue>(pixels.value_or(at::Tensor()), options, seed, bound_for,
+                                            cache);
       }))
       .def("has_room", &ImageQueue::has_room)
       .def("submit", &ImageQueue::submit)

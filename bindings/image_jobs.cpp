@@ -101,7 +101,8 @@ std::optional<ImageSource> source_in_file(const py::bytes& bytes, int height, in
   std::unique_ptr<image::SoundFile> file;
   try {
     const py::gil_scoped_release unlocked;
-    file = std::make_unique<image::SoundFile>(content, image::Size{.height = height, .width = width}, std::move(cache));
+    file = std::make_unique<image::SoundFile>(
+        content, image::Size{.height = height, .width = width}, std::move(cache));
   } catch (const image::Undecodable&) {
     return {};
   }
@@ -110,11 +111,16 @@ std::optional<ImageSource> source_in_file(const py::bytes& bytes, int height, in
 
 ImageSource source_in_bytes(const py::bytes& bytes, int height, int width) {
   const auto content = content_of(bytes);
-  const auto step = std::ssize(content) / std::max<std::ptrdiff_t>(1, std::ptrdiff_t{height} * width);
+  const auto step =
+      std::ssize(content) / std::max<std::ptrdiff_t>(1, std::ptrdiff_t{height} * width);
   require(step == 1 || step == 3 || step == 4, "A pixel has 1, 3 or 4 bytes.");
   const image::Size size{.height = height, .width = width};
-  const image::Array array{.data = content.data(), .size = size, .channels = step == 1 ? 1 : 3,
-                           .row_stride = step * width, .column_stride = step, .channel_stride = 1};
+  const image::Array array{.data = content.data(),
+                           .size = size,
+                           .channels = step == 1 ? 1 : 3,
+                           .row_stride = step * width,
+                           .column_stride = step,
+                           .channel_stride = 1};
   return {.source = {.pixels = array, .size = size}, .owner = bytes};
 }
 
@@ -123,11 +129,15 @@ ImageSource source_in_tensor(const at::Tensor& given) {
   const image::Size size{.height = static_cast<int>(tensor.size(1)),
                          .width = static_cast<int>(tensor.size(2))};
   if (tensor.is_floating_point()) {
-    return {.source = {.pixels = tensor.const_data_ptr<float>(), .size = size}, .owner = py::cast(tensor)};
+    return {.source = {.pixels = tensor.const_data_ptr<float>(), .size = size},
+            .owner = py::cast(tensor)};
   }
-  const image::Array array{.data = tensor.const_data_ptr<std::uint8_t>(), .size = size,
-                           .channels = static_cast<int>(tensor.size(0)), .row_stride = tensor.stride(1),
-                           .column_stride = tensor.stride(2), .channel_stride = tensor.stride(0)};
+  const image::Array array{.data = tensor.const_data_ptr<std::uint8_t>(),
+                           .size = size,
+                           .channels = static_cast<int>(tensor.size(0)),
+                           .row_stride = tensor.stride(1),
+                           .column_stride = tensor.stride(2),
+                           .channel_stride = tensor.stride(0)};
   return {.source = {.pixels = array, .size = size}, .owner = py::cast(tensor)};
 }
 
@@ -184,7 +194,8 @@ std::vector<std::size_t> render(const std::vector<Order>& orders,
     const auto& output = outputs.at(outputs.size() == 1 ? 0 : i);
     const auto offset = outputs.size() == 1 ? i * plan->bytes() : 0;
     require(output.is_contiguous() && output.nbytes() >= offset + plan->bytes(), "No room.");
-    jobs.push_back({.plan = plan, .source = source->source,
+    jobs.push_back({.plan = plan,
+                    .source = source->source,
                     .out = static_cast<std::byte*>(output.mutable_data_ptr()) + offset});
   }
   const py::gil_scoped_release unlocked;
@@ -216,9 +227,10 @@ void bind_image_jobs(py::module_& module) {
       .def_static("in_file", source_in_file)
       .def_static("in_bytes", source_in_bytes)
       .def_static("in_tensor", source_in_tensor);
-  py::class_<image::Plan>(module, "ImagePlan").def_property_readonly("shape", [](const image::Plan& plan) {
-    return std::tuple(plan.output.channels, plan.size.height, plan.size.width);
-  });
+  py::class_<image::Plan>(module, "ImagePlan")
+      .def_property_readonly("shape", [](const image::Plan& plan) {
+        return std::tuple(plan.output.channels, plan.size.height, plan.size.width);
+      });
   py::class_<ImagePlanner>(module, "ImagePlanner")
       .def(py::init<int, int, std::string_view, int, std::int64_t>())
       .def("add", &ImagePlanner::add)

@@ -47,12 +47,14 @@ image::Policy policy_of(const NamedPolicy& pairs) {
   image::Policy policy(pairs.size());
   for (std::size_t i = 0; i < 2 * pairs.size(); ++i) {
     const auto& [name, p, magnitude] = pairs[i / 2][i % 2];
-    const auto kind = named<image::Augmentation>(
-        "operation", name,
-        {"identity", "shearx", "sheary", "translatex", "translatey", "rotate", "brightness", "color",
-         "contrast", "sharpness", "posterize", "solarize", "autocontrast", "equalize", "invert"});
-    require(magnitude || kind == image::Augmentation::identity ||
-                kind > image::Augmentation::solarize, "A step of the policy has no magnitude.");
+    const auto kind =
+        named<image::Augmentation>("operation", name,
+                                   {"identity", "shearx", "sheary", "translatex", "translatey",
+                                    "rotate", "brightness", "color", "contrast", "sharpness",
+                                    "posterize", "solarize", "autocontrast", "equalize", "invert"});
+    require(
+        magnitude || kind == image::Augmentation::identity || kind > image::Augmentation::solarize,
+        "A step of the policy has no magnitude.");
     policy[i / 2][i % 2] = {.kind = kind, .p = p, .magnitude = magnitude.value_or(0)};
   }
   return policy;
@@ -67,7 +69,8 @@ std::vector<std::vector<image::Transform>> lists_of(const std::vector<ImageSteps
 /// Adds a maker whose arguments are the transform's members, in their order.
 template <typename Transform, typename... Members>
 void def_plain(Makers& makers, const char* name) {
-  makers.def_static(name, [](const Members&... members) { return ImageStep(Transform{members...}); });
+  makers.def_static(name,
+                    [](const Members&... members) { return ImageStep(Transform{members...}); });
 }
 
 void bind_geometry(Makers& makers) {
@@ -76,35 +79,36 @@ void bind_geometry(Makers& makers) {
       .def_static("resize",
                   [](const Pair& size, int shorter, int longest, Name filter) {
                     return ImageStep(image::Resize{.size = size_of(size),
-                                              .shorter = shorter,
-                                              .longest = longest,
-                                              .filter = filter_named(filter)});
+                                                   .shorter = shorter,
+                                                   .longest = longest,
+                                                   .filter = filter_named(filter)});
                   })
-      .def_static("center_crop",
-                  [](const Pair& size) { return ImageStep(image::CenterCrop{.size = size_of(size)}); })
-      .def_static("crop", [](int top, int left, const Pair& size) {
-        return ImageStep(image::Crop{.top = top, .left = left, .size = size_of(size)});
-      })
-      .def_static("pad", [](const Margins& padding, const Colour& fill, Name mode) {
-        return ImageStep(image::Pad{.padding = padding, .fill = fill, .padding_mode = padding_named(mode)});
-      })
+      .def_static(
+          "center_crop",
+          [](const Pair& size) { return ImageStep(image::CenterCrop{.size = size_of(size)}); })
+      .def_static("crop",
+                  [](int top, int left, const Pair& size) {
+                    return ImageStep(image::Crop{.top = top, .left = left, .size = size_of(size)});
+                  })
+      .def_static("pad",
+                  [](const Margins& padding, const Colour& fill, Name mode) {
+                    return ImageStep(image::Pad{
+                        .padding = padding, .fill = fill, .padding_mode = padding_named(mode)});
+                  })
       .def_static("random_crop",
                   [](const Pair& size, const Margins& padding, bool pad_if_needed,
                      const Colour& fill, Name mode) {
                     return ImageStep(image::RandomCrop{.size = size_of(size),
-                                                  .padding = padding,
-                                                  .pad_if_needed = pad_if_needed,
-                                                  .fill = fill,
-                                                  .padding_mode = padding_named(mode)});
+                                                       .padding = padding,
+                                                       .pad_if_needed = pad_if_needed,
+                                                       .fill = fill,
+                                                       .padding_mode = padding_named(mode)});
                   })
-      .def_static(
-          "random_resized_crop",
-          [](const Pair& size, const Range& scale, const Range& ratio, Name filter) {
-            return ImageStep(image::RandomResizedCrop{.size = size_of(size),
-                                                 .scale = scale,
-                                                 .ratio = ratio,
-                                                 .filter = filter_named(filter)});
-          });
+      .def_static("random_resized_crop", [](const Pair& size, const Range& scale,
+                                            const Range& ratio, Name filter) {
+        return ImageStep(image::RandomResizedCrop{
+            .size = size_of(size), .scale = scale, .ratio = ratio, .filter = filter_named(filter)});
+      });
   def_plain<image::RandomHorizontalFlip, double>(makers, "horizontal_flip");
   def_plain<image::RandomVerticalFlip, double>(makers, "vertical_flip");
 }
@@ -113,7 +117,8 @@ void bind_warps(Makers& makers) {
   using Maybe = std::optional<Range>;
   def_plain<image::Affine, std::array<double, 6>, Sampling>(makers, "affine");
   def_plain<image::RandomRotation, Range, bool, Point, Sampling>(makers, "random_rotation");
-  def_plain<image::RandomAffine, Range, Point, Maybe, Maybe, Maybe, Point, Sampling>(makers, "random_affine");
+  def_plain<image::RandomAffine, Range, Point, Maybe, Maybe, Maybe, Point, Sampling>(
+      makers, "random_affine");
   def_plain<image::RandomPerspective, double, double, Sampling>(makers, "random_perspective");
   def_plain<image::RandAugment, int, int, int, Sampling>(makers, "rand_augment");
   def_plain<image::TrivialAugmentWide, int, Sampling>(makers, "trivial_augment");
@@ -130,26 +135,35 @@ void bind_colours(Makers& makers) {
   def_plain<image::Normalize, Numbers, Numbers>(makers, "normalize");
   def_plain<image::ToImage>(makers, "to_image");
   makers
-      .def_static("adjust", [](Name kind, double amount) {
-        return ImageStep(image::Adjust{.kind = adjustment_named(kind), .amount = amount});
-      })
-      .def_static("gaussian_blur", [](const Pair& size, const Range& sigma) {
-        return ImageStep(image::GaussianBlur{.kernel_size = size_of(size), .sigma = sigma});
-      })
+      .def_static(
+          "adjust",
+          [](Name kind, double amount) {
+            return ImageStep(image::Adjust{.kind = adjustment_named(kind), .amount = amount});
+          })
+      .def_static(
+          "gaussian_blur",
+          [](const Pair& size, const Range& sigma) {
+            return ImageStep(image::GaussianBlur{.kernel_size = size_of(size), .sigma = sigma});
+          })
       .def_static("to_tensor", [](Name values) {
-        return ImageStep(image::ToTensor{.values = named<image::Values>("values", values, {"unit", "levels", "bytes"})});
+        return ImageStep(image::ToTensor{
+            .values = named<image::Values>("values", values, {"unit", "levels", "bytes"})});
       });
   def_plain<image::RandomErasing, double, Range, Range, Numbers, bool>(makers, "random_erasing");
 }
 
 void bind_containers(Makers& makers) {
   makers
-      .def_static("random_apply", [](const ImageSteps& steps, double p) {
-        return ImageStep(image::RandomApply{.transforms = transforms_of(steps), .p = p});
-      })
-      .def_static("random_choice", [](const std::vector<ImageSteps>& choices, const Numbers& weights) {
-        return ImageStep(image::RandomChoice{.choices = lists_of(choices), .weights = weights});
-      })
+      .def_static(
+          "random_apply",
+          [](const ImageSteps& steps, double p) {
+            return ImageStep(image::RandomApply{.transforms = transforms_of(steps), .p = p});
+          })
+      .def_static(
+          "random_choice",
+          [](const std::vector<ImageSteps>& choices, const Numbers& weights) {
+            return ImageStep(image::RandomChoice{.choices = lists_of(choices), .weights = weights});
+          })
       .def_static("random_order", [](const std::vector<ImageSteps>& parts) {
         return ImageStep(image::RandomOrder{.parts = lists_of(parts)});
       });
@@ -172,9 +186,10 @@ image::Form form_named(Name kind, int channels) {
 }
 
 void bind_image_steps(py::module_& module) {
-  py::class_<Sampling>(module, "Sampling").def(py::init([](Name filter, std::optional<Colour> fill) {
-    return Sampling{.filter = filter_named(filter), .fill = fill};
-  }));
+  py::class_<Sampling>(module, "Sampling")
+      .def(py::init([](Name filter, std::optional<Colour> fill) {
+        return Sampling{.filter = filter_named(filter), .fill = fill};
+      }));
   Makers makers(module, "ImageStep");
   makers.def_readwrite("is_v2", &ImageStep::is_v2)
       .def("form_after", [](const ImageStep& step, Name kind, int channels) {

@@ -11,7 +11,9 @@ namespace autotrainer::bindings {
 
 /// Wraps a transform so that Python sees one opaque object. pybind11 would unpack a bare variant.
 struct ImageStep {
-  explicit ImageStep(const image::Transform& given) : transform(given) { image::validate(transform); }
+  explicit ImageStep(const image::Transform& given) : transform(given) {
+    image::validate(transform);
+  }
 
   image::Transform transform;
   bool is_v2 = false;  ///< Whether it draws in the sequence of torchvision's second version.

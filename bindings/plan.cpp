@@ -73,6 +73,7 @@ void bind_traits(py::module_& module) {
       .def_readwrite("batches", &LoaderTraits::batches)
       .def_readwrite("is_native_exact", &LoaderTraits::is_native_exact)
       .def_readwrite("is_native_whole", &LoaderTraits::is_native_whole)
+      .def_readwrite("is_mostly_own_code", &LoaderTraits::is_mostly_own_code)
       .def_readwrite("native_parts", &LoaderTraits::native_parts);
   py::class_<Traits>(module, "Traits")
       .def_readwrite("current", &Traits::current)

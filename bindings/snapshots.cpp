@@ -50,8 +50,9 @@ std::string walk_all(const py::list& owners, Visit visit) {
   for (const auto owner : owners) {
     visit(py::type::handle_of(owner).ptr());
     const auto attributes = PyType_Check(owner.ptr())
-        ? py::reinterpret_borrow<py::object>(reinterpret_cast<PyTypeObject*>(owner.ptr())->tp_dict)
-        : owner.attr("__dict__");
+                                ? py::reinterpret_borrow<py::object>(
+                                      reinterpret_cast<PyTypeObject*>(owner.ptr())->tp_dict)
+                                : owner.attr("__dict__");
     walk(attributes.ptr(), kDeepest, bytes, visit);
   }
   return bytes;

@@ -16,7 +16,9 @@ void bind_system(py::module_& module) {
       .def_readwrite("name", &Gpu::name)
       .def_readwrite("capability", &Gpu::capability)
       .def_readwrite("memory_bytes", &Gpu::memory_bytes);
-  py::class_<Machine>(module, "Machine").def_readwrite("gpus", &Machine::gpus).def_readonly("memory_bytes", &Machine::memory_bytes);
+  py::class_<Machine>(module, "Machine")
+      .def_readwrite("gpus", &Machine::gpus)
+      .def_readonly("memory_bytes", &Machine::memory_bytes);
   module.def("usable_cores", [](const Job& job) { return share_of(detect(), job).cores; });
   module.def("detect", detect, py::call_guard<py::gil_scoped_release>());
 

@@ -118,6 +118,7 @@ class LoaderTraits(_Struct):
     can_persist: bool
     native_obstacle: str
     is_native_whole: bool
+    is_mostly_own_code: bool
     native_parts: str
     worker_obstacle: str
     resize_obstacle: str

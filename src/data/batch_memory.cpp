@@ -4,7 +4,6 @@
 
 #include <ATen/ATen.h>
 #include <c10/core/CPUAllocator.h>
-
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -48,21 +47,21 @@ at::Tensor tensor_in(const BatchMemory& memory, at::IntArrayRef shape, at::Scala
 }
 
 BatchMemory Recycler::operator()(std::size_t bytes) {
-    constexpr std::size_t kRemembered = 8;
-    const auto free = std::ranges::find_if(
-        recent_, [&](auto& kept) { return kept.bytes == bytes && kept.memory.use_count() == 1; });
-    if (free != recent_.end()) {
-      // The fence orders our writes after the last user's reads.
-      std::atomic_thread_fence(std::memory_order_acquire);
-      return free->memory;
-    }
-    if (recent_.size() == kRemembered) {
-      recent_.pop_front();
-    }
-    const auto memory = memory_of(at::empty({static_cast<std::int64_t>(bytes)}, at::kByte));
-    prefer_huge_pages(memory.get(), bytes);
-    recent_.push_back({.memory = memory, .bytes = bytes});
-    return memory;
+  constexpr std::size_t kRemembered = 8;
+  const auto free = std::ranges::find_if(
+      recent_, [&](auto& kept) { return kept.bytes == bytes && kept.memory.use_count() == 1; });
+  if (free != recent_.end()) {
+    // The fence orders our writes after the last user's reads.
+    std::atomic_thread_fence(std::memory_order_acquire);
+    return free->memory;
   }
+  if (recent_.size() == kRemembered) {
+    recent_.pop_front();
+  }
+  const auto memory = memory_of(at::empty({static_cast<std::int64_t>(bytes)}, at::kByte));
+  prefer_huge_pages(memory.get(), bytes);
+  recent_.push_back({.memory = memory, .bytes = bytes});
+  return memory;
+}
 
 }  // namespace autotrainer

@@ -66,8 +66,7 @@ void validate_images(const at::Tensor& pixels, const image::Options& options) {
 
 ImageQueue::ImageQueue(const at::Tensor& pixels, image::Options options, std::uint64_t seed,
                        c10::Device bound_for, std::shared_ptr<const image::SampleCache> cache)
-    : pixels_(pixels),
-      pinned_(bound_for.is_cuda()) {
+    : pixels_(pixels), pinned_(bound_for.is_cuda()) {
   validate_images(pixels, options);
   options.threads = options.threads ? *options.threads : spare_cores();
   pipeline_ = std::make_unique<image::Pipeline>(std::move(options), channels_of(pixels), seed,

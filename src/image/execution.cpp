@@ -150,9 +150,10 @@ class Execution {
     planes_ = place_for(picture_.window.size());
     for (int channel = 0; channel < channels_; ++channel) {
       for (int row = 0; row < planes_.size.height; ++row) {
-        to_floats(picture_.row(row), planes_.size.width, channel,
-                  {.divisor = scale.divisor, .mean = scale.mean[channel], .std = scale.std[channel]},
-                  planes_.row(channel, row));
+        to_floats(
+            picture_.row(row), planes_.size.width, channel,
+            {.divisor = scale.divisor, .mean = scale.mean[channel], .std = scale.std[channel]},
+            planes_.row(channel, row));
       }
     }
   }

@@ -30,7 +30,9 @@ class FormFollower {
   void operator()(const RandomResizedCrop& given) const { check_resize(given.filter); }
   void operator()(const Grayscale& given) { form_.channels = given.channels; }
   void operator()(const ToImage& /*given*/) { form_.kind = Kind::pillow; }
-  void operator()(const RandomErasing& given) const { check_erasing(given.value, given.random_value); }
+  void operator()(const RandomErasing& given) const {
+    check_erasing(given.value, given.random_value);
+  }
   void operator()(const RandomApply& given) const { check_kept(given.transforms); }
   void operator()(const RandomChoice& given) const { check_each_kept(given.choices); }
   void operator()(const RandomOrder& given) const { check_each_kept(given.parts); }
@@ -63,8 +65,9 @@ class FormFollower {
 
  private:
   void check_resize(Filter filter) const {
-    require(form_.kind == Kind::pillow || filter == Filter::bilinear || filter == Filter::bicubic,
-            "A tensor is resized only by the bilinear and bicubic filters. Resize before ToTensor.");
+    require(
+        form_.kind == Kind::pillow || filter == Filter::bilinear || filter == Filter::bicubic,
+        "A tensor is resized only by the bilinear and bicubic filters. Resize before ToTensor.");
   }
 
   void check_count(const std::string& name, const std::vector<double>& values) const {
@@ -76,9 +79,8 @@ class FormFollower {
   void check_erasing(const std::vector<double>& values, bool is_noise) const {
     check_count("The erasing value", values);
     const auto is_byte = [](double value) { return value >= 0 && value <= 255; };
-    require(
-        form_.kind == Kind::floats || (!is_noise && std::ranges::all_of(values, is_byte)),
-        "Bytes are erased only with values from 0 to 255. Put ToTensor first.");
+    require(form_.kind == Kind::floats || (!is_noise && std::ranges::all_of(values, is_byte)),
+            "Bytes are erased only with values from 0 to 255. Put ToTensor first.");
   }
 
   void check_kept(const std::vector<Transform>& transforms) const {

@@ -28,7 +28,8 @@ Span used_levels(const Histogram& histogram) {
 LevelTable stretching(const Histogram& histogram) {
   const auto used = used_levels(histogram);
   const int spread = used.length() - 1;
-  return table_of([&](int level) { return spread > 0 ? (level - used.begin) * 255 / spread : level; });
+  return table_of(
+      [&](int level) { return spread > 0 ? (level - used.begin) * 255 / spread : level; });
 }
 
 LevelTable equalizing(const Histogram& histogram) {

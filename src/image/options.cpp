@@ -22,18 +22,22 @@ void check_size(const std::string& name, Size size) {
   require(size.height > 0 && size.width > 0, name + " needs a height and a width of 1 or more.");
 }
 
-/// Checks that the range lies from `least` to `most`. No parameter has a use for more than a million.
+/// Checks that the range lies from `least` to `most`. No parameter has a use for more than a
+/// million.
 void check_range(const std::string& name, const std::optional<Range>& range, double least = -1e6,
                  double most = 1e6) {
-  const bool is_valid = !range || ((*range)[0] >= least && (*range)[0] <= (*range)[1] && (*range)[1] <= most);
+  const bool is_valid =
+      !range || ((*range)[0] >= least && (*range)[0] <= (*range)[1] && (*range)[1] <= most);
   if (!is_valid) {
-    throw std::invalid_argument(name + " is no range within " + text_of(least) + " to " + text_of(most) + ". Give {least, most}.");
+    throw std::invalid_argument(name + " is no range within " + text_of(least) + " to " +
+                                text_of(most) + ". Give {least, most}.");
   }
 }
 
 void check_number(const std::string& name, double value, double least = -1e6, double most = 1e6) {
   if (std::isnan(value) || value < least || value > most) {
-    throw std::invalid_argument(name + " is " + text_of(value) + ". Give a number from " + text_of(least) + " to " + text_of(most) + ".");
+    throw std::invalid_argument(name + " is " + text_of(value) + ". Give a number from " +
+                                text_of(least) + " to " + text_of(most) + ".");
   }
 }
 
@@ -143,7 +147,8 @@ void check(const ColorJitter& jitter) {
 }
 
 void check(const Grayscale& grey) {
-  require(grey.channels == 1 || grey.channels == 3, "Grayscale makes 1 or 3 channels. Give either.");
+  require(grey.channels == 1 || grey.channels == 3,
+          "Grayscale makes 1 or 3 channels. Give either.");
 }
 
 void check(const RandomGrayscale& grey) { check_probability("RandomGrayscale", grey.p); }

@@ -53,7 +53,8 @@ std::byte* PendingBatch::place_for(std::size_t position, const Plan& plan) {
   if (!batch_.memory) {
     batch_ = {.memory = shared_.allocate(bytes * samples_.size()),
               .count = std::ssize(samples_),
-              .size = size, .form = plan.output};
+              .size = size,
+              .form = plan.output};
     first_ready_ = position;
   }
   if (size != batch_.size) {

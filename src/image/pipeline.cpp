@@ -17,8 +17,11 @@ namespace autotrainer::image {
 
 class Pipeline::Work {
  public:
-  Work(Options options, int channels, std::uint64_t seed, Allocate allocate, std::shared_ptr<const SampleCache> cache)
-      : shared_{.transforms = transforms_to_tensor(options, channels), .options = std::move(options), .cache = std::move(cache),
+  Work(Options options, int channels, std::uint64_t seed, Allocate allocate,
+       std::shared_ptr<const SampleCache> cache)
+      : shared_{.transforms = transforms_to_tensor(options, channels),
+                .options = std::move(options),
+                .cache = std::move(cache),
                 .channels = channels,
                 .allocate =
                     [this, allocate = std::move(allocate)](std::size_t bytes) {
@@ -132,10 +135,12 @@ class Pipeline::Work {
   std::vector<std::thread> threads_;
 };
 
-Pipeline::Pipeline(Options options, int channels, std::uint64_t seed, Allocate allocate, std::shared_ptr<const SampleCache> cache)
+Pipeline::Pipeline(Options options, int channels, std::uint64_t seed, Allocate allocate,
+                   std::shared_ptr<const SampleCache> cache)
     : process_(::getpid()) {
   validate(options, channels);
-  work_ = std::make_unique<Work>(std::move(options), channels, seed, std::move(allocate), std::move(cache));
+  work_ = std::make_unique<Work>(std::move(options), channels, seed, std::move(allocate),
+                                 std::move(cache));
   work_->start();
 }
 

@@ -18,8 +18,9 @@ HWY_INLINE int level_of(Pixel pixel, int channel) {
 }
 
 HWY_INLINE int grey_of(Pixel pixel) {  // These are the weights of ITU-R 601, in 16 bits.
-  return ((level_of(pixel, 0) * 19595) + (level_of(pixel, 1) * 38470) + (level_of(pixel, 2) * 7471) +
-          0x8000) >> 16;
+  return ((level_of(pixel, 0) * 19595) + (level_of(pixel, 1) * 38470) +
+          (level_of(pixel, 2) * 7471) + 0x8000) >>
+         16;
 }
 
 HWY_INLINE Pixel blended(int other, int level, Blend blend) {
@@ -168,7 +169,8 @@ HWY_INLINE FloatLanes interpolate(const FloatLanes (&v)[2], FloatLanes t) {
   return hn::Add(v[0], hn::Mul(hn::Sub(v[1], v[0]), t));
 }
 
-/// This is the cubic whose slopes are the whole differences of the neighbours, as in Pillow's warps.
+/// This is the cubic whose slopes are the whole differences of the neighbours, as in Pillow's
+/// warps.
 HWY_INLINE FloatLanes interpolate(const FloatLanes (&v)[4], FloatLanes t) {
   const auto first = hn::Sub(v[0], v[1]);
   const auto cubic = hn::Sub(hn::Sub(v[3], v[2]), first);
@@ -204,7 +206,8 @@ HWY_INLINE IntLanes sample(const Picture& input, const Positions& at, std::size_
   }
   auto pixels = hn::Zero(ints);
   for (int c = 0; c < 3; ++c) {
-    const auto level = hn::ConvertTo(ints, interpolate(rows[c], hn::LoadU(Floats(), &at.down[lane])));
+    const auto level =
+        hn::ConvertTo(ints, interpolate(rows[c], hn::LoadU(Floats(), &at.down[lane])));
     pixels = hn::Or(pixels, hn::ShiftLeftSame(hn::Clamp(level, hn::Zero(ints), most), 8 * c));
   }
   return pixels;

@@ -12,7 +12,7 @@ namespace autotrainer::image {
 
 struct Blend {
   float factor;  ///< 0 gives the other image, 1 the pixels as they are, and more goes beyond them.
-  float bias;  ///< It is added before the fraction is cut off.
+  float bias;    ///< It is added before the fraction is cut off.
 };
 
 void blend_with_level(Pixel* pixels, int count, int level, Blend blend);

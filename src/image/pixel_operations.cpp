@@ -89,7 +89,8 @@ void pick_by_axes(const Picture& input, const Warp& warp, Pixel fill, const Pict
   }
 }
 
-void pick_in_fixed_point(const Picture& input, const Warp& warp, Pixel fill, const Picture& output) {
+void pick_in_fixed_point(const Picture& input, const Warp& warp, Pixel fill,
+                         const Picture& output) {
   const auto fixed = [](double value) {
     return static_cast<std::int64_t>(std::floor((value * 65536) + 0.5));
   };
@@ -117,7 +118,8 @@ void pick_exactly(const Picture& input, const Warp& warp, Pixel fill, const Pict
       const double across = x + 0.5;
       const double down = y + 0.5;
       const double depth = (g * across) + (h * down) + 1;
-      const int column = pixel_at(((a * across) + (b * down) + c) / depth, input.window.columns.end);
+      const int column =
+          pixel_at(((a * across) + (b * down) + c) / depth, input.window.columns.end);
       const int row = pixel_at(((d * across) + (e * down) + f) / depth, input.window.rows.end);
       *output.at(y, x) = row < 0 || column < 0 ? fill : *input.at(row, column);
     }
@@ -140,11 +142,13 @@ Picture greyed(const Picture& picture) {
   return picture;
 }
 
-Picture adjusted(const Picture& picture, const Adjust& adjust, bool rounds_blends, Scratch& scratch) {
+Picture adjusted(const Picture& picture, const Adjust& adjust, bool rounds_blends,
+                 Scratch& scratch) {
   const Blend blend{.factor = static_cast<float>(adjust.amount), .bias = rounds_blends ? 0.5F : 0};
   if (adjust.kind == Adjustment::brightness || adjust.kind == Adjustment::contrast) {
     const int level = adjust.kind == Adjustment::contrast ? mean_grey(picture) : 0;
-    for_each_row(picture, [&](Pixel* row, int count) { blend_with_level(row, count, level, blend); });
+    for_each_row(picture,
+                 [&](Pixel* row, int count) { blend_with_level(row, count, level, blend); });
   } else if (adjust.kind == Adjustment::saturation) {
     for_each_row(picture, [&](Pixel* row, int count) { blend_with_grey(row, count, blend); });
   } else if (adjust.kind == Adjustment::sharpness) {

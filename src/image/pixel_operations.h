@@ -10,7 +10,8 @@ namespace autotrainer::image {
 
 Picture greyed(const Picture& picture);
 // These two need the whole image.
-Picture adjusted(const Picture& picture, const Adjust& adjust, bool rounds_blends, Scratch& scratch);
+Picture adjusted(const Picture& picture, const Adjust& adjust, bool rounds_blends,
+                 Scratch& scratch);
 Picture warped(const Picture& picture, const Warp& warp, Scratch& scratch);
 
 }  // namespace autotrainer::image

@@ -14,7 +14,9 @@ namespace {
 
 std::atomic<bool> is_older_pillow = false;
 
-bool normalizes(const Scale& scale) { return scale.mean != Scale{}.mean || scale.std != Scale{}.std; }
+bool normalizes(const Scale& scale) {
+  return scale.mean != Scale{}.mean || scale.std != Scale{}.std;
+}
 
 bool is_black(const Colour& colour) { return colour == Colour{}; }
 
@@ -45,7 +47,8 @@ std::array<float, 3> per_channel(const std::vector<double>& values) {
 
 class Planner::Adder {
  public:
-  Adder(Planner& planner, Dice& dice) : planner_(planner), form_(planner.plan_.output), dice_(dice) {}
+  Adder(Planner& planner, Dice& dice)
+      : planner_(planner), form_(planner.plan_.output), dice_(dice) {}
 
   template <typename Geometric>
     requires requires(GeometryBuilder builder, Geometric given, Dice& dice) {
@@ -162,12 +165,14 @@ class Planner::Adder {
     constexpr int kTries = 10;
     const auto [height, width] = size();
     for (int tries = dice_.chance(given.p) ? kTries : 0; tries > 0; --tries) {
-      const auto [rows, columns] = draw_sides(1.0 * height * width, given.scale, given.ratio, dice_);
+      const auto [rows, columns] =
+          draw_sides(1.0 * height * width, given.scale, given.ratio, dice_);
       if (rows < height && columns < width) {
         const Size part{.height = static_cast<int>(rows), .width = static_cast<int>(columns)};
         auto values = values_for(part, given.value, given.random_value);
         const int top = dice_.up_to(height - part.height);
-        erase({.top = top, .left = dice_.up_to(width - part.width), .size = part}, std::move(values));
+        erase({.top = top, .left = dice_.up_to(width - part.width), .size = part},
+              std::move(values));
         return;
       }
     }
@@ -297,7 +302,9 @@ Plan Planner::finish() && {
 
 void Planner::push(decltype(Operation::what) what) {
   end_geometry();
-  plan_.operations.push_back({.what = std::move(what), .is_on_bytes = form().kind != Kind::floats, .rounds_blends = !is_older_pillow});
+  plan_.operations.push_back({.what = std::move(what),
+                              .is_on_bytes = form().kind != Kind::floats,
+                              .rounds_blends = !is_older_pillow});
 }
 
 void Planner::end_geometry() {

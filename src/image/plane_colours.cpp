@@ -96,7 +96,8 @@ Planes sharpen(const Planes& planes, float factor, Depth depth, Scratch& scratch
         const float* above = row + x - width;
         const float* below = row + x + width;
         const float smooth = (above[-1] + above[0] + above[1] + row[x - 1] + (5 * row[x]) +
-                              row[x + 1] + below[-1] + below[0] + below[1]) / 13;
+                              row[x + 1] + below[-1] + below[0] + below[1]) /
+                             13;
         const float other = depth.are_bytes ? __builtin_rintf(smooth) : smooth;
         out[x] = depth.fitted(row[x] + ((other - row[x]) * (1 - factor)));
       }
@@ -198,7 +199,8 @@ Planes adjust_loops(const Planes& planes, const Adjust& adjust, bool are_bytes, 
   const auto amount = static_cast<float>(adjust.amount);
   const auto kind = adjust.kind;
   if (kind == Adjustment::brightness || kind == Adjustment::contrast) {
-    const float other = kind == Adjustment::contrast ? mean_of(grey_plane(planes, depth, scratch)) : 0;
+    const float other =
+        kind == Adjustment::contrast ? mean_of(grey_plane(planes, depth, scratch)) : 0;
     for (float& value : values_of(planes)) {
       value = depth.blended(value, other, amount);
     }

@@ -75,7 +75,8 @@ Corners corners_at(double x, double y, Size size, Filter filter) {
       const int row = top + (i / 2);
       if (column >= 0 && column < size.width && row >= 0 && row < size.height) {
         corners.offsets[i] = (std::ptrdiff_t{row} * size.width) + column;
-        corners.weights[i] = static_cast<float>((1 - std::abs(x - column)) * (1 - std::abs(y - row)));
+        corners.weights[i] =
+            static_cast<float>((1 - std::abs(x - column)) * (1 - std::abs(y - row)));
       }
     }
   }

@@ -30,7 +30,8 @@ Window read_by(const Stage& stage, const Window& wanted) {
           .columns = read_by(part_of(stage.columns, wanted.columns))};
 }
 
-/// Returns whether the map reads consecutive pixels, forwards with a step of 1 or backwards with -1.
+/// Returns whether the map reads consecutive pixels, forwards with a step of 1 or backwards with
+/// -1.
 bool is_a_run(std::span<const int> map, int step) {
   const auto jumps = [step](int a, int b) { return b != a + step; };
   return map.front() >= 0 && map.back() >= 0 && std::ranges::adjacent_find(map, jumps) == map.end();
@@ -82,7 +83,8 @@ Picture Rendering::apply(Picture source, Scratch& scratch) const {
   auto stage = geometry_.stages.begin();
   for (auto step = resizings_.rbegin(); step != resizings_.rend(); ++step, ++stage) {
     const Window read{.rows = step->rows.input(), .columns = step->columns.input()};
-    source = resample(remap(source, *stage, read, scratch), step->rows, step->columns, stage->always_across_first, scratch);
+    source = resample(remap(source, *stage, read, scratch), step->rows, step->columns,
+                      stage->always_across_first, scratch);
   }
   return remap(source, *stage, whole(size()), scratch);
 }

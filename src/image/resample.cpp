@@ -118,7 +118,8 @@ void Taps::weigh(double scale, int input_length, Filter filter) {
   }
 }
 
-Picture resample(const Picture& input, const Taps& rows, const Taps& columns, bool always_across_first, Scratch& scratch) {
+Picture resample(const Picture& input, const Taps& rows, const Taps& columns,
+                 bool always_across_first, Scratch& scratch) {
   const auto across = [&](const Picture& from) {
     return columns.shrinkage() == 0 ? from : blend_columns(from, columns, scratch);
   };
@@ -130,7 +131,8 @@ Picture resample(const Picture& input, const Taps& rows, const Taps& columns, bo
   if (rows.shrinkage() == 0) {
     return across(input);
   }
-  const bool down_first = !always_across_first && rows.shrinkage() > std::max(0, 2 * columns.shrinkage());
+  const bool down_first =
+      !always_across_first && rows.shrinkage() > std::max(0, 2 * columns.shrinkage());
   return down_first ? across(down(input)) : down(across(input));
 }
 

@@ -42,6 +42,7 @@ class Taps {
 
 /// Resizes one axis after the other, rounding to bytes after each. The order is that of Pillow 13,
 /// unless it is fixed.
-Picture resample(const Picture& input, const Taps& rows, const Taps& columns, bool always_across_first, Scratch& scratch);
+Picture resample(const Picture& input, const Taps& rows, const Taps& columns,
+                 bool always_across_first, Scratch& scratch);
 
 }  // namespace autotrainer::image

@@ -1,5 +1,5 @@
-// Keeps decoded images in one file: the number of buckets, a hash table of keys and offsets in those
-// buckets, and then the images' rows.
+// Keeps decoded images in one file: the number of buckets, a hash table of keys and offsets in
+// those buckets, and then the images' rows.
 //
 // The file is read and written by calls, not mapped, since a full disk or a shortened file would
 // then end the process. Readers take no lock, as the checksums catch whatever they see half done.
@@ -195,7 +195,8 @@ void SampleCache::append(std::uint64_t key, std::span<const std::uint8_t> bytes)
   if (error != 0) {  // The disk is full, and a checkpoint needs it more than we do.
     write_error_ = ::ftruncate(file_.get(), kHeaderBytes) == 0 ? error : errno;
   } else {
-    write_error_ = write_at(file_, std::as_bytes(std::span(bucket)), start_of_bucket(key % buckets_));
+    write_error_ =
+        write_at(file_, std::as_bytes(std::span(bucket)), start_of_bucket(key % buckets_));
   }
 }
 

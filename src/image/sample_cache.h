@@ -29,8 +29,8 @@ class SampleCache {
     int channels = 0;
   };
 
-  /// Opens or makes a cache's file, which grows to `limit` bytes at most. One that is already larger
-  /// is emptied. Throws std::invalid_argument if it cannot be opened.
+  /// Opens or makes a cache's file, which grows to `limit` bytes at most. One that is already
+  /// larger is emptied. Throws std::invalid_argument if it cannot be opened.
   SampleCache(const std::filesystem::path& file, std::int64_t limit);
 
   /// Returns at least that window of the image, if it is here and intact.

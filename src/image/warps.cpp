@@ -49,7 +49,8 @@ Size size_with_corners(const Warp& warp, bool is_quarter_turn) {
 std::array<double, 8> solve(std::array<std::array<double, 9>, 8> rows) {
   for (int column = 0; column < 8; ++column) {
     const auto weight = [&](const auto& row) { return std::abs(row[column]); };
-    std::swap(rows[column], *std::ranges::max_element(rows.begin() + column, rows.end(), {}, weight));
+    std::swap(rows[column],
+              *std::ranges::max_element(rows.begin() + column, rows.end(), {}, weight));
     const auto pivot = rows[column];
     if (weight(pivot) < 1e-9) {
       throw std::runtime_error("RandomPerspective has put three corners in a line. Distort less");

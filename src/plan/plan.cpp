@@ -239,8 +239,9 @@ class Planner {
     const bool is_whole = is_native_whole();
     if ((loader.workers == 0 || !is_whole) && !loader.native && may_be_native) {
       loader.native = true;
-      choose("native loader", is_whole ? "it makes whole batches at once, and has no workers to start"
-                                       : "it speeds up the parts of a batch that it knows");
+      choose("native loader", is_whole
+                                  ? "it makes whole batches at once, and has no workers to start"
+                                  : "it speeds up the parts of a batch that it knows");
     }
     if (loader.workers == 0 && !(loader.native && is_whole) && allows("workers")) {
       plan_loader_workers(*traits_.loader);

@@ -38,6 +38,7 @@ void visit_outcome(auto& outcome, auto visit) {
   visit("can_persist", traits.loader.can_persist);
   visit("native_obstacle", traits.loader.native_obstacle);
   visit("is_native_whole", traits.loader.is_native_whole);
+  visit("is_mostly_own_code", traits.loader.is_mostly_own_code);
   visit("native_parts", traits.loader.native_parts);
   visit("worker_obstacle", traits.loader.worker_obstacle);
   visit("resize_obstacle", traits.loader.resize_obstacle);

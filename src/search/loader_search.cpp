@@ -37,8 +37,13 @@ class LoaderSearch {
   LoaderReport run() && {
     const double begin = steady_seconds();
     measure_baseline();
-    try_native();
-    try_workers();
+    if (traits_.loader.is_mostly_own_code) {
+      try_workers();
+      try_native();
+    } else {
+      try_native();
+      try_workers();
+    }
     try_pinning();
     try_batch_sizes();
     try_memory_pool();
@@ -146,9 +151,12 @@ class LoaderSearch {
     report_.native_parts = traits_.loader.native_parts;
     if (!skips("native loader", filter_.obstacle_to("native_loader")) &&
         !skips("native loader", traits_.loader.native_obstacle) &&
-        !skips("native loader", too_little_wait(kWorthHiding))) {
+        !skips("native loader",
+               leader().knobs.loader.workers > 0 ? "" : too_little_wait(kWorthHiding))) {
       auto knobs = leader().knobs;
-      knobs.loader.native = true;
+      // Workers that lead here are measured against the native loader's threads.
+      knobs.loader = {.native = true, .batch_size = knobs.loader.batch_size};
+      knobs.threads = report_.baseline.knobs.threads;
       knobs.loader.pin_memory = knobs.loader.non_blocking =
           on_gpu() && filter_.allows("pin_memory");
       attempt(knobs);
@@ -197,9 +205,10 @@ class LoaderSearch {
   void try_workers() {
     const int most = most_workers();
     if (skips("workers", filter_.obstacle_to("workers")) ||
-        skips("workers", leader().knobs.loader.native && traits_.loader.is_native_whole && most <= share_.cores
-                             ? "the native loader has a thread for each core"
-                             : "") ||
+        skips("workers",
+              leader().knobs.loader.native && traits_.loader.is_native_whole && most <= share_.cores
+                  ? "the native loader has a thread for each core"
+                  : "") ||
         skips("workers", too_little_wait(kInputBound)) ||
         skips("workers", traits_.loader.worker_obstacle) ||
         skips("workers", most < 1 ? "shared memory is too small for their batches" : "")) {

@@ -38,7 +38,8 @@ double wait_at_start(const Knobs& knobs, std::span<const StepTime> steps) {
 std::string cause_of_wait(const Profile& profile) {
   const auto& loader = profile.knobs.loader;
   if (loader.native && loader.workers == 0) {
-    return "the native loader has too few cores or too slow a disk, or waits for the data set's own code";
+    return "the native loader has too few cores or too slow a disk, or waits for the data set's "
+           "own code";
   }
   if (loader.workers > 0) {
     return count_of(loader.workers, "worker") + " cannot keep up, or start too slowly";

@@ -172,12 +172,56 @@ def test_a_loaders_way_of_making_a_batch(monkeypatch):
         def pin_memory(self):
             return "pinned"
 
-    assert _compat.fetcher_of(DataLoader(range(4), 2))([3, 1]).tolist() == [3, 1]
-    assert _compat.fetcher_of(DataLoader(range(4), None))(3) == 3
+    assert _compat.fetcher_of(DataLoader(range(4), 2)).fetch([3, 1]).tolist() == [3, 1]
+    assert _compat.fetcher_of(DataLoader(range(4), None)).fetch(3) == 3
     assert _compat.pinned({"x": Pinnable()}) == {"x": "pinned"}
     assert _compat.stacks_tensors()
+    assert _compat.collates_as_shipped()
+    monkeypatch.setitem(_compat.COLLATING.default_collate_fn_map, complex, print)
+    assert not _compat.collates_as_shipped()
     monkeypatch.setitem(torch.utils.data._utils.collate.default_collate_fn_map, torch.Tensor, print)
     assert not _compat.stacks_tensors()
+
+
+class Negating:
+    def __init__(self, stock):
+        self.stock = stock
+
+    def fetch(self, indices):
+        return -self.stock.fetch(indices)
+
+
+def test_a_fetcher_can_be_replaced_here_and_in_a_worker():
+    iterator = iter(DataLoader(range(4), 2))
+    _compat.set_fetcher(iterator, Negating(_compat.fetcher_in(iterator)))
+    options = {"num_workers": 1, "worker_init_fn": lambda _: _compat.wrap_new_fetchers(Negating)}
+    for batches in iterator, DataLoader(range(4), 2, **options):
+        assert [batch.tolist() for batch in batches] == [[0, -1], [-2, -3]]
+
+
+def test_tensors_in_shared_memory_and_without_memory():
+    class Hollow(torch.Tensor):
+        __torch_dispatch__ = classmethod(lambda *_: NotImplemented)
+
+    shared = _compat.shared_tensor([2, 3], torch.int16)
+    assert (shared.is_shared(), shared.shape, shared.dtype) == (True, (2, 3), torch.int16)
+    assert _compat.tensor_without_memory(Hollow, (2, 3), torch.uint8).shape == (2, 3)
+
+
+def test_pillows_and_torchvisions_names(tmp_path):
+    from PIL import Image
+    from torchvision.transforms import v2
+
+    Image.new("L", (2, 3)).save(tmp_path / "a.png")
+    with Image.open(tmp_path / "a.png") as image:
+        assert not _compat.has_pixels(image)
+        assert _compat.has_pixels(image.convert("L"))
+    hollow = _compat.image_without_pixels(Image.Image, "L", (2, 3))
+    assert (hollow.mode, hollow.height) == ("L", 3)
+    assert _compat.fills_of(v2.Pad(1, fill=7)) == {"others": 7}
+    assert _compat.log_ratio_of(v2.RandomErasing(ratio=(1, 1))).tolist() == [0, 0]
+    assert len(_compat.policy_of(v2.AutoAugment())) == 25
+    assert "Rotate" in _compat.augmentations_of(v2.RandAugment())
 
 
 def test_an_iterator_can_be_given_another_order_and_another_way_to_its_batches():

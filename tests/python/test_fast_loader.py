@@ -144,11 +144,27 @@ ONES = TensorDataset(torch.ones(4))
         (DataLoader(Subset([1, 2], [0])), "list is not"),
         (DataLoader(Subset(ONES, torch.tensor([True, False]))), "not plain integers"),
         (DataLoader(ONES, collate_fn=list), "collate_fn"),
-        (DataLoader(ONES, batch_size=None), "does not batch"),
-        (DataLoader(ONES, num_workers=1, worker_init_fn=print), "worker_init_fn"),
+        (DataLoader(ONES, num_workers=1, worker_init_fn=abs), "worker_init_fn"),
         (DataLoader(ONES, num_workers=1, sampler=LazySampler(4)), "custom sampler"),
         (DataLoader(TensorDataset(torch.ones(4, requires_grad=True))), "requires a gradient"),
         (DataLoader(TensorDataset(torch.eye(4).to_sparse())), "dense"),
+    ],
+)
+def test_where_it_cannot_gather_the_loaders_own_code_runs(loader, reason, capsys):
+    def outcome(loader):
+        try:
+            return repr(record(loader, 1))
+        except RuntimeError as error:
+            return str(error)
+
+    assert outcome(autotrainer.fast_loader(loader)) == outcome(loader)
+    assert reason in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("loader", "reason"),
+    [
+        (DataLoader(ONES, batch_size=None), "does not batch"),
         (Repeating(ONES), "behaviour of its own"),
     ],
 )

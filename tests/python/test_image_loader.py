@@ -10,13 +10,21 @@ import torch
 from PIL import Image, ImageFile
 from torch import nn
 from torch.utils.data import DataLoader
-from torchvision import datasets, io
+from torchvision import datasets
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 import autotrainer
 from autotrainer._data._image_data import ImageData
-from pictures import cifar, epoch, picture, write_photos
+from pictures import (
+    assert_as_stock,
+    cifar,
+    epoch,
+    picture,
+    seeded_epochs,
+    stock_parts,
+    write_photos,
+)
 from support import trial_with
 
 AUGMENT = v1.Compose([v1.RandomResizedCrop(16), v1.RandomHorizontalFlip(), v1.ToTensor()])
@@ -39,27 +47,35 @@ def hooked():
 @pytest.mark.parametrize(
     ("steps", "cause"),
     [
-        ([v1.ColorJitter(0.1), v1.ToTensor()], "ColorJitter has no native"),
+        ([v1.AugMix(), v1.ToTensor()], "AugMix has no native"),
         ([MyCrop(8), v1.ToTensor()], "MyCrop has no native"),
         ([v1.ToTensor(), lambda x: x], "<lambda> has no native"),
         ([hooked(), v1.ToTensor()], "CenterCrop has a hook"),
         ([v1.Resize(8, v1.InterpolationMode.BOX), v1.ToTensor()], "Resize interpolates by box"),
         ([v2.ToImage(), v2.Resize(8, antialias=False)], "Resize resizes a tensor"),
-        ([v1.ToTensor(), v1.Normalize(0, 1), v1.RandomCrop(8, 2)], "RandomCrop comes after"),
-        ([v1.ToTensor(), v1.RandomCrop(8, 2, fill=0.5)], "RandomCrop fills a float"),
+        (
+            [v1.ToTensor(), v1.RandomCrop(8, 2, fill=0.5)],
+            "RandomCrop fills a tensor with a fraction",
+        ),
         ([v1.RandomCrop(8, -1), v1.ToTensor()], "RandomCrop has unusual arguments"),
         ([v2.ToImage(), v2.ToDtype(torch.float16)], "ToDtype does not make float32"),
         ([v1.ToTensor(), v1.Normalize((0, 0), (1, 1))], "mean has 2 values"),
         ([v1.Resize(8)], "do not convert the image"),
     ],
 )
-def test_what_is_not_certain_keeps_the_loader_and_is_named(steps, cause, capsys):
+def test_what_is_not_certain_is_left_to_its_code_and_named(steps, cause, capsys):
+    def outcome(loader):
+        try:
+            return repr(seeded_epochs(loader))
+        except (TypeError, RuntimeError) as error:
+            return repr(error)
+
     loader = DataLoader(cifar(v1.Compose(steps), 2), 2)
-    assert autotrainer.fast_loader(loader) is loader
+    assert outcome(autotrainer.fast_loader(loader)) == outcome(loader)
     assert cause in capsys.readouterr().out
 
 
-def test_data_sets_that_fetch_in_their_own_way_are_kept(tmp_path):
+def test_data_sets_that_fetch_in_their_own_way_run_their_own_code(tmp_path):
     class WithPaths(datasets.ImageFolder):
         def __getitem__(self, index):
             return *super().__getitem__(index), index
@@ -67,10 +83,14 @@ def test_data_sets_that_fetch_in_their_own_way_are_kept(tmp_path):
     root = write_photos(tmp_path)
     for dataset in (
         WithPaths(root, AUGMENT),
-        datasets.ImageFolder(root, AUGMENT, None, io.read_file),
+        datasets.ImageFolder(
+            root,
+            v1.Compose([v1.RandomCrop(9)]),
+            None,
+            lambda path: v1.PILToTensor()(Image.open(path)),
+        ),
     ):
-        loader = DataLoader(dataset, 2)
-        assert autotrainer.fast_loader(loader) is loader
+        assert stock_parts(assert_as_stock(dataset)) == {}
 
 
 @pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}])
@@ -139,7 +159,10 @@ def test_a_transform_that_is_changed_between_epochs_is_followed(capsys):
     assert epoch(loader)[0].shape == (20, 3, 9, 9)
     dataset.transform = v1.Compose([v1.Grayscale(), v1.ToTensor()])
     assert epoch(loader)[0].shape == (20, 1, 32, 32)
-    assert "Grayscale" in capsys.readouterr().err
+    dataset.transform.transforms.append(torch.neg)
+    assert epoch(loader)[0].max() < 0
+    assert "Not native: " in (said := capsys.readouterr().out)
+    assert "neg (" in said
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG"])

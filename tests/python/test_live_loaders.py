@@ -7,15 +7,17 @@ import time
 
 import pytest
 import torch
+from PIL import ImageOps
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 from torchvision import transforms
 
 import autotrainer
 from autotrainer import _core
+from autotrainer._data._parts._hooks import current
 from habits.live import switch_in_turns
 from live_runs import eagerly, report, row_of
-from pictures import cifar
+from pictures import cifar, picture
 from support import next_random_numbers, seed_everything
 
 pytestmark = pytest.mark.usefixtures("alone")
@@ -31,6 +33,14 @@ class Rows(Dataset):
     def __getitem__(self, row):
         time.sleep(self.pause)
         return torch.full((3,), float(row)), row
+
+
+class Augmented(Rows):
+    steps = transforms.RandomResizedCrop(8), transforms.RandAugment(), transforms.ToTensor()
+    transform, image = transforms.Compose(steps), picture(30, 20)
+
+    def __getitem__(self, row):
+        return self.transform(self.image), row
 
 
 def tensors():
@@ -60,6 +70,14 @@ CASES = {
     ),
     "images": ("native_loader", lambda: cifar(transforms.ToTensor(), 120, (8, 8)), {}),
     "added workers": ("workers", Rows, {}),
+    "own code": ("native_loader", Augmented, {}),
+    "own code in workers": ("native_loader", Augmented, {"num_workers": 1}),
+    "own code, persistent": (
+        "native_loader",
+        Augmented,
+        {"num_workers": 1, "persistent_workers": True},
+    ),
+    "own code, added workers": ("native_loader,workers", Rows, {}),
 }
 
 
@@ -68,14 +86,41 @@ CASES = {
 def test_the_batches_and_the_random_numbers_are_stocks(
     key, make_data, options, in_turns, monkeypatch
 ):
-    stock, before = batches_of(make_data, **options), _core.uses_of(key)
+    stock = batches_of(make_data, **options)
+    before = {each: _core.uses_of(each) for each in key.split(",")}
     monkeypatch.setenv("AUTOTRAINER_ONLY", key)
     if in_turns:
         switch_in_turns(patch=monkeypatch.setattr)
     with autotrainer.enable():
         ours = batches_of(make_data, **options)
     torch.testing.assert_close(ours, stock, rtol=0, atol=1e-6)
-    assert _core.uses_of(key) > before
+    assert all(_core.uses_of(each) > uses for each, uses in before.items())
+
+
+class Telling(Augmented):
+    """Its label says whether its transforms run natively."""
+
+    def __getitem__(self, row):
+        return super().__getitem__(row)[0], current.handler is not None
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_the_scripts_workers_follow_the_tuner_and_go_back_to_stock(persistent, monkeypatch):
+    monkeypatch.setenv("AUTOTRAINER_ONLY", "native_loader")
+    loader = DataLoader(Telling(), 8, num_workers=1, persistent_workers=persistent)
+    with autotrainer.enable():
+        assert all(are_native.all() for _, are_native in loader)
+    assert not any(are_native.any() for _, are_native in loader)
+
+
+def test_the_summary_names_what_is_not_native(monkeypatch):
+    class Mirrored(Augmented):
+        transform = transforms.Compose([ImageOps.mirror, Augmented.transform])
+
+    monkeypatch.setenv("AUTOTRAINER_ONLY", "native_loader")
+    with autotrainer.enable():
+        batches_of(Mirrored, [None])
+    assert any("mirror (" in advice for advice in report()["run"]["advice"])
 
 
 def test_a_loader_with_workers_is_measured_within_its_first_epoch(search_among):
@@ -146,12 +191,12 @@ def test_random_augmentation_differs_between_batches_and_epochs(monkeypatch):
     assert len({tuple(images.flatten().tolist()) for images, *_ in seen}) == 27
 
 
-def test_a_stream_is_timed_and_left_as_it_is():
+def test_a_stream_is_timed_and_gets_no_workers():
     class Stream(IterableDataset):
         def __iter__(self):
             return map(Rows(pause=0.001).__getitem__, range(80))
 
     with eagerly():
         batches_of(Stream, [None], shuffle=False)
-    assert "IterableDataset" in row_of("native loader")["reason"]
+    assert "IterableDataset" in row_of("workers")["reason"]
     assert any("waits for the Stream loader" in advice for advice in report()["run"]["advice"])

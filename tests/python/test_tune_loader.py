@@ -15,12 +15,13 @@ from html.parser import HTMLParser
 
 import pytest
 import torch
+from PIL import ImageOps
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 from torchvision import transforms
 
 import autotrainer
-from pictures import cifar
+from pictures import Photos, cifar, write_photos
 from support import (
     autotrainer_command,
     conv_net,
@@ -147,6 +148,29 @@ def test_measuring_in_this_process_leaves_no_trace(interrupted):
     assert next_random_numbers() == expected
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert (model.training, optimizer.state, torch.get_num_threads()) == (False, {}, threads)
+
+
+def test_threads_are_measured_against_workers(tmp_path):
+    job = autotrainer.load_workload(slow_file(tmp_path))
+    report = autotrainer.tune_loader(job, steps=16, warmup=6, fast=True, max_trials=4)
+    assert report.trials[0].knobs.num_workers > 0
+    (threads,) = (trial for trial in report.trials if trial.knobs.native)
+    assert threads.knobs.num_workers == 0
+    assert threads.status in ("faster", "not faster", "unconfirmed")
+
+
+def test_the_report_names_what_is_not_native_in_a_data_set_of_ones_own(tmp_path):
+    steps = transforms.RandomResizedCrop(16), ImageOps.mirror, transforms.ToTensor()
+    photos = Photos(write_photos(tmp_path), transforms.Compose(steps), repeats=4)
+
+    def model():
+        return nn.Sequential(nn.Flatten(), nn.Linear(3 * 16 * 16, 48))
+
+    report = autotrainer.tune_loader(workload(photos, model), **QUICK, max_trials=1, fast=True)
+    assert report.trials[0].knobs.native
+    assert report.trials[0].status in ("faster", "not faster", "unconfirmed")
+    for text in str(report), report.to_markdown(), report.to_html(), report.to_json():
+        assert re.search(r"Native: decoding, RandomResizedCrop.*mirror \\?\([\d.e-]+ ms", text)
 
 
 def test_workers_that_would_exceed_the_memory_limit_are_rejected(tmp_path):
@@ -295,7 +319,7 @@ def test_the_command_refuses_clearly(tmp_path, arguments, message):
         (lambda: autotrainer.tune(workload(), steps=5), r"autotrainer\.tune_loader\(workload"),
         (lambda: autotrainer.train(workload()), "autotrainer train WORKLOAD"),
         (lambda: autotrainer.Knobs(prefetch_factor=2), "need workers"),
-        (lambda: autotrainer.profile(workload([0]), {"native": True}), "no native loader"),
+        (lambda: autotrainer.profile(workload(), {"native": True, "num_workers": 1}), "no workers"),
         (lambda: autotrainer.profile(workload([])), "no samples"),
         (lambda: autotrainer.profile(workload(DataLoader([0]))), "Return its data set"),
         (lambda: autotrainer.profile("workload.py"), "load_workload"),

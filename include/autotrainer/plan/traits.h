@@ -31,6 +31,9 @@ struct LoaderTraits {
   /// speeds up parts of the loader's own code, wherever that runs.
   bool is_native_whole = true;
   std::string native_parts = {};  ///< Which parts those are, and what the others cost.
+  /// Whether the data set's own code takes nearly all of a batch's time, so that only threads or
+  /// workers can help.
+  bool is_mostly_own_code = false;
 };
 
 /// What the Python or C++ `prepare` found out about the user's model, optimizer, loader and

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 _Callable = TypeVar("_Callable", bound=Callable[..., Any])
+_CPU = torch.device("cpu")
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 RunningNorm = nn.modules.batchnorm._NormBase  # Batch norm and instance norm.
@@ -137,13 +138,16 @@ def wrap_new_fetchers(wrap: Callable[[Any], Any]) -> None:
 
 def shared_tensor(shape: list[int], dtype: torch.dtype) -> Tensor:
     """Return an empty tensor in shared memory, as a worker's default_collate makes its batch."""
-    storage = torch.UntypedStorage._new_shared(torch.Size(shape).numel() * dtype.itemsize)
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape)
+    storage: torch.UntypedStorage = torch.UntypedStorage._new_shared(
+        torch.Size(shape).numel() * dtype.itemsize
+    )
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage).view(shape)
 
 
 def tensor_without_memory(kind: Any, shape: Any, dtype: torch.dtype) -> Tensor:
     """Return a tensor of a class that handles all of its operators itself."""
-    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device="cpu")
+    tensor: Tensor = Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=_CPU)
+    return tensor
 
 
 def has_pixels(image: Any) -> bool:
@@ -173,12 +177,13 @@ def pinned(batch: Any) -> Any:
     return torch.utils.data._utils.pin_memory.pin_memory(batch)
 
 
-_SHIPPED_RULES = {
-    kind: rule
-    for kind, rule in COLLATING.default_collate_fn_map.items()
-    if rule is getattr(COLLATING, getattr(rule, "__name__", ""), None)
-    and (kind is not Tensor or rule is COLLATING.collate_tensor_fn)
-}
+@functools.cache
+def _shipped_rules() -> dict[Any, Any]:
+    """Return those of default_collate's rules that are torch's own."""
+    rules = COLLATING.default_collate_fn_map.items()
+    return {
+        kind: rule for kind, rule in rules if getattr(rule, "__module__", "") == COLLATING.__name__
+    }
 
 
 def stacks_tensors() -> bool:
@@ -188,7 +193,7 @@ def stacks_tensors() -> bool:
 
 def collates_as_shipped() -> bool:
     """Return whether default_collate has just the rules that torch ships it with."""
-    return COLLATING.default_collate_fn_map == _SHIPPED_RULES and Tensor in _SHIPPED_RULES
+    return COLLATING.default_collate_fn_map == _shipped_rules() and stacks_tensors()
 
 
 def seed_of_workers(loader: Any) -> int | None:

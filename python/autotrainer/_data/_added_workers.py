@@ -144,7 +144,11 @@ class AddedWorkers(Iterator[Any]):
     the workers. After a change it does so again, following a pause that grows each time."""
 
     def __init__(
-        self, loader: DataLoader[Any], order: Order, starts_worker: Callable[[int], None] | None, parts: Parts | None = None
+        self,
+        loader: DataLoader[Any],
+        order: Order,
+        starts_worker: Callable[[int], None] | None,
+        parts: Parts | None = None,
     ) -> None:
         self._loader, self._order, self._starts_worker = loader, order, starts_worker
         self._pins = loader.pin_memory and torch.accelerator.is_available()
@@ -264,7 +268,9 @@ class AddedWorkers(Iterator[Any]):
 
     def _fork(self, data: Fingerprint) -> Pool:
         self._memo.is_learning = False
-        maker = BatchMaker(self._loader, data, self._memo, self._tables, self._starts_worker, self._parts)
+        maker = BatchMaker(
+            self._loader, data, self._memo, self._tables, self._starts_worker, self._parts
+        )
         count, depth = self._loader.num_workers, self._loader.prefetch_factor or 1
         job = Job(maker.start, maker.make, failed)
         return Pool(job, _tasks(self._order, count), count, depth, self._pins)

@@ -24,13 +24,13 @@ from autotrainer._data._loader import (
     describe_native,
     is_foreign,
     is_native_whole,
-    speaking,
     seeing_data_as,
     settings_of,
+    speaking,
     why_not_native,
 )
-from autotrainer._data._parts._fetcher import Parts, fetch_function
 from autotrainer._data._one_shot import BegunEpoch
+from autotrainer._data._parts._fetcher import Parts, fetch_function
 from autotrainer._model._batches import tensors_in
 from autotrainer._model._random import Generators
 from autotrainer._model._undo import data_kept
@@ -82,6 +82,7 @@ class BatchSource:
     def __init__(self, loader: Loader) -> None:
         self.loader = loader
         self.begun: Resume | None = None
+        self._parts = Parts()  # What one trial has learned of them serves the next.
 
     @functools.cached_property
     def _order(self) -> list[Any] | None:
@@ -106,11 +107,11 @@ class BatchSource:
     def _take_first(self) -> list[Any]:
         epoch = BegunEpoch(self.loader)
         # A loader with `set_epoch` can start again, and must do so after that call.
-        if not any(hasattr(part, "set_epoch") for part in self._parts()):
+        if not any(hasattr(part, "set_epoch") for part in self._holders()):
             self.begun = epoch.resume
         return epoch.first
 
-    def _parts(self) -> tuple[object, ...]:
+    def _holders(self) -> tuple[object, ...]:
         return self.loader, self.loader.dataset, self.loader.sampler, self.loader.batch_sampler
 
     def batches(
@@ -121,6 +122,7 @@ class BatchSource:
         loader = seeing_data_as(
             self.loader, derive(self.loader, settings, device, order=self._order)
         )
+        loader._parts = self._parts
         loader.timeout = patience if loader._adds_workers else loader.timeout
         while True:
             yield from loader
@@ -156,15 +158,17 @@ class BatchSource:
             resize_obstacle="" if resizable else "the loader does not batch by a batch_size",
         )
 
-    def native_parts(self) -> str:
-        """Return which parts of a batch the native loader takes, and what the others cost."""
-        if why_not_native(self.loader) or is_native_whole(self.loader) or self.loader.num_workers:
-            return ""
+    def with_native_parts(self, traits: _core.LoaderTraits) -> _core.LoaderTraits:
+        """Add which parts of a batch the native loader takes, and what the others cost."""
+        if traits.native_obstacle or traits.is_native_whole or self.loader.num_workers:
+            return traits
         fetch = fetch_function(self.loader, parts := Parts(), pins=False)
         with Generators([self.loader]).kept(), data_kept(self.loader):
             for indices in (self._order or [])[:2]:
                 fetch(indices)
-        return str(parts.ledger or "")
+        if ledger := parts.ledger:
+            traits.native_parts, traits.is_mostly_own_code = str(ledger), ledger.is_mostly_stock()
+        return traits
 
     def batch_seconds(self) -> float | None:
         """Return the time in which a batch is made, or None if that draws random numbers."""

@@ -234,7 +234,9 @@ def derive(
     vars(new).update(
         {**vars(loader), _compat.LOADER_ITERATOR: None},
         _native=settings.native,
-        _parts=copy.copy(vars(loader).get("_parts")) if isinstance(loader, PreparedLoader) else None,
+        _parts=copy.copy(vars(loader).get("_parts"))
+        if isinstance(loader, PreparedLoader)
+        else None,
         _has_workers_of_parts=False,
         _device=None if device is None or device.type == "cpu" else device,
         _placement=None,

@@ -20,9 +20,9 @@ from autotrainer._data._loader import (
     Loader,
     derive,
     is_foreign,
+    is_native_whole,
     require_loader,
     settings_of,
-    is_native_whole,
     why_not_native,
 )
 from autotrainer._data._one_shot import partial_pass

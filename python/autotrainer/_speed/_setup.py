@@ -16,8 +16,7 @@ from autotrainer._base._log import make_log
 from autotrainer._base._native import native
 from autotrainer._base._ranks import world_size
 from autotrainer._data._batch_source import BatchSource
-from autotrainer._data._loader import is_native_whole
-from autotrainer._data._loader import Loader, settings_of
+from autotrainer._data._loader import Loader, is_native_whole, settings_of
 from autotrainer._loop import _optimizers
 from autotrainer._model import _activations
 from autotrainer._model._batches import LossFn

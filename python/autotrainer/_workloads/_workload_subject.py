@@ -23,6 +23,7 @@ from autotrainer._data._batch_source import BatchSource
 from autotrainer._data._image_data import holds_images, without_randomness
 from autotrainer._data._indices import length_of
 from autotrainer._data._loader import Loader, derive, is_native_whole, why_not_native
+from autotrainer._data._parts._fetcher import Parts
 from autotrainer._loop._optimizers import stand_in
 from autotrainer._model._batches import map_tensors
 from autotrainer._model._modules import start_training
@@ -63,6 +64,7 @@ class WorkloadSubject:
         self._workload, self._clean_up = workload, clean_up
         self._examples: dict[tuple[bool, bool, int], Any] = {}
         self._trial = ExitStack()
+        self._parts = Parts()  # What one trial has learned of them serves the next.
 
     @functools.cached_property
     def _instance(self) -> WorkloadInstance:
@@ -92,15 +94,15 @@ class WorkloadSubject:
             if instance.device.type == "cuda"
             else None
         )
-        traits = source.traits()
-        traits.native_parts = source.native_parts()
+        traits = source.with_native_parts(source.traits())
         return _core.WorkloadTraits(
             loader=traits,
             samples=samples,
             batch_size=batch_size,
             threads=self._threads,
             threads_set_by_user="OMP_NUM_THREADS" in os.environ,
-            images=holds_images(instance.dataset) or (not traits.is_native_whole and "torchvision" in sys.modules),
+            images=holds_images(instance.dataset)
+            or (not traits.is_native_whole and "torchvision" in sys.modules),
             device_bytes=gpu.total_memory if gpu else 0,
         )
 
@@ -112,9 +114,13 @@ class WorkloadSubject:
         if settings.native and (obstacle := why_not_native(loader)):
             raise ValueError(f"There is no native loader: {obstacle}. Leave out native.")
         if settings.native and settings.workers and is_native_whole(loader):
-            raise ValueError("This native loader has threads, and no workers. Leave out num_workers.")
+            raise ValueError(
+                "This native loader has threads, and no workers. Leave out num_workers."
+            )
         device = self._instance.device if settings.non_blocking else None
-        return derive(loader, settings, device, **options)
+        derived = derive(loader, settings, device, **options)
+        derived._parts = self._parts
+        return derived
 
     def _make_loader(self) -> Loader:
         # Each loader gets a new order, or all but the first would find their files cached.

@@ -1,5 +1,6 @@
 // The technique "native_loader": batches come from our own gather or image pipeline, or the
-// loader's own code calls our transforms, decoders and collation. Python's PreparedLoader carries it out, and a C++ loader is always native.
+// loader's own code calls our transforms, decoders and collation. Python's PreparedLoader carries
+// it out, and a C++ loader is always native.
 
 #include "plan/technique.h"
 
@@ -15,14 +16,16 @@ Candidates offer(const SearchContext& context) {
   candidate.needs_data_wait = traits.current.loader.workers == 0;
   // The script's workers take cores from the whole step, even while no batch is waited for.
   candidate.part = candidate.needs_data_wait ? Part::data : Part::step;
-  candidate.is_exact = traits.loader->is_native_exact && (candidate.needs_data_wait || !traits.loader->is_native_whole);
+  candidate.is_exact = traits.loader->is_native_exact &&
+                       (candidate.needs_data_wait || !traits.loader->is_native_whole);
   return {candidate};
 }
 
 // NOLINTNEXTLINE(bugprone-throwing-static-initialization)
 [[maybe_unused]] const auto& registered = register_technique({
     .key = "native_loader",
-    .summary = "Gathers or collates batches, decodes and transforms images, and runs a data set's own code on threads where that is safe.",
+    .summary = "Gathers or collates batches, decodes and transforms images, and runs a data set's "
+               "own code on threads where that is safe.",
     .serves = Serves::loader,
     .exactness = Exactness::rounding,
     .guard = "The data set, its subsets and its transforms are recognised anew at each use.",

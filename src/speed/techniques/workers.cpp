@@ -25,7 +25,8 @@ Candidates offer(const SearchContext& context) {
   Candidates candidates;
   for (const int count : counts) {
     // A native loader of whole batches has no workers, so on top of it this changes nothing.
-    const auto change = [count, most, is_whole = traits.loader->is_native_whole](Settings& settings) {
+    const auto change = [count, most,
+                         is_whole = traits.loader->is_native_whole](Settings& settings) {
       if (!settings.loader.native || !is_whole) {
         settings.loader.workers = count;
         settings.loader.prefetch = std::max(1, most.prefetch);

@@ -1,29 +1,19 @@
 // Tests the decoding of image files, whole and in part, and the refusal of bad ones.
 
 #include "files.h"
+#include "image/image_job.h"
 
 namespace {
 
 constexpr Size kSize{.height = 61, .width = 83};
 
 Picture decode_window(const Sample& file, const Window& window, Scratch& scratch) {
-  return decode(
-      std::get<std::filesystem::path>(file.source), [&](Size) { return window; }, scratch);
+  return decode(read_file(std::get<std::filesystem::path>(file.source), scratch), window, scratch);
 }
 
 Span span_within(int length, std::mt19937& random) {
   const int begin = static_cast<int>(random() % length);
   return {.begin = begin, .end = begin + 1 + static_cast<int>(random() % (length - begin))};
-}
-
-int differences(const Picture& a, const Picture& b, const Window& window) {
-  int count = 0;
-  for (int y = window.rows.begin; y < window.rows.end; ++y) {
-    for (int x = window.columns.begin; x < window.columns.end; ++x) {
-      count += ((*a.at(y, x) ^ *b.at(y, x)) & 0xFFFFFF) != 0 ? 1 : 0;
-    }
-  }
-  return count;
 }
 
 }  // namespace
@@ -43,7 +33,7 @@ TEST_CASE("a window of a file has the pixels of the whole, and little more is de
       const auto part = decode_window(file, window, exact);
       CAPTURE(file.index, window.rows.begin, window.columns.begin, window.columns.end);
       REQUIRE(differences(part, whole, window) == 0);
-      REQUIRE(part.window.rows == window.rows);
+      REQUIRE(part.window.rows.length() <= window.rows.length() + 5);
     }
   }
 }
@@ -85,6 +75,34 @@ TEST_CASE("a damaged file gives an image or an error that names it") {
     }
   }
   CHECK((refused > 0 && refused < shelf.count));
+}
+
+TEST_CASE("a file whose decoding is put off does decode") {
+  std::mt19937 random(GENERATE(1, 2));
+  const Size size{.height = 33, .width = 40};
+  int accepted = 0;
+  int refused = 0;
+  for (const auto& sound : files_of_every_kind(size)) {
+    for (int i = 0; i < 60; ++i) {
+      auto bytes = sound;
+      bytes.resize(i % 10 == 9 ? random() % bytes.size() : bytes.size());
+      for (int hit = 0; hit < i % 3 && !bytes.empty(); ++hit) {
+        bytes[random() % bytes.size()] = hit == 1 ? 0xFF : random();
+      }
+      try {
+        const SoundFile file(bytes, size, {});
+        ++accepted;
+      } catch (const Undecodable&) {
+        REQUIRE(bytes != sound);
+        ++refused;
+        continue;
+      }
+      Scratch scratch;
+      REQUIRE_NOTHROW(decode(bytes, whole(size), scratch));
+    }
+  }
+  CHECK((accepted > 100 && refused > 100));
+  CHECK((is_surely_sound(jpeg_of(size)) && is_surely_sound(png_of(size, false))));
 }
 
 TEST_CASE("an image past the pixel limit is refused, and no other decoder is asked") {

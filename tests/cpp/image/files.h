@@ -9,11 +9,16 @@
 #include <fstream>
 #include <random>
 
+#ifdef AUTOTRAINER_WEBP
+#include <webp/encode.h>
+#endif
+
 // jpeglib.h needs <cstdio> before it.
 #include <jpeglib.h>
 
 #include "catch.h"
 #include "image/pipeline.h"
+#include "image/plan.h"
 #include "image/rendering.h"
 #include "support.h"
 
@@ -86,17 +91,55 @@ inline Bytes png_of(Size size, bool interlaced, unsigned seed = 0) {
   return file;
 }
 
+/// Returns a lossy and a lossless file, in a build that has libwebp.
+inline std::vector<Bytes> webps_of([[maybe_unused]] Size size) {
+  std::vector<Bytes> files;
+#ifdef AUTOTRAINER_WEBP
+  const auto pixels = noise(size, 3, 5);
+  const auto [height, width] = size;
+  for (const bool is_lossy : {true, false}) {
+    std::uint8_t* file = nullptr;
+    const auto length = is_lossy
+                            ? WebPEncodeRGB(pixels.data(), width, height, 3 * width, 70, &file)
+                            : WebPEncodeLosslessRGB(pixels.data(), width, height, 3 * width, &file);
+    files.emplace_back(file, file + length);
+    WebPFree(file);
+  }
+#endif
+  return files;
+}
+
 inline std::vector<Bytes> files_of_every_kind(Size size) {
-  return {jpeg_of(size),
-          jpeg_of(size, {.across = 1, .down = 1}),
-          jpeg_of(size, {.across = 2, .down = 1}),
-          jpeg_of(size, {.across = 1, .down = 2}),
-          jpeg_of(size, {.across = 4, .down = 1}),
-          jpeg_of(size, {.progressive = true}),
-          jpeg_of(size, {.channels = 1}),
-          jpeg_of(size, {.channels = 4}),
-          png_of(size, false),
-          png_of(size, true)};
+  std::vector<Bytes> files = {jpeg_of(size),
+                              jpeg_of(size, {.across = 1, .down = 1}),
+                              jpeg_of(size, {.across = 2, .down = 1}),
+                              jpeg_of(size, {.across = 1, .down = 2}),
+                              jpeg_of(size, {.across = 4, .down = 1}),
+                              jpeg_of(size, {.progressive = true}),
+                              jpeg_of(size, {.channels = 1}),
+                              jpeg_of(size, {.channels = 4}),
+                              png_of(size, false),
+                              png_of(size, true)};
+  std::ranges::move(webps_of(size), std::back_inserter(files));
+  return files;
+}
+
+inline Array array_of(const Bytes& pixels, Size size) {
+  return {.data = pixels.data(),
+          .size = size,
+          .row_stride = std::ptrdiff_t{3} * size.width,
+          .column_stride = 3,
+          .channel_stride = 1};
+}
+
+inline int differences(const Picture& a, const Picture& b, const Window& window) {
+  int count = 0;
+  for (int y = window.rows.begin; y < window.rows.end; ++y) {
+    for (int x = window.columns.begin; x < window.columns.end; ++x) {
+      count += ((*a.at(y, x) ^ *b.at(y, x)) & 0xFFFFFF) != 0 ? 1 : 0;
+    }
+  }
+  return count;
 }
 
 struct Shelf {
@@ -114,13 +157,14 @@ inline std::shared_ptr<std::byte> allocate(std::size_t bytes) {
   return {new std::byte[bytes], std::default_delete<std::byte[]>()};
 }
 
-inline Bytes bytes_in(const Rendered& batch, Values values) {
+inline Bytes bytes_in(const Rendered& batch) {
+  const Plan plan{.output = batch.form, .size = batch.size};
   const auto* first = reinterpret_cast<const std::uint8_t*>(batch.memory.get());
-  return {first, first + (batch.count * bytes_of(batch.size, 3, values))};
+  return {first, first + (batch.count * plan.bytes())};
 }
 
 inline Bytes render(std::vector<Sample> samples, const Options& options, std::uint64_t seed = 0) {
   Pipeline pipeline(options, 3, seed, allocate);
   pipeline.submit(std::move(samples));
-  return bytes_in(pipeline.take(), options.values);
+  return bytes_in(pipeline.take());
 }

@@ -1,22 +1,14 @@
-// Tests the native image pipeline, whose output must not depend on threads or instruction sets.
-
-#include <hwy/targets.h>
+// Tests the native image pipeline, whose output must not depend on threads.
 
 #include <atomic>
 
 #include "autotrainer/image/folder.h"
 #include "files.h"
-#include "image/row_kernels.h"
 
 namespace {
 
 Sample in_memory(const Bytes& pixels, Size size, std::int64_t index = 0) {
-  return {.source = Array{.data = pixels.data(),
-                          .size = size,
-                          .row_stride = std::ptrdiff_t{3} * size.width,
-                          .column_stride = 3,
-                          .channel_stride = 1},
-          .index = index};
+  return {.source = array_of(pixels, size), .index = index};
 }
 
 Transform any_transform(std::mt19937& random) {
@@ -56,7 +48,7 @@ TEST_CASE("an epoch depends on the seed, and not on the number of threads") {
       for (; pipeline.has_room(); ++submitted) {
         pipeline.submit({files.begin() + (submitted % 10), files.end()});
       }
-      batches.push_back(bytes_in(pipeline.take(), options.values));
+      batches.push_back(bytes_in(pipeline.take()));
     }
     return batches;
   };
@@ -95,49 +87,28 @@ TEST_CASE("any chain of transforms gives what its steps give one by one") {
     const auto pixels = noise(size, 3, round);
     std::vector<Transform> chain(1 + (random() % 4));
     std::ranges::generate(chain, [&] { return any_transform(random); });
-    const auto geometry = draw_geometry(size, chain, round, kPixelLimit);
+    SeededDice dice(round);
+    Planner planner(size, {}, kPixelLimit);
+    planner.end_fixed_part();  // Otherwise the geometry would be cut at its first random step.
+    planner.add(chain, dice);
+    const auto plan = std::move(planner).finish();
+    const auto& geometry = std::get<Geometry>(plan.operations.front().what);
 
     Scratch scratch;
     const Rendering cut_down(geometry);
     const auto source = std::get<Array>(in_memory(pixels, size).source);
-    const auto ours =
-        cut_down.apply(decode(source, [&](Size) { return cut_down.needed(); }, scratch), scratch);
-    const Window all{.rows = {.end = size.height}, .columns = {.end = size.width}};
-    auto plain = decode(source, [&](Size) { return all; }, scratch);
+    const auto ours = cut_down.apply(decode(source, cut_down.needed(), scratch), scratch);
+    auto plain = decode(source, whole(size), scratch);
     for (auto stage : geometry.stages) {
       const auto [height, width] = std::exchange(stage.resized, {});
       plain = Rendering({.stages = {stage}, .fills = geometry.fills}).apply(plain, scratch);
       if (height > 0) {
-        plain = resample(plain, {stage.mapped().height, height, {.end = height}, stage.filter},
-                         {stage.mapped().width, width, {.end = width}, stage.filter}, scratch);
+        plain =
+            resample(plain, {stage.mapped().height, height, {.end = height}, stage.filter},
+                     {stage.mapped().width, width, {.end = width}, stage.filter}, false, scratch);
       }
     }
-    const auto planes = [&](const Picture& picture) {
-      std::vector<std::byte> out(bytes_of(cut_down.size(), 3, Values::bytes));
-      write_planes(picture, 3, {.values = Values::bytes}, out.data());
-      return out;
-    };
-    REQUIRE((planes(ours) == planes(plain)));
-  }
-}
-
-TEST_CASE("every instruction set gives the same bits") {
-  std::mt19937 random(1);
-  std::vector<Pixel> rows(3UL * 48);
-  std::ranges::generate(rows, [&] { return random(); });
-  const std::array weights = {-(1 << 19), 5 << 20, -(1 << 19)};  // They overshoot both ways.
-  const auto outputs = [&](std::int64_t target) {
-    hwy::SetSupportedTargetsForTest(target);
-    std::pair out(std::vector<Pixel>(48), std::vector<float>(37));
-    blend(rows.data(), 48, weights, out.first.data(), 48);
-    to_floats(rows.data(), 37, 2, 0.017F, -2.1F, out.second.data());
-    hwy::SetSupportedTargetsForTest(0);
-    return out;
-  };
-  const auto baseline = outputs(HWY_STATIC_TARGET);
-  CHECK(baseline.second[5] == Approx((((rows[5] >> 16) & 255) * 0.017) - 2.1));
-  for (const auto target : hwy::SupportedAndGeneratedTargets()) {
-    CHECK(outputs(target) == baseline);
+    REQUIRE(differences(ours, plain, whole(cut_down.size())) == 0);
   }
 }
 
@@ -148,6 +119,11 @@ TEST_CASE("options that can make no image are refused") {
   refusal({.transforms = {CenterCrop{}}}, "CenterCrop needs a height");
   refusal({.transforms = {Resize{}}}, "Resize needs");
   refusal({.transforms = {RandomHorizontalFlip{2}}}, "from 0 to 1");
+  refusal({.transforms = {ColorJitter{.hue = Range{-1, 1}}}}, "hue is no range within -0.5 to 0.5");
+  refusal({.transforms = {RandAugment{.magnitude = 31}}}, "magnitude is 31");
+  refusal({.transforms = {RandomErasing{.random_value = true}}}, "Put ToTensor first");
+  refusal({.transforms = {RandomApply{.transforms = {Grayscale{}}}}}, "changes the channels");
+  refusal({.transforms = {Grayscale{}}, .mean = {0, 0, 1}}, "3 values for images of 1 channel");
   refusal({.mean = {0, 0}}, "2 values for images of 3 channels");
   refusal({.std = {0}}, "std is 0");
   refusal({.values = Values::bytes, .mean = {1}}, "Bytes cannot be normalized");

@@ -46,6 +46,20 @@ TEST_CASE_METHOD(Sandbox, "random transforms follow torch's seed, and differ bet
   CHECK(loader.begin()->data.equal(first));
 }
 
+TEST_CASE_METHOD(Sandbox,
+                 "colour transforms decide the channels, and erasing follows normalizing") {
+  const auto pixels = torch::full({20, 12, 12, 3}, 100, torch::kByte);
+  const image::Options options{
+      .transforms = {image::ColorJitter{.brightness = image::Range{2, 2}}, image::Grayscale{},
+                     image::ToTensor{.values = image::Values::levels},
+                     image::Normalize{.mean = {50}, .std = {10}}, image::RandomErasing{.p = 1}}};
+  const auto batch = ImageLoader(pixels, {}, options, {.batch_size = 20}).begin()->data;
+  CHECK(batch.sizes() == at::IntArrayRef{20, 1, 12, 12});
+  CHECK(((batch == 15) | (batch == 0)).all().item<bool>());
+  CHECK(batch.flatten(1).amin(1).eq(0).all().item<bool>());
+  CHECK(batch.flatten(1).amax(1).eq(15).all().item<bool>());
+}
+
 TEST_CASE_METHOD(Sandbox, "the shards of an image folder hold each file once, with its label") {
   const TempFolder root;
   for (int i = 0; i < 6; ++i) {

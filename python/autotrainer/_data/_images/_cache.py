@@ -15,7 +15,13 @@ from autotrainer._base._ranks import world_size
 
 MEMORY = "memory"
 _NAME = "autotrainer-cache"
-_JOB_VARIABLES = "SLURM_JOB_ID", "SLURM_STEP_ID", "TORCHELASTIC_RUN_ID", "MASTER_ADDR", "MASTER_PORT"
+_JOB_VARIABLES = (
+    "SLURM_JOB_ID",
+    "SLURM_STEP_ID",
+    "TORCHELASTIC_RUN_ID",
+    "MASTER_ADDR",
+    "MASTER_PORT",
+)
 
 
 def _name_of_job() -> str:

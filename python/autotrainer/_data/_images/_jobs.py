@@ -1,7 +1,6 @@
 """Plans the native transforms of single images, and carries the plans out."""
 
 import sys
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -51,11 +50,11 @@ def describe(image: Any) -> str:
     return f"an image of mode {image.mode}" if hasattr(image, "getbands") else type(image).__name__
 
 
-def _size_of(image: Any, form: Form) -> Sequence[int]:
+def _size_of(image: Any, form: Form) -> tuple[int, int]:
     if form.holder == "pillow":
         return image.height, image.width
-    size: Sequence[int] = image.shape[:2] if form.holder == "array" else image.shape[1:]
-    return size
+    height, width = image.shape[:2] if form.holder == "array" else image.shape[1:]
+    return height, width
 
 
 def _source_in(image: Any, form: Form) -> "native.ImageSource":
@@ -81,7 +80,9 @@ class Job:
         try:
             turns_grey = self._file is not None and form.channels == 1 and self._file.mode != "L"
             channels = 3 if turns_grey else form.channels
-            planner = native.ImagePlanner(*_size_of(image, form), form.kind, channels, pixel_limit())
+            planner = native.ImagePlanner(
+                *_size_of(image, form), form.kind, channels, pixel_limit()
+            )
             if turns_grey:
                 planner.add(_TO_GREY)
             reading.add_to(planner)

@@ -33,7 +33,7 @@ def _call(function: Callable[..., Any], _: Any, arguments: Any = (), options: An
 
 
 class StandIn(Tensor):
-    __torch_function__ = classmethod(lambda _, *call: _call(*call))  # type: ignore[assignment]
+    __torch_function__ = classmethod(lambda _, *call: _call(*call))
     # Functions such as `torch.tensor` bypass the method above, and arrive here.
     __torch_dispatch__ = classmethod(lambda _, *call: _call(*call))  # type: ignore[assignment]
 

@@ -144,7 +144,8 @@ class PartsFetcher:
             samples = parts.threads.watch(self.stock.dataset, indices, code, fetch)
         else:
             samples = fetch()
-        parts.may_wait = not code.asks_for_types()
+        if code.is_whole or parts.may_wait is None:
+            parts.may_wait = not code.asks_for_types()
         return samples
 
     def _collated(self, samples: Any, batch: NativeBatch) -> Any:

@@ -45,7 +45,10 @@ def _of_joined(joined: Any, rows: list[int], collate: Collate) -> Any:
 
 def _merged(batches: list[Any], order: list[int]) -> Any:
     first = batches[0]
-    if all(type(b) is Tensor and (b.dtype, b.shape[1:]) == (first.dtype, first.shape[1:]) for b in batches):
+    if all(
+        type(b) is Tensor and (b.dtype, b.shape[1:]) == (first.dtype, first.shape[1:])
+        for b in batches
+    ):
         return _of_tensors([torch.cat(batches)], order)[0]
     if all(type(batch) is list and len(batch) == len(first) for batch in batches):
         return [_merged(list(parts), order) for parts in zip(*batches, strict=True)]

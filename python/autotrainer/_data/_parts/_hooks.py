@@ -35,7 +35,9 @@ class _Hook:
         self._owner, self._name = owner, name
         self._own: Any = vars(owner).get(name, _MISSING)
         home = getattr(self._own, "__globals__", {}).get("__name__")
-        self._is_stock = self._own is _MISSING or home == getattr(owner, "__module__", owner.__name__)
+        self._is_stock = self._own is _MISSING or home == getattr(
+            owner, "__module__", owner.__name__
+        )
         self._ours = wrap(self)
 
     def stock(self, first: Any, *arguments: Any, **options: Any) -> Any:

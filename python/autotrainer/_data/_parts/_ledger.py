@@ -18,6 +18,9 @@ class Ledger:
     def accounted(self) -> float:
         return self.native_seconds + sum(self.stock.values()) + self.check_seconds
 
+    def is_mostly_stock(self) -> bool:
+        return sum(self.stock.values()) > 20 * self.native_seconds
+
     def _cost(self, seconds: float) -> str:
         return f"{1000 * seconds / max(1, self.samples):.2g} ms a sample"
 
@@ -31,7 +34,9 @@ class Ledger:
     def __str__(self) -> str:
         sentences = []
         if self.native:
-            sentences.append(f"Native: {', '.join(self.native)} ({self._cost(self.native_seconds)})")
+            sentences.append(
+                f"Native: {', '.join(self.native)} ({self._cost(self.native_seconds)})"
+            )
         if self.stock:
             sentences.append(f"Not native: {', '.join(self.stock_parts())}")
         return ". ".join(sentences)

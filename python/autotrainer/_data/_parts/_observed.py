@@ -9,21 +9,22 @@ from typing import Any
 from autotrainer._base._reach import is_library, package_of
 
 # These libraries may be called from several threads, on objects that the threads do not share.
-_BEAR_THREADS = frozenset(
-    "autotrainer torch torchvision torchaudio timm numpy scipy pandas dateutil PIL cv2 skimage "
-    "soundfile".split()
-)
-_STATEFUL_MODULES = frozenset(
-    "signal subprocess shutil tempfile sqlite3 dbm shelve socket ctypes multiprocessing threading "
-    "asyncio locale decimal".split()
-)
+_BEAR_THREADS = {
+    *("autotrainer", "torch", "torchvision", "torchaudio", "timm", "numpy", "scipy", "pandas"),
+    *("dateutil", "PIL", "cv2", "skimage", "soundfile"),
+}
+_STATEFUL_MODULES = {
+    *("signal", "subprocess", "shutil", "tempfile", "sqlite3", "dbm", "shelve", "socket"),
+    *("ctypes", "multiprocessing", "threading", "asyncio", "locale", "decimal"),
+}
 # Code that names one of these changes a file or the whole process, which other threads would see.
-_SHARED_EFFECTS = frozenset(
-    "write write_text write_bytes writelines save savez savez_compressed savetxt dump tofile "
-    "to_csv imwrite imsave remove unlink rename mkdir makedirs chdir system popen putenv "
-    "catch_warnings redirect_stdout seed manual_seed set_rng_state setstate set_state fork_rng "
-    "set_num_threads set_default_dtype get_ident current_thread".split()
-)
+_SHARED_EFFECTS = {
+    *("write", "write_text", "write_bytes", "writelines", "save", "savez", "savez_compressed"),
+    *("savetxt", "dump", "tofile", "to_csv", "imwrite", "imsave", "remove", "unlink", "rename"),
+    *("mkdir", "makedirs", "chdir", "system", "popen", "putenv", "catch_warnings"),
+    *("redirect_stdout", "seed", "manual_seed", "set_rng_state", "setstate", "set_state"),
+    *("fork_rng", "set_num_threads", "set_default_dtype", "get_ident", "current_thread"),
+}
 _STORES = "STORE_ATTR", "DELETE_ATTR", "STORE_GLOBAL", "DELETE_GLOBAL"
 
 
@@ -48,7 +49,9 @@ class ObservedCode:
             self._seen[frame.f_code] = frame.f_globals
 
     def _own(self) -> dict[types.CodeType, dict[str, Any]]:
-        return {c: names for c, names in self._seen.items() if not is_library(names.get("__name__"))}
+        return {
+            c: names for c, names in self._seen.items() if not is_library(names.get("__name__"))
+        }
 
     def asks_for_types(self) -> bool:
         """Return whether the code could tell a stand-in from the tensor that it stands for."""
@@ -58,7 +61,9 @@ class ObservedCode:
     def _packages(self) -> set[str]:
         """Compiled code makes no frames, so what the program's code names counts too."""
         packages = {str(names.get("__name__")).partition(".")[0] for names in self._seen.values()}
-        named = {package_of(n[name]) for c, n in self._own().items() for name in n.keys() & c.co_names}
+        named = {
+            package_of(n[name]) for c, n in self._own().items() for name in n.keys() & c.co_names
+        }
         for code in self._own():
             imports = (each for each in dis.get_instructions(code) if each.opname == "IMPORT_NAME")
             named.update(str(each.argval).partition(".")[0] for each in imports)

@@ -26,7 +26,7 @@ class Segment:
 
 
 class Program:
-    """A transform's single steps, and its segments by their first step and the form of its input."""
+    """A transform's single steps, and its segments by their first step and their input."""
 
     def __init__(self, transform: Any) -> None:
         self.steps, self.watch = list(steps_of(transform)), TransformWatch(transform)

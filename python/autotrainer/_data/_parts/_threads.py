@@ -28,7 +28,7 @@ _MOST_THREADS = 32
 # The guards take about a millisecond, and a sample must take longer than passing on the GIL does.
 _LEAST_SECONDS, _LEAST_SECONDS_A_SAMPLE = 0.005, 1e-4
 _TRIAL_BATCHES = 3  # They are timed this often with threads, and as often without.
-_LEAST_GAIN = 1.2
+_LEAST_GAIN, _CLEAR_GAIN = 1.2, 2.5  # The second ends the trial early.
 
 
 class _Stage(enum.Enum):
@@ -55,7 +55,11 @@ def _on_threads(dataset: Any, indices: list[Any], count: int) -> list[Any]:
     """Return the samples in their order. If some fail, raise the first one's error."""
     samples: list[Any] = [None] * len(indices)
     errors: dict[int, BaseException] = {}
-    due, handler, has_gradients = iter(range(len(indices))), current.handler, torch.is_grad_enabled()
+    due, handler, has_gradients = (
+        iter(range(len(indices))),
+        current.handler,
+        torch.is_grad_enabled(),
+    )
 
     def work() -> None:
         current.handler = handler
@@ -86,7 +90,9 @@ class _Guard:
     def __init__(self, dataset: Any, indices: list[Any], number: int) -> None:
         self._arguments = {"the data set": dataset}, indices, number, Memo()
         self.before = Fingerprint(*self._arguments)
-        self.code = {id(getattr(v, "__code__", v)) for v in self.before.held.values() if isinstance(v, CODE)}
+        self.code = {
+            id(getattr(v, "__code__", v)) for v in self.before.held.values() if isinstance(v, CODE)
+        }
         self.code.update(id(type(value)) for value in self.before.held.values())
         self.generators = Generators([])
         self.states = self.generators.read()
@@ -156,7 +162,8 @@ class FetchThreads:
         try:
             guard = _Guard(dataset, indices, self._number)
         except Exception as cause:
-            return self._give_up(_for_threads(cause))
+            self._give_up(_for_threads(cause))
+            return None
         if not guard.code <= self._code or not _fetches_singly(dataset):
             self._stage = _Stage.DUE
             return None
@@ -166,16 +173,17 @@ class FetchThreads:
             samples = None  # One thread raises the error again, unless the threads caused it.
         if obstacle := guard.obstacle():
             guard.generators.write(guard.states)
-            return self._give_up(f"{obstacle}. One batch's samples were therefore made twice")
+            self._give_up(f"{obstacle}. One batch's samples were therefore made twice")
+            return None
         self._was_threaded = samples is not None
         return samples
 
-    def _give_up(self, reason: str) -> Any:
+    def _give_up(self, reason: str) -> None:
         self._stage = _Stage.OFF
         fall_back("native_loader", f"the data set's own code gets no more threads: {reason}")
 
     def note(self, samples: int, seconds: float, own_seconds: float, cpu_seconds: float) -> None:
-        """Take the times of a batch that was not watched: in all, and in the data set's own code."""
+        """Take an unwatched batch's times: in all, in the data set's own code, and on the CPU."""
         was_threaded, self._was_threaded = self._was_threaded, False
         least = max(_LEAST_SECONDS, samples * _LEAST_SECONDS_A_SAMPLE, seconds / 2)
         if self._stage is _Stage.WAITING and samples > 1 and own_seconds >= least:
@@ -185,7 +193,12 @@ class FetchThreads:
             self._stage = _Stage.DUE if self._count > 1 else _Stage.WAITING
         elif self._stage is _Stage.ON_TRIAL:
             self._seconds[was_threaded].append(seconds / samples)
-            if min(map(len, self._seconds)) >= _TRIAL_BATCHES:
-                alone, threaded = map(statistics.median, self._seconds)
-                stage = _Stage.ON if alone >= _LEAST_GAIN * threaded else _Stage.OFF
-                self._decide(stage, f"a batch is {alone / threaded:.1f} times as fast with them")
+            self._judge()
+
+    def _judge(self) -> None:
+        if not (rounds := min(map(len, self._seconds))):
+            return
+        alone, threaded = map(statistics.median, self._seconds)
+        if rounds >= _TRIAL_BATCHES or alone >= _CLEAR_GAIN * threaded:
+            stage = _Stage.ON if alone >= _LEAST_GAIN * threaded else _Stage.OFF
+            self._decide(stage, f"a batch is {alone / threaded:.1f} times as fast with them")

@@ -63,7 +63,9 @@ class LoaderSite:
         """Name in the summary what is not native in a batch, and what that costs."""
         ledger = self.parts.ledger
         if self.settings.loader.native and ledger and ledger.stock:
-            self.context.run.advise(f"in {self.name}, not native: {', '.join(ledger.stock_parts())}")
+            self.context.run.advise(
+                f"in {self.name}, not native: {', '.join(ledger.stock_parts())}"
+            )
 
     def give_up_workers(self) -> None:
         why = _core.TrialError.skipped("the workers have given way")
@@ -202,7 +204,7 @@ class TunedPass:
             self._parked = None
 
     def _use_parts(self, site: LoaderSite, are_wanted: bool, before: _core.Settings) -> bool:
-        """Switch the native parts of torch's own batches on or off, and return whether they are on."""
+        """Switch the native parts of torch's own batches, and return whether they are on."""
         twin = self._twin
         if not twin.num_workers and (are_wanted or self._has_parts):
             use_in(self._iterator, site.parts if are_wanted else None, length_of(twin))

@@ -52,7 +52,9 @@ def _traits_of(loader: Loader, batch: Any, seconds: float | None) -> _core.Loade
         for_workers = "the data set makes its samples on the GPU"
     is_whole = is_native_whole(loader)
     # With deterministic algorithms, the parts leave images to stock.
-    has_exact_parts = "torchvision" not in sys.modules or torch.are_deterministic_algorithms_enabled()
+    has_exact_parts = (
+        "torchvision" not in sys.modules or torch.are_deterministic_algorithms_enabled()
+    )
     return _core.LoaderTraits(
         batch_bytes=sum(tensor.numel() * tensor.element_size() for tensor in tensors),
         native_obstacle=why_not_native(loader) or (shared if is_whole else ""),
@@ -68,6 +70,7 @@ class Loaders:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._sites: dict[str, LoaderSite] = {}
+        self._switches = weakref.WeakSet[Any]()  # The iterators whose workers have a switch.
         self.has_trained = False  # Until then, a loader may well be for something else.
 
     def begin_pass(self, loader: Loader, stock_iter: Any) -> Any:
@@ -104,11 +107,14 @@ class Loaders:
                 switch = None if why_not_native(twin) or is_native_whole(twin) else make_switch()
         if switch is None:
             return stock_iter(loader)
-        parts = site.parts if site else Parts(only_exact=torch.are_deterministic_algorithms_enabled())
+        parts = (
+            site.parts if site else Parts(only_exact=torch.are_deterministic_algorithms_enabled())
+        )
         switch.value = site is not None and site.settings.loader.native
         iterator = start_with_parts(loader, parts, lambda: stock_iter(loader), switch)
         parts.speaks &= not switch.value
         setattr(iterator, SWITCH, switch)
+        self._switches.add(iterator)
         return iterator
 
     def _site_at_start(self, loader: Loader, twin: Loader) -> LoaderSite | None:
@@ -157,7 +163,9 @@ class Loaders:
                     twin, batch, None if context.is_fixed() else seconds
                 )
                 number = context.add_site(_core.SiteKind.loader, name, key, traits)
-                is_gathered = facts.is_native_exact and facts.is_native_whole and not facts.native_obstacle
+                is_gathered = (
+                    facts.is_native_exact and facts.is_native_whole and not facts.native_obstacle
+                )
                 self._sites[key] = LoaderSite(number, context, name, is_gathered)
                 self._sites[key].follow_orders()
             return self._sites.get(key)
@@ -175,6 +183,8 @@ class Loaders:
 
     def restore(self) -> None:
         """A pass that is under way goes back to torch's code at its next batch."""
+        for iterator in self._switches:
+            getattr(iterator, SWITCH).value = False
         for each in self._sites.values():
             each.advise()
             each.settings, each.is_on_trial = each.stock, False
