@@ -28,6 +28,10 @@ class ListedPhotos(data.Dataset):
             self.rows = list(csv.reader(file))
         self.root, self.transform = root, transform
 
+    @property
+    def samples(self) -> list[tuple[str, int]]:
+        return [(str(self.root / name), int(label)) for name, label in self.rows]
+
     def __len__(self) -> int:
         return len(self.rows)
 

@@ -1,4 +1,4 @@
-"""The two image data sets, with the usual training transforms."""
+"""The data sets of the loaders' benchmarks, with the usual training transforms."""
 
 import random
 from pathlib import Path
@@ -8,12 +8,13 @@ import numpy as np
 from PIL import Image
 from torchvision import datasets, transforms
 
+from everyday import MEAN, STD, ListedPhotos, Rows, RowsAsTensors, augmenting, timms
 from peers import BUILD
 
 PHOTOS = BUILD / "benchmarks/photos"
 PHOTO_COUNT = 512
 ARRAY_COUNT = 8192
-MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+ROW_COUNT = 65_536
 
 
 def write_photos() -> Path:
@@ -38,6 +39,34 @@ def _normalized(*steps: Any) -> transforms.Compose:
 
 def photos() -> datasets.ImageFolder:
     return datasets.ImageFolder(PHOTOS, _normalized(transforms.RandomResizedCrop(224)))
+
+
+def listed() -> ListedPhotos:
+    return ListedPhotos(PHOTOS, augmenting(224))
+
+
+def hand_written() -> ListedPhotos:
+    steps = transforms.ColorJitter(0.4, 0.4, 0.4, 0.1), transforms.RandomRotation(15)
+    return ListedPhotos(PHOTOS, augmenting(224, *steps, last=transforms.RandomErasing()))
+
+
+def timm_default() -> datasets.ImageFolder:
+    return datasets.ImageFolder(PHOTOS, timms(224, is_training=True))
+
+
+def timm_deit() -> datasets.ImageFolder:
+    recipe = {"auto_augment": "rand-m9-mstd0.5-inc1", "re_prob": 0.25, "re_mode": "pixel"}
+    return datasets.ImageFolder(
+        PHOTOS, timms(224, is_training=True, interpolation="bicubic", **recipe)
+    )
+
+
+def rows() -> Rows:
+    return Rows(ROW_COUNT)
+
+
+def tensor_rows() -> RowsAsTensors:
+    return RowsAsTensors(ROW_COUNT)
 
 
 def arrays(count: int = ARRAY_COUNT, seed: int = 0) -> datasets.CIFAR10:

@@ -1,5 +1,5 @@
-"""Images per CPU second of the native pipeline, beside stock torchvision, its tensor decoding with
-v2 transforms, and SPDL. It fails if a target is missed."""
+"""Samples per CPU second of the native loader, beside stock torchvision, its tensor decoding with
+v2 transforms, and SPDL. It fails if a target is missed. Arguments pick among the data sets."""
 
 import statistics
 import subprocess
@@ -12,12 +12,16 @@ from peers import HERE, call, peers_python, served
 from ratios import ratios, spread
 
 ROUNDS = 9
-TARGETS = {"photos": 2.5, "arrays": 15}
+# The least gain over stock for each data set of image_data.py, and from the cache.
+TARGETS = {"photos": 2.5, "listed": 2.5, "hand_written": 3, "timm_default": 3, "timm_deit": 3}
+TARGETS |= {"arrays": 15, "rows": 1.5, "tensor_rows": 1}
+CACHED_TARGETS = {"photos": 6, "listed": 6, "hand_written": 6}
 MOST_GROWTH = 1.05
+OURS = {"ours", "cached"}
 
 
 def pythons() -> dict[str, str | Path]:
-    found: dict[str, str | Path] = dict.fromkeys(("ours", "stock", "v2"), sys.executable)
+    found: dict[str, str | Path] = dict.fromkeys(("ours", "cached", "stock", "v2"), sys.executable)
     try:
         python = peers_python("spdl", "torchvision")
         call(python, "-c", "import spdl.io.utils as u; u.get_ffmpeg_versions()")
@@ -27,32 +31,39 @@ def pythons() -> dict[str, str | Path]:
     return found
 
 
+def takes_part(name: str, data: str) -> bool:
+    if name == "cached":
+        return data in CACHED_TARGETS
+    return name in ("ours", "stock") or not data.endswith("rows")
+
+
 def meets_targets(data: str, interpreters: dict[str, str | Path]) -> bool:
     with ExitStack() as stack:
         epochs = {
             name: stack.enter_context(served(python, HERE / "image_loaders.py", name, data))
             for name, python in interpreters.items()
+            if takes_part(name, data)
         }
         rounds = [{name: run(1) for name, run in epochs.items()} for _ in range(1 + ROUNDS)][1:]
-        long_peak = epochs["ours"](10)["peak"]
+        long_peaks = {name: epochs[name](10)["peak"] for name in epochs.keys() & OURS}
     rates = {name: [each[name]["rate"] for each in rounds] for name in epochs}
-    gains = {name: ratios(rates["ours"], rates[name]) for name in epochs}
+    gains = {name: ratios(rates[name], rates["stock"]) for name in epochs}
     for name in epochs:
-        print(
-            f"{data} {name:>5}: {statistics.median(rates[name]):8.0f} images per CPU second", end=""
-        )
-        print("" if name == "ours" else f", ours over it {spread(gains[name])}")
-    usual_peak = max(each["ours"]["peak"] for each in rounds)
-    print(
-        f"{data}: peak {usual_peak:.0f} MiB, and {long_peak:.0f} MiB in an epoch 10 times as long"
-    )
-    ahead = all(statistics.median(gains[name]) > 1 for name in epochs if name != "ours")
-    fast_enough = statistics.median(gains["stock"]) >= TARGETS[data]
-    return ahead and fast_enough and long_peak <= MOST_GROWTH * usual_peak
+        rate = statistics.median(rates[name])
+        print(f"{data} {name:>6}: {rate:8.0f} per CPU second, {spread(gains[name])} of stock")
+    is_flat = True
+    for name, long_peak in long_peaks.items():
+        peak = max(each[name]["peak"] for each in rounds)
+        print(f"{data} {name:>6}: {peak:.0f} MiB, and {long_peak:.0f} in an epoch 10 times as long")
+        is_flat &= long_peak <= MOST_GROWTH * peak
+    gain = {name: statistics.median(values) for name, values in gains.items()}
+    is_ahead = all(gain["ours"] > gain[name] for name in gain.keys() - OURS)
+    is_fast = gain["ours"] >= TARGETS[data] and gain.get("cached", 0) >= CACHED_TARGETS.get(data, 0)
+    return is_ahead and is_fast and is_flat
 
 
 if __name__ == "__main__":
     write_photos()
     found = pythons()
-    results = [meets_targets(data, found) for data in TARGETS]
+    results = [meets_targets(data, found) for data in sys.argv[1:] or TARGETS]
     sys.exit(not all(results))

@@ -159,8 +159,8 @@ def tune_learning_rate(
     def find() -> _core.FoundRate:
         with seeded(next_seed()), torch.enable_grad():
             probe = _Probe(trainer, module, datamodule)
-            step = functools.partial(_rate_step, probe, endless(probe.steps.loader))
-            return _core.range_test(step)
+            with endless(probe.steps.loader) as batches:
+                return _core.range_test(functools.partial(_rate_step, probe, batches))
 
     pin = _pins.pin_rate(find, _pin_path(trainer, pin_path, "lr_pin.yaml"), *_agreement(retune))
     for holder in holders:

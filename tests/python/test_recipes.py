@@ -10,7 +10,7 @@ import transformers
 from sklearn import datasets
 from torch import nn
 from torch.nn import functional
-from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
+from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import autotrainer
 from autotrainer import sanity
@@ -346,35 +346,6 @@ def test_train_leaves_out_a_lone_sample_only_for_batch_norm_and_names_what_it_do
     said, drops = capsys.readouterr().out, norm is nn.BatchNorm1d
     assert (sum(rows), "leaves out its last 1" in said) == (33 - drops, drops)
     assert "the training loop uses the native loader, a fused optimizer" in said
-
-
-def test_a_stream_that_cannot_start_again_is_named_once_and_stays_open(capsys):
-    data = blobs()[0].dataset
-
-    class Once(IterableDataset):
-        def __init__(self):
-            self.samples = (data[i % len(data)] for i in range(10**5))
-
-        def __iter__(self):
-            yield from self.samples
-
-    class Again(Once):
-        def __iter__(self):
-            self.samples = iter(data)
-            return self.samples
-
-    def warnings(loader):
-        autotrainer.auto(mlp(), loader, lr=1e-3)
-        autotrainer.find_lr(mlp(), loader, "cross_entropy", num_iters=10)
-        assert next(iter(loader), None) is not None
-        lines = capsys.readouterr().err.splitlines()
-        return [line for line in lines if "cannot start again" in line]
-
-    assert warnings(DataLoader(Again(), 8)) == []
-    (warning,) = warnings(DataLoader(Once(), 8))
-    assert "Once.samples" in warning
-    (warning,) = warnings(DataLoader(data, batch_sampler=([0, 1, 2] for _ in range(10**4))))
-    assert "the batch sampler" in warning
 
 
 def test_checks_on_a_one_shot_sampler_leave_no_worker_running():

@@ -1,5 +1,5 @@
 """The one module that uses the private names of torch, torchvision and Pillow.
-tests/python/test_compat.py checks each of them, so that a release which renames one fails a test."""
+tests/python/test_compat.py checks each, so that a release which renames one fails a test."""
 
 import functools
 import operator

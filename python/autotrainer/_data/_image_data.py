@@ -187,8 +187,8 @@ class ImageData:
         return (
             f"images are decoded and transformed natively ({', '.join(self.names)}), on threads "
             "that read about two batches ahead; random transforms draw other numbers from the same "
-            "distributions, so later shuffles and dropout masks differ too; transforms of tensors "
-            "may differ by 2 levels of 255"
+            "distributions, so later shuffles and dropout masks differ too; warps, blurs and "
+            "transforms of tensors may round differently"
         )
 
     @property

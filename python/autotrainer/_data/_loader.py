@@ -295,9 +295,9 @@ def describe_native(loader: Loader, device: torch.device | None) -> str:
     if cause := why_not_whole(loader):
         where = "in the workers" if loader.num_workers else "in this process"
         return (
-            f"the loader's own code runs {where}, since {cause}. Of what it calls, the known "
-            "transforms, decoding and collation are native, and draw the same random numbers; warps, "
-            "blurs and transforms of tensors may differ by 2 levels of 255"
+            f"{cause}, so the loader's own code runs, {where}. The transforms, decoding and "
+            "collation that it calls are native where they are known, with the same random "
+            "numbers; warps, blurs and transforms of tensors may round differently"
         )
     notes = [native_source(loader).method]
     if device is not None and device.type != "cpu":

@@ -114,7 +114,7 @@ class _Fetcher:
 def native_source(
     loader: DataLoader[Any], cache: SampleCache | None = None
 ) -> TensorData | ImageData:
-    """Return a native source of the loader's whole batches. Raise NotNative if they might differ."""
+    """Return a native source of whole batches. Raise NotNative if they might differ."""
     source = ImageData(loader, cache) if holds_images(loader.dataset) else TensorData(loader)
     if loader.batch_sampler is None:
         raise NotNative("the loader does not batch")

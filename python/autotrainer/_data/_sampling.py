@@ -11,7 +11,7 @@ from autotrainer._base._native import native
 from autotrainer._data._batch_source import epoch_order, fetching
 from autotrainer._data._indices import as_rows
 from autotrainer._data._loader import Loader, derive, why_not_native
-from autotrainer._data._one_shot import partial_pass
+from autotrainer._data._rewinding import rewinding
 from autotrainer._model._batches import (
     names_samples,
     spare_keys,
@@ -64,8 +64,8 @@ def sample_batches(loader: Loader, rows: int | None = None, seed: int = 0) -> li
     """
     with seeded(0, loader):
         order = epoch_order(loader, _MOST_BATCHES)
-    with seeded(seed if order is not None else 0, loader):
-        batches = partial_pass(loader) if order is None else iter(_fetch(loader, order[:1]))
+    with seeded(seed if order is not None else 0, loader), rewinding(loader) as passes:
+        passes.append(batches := iter(loader if order is None else _fetch(loader, order[:1])))
         if (first := next(batches, None)) is None:
             raise ValueError("A loader yields no batch. Give it more samples, or drop_last=False.")
         elements = sum(tensor.numel() for tensor in tensors_in(first)) // rows_in(first)

@@ -14,6 +14,7 @@ from autotrainer import _core
 from autotrainer._base._native import native
 from autotrainer._data._indices import length_of
 from autotrainer._data._loader import Loader, set_epoch
+from autotrainer._data._rewinding import rewinding
 from autotrainer._data._splitting import is_split, whole_of
 from autotrainer._loop import _step
 from autotrainer._loop._joining import Joiner, share_of
@@ -96,8 +97,9 @@ class Learner:
         is_stream = isinstance(self._loader.dataset, torch.utils.data.IterableDataset)
         if not is_stream and (steps := length_of(self._loader)):
             return steps
-        self.begin_epoch(0, 0)
-        return max(1, sum(1 for _ in self._batches))
+        with rewinding(self._loader):
+            self.begin_epoch(0, 0)
+            return max(1, sum(1 for _ in self._batches))
 
     def begin_epoch(self, epoch: int, skip: int) -> None:
         start_training(self.model)

@@ -14,6 +14,7 @@ from autotrainer._base._native import native
 from autotrainer._data._batch_source import with_spare_sampler
 from autotrainer._data._loader import Loader, require_loader
 from autotrainer._data._resumable import make_resumable
+from autotrainer._data._rewinding import name_single_pass
 from autotrainer._data._sampling import BadData, require_finite
 from autotrainer._data._splitting import unsplit
 from autotrainer._loop._evaluate import evaluate
@@ -123,6 +124,7 @@ class RecipeSearch(RunHooks):
         self.log, self.peers = make_log(), _group.peers()
         self.trainable = Trainable(model, unsplit(train), loss, self.log)
         self.trainable.name_untrained(advice=_COPIES)
+        name_single_pass(self.trainable.loader)
         self._loss = LossState(self.trainable.loss_fn, model)
         if self.peers.size > 1:
             _group.broadcast(

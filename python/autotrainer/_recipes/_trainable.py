@@ -2,8 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Generator, Iterator
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -25,7 +25,7 @@ from autotrainer._data._loader import (
     settings_of,
     why_not_native,
 )
-from autotrainer._data._one_shot import partial_pass
+from autotrainer._data._rewinding import rewinding
 from autotrainer._data._sampling import joined, parts_of, require_finite, sample_batches
 from autotrainer._data._splitting import whole_of
 from autotrainer._loop._step import compute_gradients, train_step
@@ -138,13 +138,21 @@ def name_reading(model: nn.Module, batch: Any, log: _core.Log) -> None:
     )
 
 
-def endless(loader: Loader) -> Iterator[Any]:
+def _passes(loader: Loader, derived: Callable[[Loader], Loader]) -> Generator[Any]:
     while True:
-        batches = partial_pass(loader)
-        if (first := next(batches, None)) is None:
-            raise ValueError("The loader yields no more batches. A stream must be able to restart.")
-        yield first
-        yield from batches
+        with rewinding(loader) as passes:
+            passes.append(batches := iter(derived(loader)))
+            if (first := next(batches, None)) is None:
+                raise ValueError("The loader yields no batches. A stream must be able to restart.")
+            yield first
+            yield from batches
+
+
+def endless(
+    loader: Loader, derived: Callable[[Loader], Loader] = lambda loader: loader
+) -> AbstractContextManager[Iterator[Any]]:
+    """Return a context with batches of `derived(loader)` without end, which a stream gets back."""
+    return contextlib.closing(_passes(loader, derived))
 
 
 class Trainable:
@@ -235,10 +243,16 @@ class Trainable:
         if world_size() > 1 and own_parameters(loss_fn, self.model):
             shared = *self.model.modules(), *self.model.parameters()
             loss_fn = copy_of(loss_fn, {id(part): part for part in shared})
+        with rewinding(self.loader):  # The undo guard must not put a used-up iterator back.
+            return self._range_test(loss_fn, recipe, seed, span)
+
+    def _range_test(
+        self, loss_fn: Any, recipe: _core.Recipe, seed: int, span: Any
+    ) -> _core.FoundRate:
         undo = Undo(self.model, loss_fn, data=self.loader)
         twin = fused(self.model, make_optimizer(self.model, recipe, loss_fn))
         loader = with_spare_sampler(self.loader)
-        batches = endless(fastest(loader, self.device))
+        supply = endless(loader, lambda loader: fastest(loader, self.device))
 
         def step(lr: float) -> float:
             for group in twin.param_groups:
@@ -251,7 +265,7 @@ class Trainable:
                 require_finite(self.loader, "training")
             return float(loss)
 
-        with undo, reproducible(seed, loader), _ddp.alone(self.model):
+        with undo, reproducible(seed, loader), _ddp.alone(self.model), supply as batches:
             start_training(self.model)
             return _core.range_test(step, *span)
 

@@ -1,5 +1,5 @@
 """Reads torchvision's transforms, v1 and v2, as native steps. Each reader takes the transform and
-the form of its input, and raises NotNative with the rest of a sentence that begins with its name."""
+the form of its input, and may raise NotNative with a reason that can follow its name."""
 
 import math
 from collections.abc import Callable

@@ -58,6 +58,7 @@ class Context:
     ) -> None:
         self.request, self.scope = request, scope
         # A script may learn its rank only after `enable`, when it joins its group.
+        self.is_verbose = verbose
         self.rank, self.log = rank(), make_log(verbose, is_heard=lambda: self.rank == 0)
         self.run = _core.LiveRun(options, self.log)
         self.device = torch.device("cpu")

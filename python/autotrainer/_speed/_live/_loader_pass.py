@@ -60,12 +60,10 @@ class LoaderSite:
             self.settings = self.stock if orders.settings == self.stock else orders.settings
 
     def advise(self) -> None:
-        """Name in the summary what is not native in a batch, and what that costs."""
+        """Name in the summary which parts of a batch are native, and what the others cost."""
         ledger = self.parts.ledger
         if self.settings.loader.native and ledger and ledger.stock:
-            self.context.run.advise(
-                f"in {self.name}, not native: {', '.join(ledger.stock_parts())}"
-            )
+            self.context.run.advise(f"a sample of {self.name} takes this. {ledger}")
 
     def give_up_workers(self) -> None:
         why = _core.TrialError.skipped("the workers have given way")
