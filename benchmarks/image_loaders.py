@@ -71,8 +71,8 @@ class AsTensors(Dataset):
 
 
 class Spdl:
-    """FFmpeg decodes, crops, scales and flips; arrays are cut with NumPy. Further steps are v2's, and a
-    batch is normalized at once."""
+    """FFmpeg decodes, crops, scales and flips; arrays are cut with NumPy. Further steps are v2's,
+    and a batch is normalized at once."""
 
     def __init__(self, source: Any) -> None:
         import spdl.io

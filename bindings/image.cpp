@@ -48,7 +48,7 @@ void bind_image(py::module_& module) {
   using Pixels = std::optional<at::Tensor>;
   using Cache = std::shared_ptr<image::SampleCache>;
   py::class_<image::SampleCache, Cache>(module, "SampleCache")
-      .def(py::init<std::filesystem::path, std::int64_t>())
+      .def(py::init<std::filesystem::path, std::int64_t, bool>())
       .def_property_readonly("hits", &image::SampleCache::hits)
       .def_property_readonly("write_error", &image::SampleCache::write_error);
   module.def("decodes_webp", image::decodes_webp);

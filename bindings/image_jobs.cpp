@@ -87,7 +87,7 @@ class TorchDice final : public image::Dice {
 struct ImageSource {
   image::Source source;
   py::object owner;
-  std::unique_ptr<image::SoundFile> file = {};
+  std::unique_ptr<image::IntactFile> file = {};
 };
 
 image::Content content_of(const py::bytes& bytes) {
@@ -98,10 +98,10 @@ image::Content content_of(const py::bytes& bytes) {
 std::optional<ImageSource> source_in_file(const py::bytes& bytes, int height, int width,
                                           std::shared_ptr<image::SampleCache> cache) {
   const auto content = content_of(bytes);
-  std::unique_ptr<image::SoundFile> file;
+  std::unique_ptr<image::IntactFile> file;
   try {
     const py::gil_scoped_release unlocked;
-    file = std::make_unique<image::SoundFile>(
+    file = std::make_unique<image::IntactFile>(
         content, image::Size{.height = height, .width = width}, std::move(cache));
   } catch (const image::Undecodable&) {
     return {};
@@ -125,7 +125,7 @@ ImageSource source_in_bytes(const py::bytes& bytes, int height, int width) {
 }
 
 ImageSource source_in_tensor(const at::Tensor& given) {
-  const auto tensor = given.is_floating_point() ? given.resolve_neg().contiguous() : given;
+  const auto tensor = given.is_floating_point() ? given.contiguous() : given;
   const image::Size size{.height = static_cast<int>(tensor.size(1)),
                          .width = static_cast<int>(tensor.size(2))};
   if (tensor.is_floating_point()) {
@@ -213,6 +213,13 @@ std::vector<std::size_t> render(const std::vector<Order>& orders,
   return failed;
 }
 
+/// Makes native code that reads a stand-in's memory raise an error, where it would crash.
+void forbid_reading(const at::Tensor& stand_in) {
+  stand_in.storage().unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(
+      "autotrainer has not computed this image yet. Call .contiguous() on it before its memory is "
+      "read directly.");
+}
+
 /// Gives a tensor that has stood in for an image the memory of that image.
 void take_over(const at::Tensor& stand_in, const at::Tensor& image) {
   auto* tensor = stand_in.unsafeGetTensorImpl();
@@ -226,8 +233,17 @@ void bind_image_jobs(py::module_& module) {
   py::class_<ImageSource>(module, "ImageSource")
       .def_static("in_file", source_in_file)
       .def_static("in_bytes", source_in_bytes)
-      .def_static("in_tensor", source_in_tensor);
+      .def_static("in_tensor", source_in_tensor)
+      .def_property_readonly("is_decoded", [](const ImageSource& source) {
+        return !source.file || source.file->is_decoded();
+      });
   py::class_<image::Plan>(module, "ImagePlan")
+      .def("narrow_input",
+           [](image::Plan& plan, int height, int width) {
+             const auto [rows, columns] =
+                 image::narrow_input(plan, {.height = height, .width = width});
+             return std::tuple(columns.begin, rows.begin, columns.end, rows.end);
+           })
       .def_property_readonly("shape", [](const image::Plan& plan) {
         return std::tuple(plan.output.channels, plan.size.height, plan.size.width);
       });
@@ -242,6 +258,7 @@ void bind_image_jobs(py::module_& module) {
       .def("finish", &ImagePlanner::finish);
   module.def("follow_older_pillow", image::follow_older_pillow);
   module.def("render", render);
+  module.def("forbid_reading", forbid_reading);
   module.def("take_over", take_over);
 }
 

@@ -192,6 +192,7 @@ void bind_image_steps(py::module_& module) {
       }));
   Makers makers(module, "ImageStep");
   makers.def_readwrite("is_v2", &ImageStep::is_v2)
+      .def("is_random", [](const ImageStep& step) { return image::is_random(step.transform); })
       .def("form_after", [](const ImageStep& step, Name kind, int channels) {
         const auto form = image::form_after(step.transform, form_named(kind, channels));
         return std::pair(kKindNames.at(static_cast<std::size_t>(form.kind)), form.channels);

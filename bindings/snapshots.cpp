@@ -10,6 +10,8 @@
 namespace autotrainer::bindings {
 namespace {
 
+constexpr int kMostValues = 64;  ///< No native transform reads a larger tensor.
+
 /// Visits all that a value holds, and appends the content of its arrays to `bytes`. Objects other
 /// than containers and arrays count by their identity alone.
 template <typename Visit>
@@ -31,7 +33,7 @@ void walk(PyObject* value, int depth, std::string& bytes, Visit& visit) {
       walk(PySequence_Fast_GET_ITEM(value, i), depth - 1, bytes, visit);
     }
     visit(Py_Ellipsis);
-  } else if (THPVariable_CheckExact(value)) {
+  } else if (THPVariable_CheckExact(value) && THPVariable_Unpack(value).numel() <= kMostValues) {
     const auto tensor = THPVariable_Unpack(value).cpu().contiguous();
     bytes.append(static_cast<const char*>(tensor.const_data_ptr()), tensor.nbytes());
   } else if (PyObject_CheckBuffer(value) != 0) {
@@ -45,7 +47,7 @@ void walk(PyObject* value, int depth, std::string& bytes, Visit& visit) {
 
 template <typename Visit>
 std::string walk_all(const py::list& owners, Visit visit) {
-  constexpr int kDeepest = 6;  // A policy's numbers lie four deep.
+  constexpr int kDeepest = 6;  // The numbers of AutoAugment's policy lie four containers deep.
   std::string bytes;
   for (const auto owner : owners) {
     visit(py::type::handle_of(owner).ptr());

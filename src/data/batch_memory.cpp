@@ -55,6 +55,7 @@ BatchMemory Recycler::operator()(std::size_t bytes) {
     std::atomic_thread_fence(std::memory_order_acquire);
     return free->memory;
   }
+  std::erase_if(recent_, [](auto& kept) { return kept.memory.use_count() == 1; });
   if (recent_.size() == kRemembered) {
     recent_.pop_front();
   }

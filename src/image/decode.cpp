@@ -81,9 +81,10 @@ Size size_of(Content file) {
                                 : (format == Format::png ? size_of_png(file) : size_of_webp(file));
 }
 
-bool is_surely_sound(Content file) {
+bool is_surely_intact(Content file) {
   const auto format = format_of(file);
-  return format == Format::jpeg ? is_sound_jpeg(file) : format == Format::png && is_sound_png(file);
+  return format == Format::jpeg ? is_intact_jpeg(file)
+                                : format == Format::png && is_intact_png(file);
 }
 
 Picture decode(Content file, const Window& window, Scratch& scratch) {

@@ -39,7 +39,7 @@ Content read_file(const std::filesystem::path& file, Scratch& scratch);
 Size size_of(Content file);
 /// Returns true if the file's structure shows that it will decode, which takes a hundredth of the
 /// time. False says nothing about it.
-bool is_surely_sound(Content file);
+bool is_surely_intact(Content file);
 
 // Each decoder returns at least the window, which lies within the image. Files are read as RGB,
 // with the same pixels as Pillow's `convert` gives.
@@ -50,8 +50,8 @@ Picture decode(Content file, const Window& window, Scratch& scratch);
 Size size_of_jpeg(Content file);
 Size size_of_png(Content file);
 Size size_of_webp(Content file);
-bool is_sound_jpeg(Content file);
-bool is_sound_png(Content file);
+bool is_intact_jpeg(Content file);
+bool is_intact_png(Content file);
 Picture decode_jpeg(Content file, Window window, Scratch& scratch);
 Picture decode_png(Content file, const Window& window, Scratch& scratch);
 Picture decode_webp(Content file, const Window& window, Scratch& scratch);

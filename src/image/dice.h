@@ -27,6 +27,9 @@ class Dice {
   /// Returns the order in which RandomOrder applies that many transforms.
   virtual std::vector<int> order(int count) { return permutation(count); }
 
+  /// Returns whether parameters that turn out unusable may be drawn anew.
+  virtual bool may_draw_again() const { return false; }
+
   bool chance(double p) { return between(0, 1) < static_cast<float>(p); }
   std::vector<int> permutation(int count);
 
@@ -53,6 +56,7 @@ class SeededDice final : public Dice {
   int up_to(int most) override;
   void fill_with_normal(std::span<float> values) override;
   int choice(int count, std::span<const double> weights) override;
+  bool may_draw_again() const override { return true; }
 
  private:
   std::uint64_t bits() { return mixed(seed_, throws_++); }

@@ -3,7 +3,6 @@
 #include "image/execution.h"
 
 #include <algorithm>
-#include <cmath>
 #include <optional>
 
 #include "image/pixel_operations.h"
@@ -27,9 +26,6 @@ bool works_in_place(const Operation& operation) {
   return is<Patch>(operation) || is<Scale>(operation) || is<Blur>(operation) ||
          (adjust != nullptr && adjust->kind != Adjustment::sharpness);
 }
-
-/// Returns a float's byte. As in a cast by NumPy, a value beyond the range wraps around.
-Pixel byte_of(float value) { return std::abs(value) < 1e9F ? static_cast<int>(value) & 255 : 0; }
 
 /// Carries an image through some operations, as packed pixels or as planes.
 class Execution {
@@ -102,9 +98,10 @@ class Execution {
   void apply(const Geometry& geometry) {
     if (!is_packed()) {
       keep_rounded(reshaped(planes_, geometry, scratch_));
-      return;
+    } else {
+      picture_ =
+          (rendering_ ? *rendering_ : rendering_.emplace(geometry)).apply(picture_, scratch_);
     }
-    picture_ = (rendering_ ? *rendering_ : rendering_.emplace(geometry)).apply(picture_, scratch_);
     rendering_.reset();
   }
 

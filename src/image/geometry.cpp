@@ -4,6 +4,7 @@
 #include "image/geometry.h"
 
 #include <algorithm>
+#include <climits>
 #include <cmath>
 #include <numeric>
 #include <stdexcept>
@@ -31,6 +32,16 @@ int folded(int position, int length, Padding mode) {
 }
 
 }  // namespace
+
+Span read_by(std::span<const int> map) {
+  Span span{.begin = INT_MAX, .end = 1};
+  for (const int position : map) {
+    span.begin = std::min(span.begin, position < 0 ? INT_MAX : position);
+    span.end = std::max(span.end, position + 1);
+  }
+  span.begin = std::min(span.begin, span.end - 1);
+  return span;
+}
 
 void check_pixel_limit(const char* verb, std::int64_t height, std::int64_t width,
                        std::int64_t pixel_limit) {

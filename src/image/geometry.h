@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cstdint>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -34,6 +35,10 @@ struct Geometry {
   /// The padding colours. Where two meet, the later one covers the earlier.
   std::vector<Pixel> fills = {};
 };
+
+/// Returns the span of input positions that a map reads. It is never empty, even where all is fill,
+/// so that no later step has that case.
+Span read_by(std::span<const int> map);
 
 /// Throws unless an image of this size is within the limit. `verb` begins the message.
 void check_pixel_limit(const char* verb, std::int64_t height, std::int64_t width,

@@ -10,7 +10,7 @@
 
 namespace autotrainer::image {
 
-SoundFile::SoundFile(Content content, Size size, std::shared_ptr<const SampleCache> cache)
+IntactFile::IntactFile(Content content, Size size, std::shared_ptr<const SampleCache> cache)
     : cache_(std::move(cache)),
       source_{.pixels = content,
               .size = size,
@@ -19,7 +19,7 @@ SoundFile::SoundFile(Content content, Size size, std::shared_ptr<const SampleCac
   if (size_of(content) != size) {
     throw Undecodable("it is not of the expected size");
   }
-  if (is_surely_sound(content) || (cache_ && cache_->is_sound(source_.key))) {
+  if (is_surely_intact(content) || (cache_ && cache_->is_intact(source_.key))) {
     return;
   }
   const auto picture = decode(content, whole(size), decoded_);
@@ -29,7 +29,7 @@ SoundFile::SoundFile(Content content, Size size, std::shared_ptr<const SampleCac
                          .column_stride = sizeof(Pixel),
                          .channel_stride = 1};
   if (cache_) {
-    cache_->mark_sound(source_.key);
+    cache_->mark_intact(source_.key);
   }
 }
 

@@ -15,13 +15,14 @@
 namespace autotrainer::image {
 
 /// A file that is known to decode, so that decoding can wait until its crop is known.
-class SoundFile {
+class IntactFile {
  public:
   /// Throws if the file is not of that size, or does not decode. Where its structure cannot tell
   /// that, it is decoded now. The content must outlive this.
-  SoundFile(Content content, Size size, std::shared_ptr<const SampleCache> cache);
+  IntactFile(Content content, Size size, std::shared_ptr<const SampleCache> cache);
 
   const Source& source() const { return source_; }
+  bool is_decoded() const { return std::holds_alternative<Array>(source_.pixels); }
 
  private:
   std::shared_ptr<const SampleCache> cache_;

@@ -100,7 +100,7 @@ Size size_of_jpeg(Content file) {
 
 /// Once a single scan has begun, only a marker can make libjpeg fail. Damaged codes give wrong
 /// pixels, as in Pillow.
-bool is_sound_jpeg(Content file) {
+bool is_intact_jpeg(Content file) {
   Decompressor decompressor(file);
   auto& state = decompressor.state;
   if (jpeg_has_multiple_scans(&state) != 0) {

@@ -3,6 +3,7 @@
 // Defines the image pipeline's pixel format, its views of pixels and its working memory.
 
 #include <bit>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -22,6 +23,11 @@ constexpr Pixel pixel_of(Pixel red, Pixel green, Pixel blue) {
 }
 
 constexpr Pixel pixel_of(const Colour& colour) { return pixel_of(colour[0], colour[1], colour[2]); }
+
+/// Returns a float's byte. As in a cast by NumPy or torch, a value beyond the range wraps around.
+inline Pixel byte_of(float value) {
+  return std::abs(value) < 1e9F ? static_cast<int>(value) & 255 : 0;
+}
 
 /// The number of pixels in the widest SIMD vector. Kernels may read and write that far past a row's
 /// end.

@@ -22,20 +22,25 @@ bool is_black(const Colour& colour) { return colour == Colour{}; }
 
 // These tell whether a transform of packed pixels gives what it would after the scale.
 
-bool commutes(const Scale& /*scale*/, const auto& /*crop_or_flip*/) { return true; }
-bool commutes(const Scale& scale, const CenterCrop& /*given*/) { return !normalizes(scale); }
-bool commutes(const Scale& scale, const Pad& given) {
+bool commutes(const Scale& /*scale*/, const auto& /*crop_or_flip*/, int /*channels*/) {
+  return true;
+}
+bool commutes(const Scale& scale, const CenterCrop& /*given*/, int /*channels*/) {
+  return !normalizes(scale);
+}
+bool commutes(const Scale& scale, const Pad& given, int /*channels*/) {
   return !normalizes(scale) && is_black(given.fill);
 }
-bool commutes(const Scale& scale, const RandomCrop& given) {
+bool commutes(const Scale& scale, const RandomCrop& given, int /*channels*/) {
   return !normalizes(scale) && is_black(given.fill);
 }
-// The bicubic filter overshoots, and only bytes are clamped.
-bool commutes(const Scale& /*scale*/, const Resize& given) {
-  return given.filter == Filter::bilinear;
+/// A resize of bytes rounds to whole levels, which is harmless only in a photo. A single channel
+/// may hold labels, and the bicubic filter overshoots where bytes are clamped.
+bool commutes(const Scale& scale, const Resize& given, int channels) {
+  return given.filter == Filter::bilinear && channels == 3 && scale.divisor == 255;
 }
-bool commutes(const Scale& /*scale*/, const RandomResizedCrop& given) {
-  return given.filter == Filter::bilinear;
+bool commutes(const Scale& scale, const RandomResizedCrop& given, int channels) {
+  return commutes(scale, Resize{.filter = given.filter}, channels);
 }
 
 std::array<float, 3> per_channel(const std::vector<double>& values) {
@@ -55,7 +60,7 @@ class Planner::Adder {
       builder.add(given, dice);
     }
   void operator()(const Geometric& given) {
-    if (planner_.pending_ && !commutes(*planner_.pending_, given)) {
+    if (planner_.pending_ && !commutes(*planner_.pending_, given, form_.channels)) {
       planner_.unpack();
     }
     auto& geometry = planner_.geometry_;
@@ -244,6 +249,23 @@ class Planner::Adder {
 };
 
 void follow_older_pillow(bool is_older) { is_older_pillow = is_older; }
+
+Window narrow_input(Plan& plan, Size size) {
+  auto* geometry =
+      plan.operations.empty() ? nullptr : std::get_if<Geometry>(&plan.operations[0].what);
+  if (geometry == nullptr) {
+    return whole(size);
+  }
+  const auto narrowed = [](AxisMap& map) {
+    const auto read = read_by(map);
+    for (int& position : map) {
+      position -= position < 0 ? 0 : read.begin;
+    }
+    return read;
+  };
+  auto& stage = geometry->stages.front();
+  return {.rows = narrowed(stage.rows), .columns = narrowed(stage.columns)};
+}
 
 Planner::Planner(Size size, Form form, std::int64_t pixel_limit)
     : plan_{.input = form, .output = form, .size = size},

@@ -59,8 +59,12 @@ struct Plan {
   }
 };
 
+/// Returns the window of an input of that size which the plan reads, and changes the plan to take
+/// just that window as its input.
+Window narrow_input(Plan& plan, Size size);
+
 /// Has all later plans round as Pillow did before version 13: it cut the fraction off a blend, and
-/// always resized the rows first.
+/// nearly always resized the rows first.
 void follow_older_pillow(bool is_older);
 
 /// Makes the plan for one image. The transforms must be valid, and apply to the image's form. Each

@@ -122,7 +122,8 @@ void turn_hue(float* __restrict reds, float* __restrict greens, float* __restric
     const auto level = [&](float own) HWY_ATTR {
       const float offset = sixths - own;
       const float beyond = __builtin_fabsf(offset - (6 * __builtin_rintf(offset * (1.0F / 6)))) - 1;
-      return depth.fitted(gain * (most - (spread * HWY_MIN(HWY_MAX(beyond, 0.0F), 1.0F))));
+      const float value = gain * (most - (spread * HWY_MIN(HWY_MAX(beyond, 0.0F), 1.0F)));
+      return beyond > 0 ? depth.fitted(value) : depth.cut(value);  // The greatest is not clamped.
     };
     reds[i] = level(0);
     greens[i] = level(2);
@@ -146,7 +147,7 @@ void stretch(std::span<float> values, Depth depth) {
 
 void map_plane(std::span<float> values, const Adjust& adjust, Depth depth) {
   const auto level_of = [gain = depth.are_bytes ? 1 : kAlmost256](float value) {
-    return value > 0 ? static_cast<int>(std::min(value * gain, 255.0F)) : 0;
+    return byte_of(value * gain);
   };
   Histogram counts{};
   for (const float value : needs_histogram(adjust.kind) ? values : std::span<float>()) {

@@ -79,7 +79,7 @@ bool has_end_marker(Content file) {
 Size size_of_png(Content file) { return Reader(file).size(); }
 
 /// A chunk is its length, its name, its data and a checksum of the last two.
-bool is_sound_png(Content file) {
+bool is_intact_png(Content file) {
   constexpr std::size_t kFrame = 12;
   Reader reader(file);
   ask_for_pixels(reader);

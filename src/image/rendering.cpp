@@ -3,7 +3,6 @@
 #include "image/rendering.h"
 
 #include <algorithm>
-#include <climits>
 #include <span>
 
 namespace autotrainer::image {
@@ -13,19 +12,7 @@ std::span<const int> part_of(const AxisMap& map, Span span) {
   return std::span(map).subspan(span.begin, span.length());
 }
 
-/// Returns the span of input positions that a map reads. It is never empty, even where all is fill,
-/// so that no later step has that case.
-Span read_by(std::span<const int> map) {
-  Span span{.begin = INT_MAX, .end = 1};
-  for (const int position : map) {
-    span.begin = std::min(span.begin, position < 0 ? INT_MAX : position);
-    span.end = std::max(span.end, position + 1);
-  }
-  span.begin = std::min(span.begin, span.end - 1);
-  return span;
-}
-
-Window read_by(const Stage& stage, const Window& wanted) {
+Window window_read_by(const Stage& stage, const Window& wanted) {
   return {.rows = read_by(part_of(stage.rows, wanted.rows)),
           .columns = read_by(part_of(stage.columns, wanted.columns))};
 }
@@ -41,14 +28,14 @@ bool is_a_run(std::span<const int> map, int step) {
 
 Rendering::Rendering(const Geometry& geometry) : geometry_(geometry) {
   const auto& stages = geometry_.stages;
-  needed_ = read_by(stages.back(), whole(size()));
+  needed_ = window_read_by(stages.back(), whole(size()));
   for (auto stage = stages.rbegin() + 1; stage != stages.rend(); ++stage) {
     const auto [height, width] = stage->mapped();
     resizings_.push_back(
         {.rows = {height, stage->resized.height, needed_.rows, stage->filter},
          .columns = {width, stage->resized.width, needed_.columns, stage->filter}});
     const auto& [rows, columns] = resizings_.back();
-    needed_ = read_by(*stage, {.rows = rows.input(), .columns = columns.input()});
+    needed_ = window_read_by(*stage, {.rows = rows.input(), .columns = columns.input()});
   }
 }
 

@@ -94,7 +94,7 @@ std::uint64_t hash_of(std::span<const std::byte> bytes) {
   return std::hash<std::string_view>()({reinterpret_cast<const char*>(bytes.data()), bytes.size()});
 }
 
-SampleCache::SampleCache(const std::filesystem::path& file, std::int64_t limit)
+SampleCache::SampleCache(const std::filesystem::path& file, std::int64_t limit, bool may_be_stale)
     : file_(::open(file.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600)), limit_(limit) {
   const auto cause = std::generic_category().message(errno);
   require(file_.get() >= 0, "Cannot open the cache " + file.string() + ": " + cause +
@@ -109,7 +109,7 @@ SampleCache::SampleCache(const std::filesystem::path& file, std::int64_t limit)
                        ? write_at(file_, std::as_bytes(std::span(&buckets_, 1)), 0)
                        : errno;
   }
-  was_filled_ = length_of(file_) > kHeaderBytes;
+  may_be_stale_ = may_be_stale && length_of(file_) > kHeaderBytes;
 }
 
 std::optional<SampleCache::Slot> SampleCache::slot_of(std::uint64_t key) const {
@@ -124,7 +124,7 @@ std::optional<Picture> SampleCache::find(const Entry& entry, const Window& windo
                                          Scratch& scratch) const {
   const auto slot = slot_of(entry.key);
   if (!slot) {
-    note_miss();
+    empty_if_of_no_use();
     return {};
   }
   const auto pitch = row_bytes(entry);
@@ -148,9 +148,9 @@ std::optional<Picture> SampleCache::find(const Entry& entry, const Window& windo
 }
 
 /// A cache that an earlier run has filled with other images would be of no use for ever.
-void SampleCache::note_miss() const {
+void SampleCache::empty_if_of_no_use() const {
   constexpr std::int64_t kMissesOfAnotherRun = 256;
-  if (was_filled_ && hits_ == 0 && misses_when_full_ >= kMissesOfAnotherRun &&
+  if (may_be_stale_ && hits_ == 0 && misses_when_full_ >= kMissesOfAnotherRun &&
       misses_when_full_.exchange(-(std::int64_t{1} << 62)) > 0) {
     empty();
   }
@@ -200,8 +200,8 @@ void SampleCache::append(std::uint64_t key, std::span<const std::uint8_t> bytes)
   }
 }
 
-void SampleCache::mark_sound(std::uint64_t key) const { append(key, {}); }
+void SampleCache::mark_intact(std::uint64_t key) const { append(key, {}); }
 
-bool SampleCache::is_sound(std::uint64_t key) const { return slot_of(key).has_value(); }
+bool SampleCache::is_intact(std::uint64_t key) const { return slot_of(key).has_value(); }
 
 }  // namespace autotrainer::image

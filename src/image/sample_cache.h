@@ -30,8 +30,9 @@ class SampleCache {
   };
 
   /// Opens or makes a cache's file, which grows to `limit` bytes at most. One that is already
-  /// larger is emptied. Throws std::invalid_argument if it cannot be opened.
-  SampleCache(const std::filesystem::path& file, std::int64_t limit);
+  /// larger is emptied. With `may_be_stale`, so is one that is full and has none of the first
+  /// images asked for. Throws std::invalid_argument if it cannot be opened.
+  SampleCache(const std::filesystem::path& file, std::int64_t limit, bool may_be_stale = false);
 
   /// Returns at least that window of the image, if it is here and intact.
   std::optional<Picture> find(const Entry& entry, const Window& window, Scratch& scratch) const;
@@ -40,8 +41,8 @@ class SampleCache {
   void add(const Entry& entry, const Picture& picture) const;
 
   /// Remember that the file with this key has been decoded without an error.
-  void mark_sound(std::uint64_t key) const;
-  bool is_sound(std::uint64_t key) const;
+  void mark_intact(std::uint64_t key) const;
+  bool is_intact(std::uint64_t key) const;
 
   std::int64_t hits() const { return hits_; }
   /// Returns the error number of the last write that failed, or 0.
@@ -52,7 +53,7 @@ class SampleCache {
 
   std::optional<Slot> slot_of(std::uint64_t key) const;
   void append(std::uint64_t key, std::span<const std::uint8_t> bytes) const;
-  void note_miss() const;
+  void empty_if_of_no_use() const;
   void empty() const;
 
   Descriptor file_;
@@ -61,7 +62,7 @@ class SampleCache {
   mutable std::atomic<std::int64_t> hits_ = 0;
   mutable std::atomic<std::int64_t> misses_when_full_ = 0;
   mutable std::atomic<int> write_error_ = 0;
-  bool was_filled_;  ///< Whether the file had images when it was opened.
+  bool may_be_stale_;
 };
 
 }  // namespace autotrainer::image

@@ -46,14 +46,14 @@ Size size_with_corners(const Warp& warp, bool is_quarter_turn) {
 }
 
 /// Solves eight linear equations by Gauss and Jordan's method. Each row ends with its right side.
-std::array<double, 8> solve(std::array<std::array<double, 9>, 8> rows) {
+std::optional<std::array<double, 8>> solve(std::array<std::array<double, 9>, 8> rows) {
   for (int column = 0; column < 8; ++column) {
     const auto weight = [&](const auto& row) { return std::abs(row[column]); };
     std::swap(rows[column],
               *std::ranges::max_element(rows.begin() + column, rows.end(), {}, weight));
     const auto pivot = rows[column];
     if (weight(pivot) < 1e-9) {
-      throw std::runtime_error("RandomPerspective has put three corners in a line. Distort less");
+      return {};
     }
     for (int other = 0; other < 8; ++other) {
       const double factor = other == column ? 0 : rows[other][column] / pivot[column];
@@ -67,6 +67,27 @@ std::array<double, 8> solve(std::array<std::array<double, 9>, 8> rows) {
     solution[i] = static_cast<float>(rows[i][8] / rows[i][i]);  // torchvision keeps floats.
   }
   return solution;
+}
+
+/// Returns no matrix if three of the corners fall in a line.
+std::optional<std::array<double, 8>> draw_perspective(double distortion, Size size, Dice& dice) {
+  const auto moved = [&](bool is_far, int length) -> double {
+    const int half = length / 2;
+    const auto most = static_cast<int>(distortion * half);
+    return dice.up_to(most) + (is_far ? length - 1 - most : 0);
+  };
+  std::array<std::array<double, 9>, 8> equations{};
+  for (std::size_t corner = 0; corner < 4; ++corner) {  // They go clockwise from the top left.
+    const bool is_right = corner == 1 || corner == 2;
+    const bool is_low = corner >= 2;
+    const double x = moved(is_right, size.width);
+    const double y = moved(is_low, size.height);
+    const double from_x = is_right ? size.width - 1 : 0;
+    const double from_y = is_low ? size.height - 1 : 0;
+    equations[2 * corner] = {x, y, 1, 0, 0, 0, -from_x * x, -from_x * y, from_x};
+    equations[(2 * corner) + 1] = {0, 0, 0, x, y, 1, -from_y * x, -from_y * y, from_y};
+  }
+  return solve(equations);
 }
 
 }  // namespace
@@ -131,23 +152,12 @@ Warp draw_warp(const RandomAffine& given, Size size, Dice& dice) {
 }
 
 Warp draw_warp(const RandomPerspective& given, Size size, Dice& dice) {
-  const auto moved = [&](bool is_far, int length) -> double {
-    const int half = length / 2;
-    const auto most = static_cast<int>(given.distortion_scale * half);
-    return dice.up_to(most) + (is_far ? length - 1 - most : 0);
-  };
-  std::array<std::array<double, 9>, 8> equations{};
-  for (std::size_t corner = 0; corner < 4; ++corner) {  // They go clockwise from the top left.
-    const bool is_right = corner == 1 || corner == 2;
-    const bool is_low = corner >= 2;
-    const double x = moved(is_right, size.width);
-    const double y = moved(is_low, size.height);
-    const double from_x = is_right ? size.width - 1 : 0;
-    const double from_y = is_low ? size.height - 1 : 0;
-    equations[2 * corner] = {x, y, 1, 0, 0, 0, -from_x * x, -from_x * y, from_x};
-    equations[(2 * corner) + 1] = {0, 0, 0, x, y, 1, -from_y * x, -from_y * y, from_y};
+  for (int tries = dice.may_draw_again() ? 100 : 1; tries > 0; --tries) {
+    if (const auto matrix = draw_perspective(given.distortion_scale, size, dice)) {
+      return {.matrix = *matrix, .size = size, .sampling = given.sampling};
+    }
   }
-  return {.matrix = solve(equations), .size = size, .sampling = given.sampling};
+  throw std::runtime_error("it is too small for RandomPerspective. Lower the distortion_scale");
 }
 
 }  // namespace autotrainer::image

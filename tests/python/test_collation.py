@@ -150,6 +150,7 @@ GATHERED = {
     "list": lambda: [(torch.ones(2) * n, n, str(n)) for n in range(20)],
     "array": lambda: np.arange(60).reshape(20, 3),
     "joined": lambda: ConcatDataset([tensors(9), Subset(tensors(20), range(3, 14))]),
+    "joined tables": lambda: ConcatDataset([table("torch").remove_columns("name")] * 2),
     "stacked": lambda: StackDataset(torch.randn(20), tensors(20), list("ab" * 10)),
     "stacked by name": lambda: StackDataset(x=np.arange(20.0), name=list("ab" * 10)),
     "a part of a stack": lambda: Subset(StackDataset(torch.randn(30), tensors(30)), range(5, 25)),

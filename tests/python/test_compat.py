@@ -199,6 +199,12 @@ def test_a_fetcher_can_be_replaced_here_and_in_a_worker():
         assert [batch.tolist() for batch in batches] == [[0, -1], [-2, -3]]
 
 
+def test_a_default_device_is_a_mode():
+    assert not _compat.has_function_modes()
+    with torch.device("meta"):
+        assert _compat.has_function_modes()
+
+
 def test_tensors_in_shared_memory_and_without_memory():
     class Hollow(torch.Tensor):
         __torch_dispatch__ = classmethod(lambda *_: NotImplemented)

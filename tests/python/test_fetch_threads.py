@@ -1,5 +1,6 @@
 """A slow data set's own code runs on threads only where that is safe, and gives stock's batches."""
 
+import os
 import random
 import threading
 import time
@@ -86,13 +87,44 @@ def fill_a_buffer(self, index):
     return self.buffer.copy()
 
 
+def use_and_reset_a_buffer(self, index):
+    flat = self.buffer.reshape(-1)
+    flat[index % 3] = 1
+    found = self.buffer.copy()
+    flat[index % 3] = 0
+    return found
+
+
+def note_a_rare_failure(self, index):
+    if index == 95:
+        self.bad.append(index)
+    return index
+
+
+def change_only_its_own(self, index):
+    sample = {"row": self.table[index].copy(), "parts": []}
+    sample["row"][0] += 1
+    sample["parts"].append(np.append(self.table[index], 1))
+    return sample
+
+
+def test_code_may_change_what_it_has_made_itself():
+    assert_as_stock(Slow(change_only_its_own, table=np.ones((96, 2))), 8)
+    assert callers
+
+
 UNSAFE = {
+    "may write to flat": lambda _: Slow(use_and_reset_a_buffer, buffer=np.zeros(3)),
+    "may write to self.bad": lambda _: Slow(note_a_rare_failure, bad=[]),
+    "uses lseek": lambda path: Slow(
+        lambda self, i: os.lseek(self.fd, i, 0), fd=os.open(path, os.O_RDONLY)
+    ),
     "draws random numbers": lambda _: Slow(lambda _, index: random.random()),
     "random generator": lambda _: Slow(
         lambda self, _: self.chance.random(), chance=random.Random(0)
     ),
     "open file": lambda path: Slow(read_from_a_shared_file, file=path.open("rb")),
-    "assigns to current": lambda _: Slow(keep_in_an_attribute, current=None),
+    "may write to self.current": lambda _: Slow(keep_in_an_attribute, current=None),
     "uses write_text": lambda path: Slow(pass_through_a_file, path=path),
     "changes Slow.buffer": lambda _: Slow(fill_a_buffer, buffer=np.zeros(3)),
     "changes Slow.cache": lambda _: Slow(lambda self, i: self.cache.setdefault(i, i), cache={}),
@@ -121,4 +153,4 @@ def test_other_code_is_watched_before_it_gets_threads(capsys):
         seen += batch.tolist()
         dataset.read = keep_in_an_attribute if number >= 8 else dataset.read
     assert seen == list(range(96))
-    assert "assigns to current" in capsys.readouterr().out
+    assert "may write to self.current" in capsys.readouterr().out

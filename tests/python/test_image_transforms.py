@@ -194,6 +194,33 @@ def test_arrays_are_converted_as_torchvision_does(steps, mode):
     assert stock_parts(assert_as_stock(data)) == {}
 
 
+@pytest.mark.parametrize(
+    ("steps", "tolerance"),
+    [
+        ([v1.CenterCrop(30), v1.ToPILImage(), v1.Resize(9), v1.ToTensor()], 0),
+        ([v1.Normalize(0.45, 0.22), v1.ColorJitter(hue=0.4)], 1e-4),
+        ([v1.Normalize(0, 1 / 255), v2.ColorJitter(hue=0.4)], 1e-3),
+        ([v1.Normalize(0.45, 0.22), v2.RandomEqualize(1)], 1e-6),
+    ],
+)
+def test_floats_beyond_their_range_and_back_to_pillow(steps, tolerance):
+    data = InMemory(v1.Compose(steps), lambda image: v1.ToTensor()(image.resize((40, 36))))
+    assert stock_parts(assert_as_stock(data, tolerance=tolerance)) == {}
+
+
+def test_a_resized_mask_of_floats_keeps_its_faint_values():
+    mask = lambda image: image.convert("L").point(lambda level: level > 128)  # noqa: E731
+    assert_as_stock(
+        InMemory(v1.Compose([v1.ToTensor(), v1.Resize((80, 80))]), mask), tolerance=1e-7
+    )
+
+
+def test_a_perspective_with_corners_in_a_line_is_drawn_anew():
+    steps = v1.Compose([v1.RandomPerspective(1, p=1), v1.ToTensor()])
+    digits = in_memory(datasets.MNIST, torch.ones(3000, 8, 8, dtype=torch.uint8), [0] * 3000, steps)
+    assert len(epoch(whole_batches(digits))[0]) == 3000
+
+
 def test_the_types_of_images_are_kept():
     seen = []
 

@@ -20,8 +20,9 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 import autotrainer
-from autotrainer._data._images import _stand_ins
+from autotrainer._data._images import _stand_ins, _unread
 from autotrainer._data._loader import is_native_whole
+from autotrainer._data._parts import _batch
 from pictures import (
     Photos,
     assert_as_stock,
@@ -101,8 +102,8 @@ def test_files_are_decoded_natively_and_straight_into_the_batch(root, stand_ins,
 def test_an_unknown_step_splits_the_transforms_and_is_named_with_its_cost(root, capsys):
     steps = augment(ImageOps.mirror, v1.RandomRotation(9), v1.Lambda(lambda image: image))
     loader = assert_as_stock(Photos(root, steps))
-    assert {"RandomResizedCrop", "RandomRotation", "ToTensor"} <= set(native_parts(loader))
-    assert list(stock_parts(loader)) == ["mirror", "Lambda"]
+    assert {"RandomResizedCrop", "RandomRotation"} <= set(native_parts(loader))
+    assert list(stock_parts(loader)) == ["mirror", "Lambda", "ToTensor"]
     cost = r"mirror \([\d.e-]+ ms a sample; it has no native equivalent\)"
     assert len(re.findall(cost, capsys.readouterr().out)) == 1
 
@@ -230,6 +231,9 @@ USES = {
     "a parameter": lambda x: nn.Parameter(x).detach(),
     "exchanged": torch.from_dlpack,
     "transformed": v1.Compose([v1.RandomErasing()]),
+    "as a pattern": lambda x: (
+        tv_tensors.wrap(torch.ones(3, 2, 2), like=x) if isinstance(x, tv_tensors.Image) else x
+    ),
     "by a layer": lambda x: nn.functional.avg_pool2d(x, 2),
     "printed": lambda x: len(repr(x)),
     "beside None": lambda x: {"image": x, "others": (x, [x])},
@@ -241,7 +245,8 @@ USES = {
 @pytest.mark.parametrize("name", USES)
 def test_any_use_of_an_image_that_is_not_computed_yet(name, ending, root, stand_ins):
     def read(self, path):
-        return USES[name](self.transform(Image.open(path)))
+        image = self.transform(Image.open(path))
+        return USES[name](image) if path in self.paths[6:] else image  # The first six are watched.
 
     assert_as_stock(Photos(root, v1.Compose([v1.RandomCrop(16), *ending]), read))
     assert stand_ins
@@ -253,6 +258,81 @@ def test_code_that_asks_for_a_type_gets_real_tensors(root, stand_ins):
 
     assert_as_stock(Photos(root, augment(), read))
     assert not stand_ins
+
+
+def as_a_tensor(image):
+    return image if type(image) is torch.Tensor else v1.ToTensor()(image)
+
+
+def checking_late(self, path):
+    image = self.transform(Image.open(path))
+    return as_a_tensor(image) if path == self.paths[-1] else image
+
+
+def through_data(self, path):
+    (holder := torch.zeros(())).data = self.transform(Image.open(path))
+    return holder
+
+
+@pytest.mark.parametrize("read", [checking_late, through_data])
+def test_code_that_could_see_a_stand_in_gets_none(root, read, stand_ins):
+    assert_as_stock(Photos(root, augment(), read))
+    assert not stand_ins
+
+
+def test_waiting_images_hold_bounded_memory_and_a_crop_only_its_part(monkeypatch):
+    held, make = [], _stand_ins.stand_in_for
+    monkeypatch.setattr(_stand_ins, "stand_in_for", lambda job: held.append(job) or make(job))
+    monkeypatch.setattr(_batch, "_MOST_WAITING_BYTES", 100_000)
+    computed, compute = [], _stand_ins.compute
+    monkeypatch.setattr(
+        _stand_ins, "compute", lambda x, n: computed.append(len(x)) or compute(x, n)
+    )
+
+    class Patches(list):
+        def __getitem__(self, index):
+            return steps(super().__getitem__(index))
+
+    steps = v1.Compose([v1.RandomCrop(80), v1.RandomHorizontalFlip(), v1.ToTensor()])
+    assert_as_stock(Patches([picture(900, 600)] * 30), 10)
+    assert {job.source_bytes for job in held} == {80 * 80 * 4}
+    assert max(computed) == 4
+
+
+def test_decoding_is_not_put_off_for_code_that_reads_the_pixels_itself(root, monkeypatch):
+    put_off, calls = _unread.put_off, []
+    monkeypatch.setattr(_unread, "put_off", lambda *given: calls.append(1) or put_off(*given))
+    assert_as_stock(Photos(root, None, READS["array"]))
+    assert len(calls) == 3
+
+
+def test_a_reading_thread_never_rewinds_the_generators(root, monkeypatch):
+    monkeypatch.setattr(random, "setstate", None)
+    loader, batches = autotrainer.fast_loader(DataLoader(Photos(root, augment()), 3)), []
+    thread = threading.Thread(target=batches.extend, args=[loader])
+    thread.start()
+    thread.join()
+    assert (len(batches), stock_parts(loader)) == (4, {})
+
+
+def test_anything_may_pass_through_a_compose(root):
+    class Attributes(dict):
+        __getattr__ = dict.__getitem__
+
+    steps = v1.Compose([Attributes, lambda sample: sample.size])
+    assert_as_stock(
+        Photos(root, steps, lambda self, path: self.transform({"size": len(path.name)}))
+    )
+
+
+def test_a_default_device_and_the_type_of_stacked_images_are_followed(root):
+    batches = iter(autotrainer.fast_loader(DataLoader([1, 2])))
+    with torch.device("meta"):
+        assert next(batches).is_meta
+    with tv_tensors.set_return_type("TVTensor"):
+        dataset = Photos(root, v2.Compose([v2.RandomCrop(9), v2.ToImage()]))
+        batches = autotrainer.fast_loader(DataLoader(dataset, 3))
+        assert {type(images) for images, _ in batches} == {tv_tensors.Image}
 
 
 def test_what_the_data_set_keeps_is_ordinary_afterwards(root, stand_ins):
@@ -341,7 +421,7 @@ def test_a_patched_class_or_table_is_left_to_its_code(root, monkeypatch):
 def test_a_library_that_computes_otherwise_is_noticed(root, monkeypatch, capsys):
     monkeypatch.setattr(v1.functional, "hflip", ImageOps.invert)
     loader = assert_as_stock(Photos(root, augment(v1.RandomHorizontalFlip(1))))
-    assert "does not give what its library gives" in capsys.readouterr().err
+    assert "gave another result than its library" in capsys.readouterr().err
     assert "RandomHorizontalFlip" in stock_parts(loader)
 
 

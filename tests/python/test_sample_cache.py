@@ -14,6 +14,7 @@ from torchvision import datasets
 from torchvision import transforms as v1
 
 import autotrainer
+from autotrainer._data._images import _cache
 from pictures import Photos, epoch, picture, seeded_epochs, write_photos
 from support import ROOT, python
 
@@ -100,13 +101,18 @@ def test_a_full_disk_is_named_and_harmless(dataset, tmp_path, capsys):
     assert capsys.readouterr().err.count("cannot be written") == 1
 
 
-def test_a_cache_that_is_full_of_other_images_is_emptied(tmp_path):
+def test_a_cache_that_is_full_of_other_images_is_emptied(tmp_path, monkeypatch):
     def loader(size):
         transform = v1.Compose([v1.Resize((size, size)), v1.ToTensor()])
         dataset = Photos(write_photos(tmp_path / "photos"), transform, repeats=30)
         return cached(dataset, tmp_path / "cache", cache_size=20_000)
 
-    epoch(loader(30))
+    epoch(first := loader(30))
+    epoch(loader(31))  # A second loader of the same run leaves it alone.
+    before = hits(first)
+    next(iter(first))
+    assert hits(first) > before
+    monkeypatch.setattr(_cache, "_folders_in_use", set())
     epoch(other := loader(31))
     assert hits(other) > 0
 

@@ -136,6 +136,11 @@ def wrap_new_fetchers(wrap: Callable[[Any], Any]) -> None:
     kinds.create_fetcher = staticmethod(create_wrapped)
 
 
+def has_function_modes() -> bool:
+    """Return whether a mode sees torch's functions, as that of a default device does."""
+    return bool(torch._C._len_torch_function_stack())
+
+
 def shared_tensor(shape: list[int], dtype: torch.dtype) -> Tensor:
     """Return an empty tensor in shared memory, as a worker's default_collate makes its batch."""
     storage: torch.UntypedStorage = torch.UntypedStorage._new_shared(

@@ -24,9 +24,9 @@ from autotrainer._data._loader import (
     describe_native,
     is_foreign,
     is_native_whole,
+    logging_parts,
     seeing_data_as,
     settings_of,
-    speaking,
     why_not_native,
 )
 from autotrainer._data._one_shot import BegunEpoch
@@ -192,7 +192,7 @@ class BatchSource:
             self.loader, derive(self.loader, settings, device, begun=self.begun)
         )
         if settings.native and not why_not_native(loader) and not settings_of(self.loader).native:
-            make_log().info(f"native loader: {describe_native(speaking(loader), device)}")
+            make_log().info(f"native loader: {describe_native(logging_parts(loader), device)}")
         if settings.native and is_native_whole(loader):
             return loader
         if loader._adds_workers:

@@ -163,7 +163,7 @@ def _options_for(pixels: Tensor | None, reading: Reading) -> "native.ImageOption
     try:
         native.validate_images(pixels, options)
     except ValueError as error:
-        raise NotNative(f"the images or Normalize are unusual ({error})") from None
+        raise NotNative(f"the images do not suit the native pipeline ({error})") from None
     return options
 
 

@@ -134,7 +134,7 @@ class PreparedLoader(DataLoader[Any]):
         if self.num_workers:
             _core.count_use("native_loader")
             batches: Iterator[Any] = start_with_parts(self, parts, start)
-            parts.speaks = False  # A worker has spoken for it.
+            parts.logs = False  # A worker has logged its parts.
             return batches
         use_in(batches := start(), parts, length_of(self))
         return batches
@@ -307,10 +307,10 @@ def describe_native(loader: Loader, device: torch.device | None) -> str:
     return "; ".join(notes)
 
 
-def speaking(loader: PreparedLoader, cache: SampleCache | None = None) -> PreparedLoader:
+def logging_parts(loader: PreparedLoader, cache: SampleCache | None = None) -> PreparedLoader:
     """Have the loader say, with its first batches, which of their parts are native."""
     kept = loader._parts.cache if loader._parts else None
-    loader._parts = Parts(cache or kept, speaks=is_verbose())
+    loader._parts = Parts(cache or kept, logs=is_verbose())
     return loader
 
 
@@ -355,7 +355,7 @@ def fast_loader(
     make_log().info(f"fast_loader: {describe_native(dataloader, target)}")
     if store:
         _say_what_is_cached(dataloader, store)
-    return speaking(derive(dataloader, settings, target), store)
+    return logging_parts(derive(dataloader, settings, target), store)
 
 
 def set_epoch(loader: Loader, epoch: int) -> None:

@@ -156,8 +156,7 @@ def _name_once(place: _Place, consequence: str) -> None:
         _named.add(id(place.value))
         _unfinished.append(place.value)  # This keeps its id from being reused.
         make_log().warn(
-            f"{place.name.replace('_sampler', ' sampler')} cannot start again: {consequence}. Make "
-            "a new one in each __iter__"
+            f"{place.name} cannot start again: {consequence}. Make a new one in each __iter__"
         )
 
 

@@ -90,7 +90,7 @@ TEST_CASE("a file whose decoding is put off does decode") {
         bytes[random() % bytes.size()] = hit == 1 ? 0xFF : random();
       }
       try {
-        const SoundFile file(bytes, size, {});
+        const IntactFile file(bytes, size, {});
         ++accepted;
       } catch (const Undecodable&) {
         REQUIRE(bytes != sound);
@@ -102,7 +102,7 @@ TEST_CASE("a file whose decoding is put off does decode") {
     }
   }
   CHECK((accepted > 100 && refused > 100));
-  CHECK((is_surely_sound(jpeg_of(size)) && is_surely_sound(png_of(size, false))));
+  CHECK((is_surely_intact(jpeg_of(size)) && is_surely_intact(png_of(size, false))));
 }
 
 TEST_CASE("an image past the pixel limit is refused, and no other decoder is asked") {

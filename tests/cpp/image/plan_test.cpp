@@ -137,6 +137,18 @@ TEST_CASE("any plan gives the same bits with every instruction set") {
   }
 }
 
+TEST_CASE("an image that goes from planes to pixels is cropped in each by its own geometry") {
+  const Size size{.height = 40, .width = 40};
+  const std::vector<float> white(3UL * 40 * 40, 1);
+  const std::vector<Transform> steps = {CenterCrop{{.height = 30, .width = 30}}, ToImage{},
+                                        Resize{.shorter = 4}};
+  SeededDice dice(0);
+  Planner planner(size, {.kind = Kind::floats}, kPixelLimit);
+  planner.add(steps, dice);
+  CHECK(output_of(std::move(planner).finish(), {.pixels = white.data(), .size = size}) ==
+        std::vector(3UL * 4 * 4, std::byte{255}));
+}
+
 TEST_CASE("jobs give the same images on any number of threads, and keep their errors") {
   std::mt19937 random(1);
   const Size size{.height = 30, .width = 41};

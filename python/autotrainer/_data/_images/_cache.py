@@ -8,6 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from torch.utils.data import get_worker_info
+
 from autotrainer import _core
 from autotrainer._base._log import warn_here
 from autotrainer._base._native import native
@@ -15,6 +17,7 @@ from autotrainer._base._ranks import world_size
 
 MEMORY = "memory"
 _NAME = "autotrainer-cache"
+_folders_in_use: set[Path] = set()
 _JOB_VARIABLES = (
     "SLURM_JOB_ID",
     "SLURM_STEP_ID",
@@ -55,10 +58,13 @@ class SampleCache:
         self._job, self.size = _name_of_job(), size or 0
         self._opened: native.SampleCache | None = None
         self._has_warned = False
+        # What an earlier loader of this program has put in a folder is not from another run.
+        self._may_be_stale = self._folder is not None and self._folder not in _folders_in_use
+        _folders_in_use.update([self._folder] if self._folder else [])
         self.opened()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_opened": None}
+        return {**vars(self), "_opened": None, "_may_be_stale": False}
 
     def __str__(self) -> str:
         where = "memory" if self._folder is None else self._folder
@@ -67,7 +73,7 @@ class SampleCache:
     def opened(self) -> "native.SampleCache":
         if self._opened is None:
             file = self._in_memory() if self._folder is None else self._in_folder(self._folder)
-            self._opened = native.SampleCache(file, self.size)
+            self._opened = native.SampleCache(file, self.size, self._may_be_stale)
         return self._opened
 
     def _in_folder(self, folder: Path) -> Path:
@@ -93,7 +99,8 @@ class SampleCache:
         with suppress(OSError):
             if link.is_symlink() and not _leads_to_a_cache(link):
                 link.unlink()
-            link.symlink_to(own)
+            if get_worker_info() is None:  # A worker ends without removing it.
+                link.symlink_to(own)
         return link.readlink() if _leads_to_a_cache(link) else own
 
     def warn_of_errors(self) -> None:

@@ -45,9 +45,10 @@ def form_of(image: Any) -> Form | None:
 
 def describe(image: Any) -> str:
     """Return the type of something that has no form."""
-    if isinstance(image, Tensor) or hasattr(image, "dtype"):
-        return f"{type(image).__name__} of {image.dtype} in {len(image.shape)} dimensions"
-    return f"an image of mode {image.mode}" if hasattr(image, "getbands") else type(image).__name__
+    if isinstance(image, Tensor | sys.modules["numpy"].ndarray):
+        return f"{type(image).__name__} of {image.dtype} in {image.ndim} dimensions"
+    is_pillows = isinstance(image, sys.modules["PIL.Image"].Image)
+    return f"an image of mode {image.mode}" if is_pillows else type(image).__name__
 
 
 def _size_of(image: Any, form: Form) -> tuple[int, int]:
@@ -57,13 +58,25 @@ def _size_of(image: Any, form: Form) -> tuple[int, int]:
     return height, width
 
 
-def _source_in(image: Any, form: Form) -> "native.ImageSource":
-    """Return the image's pixels as they are now, whatever the program does to it later."""
+def pixels_in(image: Any, form: Form) -> int:
+    height, width = _size_of(image, form)
+    return height * width
+
+
+def _source_in(image: Any, form: Form, box: tuple[int, int, int, int]) -> "native.ImageSource":
+    """Return a copy of the pixels in a box, since the program may change the image later."""
+    left, top, right, bottom = box
     if form.is_tensor:
-        return native.ImageSource.in_tensor(image.as_subclass(Tensor).clone())
-    is_packed = form.holder == "pillow" and form.channels == 3  # Pillow holds 4 bytes a pixel.
-    pixels = image.tobytes("raw", "RGBX") if is_packed else image.tobytes()
-    return native.ImageSource.in_bytes(pixels, *_size_of(image, form))
+        part = image.as_subclass(Tensor)[:, top:bottom, left:right]
+        layout = torch.contiguous_format if form.holder == "floats" else torch.preserve_format
+        return native.ImageSource.in_tensor(part.clone(memory_format=layout))
+    if form.holder == "array":
+        pixels = image[top:bottom, left:right].tobytes()
+    else:
+        part = image if box == (0, 0, *image.size) else image.crop(box)
+        # Pillow holds 4 bytes for a pixel of 3 channels.
+        pixels = part.tobytes("raw", "RGBX") if form.channels == 3 else part.tobytes()
+    return native.ImageSource.in_bytes(pixels, bottom - top, right - left)
 
 
 class Unplannable(Exception):
@@ -75,14 +88,11 @@ class Job:
 
     def __init__(self, reading: Reading, image: Any, form: Form, load: LateLoad | None) -> None:
         self.form, self._file = reading.form, load.file if load else None
-        self._source = self._file.source if self._file else _source_in(image, form)
-        planner = None
+        planner, (height, width) = None, _size_of(image, form)
         try:
             turns_grey = self._file is not None and form.channels == 1 and self._file.mode != "L"
             channels = 3 if turns_grey else form.channels
-            planner = native.ImagePlanner(
-                *_size_of(image, form), form.kind, channels, pixel_limit()
-            )
+            planner = native.ImagePlanner(height, width, form.kind, channels, pixel_limit())
             if turns_grey:
                 planner.add(_TO_GREY)
             reading.add_to(planner)
@@ -91,12 +101,17 @@ class Job:
                 planner.rewind()
             raise Unplannable(str(error)) from None
         self._plan = planner.finish()
+        box = (0, 0, width, height) if self._file else self._plan.narrow_input(height, width)
+        self._source = self._file.source if self._file else _source_in(image, form, box)
+        pixels = (box[2] - box[0]) * (box[3] - box[1]) if self._source.is_decoded else 0
+        self.source_bytes = pixels * (4 * form.channels if form.holder == "floats" else 4)
         self.shape = self._plan.shape
         self.dtype = torch.float32 if self.form.holder == "floats" else torch.uint8
 
     def _use_pillows_pixels(self) -> None:
         assert self._file is not None
-        self._source = _source_in(self._file.opened_by_pillow().convert("RGB"), Form("pillow", 3))
+        image = self._file.opened_by_pillow().convert("RGB")
+        self._source = _source_in(image, Form("pillow", 3), (0, 0, image.width, image.height))
 
     def result(self, info: Any) -> Any:
         """Carry out the plan now. A Pillow image gets a copy of `info`."""

@@ -48,7 +48,7 @@ def _read(transform: Any, form: Form) -> list[Call] | list[Drawer]:
     if form.holder == "array" and name not in _TAKE_ARRAYS:
         raise NotNative("is given a NumPy array")
     if form.is_wrapped and not is_v2(transform) and name not in ("Normalize", *_UNWRAPPING):
-        raise NotNative("is of v1, and is given a v2 image")
+        raise NotNative("is a v1 transform, and is given a tv_tensors.Image")
     steps: list[Call] | list[Drawer] = read(transform, form)
     return steps
 
@@ -100,6 +100,9 @@ class Reading:
         calls = [each for each in read if isinstance(each, Call)]
         is_plain = self.calls is not None and len(calls) == len(read)
         self.calls = [*(self.calls or []), *calls] if is_plain else None
+
+    def is_random(self) -> bool:
+        return self.calls is None or any(step.is_random() for step in self.native_steps())
 
     def native_steps(self) -> "list[native.ImageStep]":
         return [step for step in self._steps if isinstance(step, native.ImageStep)]

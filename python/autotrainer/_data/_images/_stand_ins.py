@@ -2,7 +2,7 @@
 
 A data set that only returns its image lets the whole batch be computed at once, on threads and
 straight into the batch. Any other use of a stand-in computes it first, and makes it an ordinary
-tensor. It has no memory until then, so nothing can read a wrong value from it.
+tensor. It has no memory until then, and native code that asks for that gets an error.
 """
 
 import functools
@@ -50,12 +50,18 @@ def _wrapped_stand_in() -> Any:
 def stand_in_for(job: Job) -> Tensor:
     kind = _wrapped_stand_in() if job.form.is_wrapped else StandIn
     tensor = _compat.tensor_without_memory(kind, job.shape, job.dtype)
+    native.forbid_reading(tensor)
     vars(tensor)[_JOB] = job
     return tensor
 
 
 def compute(tensors: Sequence[Tensor], helpers: int) -> None:
     """Turn stand-ins into the tensors that they stand for."""
+    for tensor in tensors:
+        if _JOB not in vars(tensor):  # The program has given a tensor the class of a stand-in.
+            native.take_over(tensor, tensor)
+            tensor.__class__ = Tensor if type(tensor) is StandIn else wrapped_class()
+    tensors = [tensor for tensor in tensors if _JOB in vars(tensor)]
     jobs: list[Job] = [vars(tensor)[_JOB] for tensor in tensors]
     images = [torch.empty(job.shape, dtype=job.dtype, device="cpu") for job in jobs]
     render(jobs, images, helpers)
@@ -69,11 +75,13 @@ def stacked(
     column: Sequence[Any], allocate: Callable[[list[int], torch.dtype], Tensor], helpers: int
 ) -> Tensor | None:
     """Return the batch of these stand-ins, or None unless all are stand-ins of one shape."""
-    if not all(isinstance(each, StandIn) for each in column):
+    if not all(isinstance(each, StandIn) and _JOB in vars(each) for each in column):
         return None
     jobs: list[Job] = [vars(each)[_JOB] for each in column]
     if len({(job.shape, job.dtype) for job in jobs}) != 1:
         return None
     batch = allocate([len(jobs), *jobs[0].shape], jobs[0].dtype)
     render(jobs, [batch], helpers)
+    if any(job.form.is_wrapped for job in jobs):  # torchvision has a setting for this type.
+        return batch.as_subclass(type(torch.stack([wrapped_class()(torch.zeros(1, 1, 1))])))
     return batch

@@ -52,7 +52,7 @@ def _resampling(transform: Any, form: Form) -> str:
         raise NotNative("resizes a tensor without antialiasing")
     name = filter_of(transform.interpolation)
     if form.holder == "bytes" and name == "bicubic" and not is_v2(transform):
-        raise NotNative("resizes bytes as floats")
+        raise NotNative("resizes a tensor of uint8 with the bicubic filter")
     return name
 
 
@@ -83,8 +83,14 @@ def _resize(transform: Any, form: Form) -> list[Call]:
     return [_resize_to(transform.size, transform.max_size, _resampling(transform, form))]
 
 
+def _padding_fill(transform: Any, form: Form) -> list[int]:
+    if form.is_tensor and not is_v2(transform) and isinstance(transform.fill, list | tuple):
+        raise NotNative("fills a tensor with a sequence")
+    return colour_of(_fill(transform), form)
+
+
 def _pad(transform: Any, form: Form) -> list[Call]:
-    padding, fill = (listed(transform.padding) * 4)[:4], colour_of(_fill(transform), form)
+    padding, fill = (listed(transform.padding) * 4)[:4], _padding_fill(transform, form)
     return [call("pad", padding, fill, transform.padding_mode)]
 
 
@@ -93,8 +99,8 @@ def _random_crop(transform: Any, form: Form) -> list[Call]:
     padding = [given[i] for i in (0, 2, 1, 3)] if is_v2(transform) and any(given) else given
     mode, grows = transform.padding_mode, bool(transform.pad_if_needed)
     if mode in ("reflect", "symmetric") and grows and any(padding) and not is_v2(transform):
-        raise NotNative("mirrors its own padding")
-    size, fill = pair_of(transform.size), colour_of(_fill(transform), form)
+        raise NotNative(f"has padding, pad_if_needed and the padding_mode {mode} together")
+    size, fill = pair_of(transform.size), _padding_fill(transform, form)
     return [call("random_crop", size, (padding * 4)[:4], grows, fill, mode)]
 
 
@@ -110,6 +116,8 @@ def _maybe_listed(value: Any) -> list[Any] | None:
 
 def _random_rotation(transform: Any, form: Form) -> list[Call]:
     degrees, center = listed(transform.degrees), _maybe_listed(transform.center)
+    if form.is_tensor and degrees[0] == degrees[1] and degrees[0] % 180 == 90:
+        raise NotNative("turns a tensor by a right angle, where every pixel may be a tie")
     sampling = _sampling(transform, form)
     return [call("random_rotation", degrees, bool(transform.expand), center, sampling)]
 
@@ -138,7 +146,7 @@ def _sometimes(kind: str, attribute: str = "") -> Reader:
         amount = getattr(transform, attribute) if attribute else 0
         white = {"bytes": 255, "floats": 1}.get(form.holder, math.inf)
         if (kind == "solarize" and amount > white) or (kind == "posterize" and amount < 1):
-            raise NotNative("has unusual arguments")
+            raise NotNative(f"has {amount} as its {attribute}")
         return [call("random_apply", [call("adjust", kind, amount)], transform.p)]
 
     return read

@@ -25,9 +25,10 @@ class BadImage(OSError, RuntimeError):
     """A file that does not decode. A script may catch Pillow's type of error or ours."""
 
 
-def with_path(error: Exception, path: Any) -> Exception:
+def _with_path(error: Exception, path: Any) -> Exception:
     """Return Pillow's error for a bad file, with the file's path in its message."""
-    if not path or isinstance(error, MemoryError) or getattr(error, "errno", None):
+    is_of_the_file = isinstance(error, OSError | SyntaxError | EOFError)
+    if not path or not is_of_the_file or getattr(error, "errno", None):
         return error
     name = path.decode(errors="backslashreplace") if isinstance(path, bytes) else str(path)
     if name in str(error):
@@ -37,6 +38,13 @@ def with_path(error: Exception, path: Any) -> Exception:
         return BadImage(message).with_traceback(error.__traceback__)
     error.args = (message,)
     return error
+
+
+def load_with_path(image: Any) -> None:
+    try:
+        image.load()
+    except Exception as error:
+        raise _with_path(error, getattr(image, "filename", "")) from None
 
 
 class UnreadFile:
@@ -51,7 +59,7 @@ class UnreadFile:
             image = sys.modules["PIL.Image"].open(io.BytesIO(self._content))
             image.load()
         except Exception as error:
-            raise with_path(error, self._path) from None
+            raise _with_path(error, self._path) from None
         return image
 
 
@@ -61,7 +69,7 @@ class LateLoad:
     def __init__(self, image: Any, file: UnreadFile) -> None:
         self.file, self._image, self._mode = file, weakref.ref(image), image.mode
         self._is_opened_one = type(image) is not sys.modules["PIL.Image"].Image
-        image.load = self
+        self._keys, image.load = set(image.info), self
 
     def is_due(self) -> bool:
         """Return whether the image still exists, and has no pixels yet."""
@@ -72,7 +80,8 @@ class LateLoad:
         whole = whole if whole.mode == self._mode else whole.convert(self._mode)
         if image is None:  # The call was on a temporary, as in `convert("RGB").load()`.
             return whole.load()
-        info = {**whole.info, **image.info}  # A PNG may have more after its pixels.
+        # A PNG may have more information after its pixels.
+        info = {key: whole.info[key] for key in whole.info.keys() - self._keys} | image.info
         if self._is_opened_one:
             vars(image).update(vars(whole), filename=image.filename)
         image.im, image.info = whole.im, info

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from autotrainer import _core
 from autotrainer._base import _compat
-from autotrainer._base._log import make_log
+from autotrainer._base._log import fall_back, make_log
 from autotrainer._base._native import native
 from autotrainer._data._images._cache import SampleCache
 from autotrainer._data._indices import as_rows, length_of, stock_fetcher
@@ -39,22 +39,22 @@ class Parts:
     """What the passes of one loader share. A copy begins anew, with the same options."""
 
     def __init__(
-        self, cache: SampleCache | None = None, speaks: bool = False, only_exact: bool = False
+        self, cache: SampleCache | None = None, logs: bool = False, only_exact: bool = False
     ) -> None:
-        self.cache, self.speaks, self.only_exact = cache, speaks, only_exact
+        self.cache, self.logs, self.only_exact = cache, logs, only_exact
         self.programs = None if only_exact else Programs()
         self.threads = FetchThreads()
-        self.may_wait: bool | None = None  # Whether stand-ins are safe; None until that is known.
-        self.wants_to_wait = False
+        self.are_stand_ins_safe: bool | None = None  # It is None until a batch has been watched.
+        self.would_use_stand_ins = False
         self.ledger: Ledger | None = None  # That of the last batch which was not watched.
         self.process = os.getpid()
         self._said: set[object] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Parts, (self.cache, self.speaks, self.only_exact)
+        return Parts, (self.cache, self.logs, self.only_exact)
 
     def say(self, topic: object, describe: Callable[[], str]) -> None:
-        if self.speaks and topic not in self._said and len(self._said) < _MOST_LINES:
+        if self.logs and topic not in self._said and len(self._said) < _MOST_LINES:
             self._said.add(topic)
             make_log().info(f"native loader: {describe()}")
 
@@ -71,13 +71,20 @@ class PartsFetcher:
         self._is_stream = isinstance(stock.dataset, IterableDataset)
         self._is_worker = is_worker or os.getpid() != parts.process
         self._collation = Collation(0 if self._is_worker else native.spare_cores())
-        self._until_speaking = 1 if batches == 1 else 2  # The first batch pays for imports.
+        # These two are tried again in each pass, and given up for it if they were in vain.
+        self._gathers = self._puts_off_converting = True
+        self._batches_until_log = 1 if batches == 1 else 2  # The first batch pays for imports.
         _core.count_use("native_loader")
 
     def fetch(self, indices: Any) -> Any:
+        if _compat.has_function_modes():
+            fall_back("native_loader", "a default device or another mode of torch is set")
+            return self.stock.fetch(indices)
         parts = self._parts
         cache = parts.cache.opened() if parts.cache else None
-        batch = NativeBatch(parts.programs, cache, self._collation, bool(parts.may_wait))
+        batch = NativeBatch(parts.programs, cache, self._collation)
+        batch.uses_stand_ins = bool(parts.are_stand_ins_safe)
+        batch.puts_off_converting &= self._puts_off_converting
         outer = hooks.enter(batch)
         try:
             result = self._gathered(indices, batch.ledger)
@@ -85,17 +92,20 @@ class PartsFetcher:
         finally:
             hooks.leave(outer)
             batch.finish()
-        self._speak()
+        self._puts_off_converting &= not batch.has_put_off or "decoding" in batch.ledger.native
+        self._log_parts()
         return result
 
     def _collates_as_stock(self) -> bool:
-        return bool(self.stock.collate_fn is default_collate and self.stock.auto_collation)
+        is_default = self.stock.collate_fn is default_collate and self.stock.auto_collation
+        return bool(is_default) and _compat.collates_as_shipped()
 
     def _gathered(self, indices: Any, ledger: Ledger) -> Any:
-        if self._is_stream or not self._collates_as_stock() or not _compat.collates_as_shipped():
+        if self._is_stream or not self._gathers or not self._collates_as_stock():
             return None
         began, rows = time.perf_counter(), as_rows(indices)
         result = gathered(self.stock.dataset, rows, self._collation) if rows else None
+        self._gathers = result is not None
         if rows and result is not None:
             ledger.native["gathering whole batches"] = None
             ledger.samples, ledger.native_seconds = len(rows), time.perf_counter() - began
@@ -105,7 +115,7 @@ class PartsFetcher:
     def _from_samples(self, indices: Any, batch: NativeBatch) -> Any:
         parts, ledger = self._parts, batch.ledger
         is_watched = parts.threads.is_due_for_watching or (
-            parts.wants_to_wait and parts.may_wait is None
+            parts.would_use_stand_ins and parts.are_stand_ins_safe is None
         )
         began, cpu_began = time.perf_counter(), time.thread_time()
         samples = self._watched(indices, batch) if is_watched else self._samples(indices, batch)
@@ -114,9 +124,10 @@ class PartsFetcher:
         ledger.stock[OWN_CODE, ""] = max(0, fetched - began - ledger.accounted())
         ledger.samples = len(samples) if self.stock.auto_collation and type(samples) is list else 1
         result = self._collated(samples, batch)
-        parts.wants_to_wait |= batch.could_wait
+        parts.would_use_stand_ins |= bool(batch.computed_early)
         if not is_watched:
-            parts.ledger = ledger
+            # The times of threads overlap, and so would not add up.
+            parts.ledger = parts.ledger if parts.threads.have_run else ledger
             if not self._is_worker and not self._is_stream and not ledger.check_seconds:
                 times = time.perf_counter() - began, own_seconds, time.thread_time() - cpu_began
                 parts.threads.note(ledger.samples, *times)
@@ -132,30 +143,36 @@ class PartsFetcher:
     def _samples(self, indices: Any, batch: NativeBatch) -> Any:
         threads = self._parts.threads
         if not self._is_worker and threads.are_due(indices):
-            batch.may_wait = False  # These threads compute their images themselves.
+            batch.uses_stand_ins = False  # These threads compute their images themselves.
             if (samples := threads.samples(self.stock.dataset, indices)) is not None:
                 return samples
         return self._one_by_one(indices)
 
     def _watched(self, indices: Any, batch: NativeBatch) -> Any:
         parts, code = self._parts, ObservedCode()
+        batch.uses_stand_ins = False
         fetch = functools.partial(code.run, functools.partial(self._one_by_one, indices))
         if parts.threads.is_due_for_watching and not self._is_worker:
             samples = parts.threads.watch(self.stock.dataset, indices, code, fetch)
         else:
             samples = fetch()
-        if code.is_whole or parts.may_wait is None:
-            parts.may_wait = not code.asks_for_types()
+        if batch.computed_early and (code.is_whole or parts.are_stand_ins_safe is None):
+            are_returned = all(image() is not None for image in batch.computed_early)
+            parts.are_stand_ins_safe = (
+                code.is_whole and are_returned and not code.may_see_stand_ins()
+            )
+        elif parts.are_stand_ins_safe is None:
+            parts.would_use_stand_ins = False
         return samples
 
     def _collated(self, samples: Any, batch: NativeBatch) -> Any:
         ledger, began = batch.ledger, time.perf_counter()
-        if self._collates_as_stock() and _compat.collates_as_shipped():
+        if self._collates_as_stock():
             result = self._collation(samples)
             ledger.native["collation"] = None
             ledger.native_seconds += time.perf_counter() - began
             return result
-        batch.may_wait = False
+        batch.uses_stand_ins = False
         batch.compute_stand_ins()
         ledger.native_seconds += time.perf_counter() - began
         began, before = time.perf_counter(), ledger.accounted()
@@ -164,11 +181,11 @@ class PartsFetcher:
         ledger.stock["collate_fn", ""] = seconds
         return result
 
-    def _speak(self) -> None:
-        parts, self._until_speaking = self._parts, self._until_speaking - 1
+    def _log_parts(self) -> None:
+        parts, self._batches_until_log = self._parts, self._batches_until_log - 1
         if parts.cache:
             parts.cache.warn_of_errors()
-        if not parts.speaks or self._until_speaking > 0 or (ledger := parts.ledger) is None:
+        if not parts.logs or self._batches_until_log > 0 or (ledger := parts.ledger) is None:
             return
         parts.say(frozenset(ledger.stock), ledger.__str__)
         if verdict := parts.threads.verdict:

@@ -50,6 +50,8 @@ def _merged(batches: list[Any], order: list[int]) -> Any:
         for b in batches
     ):
         return _of_tensors([torch.cat(batches)], order)[0]
+    if all(type(batch) is dict and batch.keys() == first.keys() for batch in batches):
+        return {key: _merged([batch[key] for batch in batches], order) for key in first}
     if all(type(batch) is list and len(batch) == len(first) for batch in batches):
         return [_merged(list(parts), order) for parts in zip(*batches, strict=True)]
     raise NotNative

@@ -89,7 +89,6 @@ def _for_collate(hook: _Hook) -> Any:
 _COLLATE = _Hook(_compat.COLLATING, "collate", _for_collate)
 _OF_IMAGES = (
     ("torchvision.transforms.transforms", "Compose", "__call__", _for_transform),
-    ("torchvision.transforms.transforms", "ToTensor", "__call__", _for_transform),
     ("torchvision.transforms._presets", "ImageClassification", "__call__", _for_transform),
     ("torchvision.transforms.v2", "Compose", "__call__", _for_transform),
     ("PIL.Image", "Image", "convert", _for_convert),

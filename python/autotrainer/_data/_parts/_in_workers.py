@@ -33,13 +33,13 @@ class _UsesParts:
 
     def __init__(self, loader: DataLoader[Any], parts: Parts, switch: Any) -> None:
         self._own, self._switch = loader.worker_init_fn, switch
-        self._parts = Parts(parts.cache, parts.speaks, parts.only_exact)
+        self._parts = Parts(parts.cache, parts.logs, parts.only_exact)
         self._batches = -(-length_of(loader) // loader.num_workers)
 
     def __call__(self, worker: int) -> None:
         if self._own is not None:
             self._own(worker)
-        self._parts.speaks &= worker == 0
+        self._parts.logs &= worker == 0
         _compat.wrap_new_fetchers(self._wrapped)
 
     def _wrapped(self, stock: Any) -> Any:
@@ -51,6 +51,8 @@ def start_with_parts(
     loader: DataLoader[Any], parts: Parts, start: Callable[[], T], switch: Any = None
 ) -> T:
     """Return `start()`, which starts the loader's workers, with these parts in each."""
+    if parts.cache:
+        parts.cache.opened()  # The workers must find it open, or each would make its own.
     own = loader.worker_init_fn
     loader.worker_init_fn = _UsesParts(loader, parts, switch)
     try:

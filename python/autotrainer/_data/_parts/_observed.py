@@ -1,4 +1,4 @@
-"""Watches which code makes a batch's samples, and tells what that code can bear."""
+"""Watches the code that makes a batch's samples, to tell whether threads or stand-ins are safe."""
 
 import dis
 import sys
@@ -7,9 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 from autotrainer._base._reach import is_library, package_of
+from autotrainer._data._parts._writes import shared_write_in
 
 # These libraries may be called from several threads, on objects that the threads do not share.
-_BEAR_THREADS = {
+_THREAD_SAFE = {
     *("autotrainer", "torch", "torchvision", "torchaudio", "timm", "numpy", "scipy", "pandas"),
     *("dateutil", "PIL", "cv2", "skimage", "soundfile"),
 }
@@ -24,8 +25,10 @@ _SHARED_EFFECTS = {
     *("mkdir", "makedirs", "chdir", "system", "popen", "putenv", "catch_warnings"),
     *("redirect_stdout", "seed", "manual_seed", "set_rng_state", "setstate", "set_state"),
     *("fork_rng", "set_num_threads", "set_default_dtype", "get_ident", "current_thread"),
+    *("lseek", "readinto", "randn", "randu", "randShuffle"),  # OpenCV has a generator a thread.
 }
-_STORES = "STORE_ATTR", "DELETE_ATTR", "STORE_GLOBAL", "DELETE_GLOBAL"
+# Code that names one of these could tell a stand-in from a tensor, or read past it.
+_SEES_STAND_INS = {"type", "__class__", "to_dlpack"}
 
 
 class ObservedCode:
@@ -53,10 +56,27 @@ class ObservedCode:
             c: names for c, names in self._seen.items() if not is_library(names.get("__name__"))
         }
 
-    def asks_for_types(self) -> bool:
-        """Return whether the code could tell a stand-in from the tensor that it stands for."""
-        telling = {"type", "__class__"}
-        return not self.is_whole or any(telling.intersection(c.co_names) for c in self._own())
+    def _named_code(self) -> set[types.CodeType]:
+        """Return the code that ran, and the program's functions that it may call later."""
+        found = self._own()
+        pending = list(found.items())
+        while pending:
+            code, names = pending.pop()
+            holders = [names, *(vars(kind) for kind in names.values() if type(kind) is type)]
+            for value in (holder.get(name) for holder in holders for name in code.co_names):
+                is_own = isinstance(value, types.FunctionType) and not is_library(package_of(value))
+                if (
+                    is_own
+                    and value
+                    and value.__code__ not in found
+                    and value.__name__ != "__init__"
+                ):
+                    found[value.__code__] = value.__globals__
+                    pending.append((value.__code__, value.__globals__))
+        return set(found)
+
+    def may_see_stand_ins(self) -> bool:
+        return any(_SEES_STAND_INS.intersection(code.co_names) for code in self._named_code())
 
     def _packages(self) -> set[str]:
         """Compiled code makes no frames, so what the program's code names counts too."""
@@ -73,12 +93,11 @@ class ObservedCode:
     def obstacle_to_threads(self) -> str:
         if not self.is_whole:
             return "a profiler is running"
-        if unknown := sorted(self._packages() - _BEAR_THREADS):
-            return f"it uses {unknown[0]}, which is not known to bear threads"
-        for code in self._own():
+        if unknown := sorted(self._packages() - _THREAD_SAFE):
+            return f"it uses {unknown[0]}, which is not known to be thread-safe"
+        for code, names in self._own().items():
             if effects := sorted(_SHARED_EFFECTS.intersection(code.co_names)):
                 return f"{code.co_name} uses {effects[0]}, which other threads would notice"
-            stores = (each for each in dis.get_instructions(code) if each.opname in _STORES)
-            if code.co_name != "__init__" and (store := next(stores, None)):
-                return f"{code.co_name} assigns to {store.argval}"
+            if write := shared_write_in(code, names):
+                return write
         return ""

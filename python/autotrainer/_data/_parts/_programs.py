@@ -1,5 +1,6 @@
 """Keeps the readings of a data set's transforms, and checks each kind against stock once."""
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,17 @@ from autotrainer._data._images._reading import Reading
 from autotrainer._model._random import Generators
 
 _MOST_PROGRAMS = 64  # A data set may make a new Compose for each sample.
-DIFFERS = "does not give what its library gives"
+DIFFERS = "gave another result than its library"
+SMALL_IMAGE = 1 << 14  # The pixels or values below which the overhead of a call matters.
+# torch does these in one pass, or with a view.
+_LIGHT_STEPS = {
+    "to_tensor",
+    "normalize",
+    "center_crop",
+    "random_crop",
+    "horizontal_flip",
+    "vertical_flip",
+}
 
 
 class Segment:
@@ -23,6 +34,13 @@ class Segment:
         self.transforms = transforms[: self.reading.count]
         self.names = dict.fromkeys(map(name_of, self.transforms))
         self.kind = (form, *map(type, self.transforms))
+        makers = {"drawn"} if self.reading.calls is None else {c.maker for c in self.reading.calls}
+        self._only_converts = makers == {"to_tensor"}
+        self.is_light = self._only_converts or (form.holder == "floats" and makers <= _LIGHT_STEPS)
+
+    def gains_nothing_on(self, pixels: int) -> bool:
+        """Return whether a light segment is as quick in torch, for an image in memory."""
+        return pixels < SMALL_IMAGE if self._only_converts else pixels >= SMALL_IMAGE
 
 
 class Program:
@@ -63,10 +81,15 @@ class Programs:
     def __init__(self) -> None:
         self._known: dict[int, Program] = {}
         self._default_type = torch.get_default_dtype()
+        self.are_short_lived = False  # Whether the data set keeps making new transforms.
         # Whether each kind of segment has matched stock. Another release of a library may differ.
         self.verdicts: dict[tuple[Any, ...], bool] = {}
 
+    def knows(self, transform: Any) -> bool:
+        return id(transform) in self._known
+
     def of(self, transform: Any) -> Program:
+        self.are_short_lived |= len(self._known) >= _MOST_PROGRAMS
         if len(self._known) >= _MOST_PROGRAMS or torch.get_default_dtype() != self._default_type:
             self._known, self._default_type = {}, torch.get_default_dtype()
         program = self._known.get(id(transform))
@@ -74,14 +97,24 @@ class Programs:
             program = self._known[id(transform)] = Program(transform)
         return program
 
+    def must_check(self, segment: Segment) -> bool:
+        """A check rewinds the generators, which must not happen behind the main thread's back."""
+        if segment.kind in self.verdicts:
+            return False
+        return (
+            threading.current_thread() is threading.main_thread() or not segment.reading.is_random()
+        )
+
     def checked(self, segment: Segment, ours: Callable[[], Any], stock: Callable[[], Any]) -> Any:
         """Return our result if stock gives the same from the same random numbers, or else its."""
-        generators = Generators([])
-        with generators.kept():
-            result, states = ours(), generators.read()
-        expected = stock()
-        is_same = generators.are_at(states) and _are_close(result, expected)
+        if segment.reading.is_random():
+            with (generators := Generators([])).kept():
+                result, states = ours(), generators.read()
+            expected = stock()
+            is_same = generators.are_at(states) and _are_close(result, expected)
+        else:
+            is_same = _are_close(result := ours(), expected := stock())
         self.verdicts[segment.kind] = is_same
         if not is_same:
-            fall_back("native_loader", f"our {', '.join(segment.names)} {DIFFERS}")
+            fall_back("native_loader", f"our version of {' + '.join(segment.names)} {DIFFERS}")
         return result if is_same else expected

@@ -39,8 +39,11 @@ class _Stage(enum.Enum):
     OFF = enum.auto()
 
 
-def _has_plain_modes() -> bool:
-    """Each thread has its own modes of torch, which begin as these."""
+def _may_start_threads() -> bool:
+    """Each thread has its own modes of torch, which begin as these. Beside another thread's
+    loop, the random generators could not be watched."""
+    if threading.current_thread() is not threading.main_thread():
+        return False
     is_plain = not torch.is_inference_mode_enabled() and not torch.is_autocast_enabled("cpu")
     return is_plain and torch.get_default_device().type == "cpu"
 
@@ -80,7 +83,8 @@ def _on_threads(dataset: Any, indices: list[Any], count: int) -> list[Any]:
     for thread in threads:
         thread.join()
     if errors:
-        raise errors[min(errors)]
+        interruptions = (error for error in errors.values() if not isinstance(error, Exception))
+        raise next(interruptions, errors[min(errors)])
     return samples
 
 
@@ -150,11 +154,15 @@ class FetchThreads:
         elif stage is _Stage.ON:
             self.verdict = f"the data set's own code runs on {self._count} threads: {reason}"
 
+    @property
+    def have_run(self) -> bool:
+        return self._was_threaded
+
     def are_due(self, indices: Any) -> bool:
         alone, threaded = self._seconds
         is_their_turn = self._stage is _Stage.ON_TRIAL and len(threaded) <= len(alone)
         is_due = is_their_turn or self._stage is _Stage.ON
-        return is_due and type(indices) is list and _has_plain_modes()
+        return is_due and type(indices) is list and _may_start_threads()
 
     def samples(self, dataset: Any, indices: list[Any]) -> list[Any] | None:
         """Return the samples, or None if they must be made without threads."""

@@ -76,7 +76,7 @@ class BatchMaker:
 
     def start(self, worker: int) -> None:
         if self._parts:
-            self._parts.speaks &= worker == 0
+            self._parts.logs &= worker == 0
         self._fetch = fetch_function(self._loader, self._parts, pins=False)
         self._effects, self._last_reading = Effects(), time.monotonic()
         if self._starts_worker is not None:

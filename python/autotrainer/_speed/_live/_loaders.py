@@ -112,8 +112,8 @@ class Loaders:
         )
         switch.value = site is not None and site.settings.loader.native
         if site and switch.value and not site.is_on_trial and "parts" not in site.said:
-            site.said.add("parts")  # The summary cannot see into the workers, so one speaks.
-            parts = Parts(speaks=self._context.is_verbose, only_exact=parts.only_exact)
+            site.said.add("parts")  # The summary cannot see into the workers, so one logs.
+            parts = Parts(logs=self._context.is_verbose, only_exact=parts.only_exact)
         iterator = start_with_parts(loader, parts, lambda: stock_iter(loader), switch)
         setattr(iterator, SWITCH, switch)
         self._switches.add(iterator)
