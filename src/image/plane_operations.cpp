@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -61,16 +62,12 @@ struct Corners {
   std::array<float, 4> weights = {};
 };
 
-Corners corners_at(double x, double y, Size size, Filter filter) {
+Corners corners_at(double x, double y, Size size) {
   Corners corners;
   if (x > -1 && x < size.width && y > -1 && y < size.height) {
-    if (filter == Filter::nearest) {
-      x = std::rint(x);
-      y = std::rint(y);
-    }
     const int left = static_cast<int>(x + 1) - 1;
     const int top = static_cast<int>(y + 1) - 1;
-    for (int i = 0; i < (filter == Filter::nearest ? 1 : 4); ++i) {
+    for (int i = 0; i < 4; ++i) {
       const int column = left + (i % 2);
       const int row = top + (i / 2);
       if (column >= 0 && column < size.width && row >= 0 && row < size.height) {
@@ -83,12 +80,34 @@ Corners corners_at(double x, double y, Size size, Filter filter) {
   return corners;
 }
 
-float blend_of(const float* plane, const Corners& corners) {
-  float sum = 0;
-  for (int i = 0; i < 4; ++i) {
-    sum += corners.weights[i] == 0 ? 0 : corners.weights[i] * plane[corners.offsets[i]];
+/// Writes one value for each channel, which lie `gap` apart, blended from around a point.
+void blend_at(double x, double y, const Planes& input, const std::optional<Colour>& fill,
+              float* out, std::ptrdiff_t gap) {
+  const auto [offsets, weights] = corners_at(x, y, input.size);
+  const float inside = std::accumulate(weights.begin(), weights.end(), 0.0F);
+  for (int channel = 0; channel < input.channels; ++channel) {
+    float value = 0;
+    for (int i = 0; i < 4; ++i) {
+      value += weights[i] == 0 ? 0 : weights[i] * input.plane(channel)[offsets[i]];
+    }
+    out[channel * gap] =
+        fill ? (value * inside) + ((1 - inside) * static_cast<float>((*fill)[channel])) : value;
   }
-  return sum;
+}
+
+/// Does the same with the nearest pixel.
+void pick_at(double x, double y, const Planes& input, const std::optional<Colour>& fill, float* out,
+             std::ptrdiff_t gap) {
+  // Adding this number rounds halves to the even neighbour, as torch does, without a call.
+  constexpr double kNoFraction = 0x1.8p52;
+  x = (x + kNoFraction) - kNoFraction;
+  y = (y + kNoFraction) - kNoFraction;
+  const bool is_inside = x >= 0 && x < input.size.width && y >= 0 && y < input.size.height;
+  const float* in = is_inside ? input.row(0, static_cast<int>(y)) + static_cast<int>(x) : nullptr;
+  for (int channel = 0; channel < input.channels; ++channel) {
+    out[channel * gap] = is_inside ? in[channel * input.area()]
+                                   : static_cast<float>(fill.value_or(Colour{})[channel]);
+  }
 }
 
 std::vector<float> bell_curve(int length, float sigma) {
@@ -131,14 +150,13 @@ Planes warped(const Planes& planes, const Warp& warp, Scratch& scratch) {
       const double x = column + 0.5;
       const double y = row + 0.5;
       const double zoom = warp.is_affine() ? 1 : 1 / ((g * x) + (h * y) + 1);
-      const auto corners =
-          corners_at((((a * x) + (b * y) + c) * zoom) - 0.5, (((d * x) + (e * y) + f) * zoom) - 0.5,
-                     planes.size, warp.sampling.filter);
-      const float inside = std::accumulate(corners.weights.begin(), corners.weights.end(), 0.0F);
-      for (int channel = 0; channel < planes.channels; ++channel) {
-        const float value = blend_of(planes.plane(channel), corners);
-        output.row(channel, row)[column] =
-            fill ? (value * inside) + ((1 - inside) * static_cast<float>((*fill)[channel])) : value;
+      const double across = (((a * x) + (b * y) + c) * zoom) - 0.5;
+      const double down = (((d * x) + (e * y) + f) * zoom) - 0.5;
+      float* out = output.row(0, row) + column;
+      if (warp.sampling.filter == Filter::nearest) {
+        pick_at(across, down, planes, fill, out, output.area());
+      } else {
+        blend_at(across, down, planes, fill, out, output.area());
       }
     }
   }

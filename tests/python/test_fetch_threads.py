@@ -10,9 +10,10 @@ import pytest
 import torch
 import yaml
 from torch.utils.data import DataLoader, Subset
+from torchvision import transforms
 
 import autotrainer
-from pictures import assert_as_stock, seeded_epochs
+from pictures import Photos, assert_as_stock, seeded_epochs, write_photos
 
 callers = set()
 
@@ -106,6 +107,13 @@ def change_only_its_own(self, index):
     sample["row"][0] += 1
     sample["parts"].append(np.append(self.table[index], 1))
     return sample
+
+
+def test_images_without_random_transforms_get_threads(tmp_path):
+    steps = transforms.Compose([transforms.Resize((20, 20)), transforms.ToTensor()])
+    photos = Photos(write_photos(tmp_path), steps)
+    assert_as_stock(Slow(lambda self, index: self.photos[index % 12], photos=photos), 8)
+    assert callers
 
 
 def test_code_may_change_what_it_has_made_itself():

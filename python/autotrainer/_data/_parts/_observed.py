@@ -56,7 +56,7 @@ class ObservedCode:
             c: names for c, names in self._seen.items() if not is_library(names.get("__name__"))
         }
 
-    def _named_code(self) -> set[types.CodeType]:
+    def _named_code(self) -> dict[types.CodeType, dict[str, Any]]:
         """Return the code that ran, and the program's functions that it may call later."""
         found = self._own()
         pending = list(found.items())
@@ -73,7 +73,7 @@ class ObservedCode:
                 ):
                     found[value.__code__] = value.__globals__
                     pending.append((value.__code__, value.__globals__))
-        return set(found)
+        return found
 
     def may_see_stand_ins(self) -> bool:
         return any(_SEES_STAND_INS.intersection(code.co_names) for code in self._named_code())
@@ -95,7 +95,7 @@ class ObservedCode:
             return "a profiler is running"
         if unknown := sorted(self._packages() - _THREAD_SAFE):
             return f"it uses {unknown[0]}, which is not known to be thread-safe"
-        for code, names in self._own().items():
+        for code, names in self._named_code().items():
             if effects := sorted(_SHARED_EFFECTS.intersection(code.co_names)):
                 return f"{code.co_name} uses {effects[0]}, which other threads would notice"
             if write := shared_write_in(code, names):

@@ -112,6 +112,9 @@ def shared_write_in(code: types.CodeType, names: dict[str, Any]) -> str:
     """Return how a function may write to a shared object, or "". `names` are its globals."""
     if code.co_name.startswith("<") and code.co_name != "<lambda>":
         return ""  # A comprehension is read with the function that it is in.
+    is_of_a_record = code.co_name == "__init__" or "namedtuple_" in str(names.get("__name__"))
+    if code.co_filename == "<string>" and is_of_a_record:
+        return ""  # Python has generated this constructor.
     if not (definitions := _definitions_of(code, names)):
         return f"the source of {code.co_name} cannot be read"
     for function in definitions:
