@@ -3,6 +3,7 @@
 // Declares the image transforms as Python holds them.
 
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "image/form.h"
@@ -11,7 +12,7 @@ namespace autotrainer::bindings {
 
 /// Wraps a transform so that Python sees one opaque object. pybind11 would unpack a bare variant.
 struct ImageStep {
-  explicit ImageStep(const image::Transform& given) : transform(given) {
+  explicit ImageStep(image::Transform given) : transform(std::move(given)) {
     image::validate(transform);
   }
 

@@ -113,8 +113,9 @@ bool is_intact_jpeg(Content file) {
     if (next == nullptr) {
       break;
     }
-    const bool is_restart = next[1] >= JPEG_RST0 && next[1] < JPEG_RST0 + 8;
-    if (next[1] != 0 && !(is_restart && state.restart_interval > 0)) {
+    const bool is_restart =
+        state.restart_interval > 0 && next[1] >= JPEG_RST0 && next[1] < JPEG_RST0 + 8;
+    if (next[1] != 0 && !is_restart) {
       return next[1] == JPEG_EOI;
     }
   }

@@ -19,10 +19,13 @@ LevelTable table_of(auto new_level) {
 }
 
 Span used_levels(const Histogram& histogram) {
-  const auto is_used = [](std::int64_t count) { return count > 0; };
-  return {.begin = static_cast<int>(std::ranges::find_if(histogram, is_used) - histogram.begin()),
-          .end = static_cast<int>(histogram.rend() -
-                                  std::find_if(histogram.rbegin(), histogram.rend(), is_used))};
+  Span used{.begin = 255};
+  for (int level = 0; level < 256; ++level) {
+    if (histogram[level] > 0) {
+      used = {.begin = std::min(used.begin, level), .end = level + 1};
+    }
+  }
+  return used;
 }
 
 LevelTable stretching(const Histogram& histogram) {

@@ -83,6 +83,18 @@ Corners corners_at(double x, double y, Size size) {
 /// Writes one value for each channel, which lie `gap` apart, blended from around a point.
 void blend_at(double x, double y, const Planes& input, const std::optional<Colour>& fill,
               float* out, std::ptrdiff_t gap) {
+  if (const auto [height, width] = input.size;
+      x >= 0 && x < width - 1 && y >= 0 && y < height - 1) {
+    const auto right = static_cast<float>(x - static_cast<int>(x));
+    const auto down = static_cast<float>(y - static_cast<int>(y));
+    const float* in = input.row(0, static_cast<int>(y)) + static_cast<int>(x);
+    for (int channel = 0; channel < input.channels; ++channel) {
+      const float* top = in + (channel * input.area());
+      out[channel * gap] = (((top[0] * (1 - right)) + (top[1] * right)) * (1 - down)) +
+                           (((top[width] * (1 - right)) + (top[width + 1] * right)) * down);
+    }
+    return;
+  }
   const auto [offsets, weights] = corners_at(x, y, input.size);
   const float inside = std::accumulate(weights.begin(), weights.end(), 0.0F);
   for (int channel = 0; channel < input.channels; ++channel) {

@@ -146,7 +146,7 @@ void pack_planes(const std::uint8_t* __restrict red, std::ptrdiff_t stride, int 
 }
 
 void pack_triples(const std::uint8_t* bytes, int count, Pixel* out) {
-  const hn::CappedTag<std::uint8_t, 2 * kLanes> tag;
+  const hn::CappedTag<std::uint8_t, std::size_t{2} * kLanes> tag;
   const auto lanes = static_cast<std::ptrdiff_t>(hn::Lanes(tag));
   std::ptrdiff_t x = 0;
   for (auto red = hn::Zero(tag), green = red, blue = red; x + lanes <= count; x += lanes) {

@@ -145,7 +145,8 @@ TEST_CASE("an image that goes from planes to pixels is cropped in each by its ow
   SeededDice dice(0);
   Planner planner(size, {.kind = Kind::floats}, kPixelLimit);
   planner.add(steps, dice);
-  CHECK(output_of(std::move(planner).finish(), {.pixels = white.data(), .size = size}) ==
+  const auto plan = std::move(planner).finish();
+  CHECK(output_of(plan, {.pixels = white.data(), .size = size}) ==
         std::vector(3UL * 4 * 4, std::byte{255}));
 }
 

@@ -17,12 +17,8 @@ DIFFERS = "gave another result than its library"
 SMALL_IMAGE = 1 << 14  # The pixels or values below which the overhead of a call matters.
 # torch does these in one pass, or with a view.
 _LIGHT_STEPS = {
-    "to_tensor",
-    "normalize",
-    "center_crop",
-    "random_crop",
-    "horizontal_flip",
-    "vertical_flip",
+    *("normalize", "center_crop", "random_crop", "pad", "horizontal_flip", "vertical_flip"),
+    *("grayscale", "random_grayscale", "random_erasing"),
 }
 
 
@@ -36,7 +32,7 @@ class Segment:
         self.kind = (form, *map(type, self.transforms))
         makers = {"drawn"} if self.reading.calls is None else {c.maker for c in self.reading.calls}
         self._only_converts = makers == {"to_tensor"}
-        self.is_light = self._only_converts or (form.holder == "floats" and makers <= _LIGHT_STEPS)
+        self.is_light = self._only_converts or (form.is_tensor and makers <= _LIGHT_STEPS)
 
     def gains_nothing_on(self, pixels: int) -> bool:
         """Return whether a light segment is as quick in torch, for an image in memory."""
