@@ -45,17 +45,19 @@ def meets_targets(data: str, interpreters: dict[str, str | Path]) -> bool:
             if takes_part(name, data)
         }
         rounds = [{name: run(1) for name, run in epochs.items()} for _ in range(1 + ROUNDS)][1:]
-        long_peaks = {name: epochs[name](10)["peak"] for name in epochs.keys() & OURS}
+        long_peaks = {name: epochs[name](10)["peak"] for name in epochs.keys() & {*OURS, "stock"}}
     rates = {name: [each[name]["rate"] for each in rounds] for name in epochs}
     gains = {name: ratios(rates[name], rates["stock"]) for name in epochs}
     for name in epochs:
         rate = statistics.median(rates[name])
         print(f"{data} {name:>6}: {rate:8.0f} per CPU second, {spread(gains[name])} of stock")
-    is_flat = True
+    growth = {}
     for name, long_peak in long_peaks.items():
         peak = max(each[name]["peak"] for each in rounds)
         print(f"{data} {name:>6}: {peak:.0f} MiB, and {long_peak:.0f} in an epoch 10 times as long")
-        is_flat &= long_peak <= MOST_GROWTH * peak
+        growth[name] = long_peak / peak
+    # The sampler's list of indices grows with the epoch, in every loader.
+    is_flat = max(growth.values()) <= MOST_GROWTH * max(1, growth["stock"])
     gain = {name: statistics.median(values) for name, values in gains.items()}
     is_ahead = all(gain["ours"] > gain[name] for name in gain.keys() - OURS)
     is_fast = gain["ours"] >= TARGETS[data] and gain.get("cached", 0) >= CACHED_TARGETS.get(data, 0)

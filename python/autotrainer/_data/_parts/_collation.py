@@ -18,8 +18,8 @@ _NUMBERS = "bool_ uint8 int8 int16 int32 int64 float16 float32 float64"
 class Collation:
     """Collates the batches of one pass. Images are computed with that many further threads."""
 
-    def __init__(self, helpers: int) -> None:
-        self.helpers, self._recycler = helpers, native.Recycler()
+    def __init__(self, helpers: int, recycler: "native.Recycler") -> None:
+        self.helpers, self._recycler = helpers, recycler
         numpy = sys.modules.get("numpy")
         numbers = frozenset(getattr(numpy, name, None) for name in _NUMBERS.split())
         self._types = getattr(numpy, "ndarray", None), numbers

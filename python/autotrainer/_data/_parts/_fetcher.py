@@ -43,7 +43,7 @@ class Parts:
     ) -> None:
         self.cache, self.logs, self.only_exact = cache, logs, only_exact
         self.programs = None if only_exact else Programs()
-        self.threads = FetchThreads()
+        self.threads, self.recycler = FetchThreads(), native.Recycler()
         self.are_stand_ins_safe: bool | None = None  # It is None until a batch has been watched.
         self.would_use_stand_ins = False
         self.ledger: Ledger | None = None  # That of the last batch which was not watched.
@@ -70,7 +70,7 @@ class PartsFetcher:
         self.stock, self._parts = stock, parts
         self._is_stream = isinstance(stock.dataset, IterableDataset)
         self._is_worker = is_worker or os.getpid() != parts.process
-        self._collation = Collation(0 if self._is_worker else native.spare_cores())
+        self._collation = Collation(0 if self._is_worker else native.spare_cores(), parts.recycler)
         # These two are tried again in each pass, and given up for it if they were in vain.
         self._gathers = self._puts_off_converting = True
         self._batches_until_log = 1 if batches == 1 else 2  # The first batch pays for imports.
