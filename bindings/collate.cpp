@@ -238,8 +238,8 @@ void bind_collate(py::module_& module) {
                     std::move(number_types))
         .collate({PySequence_Fast_ITEMS(held.ptr()), held.size()}, PyList_Check(samples.ptr()));
   });
-  py::class_<Recycler>(module, "Recycler")
-      .def(py::init<>())
+  py::class_<Recycler, std::shared_ptr<Recycler>>(module, "Recycler")
+      .def(py::init(&Recycler::shared))
       .def("__call__",
            [](Recycler& recycler, const std::vector<std::int64_t>& shape, at::ScalarType type) {
              return tensor_in(recycler(c10::multiply_integers(shape) * c10::elementSize(type)),

@@ -46,10 +46,34 @@ at::Tensor tensor_in(const BatchMemory& memory, at::IntArrayRef shape, at::Scala
       .make_tensor();
 }
 
+// Neither function waits for its lock, which a fork may have copied while another thread held it.
+
+std::shared_ptr<Recycler> Recycler::shared() {
+  static std::mutex mutex;
+  static std::weak_ptr<Recycler> current;
+  const std::unique_lock lock(mutex, std::try_to_lock);
+  auto recycler = lock ? current.lock() : nullptr;
+  if (!recycler) {
+    recycler = std::make_shared<Recycler>();
+  }
+  if (lock) {
+    current = recycler;
+  }
+  return recycler;
+}
+
 BatchMemory Recycler::operator()(std::size_t bytes) {
+  const auto fresh = [&] {
+    return memory_of(at::empty({static_cast<std::int64_t>(bytes)}, at::kByte));
+  };
+  const std::unique_lock lock(mutex_, std::try_to_lock);
+  if (!lock) {
+    return fresh();
+  }
   constexpr std::size_t kRemembered = 8;
-  const auto free = std::ranges::find_if(
-      recent_, [&](auto& kept) { return kept.bytes == bytes && kept.memory.use_count() == 1; });
+  const auto free = std::ranges::find_if(recent_, [&](auto& kept) {
+    return kept.bytes >= bytes && kept.bytes / 2 <= bytes && kept.memory.use_count() == 1;
+  });
   if (free != recent_.end()) {
     // The fence orders our writes after the last user's reads.
     std::atomic_thread_fence(std::memory_order_acquire);
@@ -59,7 +83,7 @@ BatchMemory Recycler::operator()(std::size_t bytes) {
   if (recent_.size() == kRemembered) {
     recent_.pop_front();
   }
-  const auto memory = memory_of(at::empty({static_cast<std::int64_t>(bytes)}, at::kByte));
+  const auto memory = fresh();
   prefer_huge_pages(memory.get(), bytes);
   recent_.push_back({.memory = memory, .bytes = bytes});
   return memory;

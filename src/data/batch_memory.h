@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <deque>
 #include <memory>
+#include <mutex>
 
 #pragma GCC visibility push(default)
 namespace autotrainer {
@@ -17,6 +18,10 @@ using BatchMemory = std::shared_ptr<std::byte>;
 /// page fault for every 4 KiB, which takes as long as resizing an image.
 class Recycler {
  public:
+  /// Returns the one that all loaders share, so that idle memory does not grow with their number.
+  /// It lasts as long as any of them holds it.
+  static std::shared_ptr<Recycler> shared();
+
   BatchMemory operator()(std::size_t bytes);
 
  private:
@@ -25,6 +30,7 @@ class Recycler {
     std::size_t bytes;
   };
 
+  std::mutex mutex_;
   std::deque<Kept> recent_;
 };
 

@@ -20,7 +20,7 @@ namespace {
 /// since only torch knows when a copy from it is over.
 image::Allocate allocator_for(c10::Device device) {
   if (!device.is_cuda()) {
-    return Recycler();
+    return [recycler = Recycler::shared()](std::size_t bytes) { return (*recycler)(bytes); };
   }
   return [device](std::size_t bytes) {
     // Without the guard, each thread would make a CUDA context on the first GPU.

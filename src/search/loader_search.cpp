@@ -200,6 +200,12 @@ class LoaderSearch {
     return knobs;
   }
 
+  /// Returns whether workers have had two trials, and the last one is needed for threads.
+  bool must_leave_a_trial() const {
+    const auto done = std::ssize(report_.trials);
+    return traits_.loader.is_mostly_own_code && done >= 2 && done + 1 == options_.max_trials;
+  }
+
   /// Tries worker counts, starting with enough to hide the wait for data. It then tries more while
   /// the wait remains, or fewer after a trial that was not faster.
   void try_workers() {
@@ -218,7 +224,7 @@ class LoaderSearch {
     const double enough = std::ceil(1.25 * wait / std::max(1 - wait, 1e-3));
     int count = static_cast<int>(std::min<double>(enough, most));
     int too_many = most + 1;
-    while (count > leader().knobs.loader.workers && count < too_many) {
+    while (count > leader().knobs.loader.workers && count < too_many && !must_leave_a_trial()) {
       const auto status = attempt(with_workers(count));
       if (status == Status::skipped || (status == Status::faster && !leader().input_bound())) {
         return;

@@ -179,7 +179,7 @@ def test_a_slow_data_set_gets_workers_tried(search_among):
 
     autotrainer.prepare(conv_net(), DataLoader(Slow(*images(64)), 4), autotune=120)
     report = autotrainer.last_report()
-    assert "Slow is not a plain TensorDataset" in trial_with(report, "native loader").reason
+    assert trial_with(report, "native loader").speedup is not None
     trial = trial_with(report, "workers=")
     assert trial.speedup is not None or "has 1 core" in trial.reason
 

@@ -78,7 +78,7 @@ IMAGE_CHANGES = {
     "a hook": lambda subset, _: steps(subset)[2].register_forward_hook(lambda *parts: -parts[2]),
     "own method": assign(lambda s: steps(s)[2], "forward", lambda _: torch.neg),
     "one step less": lambda subset, _: steps(subset).pop(),
-    "unknown step": lambda subset, _: steps(subset).insert(0, v1.Grayscale(3)),
+    "unknown step": lambda subset, _: steps(subset).insert(0, v1.Lambda(v1.Grayscale(3))),
     "new transform": assign(inner, "transform", lambda _: v1.PILToTensor()),
     "patched": lambda _, patch: patch.setattr(v1.Normalize, "forward", lambda _, x: -x),
     "new targets": assign(inner, "targets", lambda _: [7] * 20),
@@ -122,8 +122,8 @@ def test_a_patched_reader_of_files_is_used(module, name, tmp_path, monkeypatch, 
 
 def test_transforms_that_stay_the_same_are_read_once_an_epoch(monkeypatch):
     loader, reads = autotrainer.fast_loader(DataLoader(cifar(cropped()), 2)), []
-    read = _image_data.TransformSteps
-    monkeypatch.setattr(_image_data, "TransformSteps", lambda *a: reads.append(a) or read(*a))
+    read = _image_data.Reading
+    monkeypatch.setattr(_image_data, "Reading", lambda *a: reads.append(a) or read(*a))
     assert len(list(loader)) > len(reads) == 1
 
 

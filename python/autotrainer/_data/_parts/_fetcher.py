@@ -43,7 +43,8 @@ class Parts:
     ) -> None:
         self.cache, self.logs, self.only_exact = cache, logs, only_exact
         self.programs = None if only_exact else Programs()
-        self.threads, self.recycler = FetchThreads(), native.Recycler()
+        self.threads = FetchThreads()
+        self.recycler = native.Recycler()  # Holding it keeps batch memory from pass to pass.
         self.are_stand_ins_safe: bool | None = None  # It is None until a batch has been watched.
         self.would_use_stand_ins = False
         self.ledger: Ledger | None = None  # That of the last batch which was not watched.

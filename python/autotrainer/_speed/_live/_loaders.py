@@ -111,7 +111,7 @@ class Loaders:
             site.parts if site else Parts(only_exact=torch.are_deterministic_algorithms_enabled())
         )
         switch.value = site is not None and site.settings.loader.native
-        if site and switch.value and not site.is_on_trial and "parts" not in site.said:
+        if site and switch.value and "parts" not in site.said:
             site.said.add("parts")  # The summary cannot see into the workers, so one logs.
             parts = Parts(logs=self._context.is_verbose, only_exact=parts.only_exact)
         iterator = start_with_parts(loader, parts, lambda: stock_iter(loader), switch)
