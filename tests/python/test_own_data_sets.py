@@ -22,7 +22,7 @@ from torchvision.transforms import v2
 import autotrainer
 from autotrainer._data._images import _stand_ins, _unread
 from autotrainer._data._loader import is_native_whole
-from autotrainer._data._parts import _batch
+from autotrainer._data._parts import _batch, _threads
 from pictures import (
     Photos,
     assert_as_stock,
@@ -38,6 +38,12 @@ from support import ROOT
 
 def augment(*more):
     return v1.Compose([v1.RandomResizedCrop(16), v1.ColorJitter(0.4), *more, v1.ToTensor()])
+
+
+@pytest.fixture(autouse=True)
+def _never_slow(monkeypatch):
+    """On a busy machine, a batch would otherwise be watched for threads, and get no stand-ins."""
+    monkeypatch.setattr(_threads, "_LEAST_SECONDS", 1e9)
 
 
 @pytest.fixture
